@@ -1,0 +1,28 @@
+"""Settings that the tests and the docstring examples share."""
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quant
+import xops
+import xops_grad
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _example_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, quant=quant, xops=xops, xops_grad=xops_grad)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

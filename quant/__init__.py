@@ -1,0 +1,5 @@
+"""Affine int8 tensors that compute what a deployment runtime computes."""
+
+from quant._kernels import *  # noqa: F403
+from quant._scaled import *  # noqa: F403
+from quant._tensor import *  # noqa: F403

@@ -1,0 +1,3 @@
+"""Integer ops that rescale an accumulator."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Quantized tensors and their parameters."""
+
+__all__: list[str] = []

@@ -1,0 +1,81 @@
+"""Assertions and compiler probes that many tests share."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+from jax.sharding import AxisType, Mesh
+
+ACCELERATORS = ("cuda", "tpu")
+
+
+def assert_same(actual, expected):
+    """Equal structure, shapes, dtypes and bits, except that any NaN equals any other."""
+    for got, want in _pairs(actual, expected):
+        if jnp.issubdtype(want.dtype, jnp.floating):
+            got, want = got.astype(np.float64), want.astype(np.float64)
+            zeros = (want == 0) & (got == 0)
+            np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
+        np.testing.assert_array_equal(got, want)
+
+
+def assert_near(actual, expected):
+    """Like `assert_same`, but floats may differ by the rounding of a sum."""
+    for got, want in _pairs(actual, expected):
+        if not jnp.issubdtype(want.dtype, jnp.floating):
+            np.testing.assert_array_equal(got, want)
+            continue
+        # Half-precision results are rounded once, so they get one unit in the last place.
+        tolerance = float(jnp.finfo(want.dtype).eps) * (1 if want.itemsize == 2 else 16)
+        floor = 16 * float(np.finfo(np.float64 if want.itemsize == 8 else np.float32).eps)
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        size = np.abs(want[np.isfinite(want)]).max(initial=0)
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=floor * size)
+
+
+def _pairs(actual, expected):
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        yield got, want
+
+
+def exported(f, platform, *args):
+    """`f` exported for `platform`, in a form that the CPU agrees to run."""
+    anywhere = [export.DisabledSafetyCheck.platform()]
+    return export.export(jax.jit(f), platforms=[platform], disabled_checks=anywhere)(*args)
+
+
+def run_lowering(f, platform, *args):
+    """Run the lowering of `f` for `platform` on the CPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return exported(f, platform, *args).call(*args)
+
+
+def assert_fits_accelerators(module):
+    """StableHLO text has no 64-bit tensor, serial loop, integer convolution or lossy matmul."""
+    for line in module.splitlines():
+        # Attributes such as padding are 64-bit without being data.
+        data = re.sub(r"= dense<[^>]*> : tensor<[^>]*>(?=[,}])|array<i64[^>]*>", "", line)
+        assert not re.search(r"tensor<(\S*x)?(f64|u?i64)>", data), line
+        assert "stablehlo.while" not in line, line
+        if "stablehlo.convolution" in line or "stablehlo.dot_general" in line:
+            if re.search(r"x?u?i\d+>\) ->", line):
+                assert "stablehlo.convolution" not in line, line
+            else:
+                assert "HIGHEST" in line, line
+
+
+def mesh(kind=AxisType.Explicit, **sizes):
+    """A mesh of CPU devices, such as `mesh(x=2, y=2)`."""
+    devices = np.array(jax.devices("cpu")[: np.prod(list(sizes.values()))])
+    shape = tuple(sizes.values())
+    return Mesh(devices.reshape(shape), tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def collectives(compiled):
+    """The lines of a compiled program that communicate."""
+    pattern = r"(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\S*\("
+    return [line.strip() for line in compiled.as_text().splitlines() if re.search(pattern, line)]

@@ -1,0 +1,3 @@
+"""The binning ops."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The indexing ops."""
+
+__all__: list[str] = []

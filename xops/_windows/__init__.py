@@ -1,0 +1,3 @@
+"""The windows ops."""
+
+__all__: list[str] = []

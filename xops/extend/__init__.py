@@ -1,0 +1,20 @@
+"""Tools for defining an op that obeys the laws of every xops op."""
+
+from xops.extend._arguments import ArrayLike, check_choice, check_real, known, promote, public
+from xops.extend._exact import exact_divide, exact_multiply
+from xops.extend._op import Op, op
+from xops.extend._window import Window
+
+__all__ = [
+    "ArrayLike",
+    "Op",
+    "Window",
+    "check_choice",
+    "check_real",
+    "exact_divide",
+    "exact_multiply",
+    "known",
+    "op",
+    "promote",
+    "public",
+]

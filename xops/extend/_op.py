@@ -1,0 +1,279 @@
+"""`Op`: a JAX primitive defined by an ordinary function."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import NamedSharding, PartitionSpec
+
+from xops.extend._sharding import explicit_mesh, follow_operands, vary_together
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+# One entry for each enclosing `vmap`, outermost first: which operands it maps, along axis 0.
+Vmaps = tuple[tuple[bool, ...], ...]
+
+
+class Op:
+    """A primitive named `xops_<name>` that computes `body(*operands, **params)`.
+
+    Operands are positional arrays, and parameters are hashable keywords. The body alone gives
+    the shape rule, the lowering for every platform, batching and sharding; the `def_*`
+    decorators add derivatives and replace those defaults. No rule has to handle `vmap` or a
+    mesh: each sees unbatched operands and leaves their placement to the compiler.
+
+    Args:
+        name: The op's name.
+        body: A function of JAX operations that every platform can run.
+        multiple_results: Whether `body` returns a tuple of arrays.
+
+    Examples:
+        >>> @xops.extend.op("block_sum")
+        ... def block_sum(x, *, size):
+        ...     return x.reshape(-1, size).sum(1)
+        >>> @block_sum.def_transpose(0)
+        ... def _(cotangent, x, *, size):
+        ...     return jnp.repeat(cotangent, size)
+        >>> jax.grad(lambda x: block_sum(x, size=2)[0])(jnp.ones(4))
+        Array([1., 1., 0., 0.], dtype=float32)
+    """
+
+    def __init__(self, name: str, body: Callable[..., Any], *, multiple_results: bool = False):
+        self._name = name
+        self._multiple = multiple_results
+        self._shape_rule = body
+        self._sharding_rule: Callable[..., Any] | None = None
+        self._batch_rule: Callable[..., Any] | None = None
+        self._jvp_rule: Callable[..., Any] = self._multilinear_jvp
+        self._transpose_rules: dict[int, Callable[..., Array]] = {}
+
+        self._primitive = primitive = Primitive(f"xops_{name}")
+        primitive.multiple_results = multiple_results
+        primitive.def_impl(partial(xla.apply_primitive, primitive))
+        primitive.def_abstract_eval(self._abstract_eval)
+        mlir.register_lowering(primitive, self._lowering(body))
+        ad.primitive_jvps[primitive] = self._jvp
+        ad.primitive_transposes[primitive] = self._transpose
+        batching.fancy_primitive_batchers[primitive] = self._batch
+
+    def __repr__(self) -> str:
+        return f"Op({self._name!r})"
+
+    def __call__(self, *operands: Any, **params: Any) -> Any:
+        """Apply the op."""
+        operands = tuple(jnp.asarray(x) for x in operands)
+        mesh = explicit_mesh(operands)
+        if mesh is None:
+            return self._bind(*operands, **params)
+
+        # Fix the result's type here, so that the primitive and its rules run on Auto axes.
+        def bind(*operands: Array) -> Any:
+            return self._bind(*operands, **params)
+
+        def split_as(specs: Any) -> Callable[..., Any]:
+            shardings = jax.tree.map(partial(NamedSharding, mesh), specs)
+            return jax.sharding.auto_axes(bind, axes=mesh.explicit_axes, out_sharding=shardings)
+
+        if self._sharding_rule is not None:
+            return split_as(self._sharding_rule(*map(jax.typeof, operands), **params))(*operands)
+        results = jax.eval_shape(split_as(PartitionSpec()), *operands)
+        return split_as(jax.tree.map(partial(follow_operands, operands), results))(*operands)
+
+    def def_lowering(self, *platforms: str) -> Callable[[Rule], Rule]:
+        """Use `rule(*operands, **params)` in place of the body on `"cpu"`, `"cuda"` or `"tpu"`."""
+
+        def register(rule: Rule) -> Rule:
+            for platform in platforms:
+                mlir.register_lowering(self._primitive, self._lowering(rule), platform=platform)
+            return rule
+
+        return register
+
+    def def_shape(self, rule: Rule) -> Rule:
+        """Take the result's type from `rule(*operands, **params)`, which is traced but not run."""
+        self._shape_rule = rule
+        return rule
+
+    def def_jvp(self, rule: Rule) -> Rule:
+        """Differentiate by `rule(operands, tangents, **params) -> (result, tangent)`.
+
+        `None` stands for a zero tangent, both in the arguments and in what the rule returns.
+        """
+        self._jvp_rule = rule
+        return rule
+
+    def def_transpose(self, position: int) -> Callable[[Rule], Rule]:
+        """Declare the op linear in one operand, whose cotangent is `rule(cotangent, *operands)`.
+
+        The rule also takes the parameters, and may read only the shape and dtype of that
+        operand. An op that is linear in each of its float operands needs no JVP rule.
+        """
+
+        def register(rule: Rule) -> Rule:
+            self._transpose_rules[position] = rule
+            return rule
+
+        return register
+
+    def def_vjp(self, rule: Rule) -> Rule:
+        """Differentiate by `rule(cotangent, *operands, **params)`, a cotangent for each operand.
+
+        `None` stands for zero. Forward mode transposes the rule, so it works too.
+        """
+
+        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+            def pull(cotangent: Any) -> list[Array]:
+                pulled = rule(cotangent, *operands, **params)
+                pulled = pulled if isinstance(pulled, tuple | list) else [pulled]
+                return [
+                    jnp.zeros_like(t) if ct is None else ct
+                    for ct, t in zip(pulled, tangents, strict=True)
+                    if t is not None
+                ]
+
+            result = self(*operands, **params)
+            push = jax.linear_transpose(pull, result)
+            return result, push([t for t in tangents if t is not None])[0]
+
+        self._jvp_rule = jvp
+        return rule
+
+    def def_batch(self, rule: Rule) -> Rule:
+        """Batch by `rule(operands, mapped, **params)` in place of mapping the body.
+
+        `mapped` holds a bool for each operand. Mapped operands and all results have the batch
+        on axis 0.
+        """
+        self._batch_rule = rule
+        return rule
+
+    def def_sharding(self, rule: Rule) -> Rule:
+        """On Explicit meshes, split the result by `rule(*operand_types, **params)`.
+
+        The rule returns a `PartitionSpec` for each result. Without one, an axis of a result is
+        split like that axis of the first operand of the same rank that splits it.
+        """
+        self._sharding_rule = rule
+        return rule
+
+    def _bind(self, *operands: Array, **params: Any) -> Any:
+        result = self._primitive.bind(*vary_together(operands), **params)
+        return tuple(result) if self._multiple else result
+
+    def _lowering(self, body: Callable[..., Any]) -> Any:
+        def mapped_body(*operands: Array, vmaps: Vmaps = (), **params: Any) -> Any:
+            return _vmap(partial(body, **params), vmaps)(*operands)
+
+        return mlir.lower_fun(mapped_body, multiple_results=self._multiple)
+
+    def _abstract_eval(self, *types: Any, vmaps: Vmaps = (), **params: Any) -> Any:
+        def typed(*operands: Array) -> Any:
+            results = _vmap(partial(self._shape_rule, **params), vmaps)(*operands)
+            return vary_together([*operands, *jax.tree.leaves(results)])[len(operands) :]
+
+        results = jax.make_jaxpr(typed)(*types).out_avals
+        return results if self._multiple else results[0]
+
+    def _multilinear_jvp(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
+        result, terms = self(*operands, **params), []
+        if not any(_is_inexact(leaf) for leaf in jax.tree.leaves(result)):
+            return result, None
+        for i, tangent in enumerate(tangents):
+            if tangent is None:
+                continue
+            if i not in self._transpose_rules:
+                raise NotImplementedError(
+                    f"{self._name}: there is no derivative in operand {i}. Give the op one with "
+                    "def_jvp, def_vjp or def_transpose, or use lax.stop_gradient."
+                )
+            terms.append(self(*operands[:i], tangent, *operands[i + 1 :], **params))
+        return result, sum(terms[1:], terms[0]) if terms else None
+
+    def _jvp(self, operands: Any, tangents: Any, *, vmaps: Vmaps = (), **params: Any) -> Any:
+        def jvp(*pairs: tuple[Array, Array | None]) -> Any:
+            result, tangent = self._jvp_rule(*zip(*pairs, strict=True), **params)
+            if not self._multiple:
+                return result, _fit_tangent(tangent, result)
+            tangent = tangent or [None] * len(result)
+            return result, [_fit_tangent(t, r) for t, r in zip(tangent, result, strict=True)]
+
+        tangents = [
+            None if type(t) is ad.Zero or not _is_inexact(x) else t
+            for x, t in zip(operands, tangents, strict=True)
+        ]
+        result, tangent = _vmap(jvp, vmaps)(*zip(operands, tangents, strict=True))
+        if not self._multiple:
+            return result, _or_zero(tangent, result)
+        return list(result), [_or_zero(t, r) for t, r in zip(tangent, result, strict=True)]
+
+    def _transpose(self, cotangent: Any, *operands: Any, vmaps: Vmaps = (), **params: Any) -> Any:
+        linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+        if len(linear) != 1 or linear[0] not in self._transpose_rules:
+            raise NotImplementedError(f"{self._name}: the op is not linear in operands {linear}.")
+        (i,) = linear
+        cotangents: list[Array | None] = [None] * len(operands)
+        if type(cotangent) is ad.Zero:
+            return cotangents
+        if self._multiple:
+            cotangent = tuple(map(ad.instantiate_zeros, cotangent))
+
+        aval = operands[i].aval
+        shape = aval.shape[sum(mapped[i] for mapped in vmaps) :]
+
+        def transpose(cotangent: Any, *others: Array) -> Array:
+            operand = jax.ShapeDtypeStruct(shape, aval.dtype)
+            return self._transpose_rules[i](cotangent, *others[:i], operand, *others[i:], **params)
+
+        levels = tuple((True, *mapped[:i], *mapped[i + 1 :]) for mapped in vmaps)
+        pulled = _vmap(transpose, levels)(cotangent, *operands[:i], *operands[i + 1 :])
+        shared = [axis for axis, mapped in enumerate(vmaps) if not mapped[i]]
+        cotangents[i] = (pulled.sum(shared) if shared else pulled).astype(aval.dtype)
+        return cotangents
+
+    def _batch(self, _: Any, operands: Any, axes: Any, **params: Any) -> Any:
+        mapped = tuple(axis is not None for axis in axes)
+        operands = [
+            x if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        if not any(mapped):
+            result, axis = self._bind(*operands, **params), None
+        elif self._batch_rule is not None:
+            result, axis = self._batch_rule(operands, mapped, **params), 0
+        else:
+            vmaps = (mapped, *params.pop("vmaps", ()))
+            result, axis = self._bind(*operands, vmaps=vmaps, **params), 0
+        return (list(result), [axis] * len(result)) if self._multiple else (result, axis)
+
+
+def op(name: str, *, multiple_results: bool = False) -> Callable[[Callable[..., Any]], Op]:
+    """Decorate a function to make it the body of an `Op`."""
+    return partial(Op, name, multiple_results=multiple_results)
+
+
+def _vmap(f: Callable[..., Any], vmaps: Vmaps) -> Callable[..., Any]:
+    for mapped in reversed(vmaps):
+        f = jax.vmap(f, tuple(0 if is_mapped else None for is_mapped in mapped))
+    return f
+
+
+def _is_inexact(x: Array) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def _fit_tangent(tangent: Array | None, result: Array) -> Array | None:
+    """Give a tangent the type of its result, which a rule that passes one through may not."""
+    if tangent is None or not _is_inexact(result):
+        return None
+    if tangent.dtype != result.dtype:
+        tangent = lax.convert_element_type(tangent, result.dtype)
+    return vary_together([jnp.broadcast_to(tangent, result.shape), result])[0]
+
+
+def _or_zero(tangent: Array | None, result: Array) -> Any:
+    return ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent

@@ -1,0 +1,43 @@
+"""What an op needs in order to run on a mesh and inside `shard_map`."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+
+def explicit_mesh(operands: Sequence[Array]) -> AbstractMesh | None:
+    """The mesh of the context, or else of the operands, if it has Explicit axes."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
+    return mesh if mesh is not None and mesh.explicit_axes else None
+
+
+def follow_operands(operands: Sequence[Array], result: Any) -> PartitionSpec:
+    """Split each axis of `result` like the first operand of its rank that splits that axis."""
+    shardings = [jax.typeof(x).sharding for x in operands if x.ndim == result.ndim]
+    spec: list[Any] = [None] * result.ndim
+    used: set[str] = set()
+    for sharding in shardings:
+        for axis, entry in enumerate(sharding.spec):
+            if entry is None or spec[axis] is not None:
+                continue
+            names = entry if isinstance(entry, tuple) else (entry,)
+            parts = prod(sharding.mesh.shape[name] for name in names)
+            if used.isdisjoint(names) and result.shape[axis] % parts == 0:
+                spec[axis] = entry
+                used.update(names)
+    return PartitionSpec(*spec)
+
+
+def vary_together(arrays: Sequence[Array]) -> list[Array]:
+    """Inside `shard_map`, mark each array as varying along every axis that any of them does."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if own == union else lax.pcast(x, tuple(sorted(union - own)), to="varying")
+        for x, own in zip(arrays, varying, strict=True)
+    ]

@@ -1,0 +1,152 @@
+"""Derivatives against finite differences."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from xops_grad._probe import Flat, flatten, float_part, inner, is_float, random_like, worst_element
+
+
+def check_gradients(f: Callable[..., Any], *args: Any, order: int = 2) -> None:
+    """Check the derivatives of `f` at `args` against central differences in float64.
+
+    Reverse mode is checked with a random cotangent, and forward mode, where `f` has it, with a
+    random tangent. Each further order checks the gradient of the one before. `args` should lie
+    away from jumps and kinks, and straight-through gradients fail by design.
+
+    Args:
+        f: A function that `jit` can trace, from pytrees to a pytree.
+        *args: Where to differentiate. Leaves that are not floats are held fixed.
+        order: The highest derivative to check.
+
+    Raises:
+        AssertionError: Naming the mode, the order and the worst element.
+
+    Examples:
+        >>> xops_grad.check_gradients(jnp.sin, jnp.array([0.3, 1.2]))
+        >>> xops_grad.check_gradients(xops_grad.floor, jnp.array([0.3]))
+        Traceback (most recent call last):
+        AssertionError: check_gradients: ... args[0]: element [0] is ..., expected ...
+    """
+    if not isinstance(order, int | np.integer) or order < 1:
+        raise ValueError(f"check_gradients: `order` must be a positive integer, got {order!r}.")
+    with jax.enable_x64(True):
+        flat, arrays, names = flatten(f, args)
+        names = [name for name, x in zip(names, arrays, strict=True) if is_float(x)]
+        if not names:
+            raise TypeError(
+                "check_gradients: `args` must hold a float to differentiate in, got none."
+            )
+        function, floats = float_part(flat, arrays)
+        point = [np.asarray(x, np.float64) for x in floats]
+        rng = np.random.default_rng(0)
+        eps = 0.0
+        for n in range(1, order + 1):
+            results = jax.eval_shape(function, *point)
+            eps = max([eps, *(float(jnp.finfo(y.dtype).eps) for y in results)])
+            if not results:
+                return
+            function = _check_order(function, point, names, n, eps, rng)
+
+
+def _check_order(
+    f: Flat,
+    point: Sequence[np.ndarray],
+    names: Sequence[str],
+    order: int,
+    eps: float,
+    rng: np.random.Generator,
+) -> Flat:
+    """Check the first derivative of `f`, and return its gradient as a function."""
+    compiled = jax.jit(f)
+    values = [np.asarray(y, np.float64) for y in compiled(*point)]
+    cotangent = random_like(rng, jax.eval_shape(compiled, *point))
+    # In float64, a step this small seldom crosses a kink and still leaves eight digits.
+    step, tolerance = (1e-7, 1e-5) if eps < 1e-10 else (eps ** (1 / 3), 4 * eps**0.5)
+
+    def gradient(*xs: Array) -> list[Array]:
+        return list(jax.vjp(f, *xs)[1](cotangent))
+
+    def difference(direction: Sequence[np.ndarray]) -> list[np.ndarray]:
+        ahead, behind = (
+            compiled(*[x + h * t for x, t in zip(point, direction, strict=True)])
+            for h in (step, -step)
+        )
+        return [
+            (np.asarray(a, np.float64) - np.asarray(b, np.float64)) / (2 * step)
+            for a, b in zip(ahead, behind, strict=True)
+        ]
+
+    def fail(mode: str, where: str, what: str) -> AssertionError:
+        return AssertionError(
+            f"check_gradients: the {mode}-mode derivative of order {order} disagrees with finite "
+            f"differences in {where}: {what}."
+        )
+
+    if not all(np.isfinite(y).all() for y in values):
+        raise AssertionError(
+            f"check_gradients: the derivative of order {order - 1} is not finite at `args`."
+        )
+    noise = [8 * eps / step * (abs(y) + abs(y).mean() if y.size else y) for y in values]
+    total_noise = sum(float(np.square(n).sum()) for n in noise) ** 0.5
+    # Large coordinates take a larger step, which their last bit would otherwise swallow.
+    tangent = [
+        t * np.maximum(1, abs(np.nan_to_num(x, posinf=0, neginf=0)) / 100)
+        for x, t in zip(point, random_like(rng, point), strict=True)
+    ]
+
+    for i, pulled in enumerate(map(np.asarray, jax.jit(gradient)(*point))):
+
+        def slopes(mask: np.ndarray, i: int = i, pulled: np.ndarray = pulled) -> tuple[float, ...]:
+            """The slope along the masked tangent: as claimed, as measured, and the slack."""
+            direction = [t * mask if j == i else 0 * t for j, t in enumerate(tangent)]
+            claimed, size = inner([pulled[mask]], [direction[i][mask]])
+            measured = inner(cotangent, difference(direction))[0]
+            return claimed, measured, tolerance * size / max(mask.sum(), 1) ** 0.5 + total_noise
+
+        if (index := _worst_input(slopes, pulled.shape)) is not None:
+            mask = np.zeros(pulled.shape, bool)
+            mask[index] = True
+            expected = slopes(mask)[1] / tangent[i][index]
+            what = f"element {list(index)} is {pulled[index]:.8g}, expected {expected:.8g}"
+            raise fail("reverse", names[i], what)
+
+    pushed = forward_mode(f, point, tangent)
+    for i, expected in enumerate(difference(tangent) if pushed is not None else []):
+        allowed = tolerance * (abs(expected) + abs(expected).sum() / max(expected.size, 1))
+        if pushed and (what := worst_element(pushed[i], expected, allowed + noise[i])):
+            raise fail("forward", f"result {i}", what)
+    return gradient
+
+
+def forward_mode(f: Flat, point: Sequence[Any], tangent: Sequence[Any]) -> list[Array] | None:
+    """The JVP of `f`, or `None` if a `custom_vjp` in it rules forward mode out."""
+    try:
+        return jax.jit(lambda xs, ts: jax.jvp(f, xs, ts)[1])(list(point), list(tangent))
+    except (TypeError, NotImplementedError) as error:
+        if "custom_vjp" not in str(error):
+            raise
+        return None
+
+
+def _worst_input(
+    slopes: Callable[[np.ndarray], tuple[float, ...]], shape: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """The input element with the worst gradient, or `None` if the whole gradient is right."""
+
+    def excess(elements: np.ndarray) -> float:
+        mask = np.zeros(shape, bool)
+        mask.flat[elements] = True
+        claimed, measured, slack = slopes(mask)
+        return float(np.nan_to_num(abs(claimed - measured) - slack, nan=np.inf))
+
+    suspects = np.arange(np.prod(shape, dtype=int))
+    if suspects.size == 0 or excess(suspects) <= 0:
+        return None
+    while suspects.size > 1:  # Exhaustive for small inputs, and a few thousand calls for any.
+        suspects = max(np.array_split(suspects, min(suspects.size, 512)), key=excess)
+    return tuple(map(int, np.unravel_index(suspects[0], shape)))

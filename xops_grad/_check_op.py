@@ -1,0 +1,189 @@
+"""The laws of an op, checked for any function."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import xops
+from xops_grad._check_gradients import check_gradients, forward_mode
+from xops_grad._probe import (
+    Flat,
+    flatten,
+    float_part,
+    inner,
+    is_float,
+    random_like,
+    rounding_error,
+    worst_element,
+)
+
+_COLLECTIVE = re.compile(
+    r"(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\S*\("
+)
+
+
+def check_op(f: Callable[..., Any], *args: Any) -> None:
+    """Check that `f` obeys the laws of an op at `args`.
+
+    - Eager, `jit` with traced arguments and `jit` with constants agree.
+    - `output_spec` gives the shapes and dtypes of the result.
+    - `vmap` over the first or last axis of any subset of the arrays equals a loop.
+    - Forward and reverse mode are adjoint and commute with `vmap`. They match finite
+      differences to second order, unless `f` takes its gradient from a `surrogate`.
+    - A batch of calls runs on Auto and Explicit meshes and inside `shard_map`, with no
+      collective. This is strongest with two devices; see `jax_num_cpu_devices`.
+    - A batch of symbolic size exports for cpu, cuda and tpu, and the cuda and tpu lowerings,
+      run on the CPU, give the same answer.
+
+    Batches are made by shrinking `args`, which keeps signs, order and indices valid.
+
+    Args:
+        f: A function from pytrees to a pytree.
+        *args: Its arguments. Arrays and Python floats are traced; other leaves stay static.
+
+    Raises:
+        AssertionError: Naming the law and the worst element.
+
+    Examples:
+        >>> xops_grad.check_op(xops.deg2rad, jnp.array([30.0, 45.0]))
+    """
+    flat, arrays, _ = flatten(f, args)
+    if not arrays:
+        raise TypeError("check_op: `args` must hold an array, got none.")
+    compiled = jax.jit(flat)
+    expected = flat(*arrays)
+    _agree("jit equals eager", lambda: compiled(*arrays), expected)
+    _agree("jit with constants equals eager", jax.jit(lambda: flat(*arrays)), expected)
+    predicted = [(spec.shape, spec.dtype) for spec in xops.output_spec(flat, *arrays)]
+    if predicted != (returned := [(y.shape, y.dtype) for y in expected]):
+        raise AssertionError(f"check_op: output_spec gives {predicted}, but f gives {returned}.")
+
+    batch = [np.stack([np.asarray(x), _shrink(np.asarray(x))]) for x in arrays]
+    _check_vmap(compiled, batch)
+    _check_export(compiled, batch)
+    if any(map(is_float, arrays)) and any(map(is_float, expected)):
+        _check_adjoint(*float_part(compiled, arrays))
+        if "xops_surrogate" not in str(jax.make_jaxpr(compiled)(*arrays)):
+            check_gradients(f, *args)
+        compiled = jax.jit(_with_gradient(compiled, expected))
+    _check_meshes(compiled, batch)
+
+
+def _agree(law: str, compute: Callable[[], Sequence[Any]], expected: Sequence[Any]) -> None:
+    try:
+        actual = [np.asarray(y) for y in compute()]
+    except Exception as error:
+        raise AssertionError(f"check_op: '{law}' fails with {error!r}") from error
+    for i, (got, want) in enumerate(zip(actual, map(np.asarray, expected), strict=True)):
+        what: str | None = f"it is {got.dtype}{got.shape}, expected {want.dtype}{want.shape}"
+        if (got.shape, got.dtype) == (want.shape, want.dtype):
+            size = abs(np.nan_to_num(want.astype(np.complex128), posinf=0, neginf=0))
+            allowed = rounding_error(want.real) * (size + size.sum() / max(size.size, 1))
+            what = worst_element(got, want, allowed)
+        if what:
+            raise AssertionError(f"check_op: '{law}' fails in result {i}: {what}.")
+
+
+def _shrink(x: np.ndarray) -> np.ndarray:
+    if x.dtype == bool:
+        return np.roll(x, 1)
+    return np.asarray(x // 2 if jnp.issubdtype(x.dtype, jnp.integer) else x * 0.75).astype(x.dtype)
+
+
+def _loop(f: Flat, batch: Sequence[np.ndarray], mapped: Sequence[bool] | None = None) -> list[Any]:
+    mapped = mapped or [True] * len(batch)
+    rows = [f(*[x[i * m] for x, m in zip(batch, mapped, strict=True)]) for i in range(2)]
+    return [np.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> None:
+    for mapped in itertools.product([False, True], repeat=len(batch)):
+        if not any(mapped) or (len(batch) > 3 and 1 < sum(mapped) < len(batch)):
+            continue
+        axis = 0 if all(mapped) and len(batch) > 1 else -1
+        axes = tuple(axis if m else None for m in mapped)
+        inputs = [
+            np.moveaxis(x, 0, axis) if m else x[0] for x, m in zip(batch, mapped, strict=True)
+        ]
+        _agree(
+            f"vmap with in_axes={axes} equals a loop",
+            lambda axes=axes, inputs=inputs: jax.jit(jax.vmap(f, axes))(*inputs),  # type: ignore[misc]
+            _loop(f, batch, mapped),
+        )
+
+
+def _check_export(f: Flat, batch: Sequence[np.ndarray]) -> None:
+    (size,) = export.symbolic_shape("batch")
+    specs = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in batch]
+    anywhere = [export.DisabledSafetyCheck.platform()]
+
+    def run(platform: str) -> Any:
+        with jax.default_device(jax.devices("cpu")[0]):
+            exporter = export.export(
+                jax.jit(jax.vmap(f)), platforms=[platform], disabled_checks=anywhere
+            )
+            return exporter(*specs).call(*batch)
+
+    for platform in ("cpu", "cuda", "tpu"):
+        law = f"the {platform} export with a symbolic batch equals a loop"
+        _agree(law, functools.partial(run, platform), _loop(f, batch))
+
+
+def _check_adjoint(f: Flat, point: Sequence[Array]) -> None:
+    rng = np.random.default_rng(0)
+    tangent, cotangent = random_like(rng, point), random_like(rng, jax.eval_shape(f, *point))
+    if (pushed := forward_mode(f, point, tangent)) is None:
+        return
+    pulled = jax.jit(lambda xs, cts: jax.vjp(f, *xs)[1](cts))(point, cotangent)
+    (forward, size), (reverse, other_size) = inner(pushed, cotangent), inner(tangent, pulled)
+    if not abs(forward - reverse) <= rounding_error(*point, *pushed) * max(size, other_size):
+        raise AssertionError(
+            "check_op: 'forward and reverse mode are adjoint' fails: a random tangent and "
+            f"cotangent give {forward:.8g} forward and {reverse:.8g} in reverse."
+        )
+
+
+def _with_gradient(f: Flat, results: Sequence[Array]) -> Flat:
+    """`f`, also returning its gradient against a fixed random cotangent."""
+    weights = random_like(np.random.default_rng(0), [y for y in results if is_float(y)])
+
+    def both(*args: Array) -> list[Array]:
+        part, floats = float_part(f, args)
+
+        def loss(*xs: Array) -> Any:
+            return sum((y * w).sum() for y, w in zip(part(*xs), weights, strict=True))
+
+        return [*f(*args), *jax.grad(loss, range(len(floats)))(*floats)]
+
+    return both
+
+
+def _check_meshes(f: Flat, batch: Sequence[np.ndarray]) -> None:
+    split, mapped = PartitionSpec("batch"), jax.vmap(f)
+
+    def run(kind: AxisType, manual: bool) -> Any:
+        mesh = Mesh(np.array(jax.devices()[:2]), ("batch",), axis_types=(kind,))
+        inputs = jax.device_put(list(batch), NamedSharding(mesh, split))
+        g = jax.shard_map(mapped, mesh=mesh, in_specs=split, out_specs=split) if manual else mapped
+        with jax.set_mesh(mesh):
+            executable = jax.jit(g).lower(*inputs).compile()
+            if found := _COLLECTIVE.search(executable.as_text() or ""):
+                raise ValueError(f"the compiled program holds an {found[1]}")
+            return executable(*inputs)
+
+    expected = _loop(f, batch)
+    _agree("vmap equals a loop, gradient included", lambda: jax.jit(mapped)(*batch), expected)
+    for law, kind, manual in [
+        ("a split batch on an Auto mesh", AxisType.Auto, False),
+        ("a split batch on an Explicit mesh", AxisType.Explicit, False),
+        ("a split batch inside shard_map", AxisType.Explicit, True),
+    ]:
+        _agree(f"{law} equals a loop", functools.partial(run, kind, manual), expected)
