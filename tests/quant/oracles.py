@@ -1,0 +1,259 @@
+"""The real runtimes, live, on models built in memory. Nothing here uses `quant`.
+
+A graph is a list of `Op`s that share `Tensor`s:
+
+    x, y = Tensor((1, 8), scale=0.5, zero_point=3), Tensor((1, 8), scale=0.25)
+    model = build_tflite([Op("LEAKY_RELU", [x], [y], alpha=0.1)])
+    (codes,) = run_tflite(model, [np.zeros((1, 8), np.int8)], "litert_reference")
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytest
+
+TFLITE_RUNTIMES = ("litert_reference", "litert_xnnpack", "tflite_micro")
+
+# Options tables whose name is not the op's name in camel case.
+_OPTIONS = {
+    "AVERAGE_POOL_2D": "Pool2D",
+    "MAX_POOL_2D": "Pool2D",
+    "L2_POOL_2D": "Pool2D",
+    "MEAN": "Reducer",
+    "SUM": "Reducer",
+    "PADV2": "PadV2",
+}
+_ENUMS = {
+    "padding": "Padding",
+    "fusedActivationFunction": "ActivationFunctionType",
+    "outputType": "TensorType",
+}
+
+
+@dataclass(eq=False)
+class Tensor:
+    """A tensor of a model. It is quantized if it has a `scale`, and constant if it has `data`.
+
+    `scale` may be a vector along `axis`.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any = np.int8
+    scale: Any = None
+    zero_point: Any = 0
+    axis: int = 0
+    data: Any = None
+    name: str | None = None
+
+
+def constant(data, scale=None, zero_point=0, axis=0, name=None):
+    """A constant `Tensor` with the shape and dtype of `data`. Python integers become int32."""
+    if not isinstance(data, np.ndarray | np.generic):
+        data = np.asarray(data)
+        data = data.astype(np.float32 if data.size and data.dtype.kind == "f" else np.int32)
+    return Tensor(data.shape, data.dtype, scale, zero_point, axis, data, name)
+
+
+class Op:
+    """A builtin op, such as "CONV_2D". An omitted optional input is `None`.
+
+    `options` are the fields of its options table as the schema's Python API spells them, with
+    enums by name: `strideW=2, padding="SAME", fusedActivationFunction="RELU6"`.
+    """
+
+    def __init__(self, name, inputs, outputs, version=1, **options):
+        self.name, self.inputs, self.outputs = name, list(inputs), list(outputs)
+        self.version, self.options = version, options
+
+
+def build_tflite(ops, inputs=None, outputs=None):
+    """The bytes of a model that runs `ops` in order.
+
+    By default its inputs are the tensors that nothing provides and its outputs are those that
+    nothing reads, in order of appearance. A tensor without a name is called `t<index>`.
+    """
+    schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+    flatbuffers = pytest.importorskip("flatbuffers")
+    read = list(dict.fromkeys(t for op in ops for t in op.inputs if t is not None))
+    written = [t for op in ops for t in op.outputs]
+    if inputs is None:
+        inputs = [t for t in read if t.data is None and t not in written]
+    if outputs is None:
+        outputs = [t for t in written if t not in read]
+    tensors = list(dict.fromkeys([*inputs, *read, *written]))
+
+    def indices(some):
+        return [-1 if t is None else tensors.index(t) for t in some]
+
+    model, graph = schema.ModelT(), schema.SubGraphT()
+    model.version, model.subgraphs, model.buffers = 3, [graph], [schema.BufferT()]
+    graph.name, graph.inputs, graph.outputs = "main", indices(inputs), indices(outputs)
+    graph.tensors = [_tensor(schema, t, f"t{i}", model.buffers) for i, t in enumerate(tensors)]
+    kinds = list(dict.fromkeys((op.name, op.version) for op in ops))
+    model.operatorCodes = [_operator_code(schema, *kind) for kind in kinds]
+    graph.operators = []
+    for op in ops:
+        operator = schema.OperatorT()
+        operator.opcodeIndex = kinds.index((op.name, op.version))
+        operator.inputs, operator.outputs = indices(op.inputs), indices(op.outputs)
+        operator.builtinOptionsType, operator.builtinOptions = _options(schema, op)
+        graph.operators.append(operator)
+    builder = flatbuffers.Builder(1024)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+def _tensor(schema, tensor, default_name, buffers):
+    result = schema.TensorT()
+    result.name, result.shape = tensor.name or default_name, [int(n) for n in tensor.shape]
+    result.type = getattr(schema.TensorType, np.dtype(tensor.dtype).name.upper())
+    if tensor.scale is not None:
+        scale = np.asarray(tensor.scale, np.float32).ravel()
+        zero_point = np.asarray(tensor.zero_point, np.int64).ravel()
+        result.quantization = schema.QuantizationParametersT()
+        result.quantization.scale = scale
+        result.quantization.zeroPoint = np.broadcast_to(zero_point, scale.shape).copy()
+        result.quantization.quantizedDimension = tensor.axis
+    if tensor.data is not None:
+        result.buffer = len(buffers)
+        buffers.append(schema.BufferT())
+        buffers[-1].data = np.frombuffer(np.asarray(tensor.data, tensor.dtype).tobytes(), np.uint8)
+    return result
+
+
+def _operator_code(schema, name, version):
+    code = schema.OperatorCodeT()
+    code.builtinCode, code.version = getattr(schema.BuiltinOperator, name), version
+    code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+    return code
+
+
+def _options(schema, op):
+    table = _OPTIONS.get(op.name, op.name.title().replace("_", "")) + "Options"
+    if not op.options and not hasattr(schema.BuiltinOptions, table):
+        return schema.BuiltinOptions.NONE, None
+    options = getattr(schema, table + "T")()
+    for field, value in op.options.items():
+        if not hasattr(options, field):
+            raise AttributeError(f"{table} has {sorted(vars(options))}, but no {field}")
+        if isinstance(value, str):
+            value = getattr(getattr(schema, _ENUMS[field]), value.upper())
+        setattr(options, field, value)
+    return getattr(schema.BuiltinOptions, table), options
+
+
+def run_tflite(model, inputs, runtime="litert_reference", *, one_by_one=False):
+    """The list of outputs that a runtime computes from a list of inputs.
+
+    LiteRT resizes the model to the inputs. With `one_by_one` it runs each example alone instead,
+    for models that hard-code a batch of 1. TFLite Micro cannot resize, so it always does that
+    when the batch is not the model's. "litert_xnnpack" is LiteRT's default interpreter, and
+    "litert_optimized" is what that falls back to for an op that XNNPACK does not take.
+    """
+    inputs = [np.asarray(x) for x in inputs]
+    if runtime == "tflite_micro":
+        return _run_micro(model, inputs)
+    batches = _examples(inputs) if one_by_one else [inputs]
+    interpreter = _interpreter(model, batches[0], runtime)
+    outputs = interpreter.get_output_details()
+    return _join([_invoke(interpreter, batch, outputs) for batch in batches])
+
+
+def trace_tflite(model, inputs, *, one_by_one=False):
+    """`{name: value}` of every tensor that an op writes, under LiteRT's reference kernels."""
+    inputs = [np.asarray(x) for x in inputs]
+    batches = _examples(inputs) if one_by_one else [inputs]
+    interpreter = _interpreter(model, batches[0], "litert_reference", keep=True)
+    schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+    graph = schema.Model.GetRootAs(model).Subgraphs(0)
+    written = {
+        int(index)
+        for i in range(graph.OperatorsLength())
+        for index in graph.Operators(i).OutputsAsNumpy()
+    }
+    details = [d for d in interpreter.get_tensor_details() if d["index"] in written]
+    values = _join([_invoke(interpreter, batch, details) for batch in batches])
+    return {d["name"]: value for d, value in zip(details, values, strict=True)}
+
+
+def _examples(inputs):
+    return [[x[i : i + 1] for x in inputs] for i in range(len(inputs[0]))]
+
+
+def _join(results):
+    if len(results) == 1:
+        return results[0]
+    return [np.concatenate(np.atleast_1d(*parts)) for parts in zip(*results, strict=True)]
+
+
+def _interpreter(model, inputs, runtime, keep=False):
+    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    resolver = {
+        "litert_reference": litert.OpResolverType.BUILTIN_REF,
+        "litert_xnnpack": litert.OpResolverType.AUTO,
+        "litert_optimized": litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    }[runtime]
+    interpreter = litert.Interpreter(
+        model_content=model,
+        num_threads=1,
+        experimental_op_resolver_type=resolver,
+        experimental_preserve_all_tensors=keep,
+    )
+    for detail, x in zip(interpreter.get_input_details(), inputs, strict=True):
+        if tuple(detail["shape"]) != x.shape:
+            interpreter.resize_tensor_input(detail["index"], x.shape)
+    interpreter.allocate_tensors()
+    return interpreter
+
+
+def _invoke(interpreter, inputs, wanted):
+    for detail, x in zip(interpreter.get_input_details(), inputs, strict=True):
+        interpreter.set_tensor(detail["index"], x)
+    interpreter.invoke()
+    return [interpreter.get_tensor(detail["index"]) for detail in wanted]
+
+
+def _run_micro(model, inputs):
+    micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+    schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+    count = schema.Model.GetRootAs(model).Subgraphs(0).OutputsLength()
+    interpreter = micro.Interpreter.from_bytes(model, arena_size=1 << 26)
+    fits = tuple(interpreter.get_input_details(0)["shape"]) == inputs[0].shape
+    results = []
+    for batch in [inputs] if fits else _examples(inputs):
+        for i, x in enumerate(batch):
+            interpreter.set_input(x.copy(order="C"), i)
+        interpreter.invoke()
+        results.append([np.array(interpreter.get_output(i)) for i in range(count)])
+    return _join(results)
+
+
+def run_onnx(op, inputs, *, domain="", opset=21, constants=(), **attributes):
+    """The first output of one node under ONNX Runtime, with graph optimizations off.
+
+    `inputs` are NumPy arrays or scalars, and `None` for an omitted one. Those whose positions are
+    in `constants` are stored in the model, as a converter stores scales and weights.
+    """
+    onnx = pytest.importorskip("onnx")
+    ort = pytest.importorskip("onnxruntime")
+    helper = onnx.helper
+    names = ["" if x is None else f"x{i}" for i, x in enumerate(inputs)]
+    fed = {name: np.asarray(x) for name, x in zip(names, inputs, strict=True) if name}
+    stored = [
+        onnx.numpy_helper.from_array(fed.pop(names[i]), names[i]) for i in constants if names[i]
+    ]
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in fed.items()
+    ]
+    node = helper.make_node(op, names, ["y"], domain=domain, **attributes)
+    output = helper.make_empty_tensor_value_info("y")
+    graph = helper.make_graph([node], op, declared, [output], stored)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, fed)[0]
