@@ -1,0 +1,24 @@
+"""Multiplying int32 by a ratio of scales, with the exact rounding of each runtime.
+
+Scales are positive, normal float32 values. Known scales are worked out on the host, so they add
+nothing to a graph. Nothing here has a derivative.
+"""
+
+from quant._fixed_point.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
+from quant._fixed_point.rescaling import LIMIT, RULES, Factor, rescale, round_twice
+from quant._fixed_point.words import high_multiply, rounding_shift
+
+__all__ = [
+    "LIMIT",
+    "RULES",
+    "Factor",
+    "Float64",
+    "Multiplier",
+    "high_multiply",
+    "multiplier",
+    "ratio32",
+    "ratio64",
+    "rescale",
+    "round_twice",
+    "rounding_shift",
+]

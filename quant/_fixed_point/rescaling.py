@@ -1,0 +1,80 @@
+"""The three ways in which runtimes multiply an accumulator by a ratio of scales."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from quant._fixed_point.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
+from quant._fixed_point.words import high_multiply, rounding_shift, same_rank, wide_multiply
+from xops import extend
+
+Factor: TypeAlias = Multiplier | Float64 | Array | np.ndarray
+
+RULES: dict[str, Callable[[Any, Any, Any], Factor]] = {
+    "double": multiplier,
+    "float64": ratio64,
+    "float32": ratio32,
+}
+"""For each rule, the function that makes its factor from the scales in `a * b / c`."""
+
+LIMIT = 2**18
+"""Where `rescale` saturates: far outside any code, with room left to add a zero point."""
+
+
+def rescale(x: Array, factor: Factor) -> Array:
+    """Multiply int32 `x` by a factor, and round to int32 by the rule that made the factor.
+
+    A `Multiplier` rounds twice. A `Float64` product is rounded with ties away from zero, and a
+    float32 product with ties to even.
+    """
+    if isinstance(factor, Multiplier):
+        return jnp.clip(round_twice(x, factor), -LIMIT, LIMIT)
+    if isinstance(factor, Float64):
+        return _times_float64(*same_rank(x, *factor))
+    product = x.astype(jnp.float32) * jnp.minimum(factor, LIMIT)
+    return jnp.rint(jnp.clip(product, -LIMIT, LIMIT)).astype(jnp.int32)
+
+
+def round_twice(x: Array, by: Multiplier) -> Array:
+    """LiteRT's `MultiplyByQuantizedMultiplier`, except that its left shift cannot overflow."""
+    left = jnp.clip(by.exponent, 0, 30)
+    x = jnp.clip(x, -(2**31) >> left, (2**31 - 1) >> left) << left
+    return rounding_shift(high_multiply(x, by.mantissa), jnp.maximum(-by.exponent, 0))
+
+
+@extend.op("times_float64")
+def _times_float64(x: Array, high: Array, low: Array) -> Array:
+    """The exact product in three words, rounded to 53 bits and then to an integer."""
+    size = abs(x).astype(jnp.uint32)
+    carried, bottom = wide_multiply(size, low)
+    top, middle = wide_multiply(size, high & 0xFFFFF | 0x100000)
+
+    # Rounding to 53 bits matters only where it reaches a tie, as adding half an ulp does too.
+    middle += carried
+    top += (middle < carried).astype(jnp.uint32)
+    half_ulp = np.uint32(2**31) >> lax.clz(top << 11 | middle >> 21)
+    carry = (bottom + half_ulp < bottom).astype(jnp.uint32)
+    middle += carry
+    top += (middle < carry).astype(jnp.uint32)
+
+    # A shift by 32 or more gives zero, and so does one by a difference that wrapped around.
+    shift = 1042 - jnp.minimum(high >> 20, 1042)
+    halves = middle >> shift | top << (32 - shift) | top >> (shift - 32)
+    huge = (shift < 32) & (top >> shift > 0)
+    size = (jnp.where(huge, 2 * LIMIT, jnp.minimum(halves, 2 * LIMIT)) + 1) >> 1
+    return jnp.sign(x) * size.astype(jnp.int32)
+
+
+@_times_float64.def_lowering("cpu")
+def _times_float64_in_hardware(x: Array, high: Array, low: Array) -> Array:
+    with jax.enable_x64(True):
+        bits = high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
+        product = x.astype(jnp.float64) * lax.bitcast_convert_type(bits, jnp.float64)
+        return lax.round(jnp.clip(product, -LIMIT, LIMIT)).astype(jnp.int32)
+
+
+_times_float64.def_shape(lambda x, high, low: x + (high | low).astype(jnp.int32))
