@@ -1,0 +1,90 @@
+"""`public`: what `xops.extend.public` is to arrays, for functions of quantized tensors."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray, is_qarray
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def public(*operands: str) -> Callable[[Function], Function]:
+    """Jit a function whose arguments named in `operands` are traced, and the others static.
+
+    An operand is a `QArray`, a sequence of them, a `QParams`, `None` or anything like an array.
+    Inside the jit every float looks as if it might be differentiated, so this wrapper decides
+    from outside: if no operand can carry a gradient, the result has the stored form.
+    """
+
+    def decorate(f: Function) -> Function:
+        op, names = f.__name__.lstrip("_"), list(inspect.signature(f).parameters)
+
+        @functools.wraps(f)
+        def stored(*args: Any, **kwargs: Any) -> Any:
+            results = f(*args, **kwargs)
+            return jax.tree.map(_detach, results, is_leaf=is_qarray)
+
+        static = [name for name in names if name not in operands]
+        jitted = [jax.jit(g, static_argnames=static, inline=True) for g in (stored, f)]
+
+        @functools.wraps(f)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(names, args, strict=False), **kwargs)
+            if len(given) < len(args) + len(kwargs) or not all(name in names for name in kwargs):
+                return f(*args, **kwargs)  # Python words this TypeError best.
+            for name, value in given.items():
+                given[name] = (_operand if name in operands else _static)(op, name, value)
+            return jitted[any(carries_gradient(given.get(name)) for name in operands)](**given)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def carries_gradient(x: Any) -> bool:
+    """Whether a transformation might be differentiating this operand."""
+    if isinstance(x, list | tuple):
+        return any(map(carries_gradient, x))
+    x = x._carrier if isinstance(x, QArray) else x.scale if isinstance(x, QParams) else x
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _detach(x: Any) -> Any:
+    return x.detach() if isinstance(x, QArray) else x
+
+
+def _operand(op: str, name: str, x: Any) -> Any:
+    if x is None or isinstance(x, QArray | QParams | Array | int | float):
+        return x
+    if type(x) is np.ndarray and x.dtype.kind in "biuf":
+        return x
+    if isinstance(x, list | tuple) and any(map(is_qarray, x)):
+        return [_operand(op, name, item) for item in x]
+    try:
+        with jax.ensure_compile_time_eval():  # A list of numbers stays a constant.
+            return jnp.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{op}: `{name}` must be numeric or quantized, got {type(x).__name__} ({error})"
+        ) from None
+
+
+def _static(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(_static(op, name, item) for item in value)
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{op}: `{name}` must be known when the function is traced, got a traced value. "
+            "Pass a Python value, or name it in jit's `static_argnames`."
+        )
+    if isinstance(value, np.generic | np.ndarray | Array):
+        return _static(op, name, value.tolist())
+    return value
