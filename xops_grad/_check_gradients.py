@@ -118,8 +118,8 @@ def _check_order(
     pushed = forward_mode(f, point, tangent)
     for i, expected in enumerate(difference(tangent) if pushed is not None else []):
         allowed = tolerance * (abs(expected) + abs(expected).sum() / max(expected.size, 1))
-        if pushed and (what := worst_element(pushed[i], expected, allowed + noise[i])):
-            raise fail("forward", f"result {i}", what)
+        if pushed and (worst := worst_element(pushed[i], expected, allowed + noise[i])):
+            raise fail("forward", f"result {i}", worst)
     return gradient
 
 

@@ -33,14 +33,13 @@ def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any
     @functools.wraps(f)
     def combined(*args: Any, **kwargs: Any) -> Any:
         frozen_args, frozen_kwargs = jax.tree.map(_freeze, (args, kwargs))
-        values, structure = jax.tree.flatten(f(*frozen_args, **frozen_kwargs))
-        sources, other = jax.tree.flatten(g(*args, **kwargs))
-        if structure != other:
+        values, sources = f(*frozen_args, **frozen_kwargs), g(*args, **kwargs)
+        structures: list[Any] = [jax.tree.structure(values), jax.tree.structure(sources)]
+        if structures[0] != structures[1]:
             raise ValueError(
-                f"surrogate: `f` and `g` must return the same structure, got {structure} "
-                f"and {other}."
+                f"surrogate: `f` and `g` must return the same structure, got {structures}."
             )
-        return jax.tree.unflatten(structure, map(_graft_leaf, values, sources))
+        return jax.tree.map(_graft_leaf, values, sources)
 
     return combined
 

@@ -1,0 +1,152 @@
+"""Ops that a user defines with `xops.extend`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import xops
+from tests import helpers
+from xops import extend
+from xops_grad import check_op
+
+
+@extend.op("test_outer")
+def outer(x, y):
+    return x[:, None] * y[None, :]
+
+
+outer.def_transpose(0)(lambda cotangent, x, y: (cotangent * y).sum(1))
+outer.def_transpose(1)(lambda cotangent, x, y: (cotangent * x[:, None]).sum(0))
+
+
+@extend.op("test_softplus")
+def softplus(x, *, beta):
+    return jnp.logaddexp(beta * x, 0) / beta
+
+
+softplus.def_vjp(lambda cotangent, x, *, beta: cotangent * jax.nn.sigmoid(beta * x))
+
+
+@extend.op("test_largest", multiple_results=True)
+def largest(x):
+    return x.max(), x.argmax().astype(jnp.int32)
+
+
+@largest.def_jvp
+def _(operands, tangents):
+    value, index = largest(*operands)
+    return (value, index), (tangents[0][index], None)
+
+
+@pytest.fixture
+def x(rng):
+    return rng.normal(size=4).astype(np.float32)
+
+
+def test_transposes_alone_define_a_bilinear_op(x):
+    check_op(outer, x, x[:3])
+
+
+def test_a_vjp_gives_forward_mode_and_higher_orders(x):
+    check_op(lambda x: softplus(x, beta=2.0), x)
+
+
+def test_several_results(x):
+    check_op(largest, x)
+
+
+def test_gradient_of_an_operand_shared_by_nested_vmaps(rng):
+    x, y = (rng.normal(size=shape).astype(np.float32) for shape in [(4, 2), (5, 3)])
+
+    def gradient(f):
+        nested = jax.vmap(jax.vmap(f, (1, None)), (None, 0))
+        return jax.jit(jax.grad(lambda x, y: jnp.sin(nested(x, y)).sum(), (0, 1)))(x, y)
+
+    helpers.assert_near(gradient(outer), gradient(jnp.outer))
+
+
+def test_vmap_keeps_the_primitive_and_does_not_broadcast(x):
+    jaxpr = jax.make_jaxpr(jax.vmap(outer, (0, None)))(np.stack([x] * 9), x)
+    (equation,) = jaxpr.eqns
+    assert equation.primitive.name == "xops_test_outer"
+    assert [v.aval.shape for v in equation.invars] == [(9, 4), (4,)]
+
+
+def test_each_platform_gets_its_lowering(x):
+    tagged = extend.Op("test_tagged", lambda x: x + 1)
+    tagged.def_lowering("tpu")(lambda x: x + 2)
+    helpers.assert_same(helpers.run_lowering(tagged, "cuda", x), x + 1)
+    helpers.assert_same(helpers.run_lowering(tagged, "tpu", x), x + 2)
+
+
+def test_a_missing_derivative_is_an_error_and_not_a_zero():
+    with pytest.raises(NotImplementedError, match="test_bare: there is no derivative in operand 0"):
+        jax.grad(extend.Op("test_bare", jnp.sin))(1.0)
+
+
+def test_replicated_operand_inside_shard_map(x):
+    def loss(f):
+        return lambda x, y: (f(x, y) ** 2).sum()
+
+    mesh = helpers.mesh(rows=2)
+    sharded = jax.shard_map(outer, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
+    expected = jax.grad(loss(jnp.outer), (0, 1))(x, x)
+    with jax.set_mesh(mesh):
+        actual = jax.jit(jax.grad(loss(sharded), (0, 1)))(jax.device_put(x, P("rows")), x)
+    helpers.assert_near(actual, expected)
+
+
+def test_explicit_sharding_without_a_mesh_context(x):
+    split = jax.device_put(x, NamedSharding(helpers.mesh(rows=2), P("rows")))
+    result, tangent = jax.jvp(lambda y: xops.remainder(split, y), (x,), (x,))
+    assert jax.typeof(result).sharding.spec == jax.typeof(tangent).sharding.spec == P("rows")
+    helpers.assert_same(result, np.remainder(x, x))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_exact_divide_is_correctly_rounded(rng, platform):
+    x, y = np.frombuffer(rng.bytes(8 * 200_000), np.float32).reshape(2, -1)
+    with np.errstate(all="ignore"):
+        expected = x / y
+    normal = ~(np.min(np.abs([x, y, expected]), axis=0) < np.finfo(np.float32).tiny)
+    actual = helpers.run_lowering(extend.exact_divide, platform, x[normal], y[normal])
+    helpers.assert_same(actual, expected[normal])
+
+
+def test_xla_does_not_rewrite_exact_arithmetic(rng):
+    x = rng.normal(size=(8, 100)).astype(np.float32)
+    seven, three = np.float32(7), np.float32(0.3)
+    divide, multiply = extend.exact_divide, extend.exact_multiply
+
+    def f(x):
+        return [
+            divide(x, seven),
+            jax.vmap(lambda row: divide(row, seven))(x),
+            jax.vmap(divide)(x, x[:, 0]),
+            divide(divide(x, seven), three),
+            multiply(divide(x, seven), three),
+            multiply(multiply(x, seven), three),
+            multiply(x, x) + three,
+        ]
+
+    expected = [x / seven, x / seven, x / x[:, :1], x / seven / three, x / seven * three]
+    expected += [x * seven * three, x * x + three]
+    helpers.assert_same(jax.jit(f)(x), expected)
+    helpers.assert_same(jax.jit(lambda: f(x))(), expected)
+
+
+@pytest.mark.parametrize("f", [extend.exact_divide, extend.exact_multiply])
+def test_exact_arithmetic_obeys_the_laws(f, x):
+    check_op(f, x, np.float32(0.7))
+
+
+def test_public_functions_name_a_bad_argument():
+    with pytest.raises(TypeError, match="floor: `x` must be a numeric array"):
+        xops.floor("three")
+    with pytest.raises(TypeError, match="round: `decimals` must be known"):
+        jax.jit(xops.round)(1.0, 2)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'places'"):
+        xops.round(1.0, places=2)

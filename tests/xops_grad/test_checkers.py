@@ -1,0 +1,97 @@
+"""The checkers catch rules that are wrong on purpose."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from xops import extend
+from xops_grad import check_gradients, check_op
+
+X = np.linspace(0.1, 2, 6, dtype=np.float32).reshape(2, 3)
+
+
+def sine(slope=jnp.cos):
+    op = extend.Op("test_sine", jnp.sin)
+    op.def_jvp(lambda operands, tangents: (op(*operands), slope(*operands) * tangents[0]))
+    return op
+
+
+def test_a_right_rule_passes_and_leaves_x64_off():
+    check_gradients(lambda tree, n: sine()(tree["x"]) ** n, {"x": X, "name": "x"}, 3, order=3)
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (40, 50)])
+def test_names_the_one_wrong_element(shape):
+    wrong = sine(lambda x: jnp.cos(x).at[1, 2].multiply(1.01))
+    with pytest.raises(AssertionError, match=r"order 1 .* args\[0\]: element \[1, 2\]"):
+        check_gradients(wrong, np.resize(X, shape))
+
+
+def test_catches_a_rule_that_is_wrong_only_at_second_order():
+    wrong = sine(lambda x: jnp.cos(jax.lax.stop_gradient(x)))
+    check_gradients(wrong, X, order=1)
+    with pytest.raises(AssertionError, match="order 2"):
+        check_gradients(wrong, X)
+
+
+def test_catches_a_nan_gradient():
+    with pytest.raises(AssertionError, match=r"element \[0\] is nan"):
+        check_gradients(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), np.float32([-1, 1]))
+
+
+def test_a_custom_vjp_is_checked_in_reverse_mode():
+    def reversal(backward):
+        f = jax.custom_vjp(lambda x: jnp.flip(x))
+        f.defvjp(lambda x: (jnp.flip(x), None), lambda _, cotangent: (backward(cotangent),))
+        return f
+
+    check_gradients(reversal(jnp.flip), X)
+    with pytest.raises(AssertionError, match="reverse-mode"):  # All-ones cotangents miss this.
+        check_gradients(reversal(lambda cotangent: cotangent), X)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="must hold a float"):
+        check_gradients(jnp.sin, np.arange(3))
+    with pytest.raises(ValueError, match="`order` must be a positive integer"):
+        check_gradients(jnp.sin, X, order=0)
+
+
+def test_check_op_catches_a_wrong_jvp():
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_op(sine(jnp.sin), X)
+
+
+def test_check_op_catches_a_wrong_transpose():
+    shift = extend.Op("test_shift", lambda x: jnp.roll(x, 1))
+    shift.def_transpose(0)(lambda cotangent, x: shift(cotangent))
+    with pytest.raises(AssertionError, match="adjoint"):
+        check_op(shift, X)
+
+
+def test_check_op_catches_a_wrong_batching_rule():
+    flip = extend.Op("test_flip", lambda x: x[::-1])
+    flip.def_batch(lambda operands, mapped: flip(*operands))
+    with pytest.raises(AssertionError, match="vmap"):
+        check_op(flip, X)
+
+
+def test_check_op_catches_a_wrong_lowering():
+    op = sine()
+    op.def_lowering("tpu")(jnp.cos)
+    with pytest.raises(AssertionError, match="tpu export"):
+        check_op(op, X)
+
+
+def test_check_op_catches_constants_that_change_the_result():
+    with pytest.raises(AssertionError, match="equals eager"):
+        check_op(lambda x: x + isinstance(x, jax.core.Tracer), X)
+
+
+def test_check_op_catches_a_collective():
+    op = extend.Op("test_gathers", lambda x: x + 1)
+    op.def_batch(lambda operands, _: op(*operands) + (operands[0].min() > 100))
+    with pytest.raises(AssertionError, match="holds an all-reduce"):
+        check_op(op, np.arange(3))
