@@ -1,0 +1,166 @@
+"""The primitives under every indexing op: a gather, its transpose, and an update in place.
+
+They take int32 coordinates, drop those out of range, and share three parameters: `batch_dims`,
+`deterministic`, and `split`, which says how the table lies on the mesh.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xops import extend
+from xops._indexing import kernels
+from xops._indexing.arguments import per_slice, widen
+from xops._indexing.indices import in_range, indexed_sizes
+from xops._indexing.sharding import Split, gather_by_shard, update_by_shard
+
+
+@extend.op("gather_nd")
+def gather(
+    x: Array, indices: Array, *, batch_dims: int, split: Split, deterministic: bool
+) -> Array:
+    return gather_by_shard(x, indices, batch_dims, split)
+
+
+@gather.def_shape
+def _gather_shape(x: Array, indices: Array, *, batch_dims: int, **_: Any) -> Array:
+    return kernels.gather(x, indices, batch_dims)
+
+
+@gather.def_transpose(0)
+def _gather_transpose(cotangent: Array, x: Any, indices: Array, **params: Any) -> Array:
+    return scatter(indices, cotangent, shape=x.shape, **params)
+
+
+@gather.def_batch
+def _gather_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
+    if mapped[0]:
+        return gather(*_map_all(operands, mapped), **_one_more_batch_axis(**params))
+    # The mapped axis becomes one more axis of points, so that all of them share the table.
+    (x, indices), axis = operands, params["batch_dims"]
+    return jnp.moveaxis(gather(x, jnp.moveaxis(indices, 0, axis), **params), axis, 0)
+
+
+def _map_all(operands: Sequence[Array], mapped: Sequence[bool]) -> list[Array]:
+    size = operands[mapped.index(True)].shape[0]
+    return [x if m else lax.broadcast(x, (size,)) for x, m in zip(operands, mapped, strict=True)]
+
+
+def _one_more_batch_axis(batch_dims: int, split: Split, **params: Any) -> dict[str, Any]:
+    return {"batch_dims": batch_dims + 1, "split": ((), *split), **params}
+
+
+def _scatter(
+    kernel: Callable[..., Array], indices: Array, updates: Array, *, shape: Any, **params: Any
+) -> Array:
+    zeros = jnp.zeros(shape, updates.dtype)
+    return update_by_shard(kernel, zeros, indices, updates, reduce="add", **params)
+
+
+scatter = extend.Op("scatter_nd", partial(_scatter, kernels.update_in_parallel))
+scatter.def_lowering("cpu")(partial(_scatter, kernels.update_serially))
+scatter.def_shape(lambda indices, updates, *, shape, **_: jnp.zeros(shape, updates.dtype))
+
+
+@scatter.def_transpose(1)
+def _scatter_transpose(
+    cotangent: Array, indices: Array, updates: Any, *, shape: Any, **params: Any
+) -> Array:
+    return gather(cotangent, indices, **params)
+
+
+@scatter.def_batch
+def _scatter_batch(
+    operands: Sequence[Array], mapped: Sequence[bool], *, shape: Any, **params: Any
+) -> Array:
+    indices, updates = _map_all(operands, mapped)
+    shape = (indices.shape[0], *shape)
+    return scatter(indices, updates, shape=shape, **_one_more_batch_axis(**params))
+
+
+def _update(
+    kernel: Callable[..., Array], *operands: Array, x_can_tie: bool = True, **params: Any
+) -> Array:
+    """With `x_can_tie=False`, `x` is only the identity, and takes no share of a gradient."""
+    x, indices, updates = operands
+    return update_by_shard(kernel, x, indices, updates, **params)
+
+
+update = extend.Op("scatter_nd_update", partial(_update, kernels.update_in_parallel))
+update.def_lowering("cpu")(partial(_update, kernels.update_serially))
+update.def_shape(lambda x, *_, **__: x)
+
+
+@update.def_batch
+def _update_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
+    return update(*_map_all(operands, mapped), **_one_more_batch_axis(**params))
+
+
+@update.def_jvp
+def _update_jvp(
+    operands: Sequence[Array], tangents: Any, *, reduce: str, x_can_tie: bool = True, **params: Any
+) -> tuple[Array, Array | None]:
+    """Each rule weighs the tangents of `x` and of the updates, which are then added up."""
+    x, indices, updates = operands
+    result = update(*operands, reduce=reduce, x_can_tie=x_can_tie, **params)
+    dx, _, du = (None if t is None else widen(t) for t in tangents)
+    if reduce == "set":
+        dx, du = _weigh_last(x, indices, dx, du, **params)
+    elif reduce == "mul":
+        dx, du = _weigh_factors(widen(x), indices, widen(updates), dx, du, **params)
+    elif reduce != "add":
+        dx, du = _weigh_ties(x, indices, updates, dx, du, result, x_can_tie, **params)
+    if du is None:
+        return result, dx
+    scattered = scatter(indices, du, shape=x.shape, **params)
+    return result, scattered if dx is None else dx + scattered
+
+
+def _where(keep: Array, tangent: Array | None) -> Array | None:
+    return None if tangent is None else jnp.where(per_slice(keep, tangent), tangent, 0)
+
+
+def _weigh_last(x: Array, indices: Array, dx: Any, du: Any, *, split: Split, **params: Any) -> Any:
+    rank = params["batch_dims"] + indices.shape[-1]
+    position = kernels.positions(indices, params["batch_dims"])
+    unset = jnp.full(x.shape[:rank], -1, jnp.int32)
+    last = update(unset, indices, position, reduce="max", split=split[:rank], **params)
+    wins = gather(last, indices, split=split[:rank], **params) == position
+    return _where(last < 0, dx), _where(wins, du)
+
+
+def _weigh_factors(
+    x: Array, indices: Array, updates: Array, dx: Any, du: Any, **params: Any
+) -> Any:
+    if dx is not None:
+        dx *= update(jnp.ones_like(x), indices, updates, reduce="mul", **params)
+    if du is not None:
+        batch_dims = params["batch_dims"]
+        valid = in_range(indices, indexed_sizes(x.shape, indices, batch_dims))
+        factors = jnp.where(per_slice(valid, updates), updates, 1)  # A dropped NaN stays out.
+        du *= gather(x, indices, **params) * kernels.product_of_others(indices, factors, batch_dims)
+    return dx, du
+
+
+def _weigh_ties(
+    x: Array,
+    indices: Array,
+    updates: Array,
+    dx: Any,
+    du: Any,
+    result: Array,
+    x_can_tie: bool,
+    **params: Any,
+) -> Any:
+    # Where any candidate is NaN, so is the result.
+    x_wins = ((x == result) | jnp.isnan(x)) & x_can_tie
+    wins = (updates == gather(result, indices, **params)) | jnp.isnan(updates)
+    ties = update(x_wins.astype(jnp.int32), indices, wins.astype(jnp.int32), reduce="add", **params)
+    share = 1 / jnp.maximum(ties, 1).astype(widen(x).dtype)
+    return (
+        None if dx is None else _where(x_wins, dx * share),
+        None if du is None else _where(wins, du * gather(share, indices, **params)),
+    )

@@ -1,0 +1,209 @@
+"""Writing slices into an array by their coordinates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from xops import extend
+from xops._indexing import arguments, kernels, primitives
+from xops._indexing.indices import check_in_range, indexed_sizes, resolve, saturate, slice_shape
+from xops._indexing.sharding import OutSharding, Placement, merge, split_of
+from xops.extend import ArrayLike
+
+
+def scatter_nd(
+    indices: ArrayLike,
+    updates: ArrayLike,
+    shape: int | Sequence[int],
+    *,
+    batch_dims: int = 0,
+    mode: str = "drop",
+    wrap_negative: bool = True,
+    deterministic: bool = False,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """Add slices into zeros by their coordinates: `out[*b, *indices[*b, *p]] += updates[*b, *p]`.
+
+    Duplicates are summed, half precision in float32. This is the transpose of `gather_nd`, which
+    is its gradient.
+
+    Args:
+        indices: Integers of shape `(*batch, *points, len(indexed))`.
+        updates: An array of shape `(*batch, *points, *slice)`, or a scalar.
+        shape: The whole shape of the result, `(*batch, *indexed, *slice)`.
+        batch_dims: The number of leading axes that `indices` and the result share.
+        mode: For an index out of range, `"drop"`, `"clip"` to the nearest edge, or `"error"`.
+        wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
+            applies.
+        deterministic: Whether sums have the same bits on every run on an accelerator.
+        out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
+
+    Returns:
+        An array of shape `shape` with the dtype of `updates`.
+
+    Raises:
+        IndexError: With `mode="error"`, if an index is out of range. Traced indices need
+            `jax.experimental.checkify`, which reports it.
+
+    Examples:
+        >>> xops.scatter_nd([[1], [-1], [1], [9]], [10, 20, 30, 40], [4])
+        Array([ 0, 40,  0, 20], dtype=int32)
+    """
+    options = batch_dims, mode, wrap_negative, deterministic, out_sharding
+    result = _scatter_nd(saturate(indices), updates, shape, *options)
+    if mode == "error":
+        check_in_range("scatter_nd", indices, result.shape, batch_dims, wrap_negative)
+    return result
+
+
+@extend.public("indices", "updates")
+def _scatter_nd(
+    indices: Any,
+    updates: Any,
+    shape: Any,
+    batch_dims: int,
+    mode: str,
+    wrap_negative: bool,
+    deterministic: bool,
+    out_sharding: OutSharding,
+) -> Array:
+    options = batch_dims, mode, wrap_negative, deterministic, out_sharding
+    return scatter_into_zeros("scatter_nd", "updates", indices, updates, shape, *options)
+
+
+def scatter_into_zeros(
+    op: str,
+    name: str,
+    indices: Any,
+    updates: Any,
+    shape: Any,
+    batch_dims: int = 0,
+    mode: str = "drop",
+    wrap_negative: bool = False,
+    deterministic: bool = False,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """`scatter_nd` for an `op` whose updates are called `name`."""
+    shape = arguments.as_shape(op, shape)
+    indices = arguments.as_indices(op, indices, shape, batch_dims, mode)
+    updates = _as_updates(op, name, jnp.asarray(updates), indices, shape, batch_dims)
+    split = split_of(updates)
+    like_updates = split[:batch_dims] + ((),) * indices.shape[-1] + split[indices.ndim - 1 :]
+    default = merge(like_updates, split_of(indices)[:batch_dims])
+    placement = Placement(op, [indices, updates], shape, default, out_sharding)
+
+    def scatter(indices: Array, updates: Array) -> Array:
+        return primitives.scatter(
+            resolve(indices, indexed_sizes(shape, indices, batch_dims), mode, wrap_negative),
+            updates,
+            shape=shape,
+            batch_dims=batch_dims,
+            split=placement.split,
+            deterministic=deterministic,
+        )
+
+    return placement.run(scatter, indices, updates)
+
+
+def scatter_nd_update(
+    x: ArrayLike,
+    indices: ArrayLike,
+    updates: ArrayLike,
+    *,
+    reduce: str = "set",
+    batch_dims: int = 0,
+    mode: str = "drop",
+    wrap_negative: bool = True,
+    deterministic: bool = False,
+    out_sharding: OutSharding = None,
+) -> Array:
+    """A copy of `x` with each `updates[*b, *p]` combined into `x[*b, *indices[*b, *p]]`.
+
+    With `"set"`, the last duplicate in row-major order wins and alone gets the gradient. With
+    `"min"` and `"max"`, tied extremes, `x` among them, share it equally. The derivatives of
+    `"mul"` are right with zeros.
+
+    Args:
+        x: The table, of shape `(*batch, *indexed, *slice)`.
+        indices: Integers of shape `(*batch, *points, len(indexed))`.
+        updates: An array of shape `(*batch, *points, *slice)`, or a scalar.
+        reduce: `"set"`, `"add"`, `"mul"`, `"min"` or `"max"`.
+        batch_dims: The number of leading axes that `x` and `indices` share.
+        mode: For an index out of range, `"drop"`, `"clip"` to the nearest edge, or `"error"`.
+        wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
+            applies.
+        deterministic: Whether results have the same bits on every run on an accelerator.
+        out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
+
+    Returns:
+        An array with the shape of `x`, in the dtype that `x` and `updates` promote to.
+
+    Raises:
+        IndexError: With `mode="error"`, if an index is out of range. Traced indices need
+            `jax.experimental.checkify`, which reports it.
+
+    Examples:
+        >>> xops.scatter_nd_update([1, 2, 3], [[0], [2], [0]], [7, 8, 5])
+        Array([5, 2, 8], dtype=int32)
+        >>> xops.scatter_nd_update([1, 2, 3], [[0], [2], [0]], [7, 8, 5], reduce="mul")
+        Array([35,  2, 24], dtype=int32)
+    """
+    options = reduce, batch_dims, mode, wrap_negative, deterministic, out_sharding
+    result = _scatter_nd_update(x, saturate(indices), updates, *options)
+    if mode == "error":
+        check_in_range("scatter_nd_update", indices, result.shape, batch_dims, wrap_negative)
+    return result
+
+
+@extend.public("x", "indices", "updates")
+def _scatter_nd_update(
+    x: Any,
+    indices: Any,
+    updates: Any,
+    reduce: str,
+    batch_dims: int,
+    mode: str,
+    wrap_negative: bool,
+    deterministic: bool,
+    out_sharding: OutSharding,
+) -> Array:
+    op = "scatter_nd_update"
+    extend.check_choice(op, "reduce", reduce, kernels.REDUCTIONS)
+    x, updates = jnp.asarray(x), jnp.asarray(updates)
+    if reduce in ("min", "max"):
+        extend.check_real(op, "x", x)
+        extend.check_real(op, "updates", updates)
+    x, updates = extend.promote(x, updates)
+    indices = arguments.as_indices(op, indices, x.shape, batch_dims, mode)
+    updates = _as_updates(op, "updates", updates, indices, x.shape, batch_dims)
+    default = merge(split_of(x), split_of(updates)[:batch_dims], split_of(indices)[:batch_dims])
+    placement = Placement(op, [x, indices, updates], x.shape, default, out_sharding)
+
+    def update(x: Array, indices: Array, updates: Array) -> Array:
+        return primitives.update(
+            x,
+            resolve(indices, indexed_sizes(x.shape, indices, batch_dims), mode, wrap_negative),
+            updates,
+            reduce=reduce,
+            batch_dims=batch_dims,
+            split=placement.split,
+            deterministic=deterministic,
+        )
+
+    return placement.run(update, x, indices, updates)
+
+
+def _as_updates(
+    op: str, name: str, updates: Array, indices: Array, shape: Sequence[Any], batch_dims: int
+) -> Array:
+    expected = indices.shape[:-1] + slice_shape(shape, indices, batch_dims)
+    if updates.ndim == 0:
+        return arguments.spread(updates, expected, updates.dtype)
+    if updates.shape != expected:
+        raise ValueError(
+            f"{op}: `{name}` must have shape {expected}, one slice of shape {shape} for each "
+            f"index in indices.shape={indices.shape}, got shape {updates.shape}."
+        )
+    return updates

@@ -1,0 +1,181 @@
+"""Where results go on a mesh, and indexing a split table without moving it."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, export, lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from xops._indexing import kernels
+from xops._indexing.indices import indexed_sizes
+
+OutSharding: TypeAlias = P | NamedSharding | None
+
+Split: TypeAlias = tuple[tuple[str, ...], ...]
+"""For each axis of an array, the Explicit mesh axes that split it."""
+
+
+def split_of(x: Array) -> Split:
+    """How the type of `x` says that it is split."""
+    return _as_split(jax.typeof(x).sharding.spec, x.ndim)
+
+
+def _as_split(spec: P, ndim: int) -> Split:
+    split = [axes if isinstance(axes, tuple) else () if axes is None else (axes,) for axes in spec]
+    return (*split, *[()] * (ndim - len(split)))
+
+
+def _as_spec(split: Split) -> P:
+    return P(*[axes or None for axes in split])
+
+
+def _names(split: Split) -> tuple[str, ...]:
+    return sum(split, ())
+
+
+def merge(first: Split, *others: Split) -> Split:
+    """`first`, with its whole axes split as in the others, where mesh axes are still free."""
+    split = list(first)
+    for other in others:
+        for axis, axes in enumerate(other):
+            if not split[axis] and set(axes).isdisjoint(_names(tuple(split))):
+                split[axis] = axes
+    return tuple(split)
+
+
+class Placement:
+    """The sharding of a result: `out_sharding` if there is one, and otherwise `default`.
+
+    Attributes:
+        split: How the type of the result is split.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        operands: Sequence[Array],
+        shape: Sequence[Any],
+        default: Split,
+        out_sharding: OutSharding = None,
+    ):
+        meshes = [jax.typeof(x).sharding.mesh for x in operands]
+        meshes = [jax.sharding.get_abstract_mesh(), *meshes]
+        self._mesh: Any = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        self._requested: Split | None = None
+        self.split = default
+        if isinstance(out_sharding, NamedSharding):
+            self._mesh = self._mesh if self._mesh.manual_axes else out_sharding.mesh
+            out_sharding = out_sharding.spec
+        if out_sharding is not None:
+            self._requested = _check_spec(op, out_sharding, shape, self._mesh)
+            explicit = self._mesh.explicit_axes
+            self.split = tuple(tuple(a for a in axes if a in explicit) for axes in self._requested)
+
+    def run(self, f: Callable[..., Array], *operands: Array | None) -> Array:
+        """Compute the result by `f`, leaving to the compiler all that happens inside."""
+        mesh = self._mesh
+
+        def constrained(*operands: Array | None) -> Array:
+            if self._requested is None or mesh.empty:
+                return f(*operands)
+            kinds = tuple(AxisType.Auto if k == AxisType.Explicit else k for k in mesh.axis_types)
+            sharding = NamedSharding(mesh.update(axis_types=kinds), _as_spec(self._requested))
+            return lax.with_sharding_constraint(f(*operands), sharding)
+
+        if not mesh.explicit_axes:
+            return constrained(*operands)
+        result = NamedSharding(mesh, _as_spec(self.split))
+        auto = jax.sharding.auto_axes(constrained, axes=mesh.explicit_axes, out_sharding=result)
+        return auto(*operands)
+
+
+def _check_spec(op: str, spec: Any, shape: Sequence[Any], mesh: Any) -> Split:
+    if not isinstance(spec, P):
+        raise TypeError(
+            f"{op}: `out_sharding` must be a PartitionSpec or a NamedSharding, got {spec!r}."
+        )
+    if spec.unreduced or spec.reduced:
+        raise ValueError(
+            f"{op}: `out_sharding` must have no reduced or unreduced axes, got {spec}. For "
+            "partial sums, call the op inside jax.shard_map."
+        )
+    split = _as_split(spec, len(shape))
+    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    if not set(_names(split)) <= set(free):
+        raise ValueError(
+            f"{op}: `out_sharding` must name axes of the current mesh, {free}, got {spec}. Enter "
+            "a mesh with jax.set_mesh, or pass a NamedSharding."
+        )
+    if len(split) > len(shape) or any(
+        not export.is_symbolic_dim(size) and size % prod(mesh.shape[name] for name in axes)
+        for size, axes in zip(shape, split, strict=True)
+    ):
+        raise ValueError(
+            f"{op}: `out_sharding` must divide the result's shape {tuple(shape)} evenly, got "
+            f"{spec} on a mesh of shape {dict(mesh.shape)}."
+        )
+    return split
+
+
+def gather_by_shard(x: Array, indices: Array, batch_dims: int, split: Split) -> Array:
+    """Gather from each shard of `x` the slices that it holds, and add up the results."""
+    if not any(split[batch_dims:]) or 0 in (*x.shape, *indices.shape):
+        return kernels.gather(x, indices, batch_dims)
+
+    def local(x: Array, indices: Array) -> Array:
+        return kernels.gather(x, _local_indices(x, indices, batch_dims, split), batch_dims)[None]
+
+    rows = _names(indexed_sizes(split, indices, batch_dims))
+    parts = jax.shard_map(
+        local,
+        in_specs=(_as_spec(split), _as_spec(split[:batch_dims])),
+        out_specs=_as_spec((rows, *_values_split(indices, batch_dims, split))),
+        axis_names=set(_names(split)),
+    )(x, indices)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return parts.sum(0, dtype=x.dtype)
+    # All parts but one are zero. Adding bits keeps the sign of a negative zero.
+    bits = parts.view(f"uint{8 * x.dtype.itemsize}")
+    return bits.sum(0, dtype=bits.dtype).view(x.dtype)
+
+
+def update_by_shard(
+    kernel: Callable[..., Array],
+    x: Array,
+    indices: Array,
+    updates: Array,
+    batch_dims: int,
+    split: Split,
+    **params: Any,
+) -> Array:
+    """Apply to each shard of `x` the updates that land in it."""
+    if not any(split[batch_dims:]) or 0 in (*x.shape, *indices.shape):
+        return kernel(x, indices, updates, batch_dims, **params)
+
+    def local(x: Array, indices: Array, updates: Array) -> Array:
+        indices = _local_indices(x, indices, batch_dims, split)
+        return kernel(x, indices, updates, batch_dims, **params)
+
+    splits = split, split[:batch_dims], _values_split(indices, batch_dims, split)
+    return jax.shard_map(
+        local,
+        in_specs=tuple(map(_as_spec, splits)),
+        out_specs=_as_spec(split),
+        axis_names=set(_names(split)),
+    )(x, indices, updates)
+
+
+def _values_split(indices: Array, batch_dims: int, split: Split) -> Split:
+    points = ((),) * (indices.ndim - 1 - batch_dims)
+    return split[:batch_dims] + points + split[batch_dims + indices.shape[-1] :]
+
+
+def _local_indices(shard: Array, indices: Array, batch_dims: int, split: Split) -> Array:
+    """Indices counted from the corner of this shard, so that those of others are out of range."""
+    axes = range(batch_dims, batch_dims + indices.shape[-1])
+    corner = [lax.axis_index(split[a]) * shard.shape[a] if split[a] else 0 for a in axes]
+    return indices - lax.broadcast_to_rank(jnp.array(corner, jnp.int32), indices.ndim)
