@@ -1,3 +1,15 @@
-"""The windows ops."""
+"""Pooling, resizing and depthwise convolution."""
 
-__all__: list[str] = []
+from xops._windows.average import adaptive_avg_pool, avg_pool
+from xops._windows.depthwise import depthwise_conv
+from xops._windows.maximum import adaptive_max_pool, max_pool
+from xops._windows.routing import max_unpool
+
+__all__ = [
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "depthwise_conv",
+    "max_pool",
+    "max_unpool",
+]

@@ -1,0 +1,174 @@
+"""Average pooling."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops import extend
+from xops._windows import folding, geometry
+from xops._windows.folding import Fold
+from xops._windows.geometry import Axes
+from xops.extend import ArrayLike
+
+# Whether to add one to the floored quotient `q`, given the remainder `r` of a division by `n`.
+_ROUNDS_UP: dict[str, Callable[[Array, Array, Any], Any]] = {
+    "half_away": lambda q, r, n: (2 * r > n) | (2 * r == n) & (q >= 0),
+    "half_even": lambda q, r, n: (2 * r > n) | (2 * r == n) & (q & 1 == 1),
+    "half_up": lambda q, r, n: 2 * r >= n,
+    "floor": lambda q, r, n: False,
+    "trunc": lambda q, r, n: (r > 0) & (q < 0),
+}
+
+
+@extend.public("x")
+def avg_pool(
+    x: ArrayLike,
+    window: Any,
+    strides: Any = None,
+    padding: Any = "valid",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    rounding: str = "half_away",
+    channels_first: bool = False,
+) -> Array:
+    """The mean of each window: its sum, divided once by the number of its cells.
+
+    Integers keep their dtype and never overflow. A window that holds only padding gives 0.
+    Each cell of a window gets an equal share of its cotangent.
+
+    Args:
+        x: Real array of shape `(*batch, *spatial, channels)`. Bools are averaged as floats.
+        window: A size for each of the 1 to 3 spatial axes.
+        strides: The step between windows, for all axes or for each. By default, `window`.
+        padding: `"valid"`, `"same"`, an int, or an int or `(before, after)` pair for each axis.
+        dilation: The step between the cells of a window, for all axes or for each.
+        ceil_mode: Whether to keep a last window that overhangs the padding, as PyTorch does.
+        count_include_pad: Whether padding counts as cells of zero. An overhang never does.
+        rounding: For integers: `"half_away"`, `"half_even"`, `"half_up"`, `"floor"` or `"trunc"`.
+        channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
+
+    Returns:
+        Array of shape `(*batch, *windows, channels)`.
+
+    Examples:
+        >>> xops.avg_pool(jnp.arange(1.0, 6.0)[:, None], (2,), ceil_mode=True)[:, 0]
+        Array([1.5, 3.5, 5. ], dtype=float32)
+        >>> xops.avg_pool(np.int8([[100], [101]]), (2,))
+        Array([[101]], dtype=int8)
+    """
+    x = jnp.asarray(x)
+    extend.check_choice("avg_pool", "rounding", rounding, _ROUNDS_UP)
+    layout = extend.Window.over(
+        "avg_pool", x.shape, window, strides, padding, dilation,
+        ceil_mode=ceil_mode, channels_first=channels_first,
+    )  # fmt: skip
+    axes = geometry.sliding(layout, channels_first)
+    return _average("avg_pool", x, axes, bool(count_include_pad), rounding)
+
+
+@extend.public("x")
+def adaptive_avg_pool(x: ArrayLike, size: Any, *, channels_first: bool = False) -> Array:
+    """Average down or up to `size`, as PyTorch does.
+
+    From `n` cells to `m`, output `i` is the mean of `x[floor(i * n / m) : ceil((i + 1) * n / m)]`.
+    Dtypes and gradients are those of `avg_pool`; integer ties round away from zero.
+
+    Args:
+        x: Real array of shape `(*batch, *spatial, channels)`.
+        size: The result's size along each of the 1 to 3 spatial axes. All ones pools globally.
+        channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
+
+    Returns:
+        Array of shape `(*batch, *size, channels)`.
+
+    Examples:
+        >>> xops.adaptive_avg_pool(jnp.arange(1.0, 6.0)[:, None], (3,))[:, 0]
+        Array([1.5, 3. , 4.5], dtype=float32)
+    """
+    x = jnp.asarray(x)
+    axes = geometry.adaptive("adaptive_avg_pool", x, size, channels_first)
+    return _average("adaptive_avg_pool", x, axes, False, "half_away")
+
+
+def _average(op: str, x: Array, axes: Axes, include_pad: bool, rounding: str) -> Array:
+    extend.check_real(op, "x", x)
+    if x.dtype == jnp.bool_:
+        x = x.astype(jnp.float32)
+    if any(axis.size == 0 for axis in axes):
+        return jnp.zeros(geometry.output_shape(x, axes), x.dtype)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        return _avg_pool(x, axes=axes, include_pad=include_pad)
+    if _digit_bits(axes) < 1:
+        raise ValueError(
+            f"{op}: a window of integers must hold at most 2**29 cells, got "
+            f"{geometry.cells(axes)}. Convert `x` to a float dtype."
+        )
+    return _integer_avg_pool(x, axes=axes, include_pad=include_pad, rounding=rounding)
+
+
+def _counts(axes: Axes, include_pad: bool, ndim: int, dtype: Any) -> Any:
+    """The divisor of each window: a NumPy scalar if they are all alike."""
+
+    def factor(axis: geometry.Axis) -> Any:
+        counts = np.maximum(axis.counts(include_pad), 1).astype(dtype)
+        return counts[0] if np.ptp(counts) == 0 else geometry.along(axis.dim, counts, ndim)
+
+    return prod(map(factor, axes[1:]), start=factor(axes[0]))
+
+
+def _float_mean(fold: Fold, x: Array, *, axes: Axes, include_pad: bool) -> Array:
+    wide = geometry.widen(x)
+    total = fold(wide, axes, np.zeros((), wide.dtype), lax.add)
+    counts = _counts(axes, include_pad, x.ndim, wide.dtype)
+    return extend.exact_divide(total, counts).astype(x.dtype)
+
+
+def _float_mean_transpose(fold: Fold, y: Array, *, axes: Axes, include_pad: bool) -> Array:
+    wide = geometry.widen(y)
+    shares = wide * (1 / _counts(axes, include_pad, y.ndim, wide.dtype))
+    return folding.spread(shares, axes, fold).astype(y.dtype)
+
+
+def _digit_bits(axes: Axes) -> int:
+    """The widest digit for which int32 holds twice the sum of a window."""
+    return 30 - (geometry.cells(axes) - 1).bit_length()
+
+
+def _integer_mean(fold: Fold, x: Array, *, axes: Axes, include_pad: bool, rounding: str) -> Array:
+    """Long division in int32: sum each digit of `x` on its own, from the signed top one down."""
+    bits, counts = _digit_bits(axes), _counts(axes, include_pad, x.ndim, np.int32)
+    top, *lower = reversed(range(0, jnp.iinfo(x.dtype).bits, bits))
+
+    def total(digit: Array) -> Array:
+        return fold(digit, axes, np.int32(0), lax.add)
+
+    quotient, rest = jnp.divmod(total((x >> top).astype(jnp.int32)), counts)
+    quotient = quotient.astype(x.dtype)
+    for shift in lower:
+        digit = (x >> shift).astype(jnp.int32) & (2**bits - 1)
+        more, rest = jnp.divmod((rest << bits) + total(digit), counts)
+        quotient = (quotient << bits) + more.astype(x.dtype)
+    return jnp.where(_ROUNDS_UP[rounding](quotient, rest, counts), quotient + 1, quotient)
+
+
+def _pooling(name: str, formula: Callable[..., Array], shape: Callable[..., Any]) -> extend.Op:
+    """An op that computes `formula` with the best fold that each platform has."""
+    pooling = extend.Op(name, partial(formula, folding.by_reduction))
+    pooling.def_lowering("cpu")(partial(formula, folding.by_slices))
+    pooling.def_shape(lambda x, *, axes, **_: jnp.zeros(shape(x, axes), x.dtype))
+    return pooling
+
+
+_avg_pool = _pooling("avg_pool", _float_mean, geometry.output_shape)
+_avg_pool_transpose = _pooling("avg_pool_transpose", _float_mean_transpose, geometry.input_shape)
+_integer_avg_pool = _pooling("integer_avg_pool", _integer_mean, geometry.output_shape)
+
+_avg_pool.def_transpose(0)(lambda y, _, **params: _avg_pool_transpose(y, **params))
+_avg_pool_transpose.def_transpose(0)(lambda x, _, **params: _avg_pool(x, **params))

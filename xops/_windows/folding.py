@@ -1,0 +1,122 @@
+"""Algorithms that reduce each window to a value, and that spread values back over windows."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import product
+from math import prod
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops._windows import geometry
+from xops._windows.geometry import Adaptive, Axes, Axis, Sliding
+
+UNROLL = 27
+"""The most terms that one fused loop spells out. Compile time grows with it."""
+
+Combine = Callable[[Any, Any], Any]
+Fold = Callable[[Array, Axes, Any, Combine], Array]
+
+
+def slides(axes: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+    return all(isinstance(axis, Sliding) for axis in axes)
+
+
+def has_few_taps(axes: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+    """Whether a window has few enough cells to unroll."""
+    return slides(axes) and geometry.cells(axes) <= UNROLL
+
+
+def has_few_lags(axes: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+    """Whether a cell lies in few enough windows to unroll."""
+    return slides(axes) and prod(len(axis.lags) for axis in axes) <= UNROLL
+
+
+def taps(axes: Sequence[Sliding]) -> list[tuple[int, ...]]:
+    """The cells of a window, in row-major order."""
+    return list(product(*(range(axis.width) for axis in axes)))
+
+
+def lags(axes: Sequence[Sliding]) -> list[tuple[int, ...]]:
+    return list(product(*(axis.lags for axis in axes)))
+
+
+def by_reduction(x: Any, axes: Axes, identity: Any, combine: Combine) -> Any:
+    """Fold with XLA's reductions: a small window at once, a large one an axis at a time.
+
+    `x` and `identity` may be tuples, which `combine` then takes and returns.
+    """
+    if has_few_taps(axes):
+        return _reduce_window(x, axes, identity, combine)
+    for axis in axes:
+        if isinstance(axis, Sliding) and not axis.tiled:
+            x = _reduce_window(x, [axis], identity, combine)
+        else:
+            x = jax.tree.map(lambda v, fill, axis=axis: _split(v, axis, fill), x, identity)
+            x = lax.reduce(x, identity, combine, [jax.tree.leaves(x)[0].ndim + axis.dim])
+    return x
+
+
+def by_slices(x: Array, axes: Axes, identity: Any, combine: Combine) -> Array:
+    """Fold shifted slices, which a CPU vectorizes across channels as it does no reduction."""
+    if has_few_taps(axes):
+        return reduce(combine, [geometry.read_tap(x, axes, tap, identity) for tap in taps(axes)])
+    if len(axes) == 1:
+        return by_reduction(x, axes, identity, combine)
+    for axis in axes:
+        x = by_slices(x, (axis,), identity, combine)
+    return x
+
+
+def spread(y: Array, axes: Axes, fold: Fold) -> Array:
+    """The transpose of a sum: each cell of the input adds up the windows that hold it."""
+    zero = np.zeros((), y.dtype)
+    if has_few_lags(axes):
+        return reduce(lax.add, [_share(y, axes, lag) for lag in lags(axes)])
+    if len(axes) > 1:
+        return reduce(lambda y, axis: spread(y, (axis,), fold), reversed(axes), y)
+    (axis,) = axes
+    if isinstance(axis, Sliding):
+        y = geometry.unstride(y, [axis])
+    return fold(y, (axis.transposed(),), zero, lax.add)
+
+
+def _share(y: Array, axes: Sequence[Sliding], lags: Sequence[int]) -> Array:
+    """What each cell of the input gets from the window at these lags."""
+    share = geometry.read_lag(y, axes, lags, 0)
+    for axis, lag in zip(axes, lags, strict=True):
+        if axis.dilation > 1 or (lag + 1) * axis.stride > axis.span:
+            offset = (np.arange(axis.size) + axis.before) % axis.stride + lag * axis.stride
+            held = (offset < axis.span) & (offset % axis.dilation == 0)
+            share = jnp.where(geometry.along(axis.dim, held, y.ndim), share, 0)
+    return share
+
+
+def _reduce_window(x: Any, axes: Sequence[Sliding], identity: Any, combine: Combine) -> Any:
+    ndim = jax.tree.leaves(x)[0].ndim
+    shape, strides, dilation, padding = [1] * ndim, [1] * ndim, [1] * ndim, [(0, 0)] * ndim
+    for axis in axes:
+        shape[axis.dim], strides[axis.dim] = axis.width, axis.stride
+        dilation[axis.dim] = axis.dilation
+        padding[axis.dim] = (max(axis.reach[0], 0), max(axis.reach[1], 0))
+    # Not every backend crops by negative padding. Cells short of a stride need no cropping.
+    crops = {
+        axis.dim: (min(axis.reach[0], 0), axis.reach[1] * (axis.reach[1] <= -axis.stride), 0)
+        for axis in axes
+    }
+    x = jax.tree.map(lambda v: geometry.pad(v, 0, crops), x)
+    return lax.reduce_window(x, identity, combine, shape, strides, padding, None, dilation)
+
+
+def _split(x: Array, axis: Sliding | Adaptive, fill: Any) -> Array:
+    """`x` with an axis of windows before `axis.dim`, which then runs over the cells of each."""
+    if isinstance(axis, Sliding):
+        dim = x.ndim + axis.dim
+        shape = (*x.shape[:dim], axis.output, axis.width, *x.shape[dim + 1 :])
+        return geometry.pad_to_reach(x, [axis], fill).reshape(shape)
+    offsets = np.arange(axis.width)
+    x = geometry.take(x, np.minimum(axis.starts[:, None] + offsets, axis.size - 1), axis.dim)
+    return jnp.where(geometry.along(axis.dim, offsets < axis.counts()[:, None], x.ndim), x, fill)

@@ -1,0 +1,168 @@
+"""Max pooling."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops import extend
+from xops._windows import folding, geometry, routing
+from xops._windows.geometry import Axes, Sliding
+from xops.extend import ArrayLike
+
+
+@extend.public("x")
+def max_pool(
+    x: ArrayLike,
+    window: Any,
+    strides: Any = None,
+    padding: Any = "valid",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    channels_first: bool = False,
+) -> Any:
+    """The maximum of each window, which is NaN if any of its cells is.
+
+    The index and the whole gradient go to the first maximum in row-major order, or to the last
+    NaN, as in PyTorch. Padding never wins: a window that holds nothing else gives the dtype's
+    lowest value and the index -1.
+
+    Args:
+        x: Real array of shape `(*batch, *spatial, channels)`.
+        window: A size for each of the 1 to 3 spatial axes.
+        strides: The step between windows, for all axes or for each. By default, `window`.
+        padding: `"valid"`, `"same"`, an int, or an int or `(before, after)` pair for each axis.
+        dilation: The step between the cells of a window, for all axes or for each.
+        ceil_mode: Whether to keep a last window that overhangs the padding, as PyTorch does.
+        return_indices: Whether to return the winners' positions too.
+        channels_first: Whether `x` and the results are `(*batch, channels, *spatial)`.
+
+    Returns:
+        Array of shape `(*batch, *windows, channels)` with the dtype of `x`. With
+        `return_indices`, also int32 row-major positions among the spatial cells of `x`.
+
+    Examples:
+        >>> xops.max_pool([[1, 7, 7, 2, 3]], (3,), 2, return_indices=True, channels_first=True)
+        (Array([[7, 7]], dtype=int32), Array([[1, 2]], dtype=int32))
+    """
+    x = jnp.asarray(x)
+    layout = extend.Window.over(
+        "max_pool", x.shape, window, strides, padding, dilation,
+        ceil_mode=ceil_mode, channels_first=channels_first,
+    )  # fmt: skip
+    return _maximum("max_pool", x, geometry.sliding(layout, channels_first), return_indices)
+
+
+@extend.public("x")
+def adaptive_max_pool(
+    x: ArrayLike, size: Any, *, return_indices: bool = False, channels_first: bool = False
+) -> Any:
+    """The maximum of each window of `adaptive_avg_pool`.
+
+    Ties, NaN, indices and gradients are those of `max_pool`.
+
+    Args:
+        x: Real array of shape `(*batch, *spatial, channels)`.
+        size: The result's size along each of the 1 to 3 spatial axes. All ones pools globally.
+        return_indices: Whether to return the winners' positions too.
+        channels_first: Whether `x` and the results are `(*batch, channels, *spatial)`.
+
+    Returns:
+        Array of shape `(*batch, *size, channels)`, and with `return_indices` its int32 indices.
+
+    Examples:
+        >>> xops.adaptive_max_pool(jnp.arange(1, 6)[:, None], (3,))[:, 0]
+        Array([2, 4, 5], dtype=int32)
+    """
+    x = jnp.asarray(x)
+    axes = geometry.adaptive("adaptive_max_pool", x, size, channels_first)
+    return _maximum("adaptive_max_pool", x, axes, return_indices)
+
+
+def _maximum(op: str, x: Array, axes: Axes, return_indices: bool) -> Any:
+    extend.check_real(op, "x", x)
+    routing.check_indexable(op, [axis.size for axis in axes])
+    if any(axis.size == 0 for axis in axes):
+        y = jnp.zeros(geometry.output_shape(x, axes), x.dtype)
+        return (y, y.astype(jnp.int32)) if return_indices else y
+    numbers = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
+    y = _max_pool(numbers, axes=axes)
+    values = y.astype(jnp.bool_) if x.dtype == jnp.bool_ else y
+    return (values, _argmax_pool(numbers, y, axes=axes)) if return_indices else values
+
+
+def _lowest(dtype: Any) -> np.ndarray:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(jnp.iinfo(dtype).min, dtype)
+    infinity = np.asarray(-np.inf).astype(dtype)  # Some 8-bit floats have none.
+    return infinity if infinity == -np.inf else np.asarray(jnp.finfo(dtype).min, dtype)
+
+
+@extend.op("max_pool")
+def _max_pool(x: Array, *, axes: Axes) -> Array:
+    return folding.by_reduction(x, axes, _lowest(x.dtype), lax.max)
+
+
+@_max_pool.def_lowering("cpu")
+def _max_pool_by_slices(x: Array, *, axes: Axes) -> Array:
+    return folding.by_slices(x, axes, _lowest(x.dtype), lax.max)
+
+
+@_max_pool.def_jvp
+def _max_pool_jvp(operands: Sequence[Array], tangents: Any, *, axes: Axes) -> Any:
+    (x,), (dx,) = operands, tangents
+    y = _max_pool(x, axes=axes)
+    return y, None if dx is None else routing.pick(dx, _argmax_pool(x, y, axes=axes), axes=axes)
+
+
+@extend.op("argmax_pool")
+def _argmax_pool(x: Array, y: Array, *, axes: Axes) -> Array:
+    """The position in `x` of each maximum `y`."""
+    if folding.has_few_taps(axes):
+        return _search_taps(x, y, axes)
+    positions = jnp.broadcast_to(routing.positions(axes, x.ndim), x.shape)
+    return folding.by_reduction((x, positions), axes, (_lowest(x.dtype), np.int32(-1)), _better)[1]
+
+
+def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The winner of two cells with their positions, whichever order they come in."""
+    (u, i), (v, j) = a, b
+    earlier = i.astype(jnp.uint32) < j.astype(jnp.uint32)  # Padding, at -1, comes last.
+    wins = (u > v) | (u == v) & earlier | (u != u) & ((v == v) | ~earlier)
+    return lax.select(wins, u, v), lax.select(wins, i, j)
+
+
+def _search_taps(x: Array, y: Array, axes: Sequence[Sliding]) -> Array:
+    """Compare each cell of a small window with the maximum, in one elementwise pass."""
+    corner: Any = 0
+    starts = []
+    for axis in axes:
+        start = lax.iota(jnp.int32, axis.output) * axis.stride - axis.before
+        starts.append(geometry.along(axis.dim, start, x.ndim))
+        corner = corner * axis.size + starts[-1]
+
+    matches, nans = [], []
+    for taps in folding.taps(axes):
+        cell = geometry.read_tap(x, axes, taps, _lowest(x.dtype))
+        match, offset = cell == y, 0
+        for axis, start, tap in zip(axes, starts, taps, strict=True):
+            step = tap * axis.dilation
+            offset = offset * axis.size + step
+            if max(axis.reach) > 0:
+                match &= (start >= -step) & (start < axis.size - step)
+        matches.append((match, offset))
+        nans.append((cell != cell, offset))
+
+    # Later entries overrule earlier ones, and only a window of padding has none that holds.
+    nowhere = jnp.broadcast_to(-1 - corner, y.shape)
+    rulings = [*reversed(matches), *nans]
+    return corner + reduce(lambda best, ruling: jnp.where(*ruling, best), rulings, nowhere)
+
+
+_max_pool.def_shape(lambda x, *, axes: jnp.zeros(geometry.output_shape(x, axes), x.dtype))
+_argmax_pool.def_shape(lambda x, y, *, axes: jnp.zeros(y.shape, jnp.int32))

@@ -1,0 +1,142 @@
+"""Moving values to and from the cells that max-pool indices name."""
+
+from collections.abc import Callable
+from functools import reduce
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops import extend
+from xops._windows import folding, geometry
+from xops._windows.geometry import Axes
+from xops.extend import ArrayLike
+
+
+def max_unpool(
+    x: ArrayLike, indices: ArrayLike, size: Any, *, channels_first: bool = False
+) -> Array:
+    """Put pooled values back where `max_pool` found them, with zeros elsewhere.
+
+    Overlapping windows can name a cell twice. The last value wins, and it alone gets the cell's
+    gradient. An index outside the result, such as -1, is dropped.
+
+    Args:
+        x: Real array of shape `(*batch, *windows, channels)`.
+        indices: Integers of the same shape: row-major positions among the cells of `size`.
+        size: The result's size along each of the 1 to 3 spatial axes.
+        channels_first: Whether all three arrays are `(*batch, channels, *spatial)`.
+
+    Returns:
+        Array of shape `(*batch, *size, channels)` with the dtype of `x`.
+
+    Examples:
+        >>> y, indices = xops.max_pool([[1], [4], [3], [2]], (2,), return_indices=True)
+        >>> xops.max_unpool(y, indices, (4,))[:, 0]
+        Array([0, 4, 3, 0], dtype=int32)
+    """
+    if isinstance(indices, np.ndarray) and indices.dtype in (np.int64, np.uint64):
+        indices = indices.clip(-1 if indices.dtype == np.int64 else 0, 2**31 - 1)  # JAX would wrap.
+    return _max_unpool(x, indices, size, channels_first)
+
+
+@extend.public("x", "indices")
+def _max_unpool(x: ArrayLike, indices: ArrayLike, size: Any, channels_first: bool) -> Array:
+    x, indices = jnp.asarray(x), jnp.asarray(indices)
+    extend.check_real("max_unpool", "x", x)
+    dims = geometry.checked_dims("max_unpool", x, size, channels_first)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(
+            f"max_unpool: `indices` must be integers, got dtype {indices.dtype}. Pass those of "
+            "max_pool(..., return_indices=True)."
+        )
+    if indices.shape != x.shape:
+        raise ValueError(
+            f"max_unpool: `indices` must have the shape of `x`, got {indices.shape} and {x.shape}."
+        )
+    check_indexable("max_unpool", size)
+    sizes = dict(zip(dims, size, strict=True))
+    if any(x.shape[dim] == 0 for dim in dims):
+        return jnp.zeros(geometry.resized(x.shape, sizes), x.dtype)
+    if indices.dtype.itemsize > 4:
+        indices = jnp.where((indices >= 0) & (indices < prod(size)), indices, prod(size))
+    # Unpooling reads `x` as pooling reads its input, through the inverse of the indices.
+    axes = tuple(geometry.Adaptive(dim, x.shape[dim], n) for dim, n in sizes.items())
+    return pick(x, _invert(indices.astype(jnp.int32), axes=axes), axes=axes)
+
+
+def check_indexable(op: str, size: Any) -> None:
+    if prod(size) >= 2**31:
+        raise ValueError(
+            f"{op}: int32 indices must reach every cell, got spatial size {tuple(size)}. Split "
+            "the array along a spatial axis."
+        )
+
+
+def positions(axes: Axes, ndim: int) -> Array:
+    """The row-major index of each cell of the input, ready to broadcast against it."""
+    index: Any = 0
+    for axis in axes:
+        index = index * axis.size + geometry.along(axis.dim, lax.iota(jnp.int32, axis.size), ndim)
+    return index
+
+
+def _by_plane(f: Callable[..., Array], axes: Axes, shape: tuple[int, ...], *arrays: Array) -> Array:
+    """Apply `f` to the flattened cells of each image and channel, for a result of `shape`."""
+    batch, channels = shape[: axes[0].dim], shape[len(shape) + axes[-1].dim + 1 :]
+    for _ in channels:
+        f = jax.vmap(f, -1, -1)
+    for _ in batch:
+        f = jax.vmap(f)
+    flat = [x.reshape(*batch, prod(x.shape[a.dim] for a in axes), *channels) for x in arrays]
+    return f(*flat).reshape(shape)
+
+
+@extend.op("invert_indices")
+def _invert(indices: Array, *, axes: Axes) -> Array:
+    """For each cell of the output, the last position in `indices` that names it, or -1."""
+
+    def plane(indices: Array) -> Array:
+        last = jnp.full(prod(axis.output for axis in axes), -1, jnp.int32)
+        order = lax.iota(jnp.int32, indices.size)
+        return last.at[indices].max(order, mode="drop", wrap_negative_indices=False)
+
+    return _by_plane(plane, axes, geometry.output_shape(indices, axes), indices)
+
+
+@extend.op("pick")
+def pick(x: Array, indices: Array, *, axes: Axes) -> Array:
+    """The cells of `x` at `indices`, or zero at -1. A sliding window names only its own cells."""
+
+    def plane(x: Array, indices: Array) -> Array:
+        return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    return _by_plane(plane, axes, indices.shape, x, indices)
+
+
+@extend.op("pick_transpose")
+def _route(y: Array, indices: Array, *, axes: Axes) -> Array:
+    """Add each value of `y` to the cell that its index names."""
+    wide = geometry.widen(y)
+    if folding.has_few_lags(axes):
+        # Each cell asks the few windows that hold it, so nothing scatters.
+        here, read = positions(tuple(axes), y.ndim), geometry.read_lag
+        terms = [
+            jnp.where(read(indices, axes, lag, -1) == here, read(wide, axes, lag, 0), 0)
+            for lag in folding.lags(axes)
+        ]
+        return reduce(lax.add, terms).astype(y.dtype)
+
+    def plane(y: Array, indices: Array) -> Array:
+        zeros = jnp.zeros(prod(axis.size for axis in axes), y.dtype)
+        return zeros.at[indices].add(y, mode="drop", wrap_negative_indices=False)
+
+    return _by_plane(plane, axes, geometry.input_shape(y, axes), wide, indices).astype(y.dtype)
+
+
+_route.def_shape(lambda y, _, *, axes: jnp.zeros(geometry.input_shape(y, axes), y.dtype))
+pick.def_transpose(0)(lambda y, _, indices, *, axes: _route(y, indices, axes=axes))
+_route.def_transpose(0)(lambda x, _, indices, *, axes: pick(x, indices, axes=axes))
