@@ -1,3 +1,6 @@
 """Integer ops with a kernel of their own."""
 
-__all__: list[str] = []
+from quant._kernels.mean import mean
+from quant._kernels.softmax import softmax
+
+__all__ = ["mean", "softmax"]

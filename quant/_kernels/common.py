@@ -1,0 +1,106 @@
+"""What the kernels share: argument checks, tables and float32 rounding."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from quant._fixed_point import LIMIT
+from quant._tensor.params import QParams, common_runtime, fit
+from quant._tensor.qarray import QArray
+from xops import extend
+
+
+def params_of(op: str, x: Any, name: str = "x") -> QParams:
+    """The parameters of the argument `name`, at the rank of its values."""
+    if not isinstance(x, QArray):
+        raise TypeError(
+            f"{op}: `{name}` must be a QArray, got an array that is not quantized. Make one with "
+            "`quant.quantize`."
+        )
+    return fit(op, x.params, x.shape)
+
+
+def fit_output(op: str, params: QParams, out: Any, shape: tuple[int, ...]) -> QParams:
+    """`out` at the rank of the result, checked against the input's parameters."""
+    if not isinstance(out, QParams):
+        raise TypeError(f"{op}: `out` must be a QParams. Make one with `quant.QParams`.")
+    common_runtime(op, params, out)
+    return fit(op, out, shape)
+
+
+def check_shared(op: str, params: QParams, axes: Iterable[int]) -> None:
+    """Refuse parameters that vary along an axis whose cells the op combines."""
+    for axis in axes:
+        if params.scale.shape[axis] != 1:
+            raise ValueError(
+                f"{op}: the parameters must be the same all along axis {axis}, got parameters of "
+                f"shape {params.scale.shape}. Use `quant.requantize` first."
+            )
+
+
+def axis_index(op: str, axis: Any, rank: int) -> int:
+    """`axis`, counted from the front."""
+    if not isinstance(axis, int) or isinstance(axis, bool):
+        raise TypeError(f"{op}: `axis` must be an integer, got {axis!r}.")
+    if not -rank <= axis < rank:
+        raise ValueError(f"{op}: `axis` must be one of the {rank} axes of the input, got {axis}.")
+    return axis % rank
+
+
+def spatial_axes(ndim: int, rank: int, channels_first: bool) -> range:
+    """Where the `rank` spatial axes of an image are."""
+    end = ndim if channels_first else ndim - 1
+    return range(end - rank, end)
+
+
+def lowest(params: QParams) -> int:
+    """The lowest code of the dtype, narrow or not."""
+    return int(np.iinfo(params.dtype).min)
+
+
+def steps(codes: Array, params: QParams) -> Array:
+    """How far each code is from the zero point, in int32."""
+    return codes.astype(jnp.int32) - params.zero_point
+
+
+def nearest_even(x: Array) -> Array:
+    """Round float32 to int32, saturating far outside any code."""
+    return jnp.rint(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
+
+
+def nearest_away(x: Array) -> Array:
+    """`nearest_even`, with ties away from zero."""
+    return lax.round(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
+
+
+def tabulate(f: Callable[..., Array], index: Array, start: int, *params: Any) -> Array:
+    """`f(index, *params)`, for an elementwise `f` and int32 indices in `[start, start + 256)`.
+
+    Unless the parameters vary by channel, `f` runs once for each possible index.
+    """
+    if any(n != 1 for leaf in jax.tree.leaves(params) for n in leaf.shape):
+        return f(index, *params)
+    scalars = jax.tree.map(operator.methodcaller("reshape", ()), params)
+    table = lax.optimization_barrier(f(lax.iota(jnp.int32, 256) + start, *scalars))
+    return table.at[index - start].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def elementwise(rule: Callable[..., Array], x: QArray, out: QParams, *options: Any) -> Array:
+    """The unclamped codes `rule(int32 codes of x, its parameters, out, *options)`."""
+    leaves, tree = jax.tree.flatten((fit("quant", x.params, x.shape), out))
+    return _elementwise(x.values, *leaves, rule=rule, tree=tree, options=options)
+
+
+@extend.op("lookup")
+def _elementwise(values: Array, *leaves: Array, rule: Any, tree: Any, options: Any) -> Array:
+    params, out = tree.unflatten(leaves)
+    index = values.astype(jnp.int32)
+    return tabulate(lambda *args: rule(*args, *options), index, lowest(params), params, out)
+
+
+_elementwise.def_shape(lambda values, *_, **__: values.astype(jnp.int32))

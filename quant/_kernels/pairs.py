@@ -1,0 +1,74 @@
+"""Arithmetic to about 46 bits without float64, on unevaluated sums of two float32."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops.extend import exact_divide, exact_multiply
+
+
+class Pair(NamedTuple):
+    """`high + low`, where `high` is that sum rounded to float32."""
+
+    high: Any
+    low: Any
+
+
+def constant(x: Any) -> Pair:
+    """The pair nearest to a float64."""
+    high = np.float32(x)
+    return Pair(high, np.float32(x - np.float64(high)))
+
+
+def rounded(x: Array) -> Array:
+    """`x`, which XLA may not merge with a later sum as it would `(a + 1) + 2`."""
+    return exact_multiply(x, 1)
+
+
+def exact_sum(a: Array, b: Any) -> Pair:
+    """`a + b` with no error (Knuth)."""
+    total = rounded(a + b)
+    b_part = total - a
+    return Pair(total, (a - (total - b_part)) + (b - b_part))
+
+
+def exact_product(a: Any, b: Any) -> Pair:
+    """`a * b` with no error (Dekker). Products of halves are exact, so fusing them is harmless."""
+    (a1, a0), (b1, b0), product = _halves(a), _halves(b), exact_multiply(a, b)
+    return Pair(product, a1 * b1 - product + a1 * b0 + a0 * b1 + a0 * b0)
+
+
+def add(a: Pair, b: Pair) -> Pair:
+    high, low = exact_sum(a.high, b.high)
+    return _normalize(high, low + a.low + b.low)
+
+
+def multiply(a: Pair, b: Pair) -> Pair:
+    high, low = exact_product(a.high, b.high)
+    return _normalize(high, low + exact_multiply(a.high, b.low) + exact_multiply(a.low, b.high))
+
+
+def divide(a: Pair, b: Pair) -> Array:
+    """`a / b`, rounded to float32."""
+    first = exact_divide(a.high, b.high)
+    rest = add(a, multiply(b, Pair(-first, np.float32(0))))
+    return first + exact_divide(rest.high, b.high)
+
+
+def multiply_add(a: Any, b: Any, c: Any) -> Array:
+    """`a * b + c`, rounded to float32 only at the end."""
+    product = exact_product(a, b)
+    high, low = exact_sum(product.high, c)
+    return high + (low + product.low)
+
+
+def _halves(x: Any) -> tuple[Array, Array]:
+    top = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -4096, jnp.float32)
+    return top, rounded(x - top)
+
+
+def _normalize(high: Array, low: Array) -> Pair:
+    total = rounded(high + low)
+    return Pair(total, low - (total - high))

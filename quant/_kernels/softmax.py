@@ -1,0 +1,143 @@
+"""Softmax."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from quant._fixed_point import high_multiply, multiplier, round_twice, rounding_shift
+from quant._kernels import gemmlowp, libm, pairs
+from quant._kernels.common import (
+    axis_index,
+    check_shared,
+    fit_output,
+    lowest,
+    nearest_away,
+    nearest_even,
+    params_of,
+    tabulate,
+)
+from quant._kernels.ordered_sum import ordered_sum
+from quant._kernels.rules import KERNELS
+from quant._tensor.dispatch import public
+from quant._tensor.gradient import finish
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
+from xops import extend
+from xops.extend import Window, exact_divide, exact_multiply
+
+
+def softmax(x: QArray, axis: int = -1) -> QArray:
+    """`exp(x) / sum(exp(x))` along an axis, as the runtime of `x` computes it.
+
+    The result has scale 1/256 and the lowest code as its zero point, so a probability of 1 is
+    clipped to 255/256. Where `sum(exp(x - max(x)))` reaches 512, LiteRT's reference kernel aborts;
+    here the row is zeros, since no probability exceeds half a step. The derivative is that of
+    `jax.nn.softmax`, and zero where the result was clipped.
+
+    Args:
+        x: A `QArray` whose parameters do not vary along `axis`.
+        axis: The axis of the classes.
+
+    Examples:
+        >>> x = quant.quantize([0.0, 1.0, 2.0], quant.QParams(0.1, 0))
+        >>> quant.softmax(x).dequantize() * 256
+        Array([ 23.,  63., 170.], dtype=float32)
+    """
+    return _softmax(x, None, axis, 1.0)
+
+
+def softmax_layer(x: QArray, beta: float, out: QParams) -> QArray:
+    """LiteRT's SOFTMAX of `beta * x`. Its fixed-point kernel assumes that `out` is the usual."""
+    return _softmax(x, out, -1, beta)
+
+
+@public("x", "out")
+def _softmax(x: QArray, out: QParams | None, axis: int, beta: float) -> QArray:
+    params = params_of("softmax", x)
+    axis = axis_index("softmax", axis, x.ndim)
+    check_shared("softmax", params, [axis])
+    if not 0 < beta < math.inf:
+        raise ValueError(f"softmax: `beta` must be positive and finite, got {beta}.")
+    if out is None:
+        out = QParams(1 / 256, lowest(params), params.dtype, runtime=params.runtime)
+    out = fit_output("softmax", params, out, x.shape)
+    leaves, tree = jax.tree.flatten((params.scale, out))
+    codes = _codes(x.values, *leaves, tree=tree, axis=axis, beta=beta)
+    return finish(codes, out, partial(_twin, axis=axis, beta=beta), x)
+
+
+def _twin(x: Array, axis: int, beta: float) -> Array:
+    return jax.nn.softmax(beta * x, axis)
+
+
+@extend.op("quantized_softmax")
+def _codes(values: Array, *leaves: Array, tree: Any, axis: int, beta: float) -> Array:
+    if 0 in values.shape:
+        return values.astype(jnp.int32)
+    values, *rows = (jnp.moveaxis(x, axis, -1) for x in (values, *leaves))
+    scale, out = tree.unflatten(rows)
+    gaps = values.max(-1, keepdims=True).astype(jnp.int32) - values.astype(jnp.int32)
+    codes = _RULES[KERNELS[out.runtime].softmax](gaps, scale, np.float32(beta), out)
+    return jnp.moveaxis(codes, -1, axis)
+
+
+_codes.def_shape(lambda values, *_, **__: values.astype(jnp.int32))
+
+# Each rule takes `gaps`: how many steps each code lies below the greatest in its row.
+
+
+def _fixed_point(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
+    def power(gap: Array, scale: Array) -> Array:
+        by = multiplier(beta, scale, 2.0**-26)
+        return jnp.where(gap <= gemmlowp.radius(by, 5), gemmlowp.exp(round_twice(-gap, by), 5), 0)
+
+    powers = tabulate(power, gaps, 0, scale)
+    terms = rounding_shift(powers, 12)
+    total = terms.sum(-1, jnp.int32, keepdims=True)
+    flat = total >> 28 != 0
+    if not isinstance(gaps.shape[-1], int) or gaps.shape[-1] >= 2**12:  # The sum may have wrapped.
+        flat |= terms.sum(-1, jnp.float32, keepdims=True) > 2.0**30
+    headroom = lax.clz(total)
+    inverse = jnp.where(flat, 0, gemmlowp.one_over_one_plus(total << headroom & gemmlowp.ONE))
+    inverse, shift = lax.optimization_barrier((inverse, jnp.minimum(35 - headroom, 31)))
+    return rounding_shift(high_multiply(powers, inverse), shift) + lowest(out)
+
+
+def _reciprocal(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
+    def power(gap: Array, scale: Array) -> Array:
+        return libm.expf(exact_multiply(exact_multiply(scale, -beta), gap))
+
+    powers = tabulate(power, gaps, 0, scale)
+    inverse = exact_divide(1.0, exact_multiply(_sum_rows(powers), out.scale))
+    shares = exact_multiply(powers, lax.optimization_barrier(inverse))
+    if out.dtype == np.uint8:
+        return nearest_even(jnp.floor(shares + 0.5))
+    return nearest_away(shares) + out.zero_point
+
+
+def _divide(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
+    # ONNX Runtime lifts its table to near overflow. Whole powers of two change no rounding.
+    room = math.log(np.finfo(np.float32).max / np.float32(gaps.shape[-1])) - 5
+
+    def power(gap: Array, scale: Array) -> Array:
+        exponent = pairs.exact_product(gap.astype(jnp.float32), exact_multiply(scale, -beta))
+        return libm.exp(pairs.add(exponent, pairs.constant(room % math.log(2)))).high
+
+    powers = tabulate(power, gaps, 0, scale)
+    levels = jnp.floor(exact_divide(1.0, out.scale))
+    shares = exact_divide(exact_multiply(powers, levels), _sum_rows(powers))
+    return nearest_even(shares) + out.zero_point
+
+
+def _sum_rows(x: Array) -> Array:
+    size = x.shape[-1:]
+    row = Window(size, size, (1,), (1,), ((0, 0),), (1,))
+    return ordered_sum(x[..., None], window=row)[..., 0]
+
+
+_RULES = {"fixed_point": _fixed_point, "reciprocal": _reciprocal, "divide": _divide}
