@@ -1,23 +1,28 @@
-"""Choosing parameters from data."""
+"""Choosing parameters from one array.
 
-from typing import Any
+Every sum here is of integers, so the result does not depend on how the array is sharded.
+"""
+
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from quant._runtimes import RUNTIMES
+from quant._tensor import ranges
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import count_steps, real_array
-from quant._tensor.params import QParams, code_dtype
+from quant._tensor.encoding import encode
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray, decode
+from quant._tensor.ranges import Options, per_channel
 from xops import extend
 from xops.extend import ArrayLike
 
 
-@public("x")
+@public(reals=["x"])
 def calibrate(
-    x: ArrayLike,
+    x: ArrayLike | QArray,
     *,
     axis: int | None = None,
     symmetric: bool = False,
@@ -26,24 +31,88 @@ def calibrate(
     method: str = "minmax",
     percentile: float = 99.99,
 ) -> QParams:
-    """Choose parameters that cover `x`."""
-    extend.check_choice("calibrate", "runtime", runtime, RUNTIMES)
-    extend.check_choice("calibrate", "method", method, ["minmax"])
-    x = lax.stop_gradient(real_array("calibrate", x).astype(jnp.float32))
-    others = None if axis is None else tuple(i for i in range(x.ndim) if i != axis % x.ndim)
+    """Choose parameters for `x`: `scale = (high - low) / 255`, with `low` at the lowest code.
+
+    The range `[low, high]` is widened to hold zero, and an empty one gets scale 1. Values are
+    read as float32, and those that are not finite are ignored. The result passes no gradient.
+
+    Args:
+        x: Real array.
+        axis: The channel axis of per-channel parameters, which keep the rank of `x`.
+        symmetric: Whether to calibrate on `abs(x)`, with `scale = high / 127`, narrow codes, and
+            zero point 0 for int8 or 128 for uint8.
+        dtype: int8 or uint8.
+        runtime: See `QParams`.
+        method: How to find the range. `"minmax"` takes the extremes. `"percentile"` takes
+            `np.percentile(x, [100 - percentile, percentile])`. `"mse"` searches for the least
+            squared error after quantizing, and never does worse than the extremes.
+        percentile: From 50 to 100.
+
+    Examples:
+        >>> quant.calibrate([-1.0, 4.1, np.inf])
+        QParams(scale=0.02, zero_point=-78, dtype=int8)
+        >>> quant.calibrate([[127.0, -254.0], [1.0, 1.0]], axis=1, symmetric=True)
+        QParams(scale=[[1.0, 2.0]], zero_point=[[0, 0]], dtype=int8, narrow=True)
+    """
+    options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
+    options = ranges.check_options("calibrate", options)
+    return ranges.cover(*_range(ranges.samples("calibrate", x, options), options=options), options)
+
+
+def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Array, Array]:
+    low, high = ranges.extremes(x, options.axis)
+    if options.method == "minmax" or 0 in x.shape:
+        return low, high
+    if options.method == "percentile":
+        return low if options.symmetric else _lower_tail(x, options), -_lower_tail(-x, options)
+    step = ranges.cover(low, high, options).scale
+    error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
+    return ranges.least_error(error, low, high, options, loop)
+
+
+def _lower_tail(x: Array, options: Options) -> Array:
+    """The value that `100 - percentile` percent of the finite values lie below, if negative."""
+    finite = jnp.isfinite(x)
+    count = per_channel(jnp.sum, finite, options.axis, dtype=jnp.int32)
+    rank, fraction = ranges.tail_rank(count, options.percentile)
+    keys = _reorder(lax.bitcast_convert_type(jnp.where(finite, x, np.inf), jnp.int32))
+
+    # Select a byte at a time, which is linear where a sort is not and moves no sharded data.
+    key, rank = jnp.zeros_like(count), rank.astype(jnp.int32)
+    for shift in (24, 16, 8, 0):
+        first = -128 if shift == 24 else key << 8
+        digits = (keys >> shift) - first
+        counts = ranges.tally(digits, digits >> 8 == 0, count.shape, 256)
+        passed = jnp.cumsum(counts, -1, jnp.int32) <= rank[..., None]
+        key = first + passed.sum(-1, jnp.int32)
+        rank -= jnp.where(passed, counts, 0).sum(-1, jnp.int32)
+
+    repeats = per_channel(jnp.sum, keys == key, options.axis, dtype=jnp.int32) > rank + 1
+    above = per_channel(jnp.min, jnp.where(keys > key, keys, 0x7F800000), options.axis)
+    at, after = (
+        lax.bitcast_convert_type(_reorder(k), jnp.float32)
+        for k in (key, jnp.where(repeats, key, above))
+    )
+    return jnp.minimum(ranges.between(at, after, fraction), 0)
+
+
+def _reorder(bits: Array) -> Array:
+    """From a float's bits to an integer that sorts as the float does, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+def _squared_error(x: Array, per_step: Array, axis: int | None, params: QParams) -> Array:
+    """The squared error of quantizing `x`, in units of `2**-14` of the min-max step squared."""
     x = jnp.where(jnp.isfinite(x), x, 0)
-    low, high = (f(x, others, keepdims=axis is not None, initial=0) for f in (jnp.min, jnp.max))
-    return cover(low, high, symmetric, code_dtype("calibrate", dtype), runtime)
+    rounded = decode(jnp.clip(encode(x, params), params.qmin, params.qmax), params)
+    error = jnp.minimum(extend.exact_multiply(abs(x - rounded), per_step), 256) * 128
+    units = jnp.round(extend.exact_multiply(error, error))
+    # The integer sum is exact but wraps. The float sum tells how many times.
+    rest = per_channel(jnp.sum, units.astype(jnp.uint32), axis, dtype=jnp.uint32)
+    wraps = jnp.round((per_channel(jnp.sum, units, axis) - rest.astype(jnp.float32)) / 2.0**32)
+    return wraps * 2.0**32 + rest.astype(jnp.float32)
 
 
-def cover(low: Array, high: Array, symmetric: bool, dtype: Any, runtime: str) -> QParams:
-    """The parameters whose codes span `[low, high]`, which holds zero."""
-    lowest = int(np.iinfo(dtype).min)
-    if symmetric:
-        scale = extend.exact_divide(jnp.maximum(-low, high), 127.0)
-    else:
-        scale = extend.exact_divide(high - low, 255.0)
-        scale = jnp.where(scale < np.inf, scale, extend.exact_divide(high / 2 - low / 2, 127.5))
-    scale = jnp.where(high > low, jnp.maximum(scale, np.finfo(np.float32).tiny), 1)
-    zero_point = lowest + (128 if symmetric else -count_steps(low, scale, runtime))
-    return QParams(scale, zero_point, dtype, narrow=symmetric, runtime=runtime)
+_range = extend.Op("calibration_range", _find_range, multiple_results=True)
+_range.def_lowering("cpu")(partial(_find_range, loop=True))
+_range.def_shape(lambda x, *, options: ranges.extremes(x, options.axis))

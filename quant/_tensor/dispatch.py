@@ -1,8 +1,9 @@
 """`public`: what `xops.extend.public` is to arrays, for functions of quantized tensors."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -16,13 +17,15 @@ from quant._tensor.qarray import QArray, is_qarray
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def public(*operands: str) -> Callable[[Function], Function]:
+def public(*operands: str, reals: Sequence[str] = ()) -> Callable[[Function], Function]:
     """Jit a function whose arguments named in `operands` are traced, and the others static.
 
     An operand is a `QArray`, a sequence of them, a `QParams`, `None` or anything like an array.
     Inside the jit every float looks as if it might be differentiated, so this wrapper decides
     from outside: if no operand can carry a gradient, the result has the stored form.
+    `reals` names further operands, whose integers stand for floats.
     """
+    operands = (*operands, *reals)
 
     def decorate(f: Function) -> Function:
         op, names = f.__name__.lstrip("_"), list(inspect.signature(f).parameters)
@@ -41,7 +44,8 @@ def public(*operands: str) -> Callable[[Function], Function]:
             if len(given) < len(args) + len(kwargs) or not all(name in names for name in kwargs):
                 return f(*args, **kwargs)  # Python words this TypeError best.
             for name, value in given.items():
-                given[name] = (_operand if name in operands else _static)(op, name, value)
+                convert = real_operand if name in reals else _operand
+                given[name] = (convert if name in operands else _static)(op, name, value)
             return jitted[any(carries_gradient(given.get(name)) for name in operands)](**given)
 
         return cast(Function, call)
@@ -55,6 +59,15 @@ def carries_gradient(x: Any) -> bool:
         return any(map(carries_gradient, x))
     x = x._carrier if isinstance(x, QArray) else x.scale if isinstance(x, QParams) else x
     return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def real_operand(op: str, name: str, x: Any) -> Any:
+    """An operand, with 64-bit host integers made float32 before JAX can wrap them to 32 bits."""
+    if isinstance(x, int | list | tuple | np.ndarray | np.integer):
+        with contextlib.suppress(TypeError, ValueError):  # It may hold tracers, or be ragged.
+            if (host := np.asarray(x)).dtype in (np.int64, np.uint64):
+                x = host.astype(np.float32)
+    return _operand(op, name, x)
 
 
 def _detach(x: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -79,6 +80,22 @@ class QParams:
     def __repr__(self) -> str:
         return f"QParams({describe(self)})"
 
+    def __reduce__(self) -> Any:
+        leaves, static = (
+            to_host((self.scale, self.zero_point)),
+            (self.dtype, self.narrow, self.runtime),
+        )
+        build = partial(QParams, narrow=self.narrow, runtime=self.runtime)
+        if rebuilds(build, (*leaves, self.dtype), leaves):
+            return build, (*leaves, self.dtype.name)
+        return QParams.tree_unflatten, (static, leaves)
+
+    def __copy__(self) -> "QParams":
+        return self
+
+    def __deepcopy__(self, _: Any) -> "QParams":
+        return self
+
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         leaves = (_SCALE, self.scale), (_ZERO_POINT, self.zero_point)
         return leaves, (self.dtype, self.narrow, self.runtime)
@@ -91,6 +108,7 @@ class QParams:
         return self
 
 
+QParams.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 _SCALE, _ZERO_POINT = GetAttrKey("scale"), GetAttrKey("zero_point")
 
 
@@ -152,6 +170,21 @@ def code_dtype(op: str, dtype: Any) -> np.dtype:
     if str(dtype) not in ("int8", "uint8"):
         raise TypeError(f"{op}: `dtype` must be int8 or uint8, got {dtype}.")
     return dtype
+
+
+def to_host(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def rebuilds(build: Callable[..., Any], args: Sequence[Any], leaves: Sequence[Any]) -> bool:
+    """Whether a constructor gives these leaves. A gradient or an optimizer state has others."""
+    try:
+        rebuilt = jax.tree.leaves(build(*args))
+    except (TypeError, ValueError):
+        return False
+    return [(x.shape, x.dtype) for x in rebuilt] == [
+        (np.shape(x), np.asarray(x).dtype) for x in leaves
+    ]
 
 
 def describe(params: QParams) -> str:

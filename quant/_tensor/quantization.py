@@ -14,6 +14,7 @@ from quant._tensor.encoding import encode, real_array
 from quant._tensor.gradient import finish, step_size_slope
 from quant._tensor.params import QParams, common_runtime, fit
 from quant._tensor.qarray import QArray, decode, is_qarray, reals
+from quant._tensor.ranges import Options
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -42,10 +43,15 @@ def quantize(
             "quantize: calibration options need `params=None`, got both `params` and "
             f"{', '.join(calibrate_options)}. Drop one or the other."
         )
+    if unknown := calibrate_options.keys() - Options._fields:
+        raise TypeError(
+            f"quantize: the calibration options are {', '.join(Options._fields)}, got "
+            f"{', '.join(sorted(unknown))}."
+        )
     return _quantize(x, params, tuple(calibrate_options.items()))
 
 
-@public("x", "params")
+@public("params", reals=["x"])
 def _quantize(x: Any, params: QParams | None, options: Any) -> QArray:
     x, options = real_array("quantize", x).astype(jnp.float32), dict(options)
     covers = params is None and options.get("method", "minmax") == "minmax"
@@ -60,7 +66,7 @@ def _drop_nan(x: Array) -> Array:
     return jnp.where(x == x, x, 0)
 
 
-@public("x", "params")
+@public("params", reals=["x"])
 def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
     """`dequantize(quantize(x, params))` as one float op, which keeps a float dtype.
 
@@ -73,9 +79,8 @@ def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
     """
     x = real_array("fake_quantize", x)
     fit("fake_quantize", params, x.shape)
-    return xops_surrogate(
-        x.astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else "f4"), params
-    )
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
+    return xops_surrogate(x.astype(dtype), params)
 
 
 @jax.jit

@@ -1,0 +1,190 @@
+"""How far one tensor is from another, once both are dequantized."""
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import xops_grad
+from quant._tensor.dispatch import public, real_operand
+from quant._tensor.encoding import real_array
+from quant._tensor.qarray import QArray, is_qarray
+from xops import extend
+from xops.extend import ArrayLike
+
+_FORMATS = {
+    "max_error": ".4g",
+    "max_steps": ".3g",
+    "sqnr_db": ".1f",
+    "cosine": ".6f",
+    "clipped": ".2%",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False, eq=False)
+class Comparison:
+    """What `compare` measures: a pytree of scalars.
+
+    Attributes:
+        max_error: The largest absolute difference.
+        max_steps: The largest difference in steps of the coarser quantized side. Between two
+            float arrays there is no step, so it is 0 if they are equal and NaN otherwise.
+        sqnr_db: `10 * log10(sum(expected**2) / sum((actual - expected)**2))`.
+        cosine: The cosine of the angle between the two.
+        clipped: The share of elements, from 0 to 1, more than half a step outside the range of
+            `actual`, or of `expected` if only that is quantized.
+    """
+
+    max_error: Array
+    max_steps: Array
+    sqnr_db: Array
+    cosine: Array
+    clipped: Array
+
+    def _cells(self) -> dict[str, str]:
+        def cell(value: Any, spec: str) -> str:
+            number = extend.known(value) if isinstance(value, Array | np.ndarray) else None
+            return str(value) if number is None or number.ndim else format(float(number), spec)
+
+        return {name: cell(getattr(self, name), spec) for name, spec in _FORMATS.items()}
+
+    def __repr__(self) -> str:
+        return f"Comparison({', '.join(f'{k}={v}' for k, v in self._cells().items())})"
+
+    def _repr_html_(self) -> str:
+        cells = self._cells()
+        head = "".join(f"<th>{name}</th>" for name in cells)
+        body = "".join(f"<td>{html.escape(value)}</td>" for value in cells.values())
+        return f"<table><thead><tr>{head}</tr></thead><tbody><tr>{body}</tr></tbody></table>"
+
+
+@public(reals=["actual", "expected"])
+def compare(actual: ArrayLike | QArray, expected: ArrayLike | QArray) -> Comparison:
+    """Measure how far `actual` is from `expected`. Either may be quantized, or both.
+
+    Equal infinities agree, and so do two NaNs. The result passes no gradient.
+
+    Returns:
+        The scalars `max_error`, `max_steps` (in steps of the coarser quantized side), `sqnr_db`,
+        `cosine` and `clipped` (the share of values outside the quantized side's range).
+
+    Examples:
+        >>> x = jnp.array([1.0, 2.25, 3.0, 65.0])
+        >>> quant.compare(quant.quantize(x, quant.QParams(0.5, 0)), x)
+        Comparison(max_error=1.5, max_steps=3, sqnr_db=32.6, cosine=0.99998..., clipped=25.00%)
+    """
+    got, want = _real_pair("compare", actual, expected)
+    got, want = xops_grad.surrogate(lambda *xs: xs, lambda *_: (0.0, 0.0))(got, want)
+    actual, expected = lax.stop_gradient((actual, expected))
+    same = (got == want) | jnp.isnan(got) & jnp.isnan(want)
+    error = jnp.where(same, 0, abs(got - want))
+    clipped = _clipped(actual, want) if isinstance(actual, QArray) else _clipped(expected, got)
+
+    got, want = (jnp.where(same & ~jnp.isfinite(x), 0, x) for x in (got, want))
+    (noise, noise_peak), (signal, signal_peak) = _normalize(error), _normalize(want)
+    decades = 2 * (jnp.log10(signal_peak) - jnp.log10(noise_peak))
+    sqnr_db = 10 * (decades + jnp.log10(_energy(signal) / _energy(noise)))
+    got, _ = _normalize(got)
+    cosine = jnp.clip((got * signal).sum() / jnp.sqrt(_energy(got) * _energy(signal)), -1, 1)
+    return Comparison(
+        max_error=noise_peak,
+        max_steps=_largest(_steps(actual, expected, error)),
+        sqnr_db=jnp.where(noise_peak == 0, np.inf, sqnr_db),
+        cosine=jnp.where(noise_peak == 0, 1, cosine),
+        clipped=clipped.astype(error.dtype),
+    )
+
+
+def assert_close(
+    actual: ArrayLike | QArray, expected: ArrayLike | QArray, *, steps: float = 1, atol: float = 0
+) -> None:
+    """Check that `abs(actual - expected) <= steps * scale + atol` everywhere, once dequantized.
+
+    `scale` is that of the coarser quantized side, or 0 if there is none. The rounding of
+    dequantizing is allowed for, so codes one apart are one step apart. The values must be known.
+
+    Raises:
+        AssertionError: Naming the worst element.
+
+    Examples:
+        >>> q = quant.quantize([1.0, 2.0], quant.QParams(0.5, 0))
+        >>> quant.assert_close(q, [1.2, 2.5])
+        >>> quant.assert_close(q, [1.2, 3.0])
+        Traceback (most recent call last):
+        AssertionError: assert_close: 1 of 2 elements differ ... [1] is 2.0, expected 3.0. ...
+    """
+    if not (steps >= 0 and atol >= 0):
+        raise ValueError(
+            f"assert_close: `steps` and `atol` must not be negative, got {steps} and {atol}."
+        )
+    actual = real_operand("assert_close", "actual", actual)
+    expected = real_operand("assert_close", "expected", expected)
+    got, want = map(extend.known, _real_pair("assert_close", actual, expected))
+    if got is None or want is None:
+        raise TypeError(
+            "assert_close: the values must be known, got traced ones or ones that span processes. "
+            "Use `quant.compare` there."
+        )
+    scales = [np.asarray(x.scale, np.float64) for x in (actual, expected) if isinstance(x, QArray)]
+    with np.errstate(invalid="ignore"):
+        excess = abs(got.astype(np.float64) - want) - atol
+        if scales:
+            rounding = np.finfo(np.float32).eps * np.maximum(abs(got), abs(want))
+            excess -= steps * np.maximum(scales[0], scales[-1]) + rounding
+    wrong = ~((got == want) | np.isnan(got) & np.isnan(want) | (excess <= 0))
+    if wrong.any():
+        worst = np.where(wrong, np.nan_to_num(excess, nan=np.inf), -1).argmax()
+        index = tuple(map(int, np.unravel_index(worst, got.shape)))
+        raise AssertionError(
+            f"assert_close: {wrong.sum()} of {wrong.size} elements differ by more than "
+            f"steps={steps} and atol={atol}. Element {list(index)} is {got[index]!s}, expected "
+            f"{want[index]!s}. {compare(actual, expected)}"
+        )
+
+
+def _real_pair(op: str, actual: Any, expected: Any) -> list[Array]:
+    got, want = real_array(op, actual, "actual"), real_array(op, expected, "expected")
+    if got.shape != want.shape:
+        raise ValueError(
+            f"{op}: `actual` and `expected` must have one shape, got {got.shape} and {want.shape}."
+        )
+    dtype = jnp.float64 if np.float64 in (got.dtype, want.dtype) else jnp.float32
+    return [got.astype(dtype), want.astype(dtype)]
+
+
+def _largest(x: Array) -> Array:
+    """The maximum, or NaN if there is one, which a reduction across devices may lose."""
+    return jnp.where(jnp.isnan(x).any(), np.nan, x.max(initial=0))
+
+
+def _normalize(x: Array) -> tuple[Array, Array]:
+    """`x` over its largest magnitude, so that squares stay in range, and that magnitude."""
+    peak = _largest(abs(x))
+    return extend.exact_divide(x, jnp.where(peak > 0, peak, 1)), peak
+
+
+def _energy(x: Array) -> Array:
+    return jnp.maximum((x * x).sum(), 0.5)  # Only all zeros give less than 1.
+
+
+def _steps(actual: Any, expected: Any, error: Array) -> Array:
+    sides = [x for x in (actual, expected) if is_qarray(x)]
+    if not sides:
+        return jnp.where(error == 0, error, np.nan)
+    a, b = sides[0], sides[-1]
+    steps = extend.exact_divide(error, jnp.maximum(a.scale, b.scale))
+    # On one grid the distance is a whole number, which dequantizing has only blurred.
+    return jnp.where(a.scale == b.scale, jnp.round(steps), steps) if len(sides) == 2 else steps
+
+
+def _clipped(q: Any, x: Array) -> Array:
+    if not isinstance(q, QArray):
+        return jnp.float32(0)
+    codes = x / q.scale + q.zero_point
+    outside = (codes < q.params.qmin - 0.501) | (codes > q.params.qmax + 0.501)
+    return outside.sum(dtype=jnp.float32) / jnp.maximum(jnp.float32(1), x.size * 1.0)

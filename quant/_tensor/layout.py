@@ -1,0 +1,77 @@
+"""What happens to a parameter, kept at the rank of the values, when the values are rearranged."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from quant._tensor.params import broadcast
+
+
+def repeat(leaf: Any, shape: Sequence[int], axis: int) -> Any:
+    """`leaf` at the values' full size along `axis`."""
+    repeated = list(leaf.shape)
+    repeated[axis] = shape[axis]
+    return broadcast(leaf, repeated)
+
+
+def reshape(leaf: Any, old: Sequence[int], new: Sequence[int]) -> Any:
+    """The parameter for values reshaped from `old` to `new`."""
+    if 0 in old and leaf.size != 1:  # No value is left for a parameter to describe.
+        return np.ones([1] * len(new), leaf.dtype)
+
+    # Axes form runs along which the parameter varies, or does not. Each run must end at an axis.
+    ends, size, varies = [], 1, False
+    for own, n in zip(leaf.shape, old, strict=True):
+        if n != 1 and (own != 1) != varies:
+            ends.append(size)
+            varies = not varies
+        size *= n
+    shape, size, varies = [], 1, False
+    for n in new:
+        if ends and ends[0] == size:
+            ends.pop(0)
+            varies = not varies
+        shape.append(n if varies else 1)
+        size *= n
+    if ends:
+        raise ValueError(
+            f"reshape: channels must keep axes of their own, got {tuple(old)} to {tuple(new)} with "
+            f"parameters of shape {leaf.shape}. Requantize per tensor, or dequantize, first."
+        )
+    return leaf.reshape(shape)
+
+
+def normalize(key: Any) -> tuple[Any, ...]:
+    """An index as a tuple, with lists as arrays."""
+    items = key if isinstance(key, tuple) else (key,)
+    return tuple(np.array(k, None if k else np.int32) if isinstance(k, list) else k for k in items)
+
+
+def index(leaf: Any, key: tuple[Any, ...], rank: int) -> Any:
+    """The parameter for `values[key]`, which has this rank."""
+    if leaf.size == 1:
+        return leaf.reshape([1] * rank)
+    items = [item for k in key for item in (np.nonzero(np.asarray(k)) if _is_mask(k) else [k])]
+    skipped = leaf.ndim - sum(map(_takes_axis, items))
+    axis = 0
+    for i, item in enumerate(items):
+        # Along an axis of size 1, read that one element by an index of the same kind and rank.
+        if _takes_axis(item) and leaf.shape[axis] == 1:
+            is_slice = isinstance(item, slice)
+            items[i] = slice(None) if is_slice else np.zeros([1] * np.ndim(item), np.int32)
+        axis += skipped if item is ... else _takes_axis(item)
+    return jnp.asarray(leaf)[tuple(items)]
+
+
+def _is_boolean(item: Any) -> bool:
+    return isinstance(item, bool) or getattr(item, "dtype", None) == np.dtype(bool)
+
+
+def _is_mask(item: Any) -> bool:
+    return _is_boolean(item) and np.ndim(item) > 0
+
+
+def _takes_axis(item: Any) -> bool:
+    return item is not None and item is not ... and not _is_boolean(item)

@@ -1,0 +1,198 @@
+"""Choosing parameters from a stream of batches.
+
+The histogram's bins are the bfloat16 numbers: 128 to an octave, whatever the data. Nothing is
+ever rebinned, so the counts do not depend on the order or the size of the batches.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.tree_util import GetAttrKey
+from jax.typing import DTypeLike
+
+from quant._tensor import ranges
+from quant._tensor.dispatch import real_operand
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
+from quant._tensor.ranges import Options
+from xops import extend
+from xops.extend import ArrayLike
+
+# Bins for each sign. A tensor has every octave. A channel has the 32 below its largest magnitude,
+# and its first bin takes all that is smaller.
+_TENSOR_BINS, _CHANNEL_BINS = 256 * 128, 32 * 128
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Observer:
+    """`calibrate` for data that comes in batches, in memory that does not grow.
+
+    An immutable pytree, which takes the options of `calibrate`. `"minmax"` gives exactly what
+    `calibrate` gives on all the data. The other methods read a histogram whose bins are under 1%
+    wide: 256 KB a tensor, or 32 KB a channel. With `axis`, the first update sets the shape of the
+    state, so make one before using the observer as a `scan` carry.
+
+    Examples:
+        >>> observer = quant.Observer(symmetric=True)
+        >>> for batch in [[1.0, -254.0], [3.0]]:
+        ...     observer = observer.update(batch)
+        >>> observer.params()
+        QParams(scale=2.0, zero_point=0, dtype=int8, narrow=True)
+    """
+
+    def __init__(
+        self,
+        *,
+        axis: int | None = None,
+        symmetric: bool = False,
+        dtype: DTypeLike = jnp.int8,
+        runtime: str = "litert_reference",
+        method: str = "minmax",
+        percentile: float = 99.99,
+    ):
+        options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
+        self._options = ranges.check_options("Observer", options)
+        bins = _TENSOR_BINS if axis is None else _CHANNEL_BINS
+        shapes = [(), ()] if method == "minmax" else [(), (), (2 * bins,)]
+        self._state: tuple[Any, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
+
+    def update(self, x: ArrayLike | QArray) -> "Observer":
+        """A new observer that has also seen `x`."""
+        return _update(self, real_operand("Observer", "x", x))
+
+    def params(self) -> QParams:
+        """The parameters for all that has been seen."""
+        return _params(self)
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options._asdict().items())
+        return f"Observer({options})"
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        keys = map(GetAttrKey, ["low", "high", "counts"])
+        return list(zip(keys, self._state, strict=False)), self._options
+
+    @classmethod
+    def tree_unflatten(cls, options: Any, state: Any) -> "Observer":
+        self = object.__new__(cls)
+        self._options, self._state = options, tuple(state)
+        return self
+
+
+@jax.jit
+def _update(observer: Observer, x: Any) -> Observer:
+    axis, seen = observer._options.axis, observer._state[0].shape
+    x = ranges.samples("Observer", x, observer._options)
+    shape = [] if axis is None else [n if i == axis % x.ndim else 1 for i, n in enumerate(x.shape)]
+    if seen and seen != tuple(shape):
+        raise ValueError(
+            f"Observer: batches must agree in rank and channels, got shape {x.shape} after "
+            f"parameters of shape {seen}. Use one observer for each tensor."
+        )
+    state = _observe(x, *lax.stop_gradient(observer._state), axis=axis)
+    return Observer.tree_unflatten(observer._options, state)
+
+
+@extend.op("observe", multiple_results=True)
+def _observe(x: Array, low: Array, high: Array, *histogram: Array, axis: int | None) -> Any:
+    least, greatest = ranges.extremes(x, axis)
+    ends = jnp.minimum(low, least), jnp.maximum(high, greatest)
+    if not histogram:
+        return ends
+    (counts,) = histogram
+    shape, bins = least.shape, counts.shape[-1] // 2
+    first: Any = 0
+    if axis is not None:
+        first = _first_key(*ends, bins)
+        counts = _slide(counts, first - _first_key(low, high, bins))
+    slots = jnp.maximum(_key(x) - first, 0) + jnp.where(x < 0, 0, jnp.int32(bins))
+    # Totals are floats, which round past 2**24 where integers would wrap past 2**31.
+    return *ends, counts + ranges.tally(slots, jnp.isfinite(x), shape, 2 * bins).astype(jnp.float32)
+
+
+_observe.def_sharding(lambda x, *state, axis: (PartitionSpec(),) * len(state))
+
+
+def _key(x: Array) -> Array:
+    """The magnitude's exponent and first seven bits."""
+    return lax.bitcast_convert_type(x, jnp.int32) >> 16 & 0x7FFF
+
+
+def _first_key(low: Array, high: Array, bins: int) -> Array:
+    return jnp.maximum(jnp.maximum(_key(low), _key(high)) - (bins - 1), 0)
+
+
+def _slide(counts: Array, distance: Array) -> Array:
+    """Move each sign's counts down by `distance` bins, piling them up in the first."""
+    bins, shape = counts.shape[-1] // 2, distance.shape
+    sides = jnp.broadcast_to(counts, (*shape, 2 * bins)).reshape(*shape, 2, bins)
+    place, distance = lax.iota(jnp.int32, bins), distance[..., None, None]
+    source = jnp.broadcast_to(place + distance, sides.shape)
+    moved = jnp.take_along_axis(sides, source, -1, mode="fill", fill_value=0)
+    piled = jnp.where(place <= distance, sides, 0).sum(-1, keepdims=True)
+    return jnp.where(place == 0, piled, moved).reshape(*shape, 2 * bins)
+
+
+@jax.jit
+def _params(observer: Observer) -> QParams:
+    options, state = observer._options, lax.stop_gradient(observer._state)
+    low, high = state if options.method == "minmax" else _range(*state, options=options)
+    return ranges.cover(low, high, options)
+
+
+def _find_range(low: Array, high: Array, counts: Array, *, options: Options, loop: bool) -> Any:
+    bins = counts.shape[-1] // 2
+    place = lax.iota(jnp.int32, bins)
+    key = jnp.minimum(_first_key(low, high, bins)[..., None] + place, 0x7F7F)
+    inner, outer = (
+        jnp.where(place > 0, lax.bitcast_convert_type(k << 16, jnp.float32), 0)
+        for k in (key, key + 1)
+    )
+
+    def rising(negative: Array, positive: Array) -> Array:
+        return jnp.concatenate([negative[..., ::-1], positive], -1)
+
+    counts = rising(counts[..., :bins], counts[..., bins:])
+    if options.method == "percentile":
+        starts, stops = (
+            jnp.clip(edges, low[..., None], high[..., None])
+            for edges in (rising(-outer, inner), rising(-inner, outer))
+        )
+        mirrored = counts[..., ::-1], -stops[..., ::-1], -starts[..., ::-1]
+        return _lower_tail(counts, starts, stops, options), -_lower_tail(*mirrored, options)
+    values = jnp.clip(rising(-outer, outer), low[..., None], high[..., None])
+    error = partial(_squared_error, counts, values, ranges.cover(low, high, options).scale)
+    return ranges.least_error(error, low, high, options, loop)
+
+
+def _lower_tail(counts: Array, starts: Array, stops: Array, options: Options) -> Array:
+    """The percentile's lower end, if negative, taking values as evenly spread within a bin."""
+    reached = jnp.cumsum(counts, -1)
+    rank, fraction = ranges.tail_rank(reached[..., -1], options.percentile)
+    ranks = jnp.stack([rank, rank + 1], -1)
+    found = (reached[..., None, :] <= ranks[..., None]).sum(-1, jnp.int32)
+    count, end, start, stop = (
+        jnp.take_along_axis(x, found, -1, mode="clip") for x in (counts, reached, starts, stops)
+    )
+    within = extend.exact_divide(ranks - (end - count), jnp.maximum(count, 1))
+    values = ranges.between(start, stop, jnp.minimum(within, 1))
+    return jnp.minimum(ranges.between(values[..., 0], values[..., 1], fraction), 0)
+
+
+def _squared_error(counts: Array, values: Array, unit: Array, params: QParams) -> Array:
+    """The expected squared error in `unit`s: what is clipped, plus uniform rounding noise."""
+    step, zero_point = (params.scale / unit)[..., None], params.zero_point[..., None]
+    values = values / unit[..., None]
+    low, high = (step * (end - zero_point) for end in (params.qmin, params.qmax))
+    rounded = (values - jnp.clip(values, low, high)) ** 2 + step**2 / 12
+    return (counts * jnp.where(abs(values) < step / 2, values**2, rounded)).sum(-1)
+
+
+_range = extend.Op("observed_range", partial(_find_range, loop=False), multiple_results=True)
+_range.def_lowering("cpu")(partial(_find_range, loop=True))
+_range.def_shape(lambda low, high, counts, *, options: (low, high))

@@ -1,0 +1,132 @@
+"""What `calibrate` and `Observer` share: their options, and the way from a range to parameters.
+
+Symmetric calibration sees magnitudes, so its range always starts at zero.
+"""
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import xops_grad
+from quant._runtimes import RUNTIMES
+from quant._tensor.encoding import count_steps, real_array
+from quant._tensor.params import QParams, code_dtype
+from xops import extend
+
+
+class Options(NamedTuple):
+    axis: int | None
+    symmetric: bool
+    dtype: np.dtype
+    runtime: str
+    method: str
+    percentile: float
+
+
+def check_options(op: str, options: Options) -> Options:
+    """`options` as plain hashable values, or an error."""
+    axis, symmetric, dtype, runtime, method, percentile = options
+    extend.check_choice(op, "runtime", runtime, RUNTIMES)
+    extend.check_choice(op, "method", method, ["minmax", "percentile", "mse"])
+    if isinstance(axis, bool) or not isinstance(axis, Integral | None):
+        raise TypeError(f"{op}: `axis` must be one integer or None, got {axis!r}.")
+    if not isinstance(percentile, Real) or not 50 <= float(percentile) <= 100:
+        raise ValueError(f"{op}: `percentile` must lie in [50, 100], got {percentile!r}.")
+    axis = None if axis is None else int(axis)
+    return Options(axis, bool(symmetric), code_dtype(op, dtype), runtime, method, float(percentile))
+
+
+def samples(op: str, x: Any, options: Options) -> Array:
+    """`x` as the float32 values to calibrate on, which pass no gradient."""
+    x = real_array(op, x).astype(jnp.float32)
+    if options.axis is not None and not -x.ndim <= options.axis < x.ndim:
+        raise ValueError(
+            f"{op}: `axis` must be an axis of `x`, got axis={options.axis} and x.shape={x.shape}."
+        )
+    x = xops_grad.surrogate(lambda x: x, lambda _: np.float32(0))(x)
+    return abs(x) if options.symmetric else x
+
+
+def per_channel(reduce: Callable[..., Array], x: Array, axis: int | None, **kwargs: Any) -> Array:
+    """Reduce `x` to the shape of its parameters."""
+    if axis is None:
+        return reduce(x, **kwargs)
+    return reduce(x, [i for i in range(x.ndim) if i != axis % x.ndim], keepdims=True, **kwargs)
+
+
+def extremes(x: Array, axis: int | None) -> tuple[Array, Array]:
+    """The least and greatest of zero and the finite values."""
+    x = jnp.where(jnp.isfinite(x), x, 0)
+    return per_channel(jnp.min, x, axis, initial=0), per_channel(jnp.max, x, axis, initial=0)
+
+
+def tally(slots: Array, counted: Array, shape: tuple[int, ...], size: int) -> Array:
+    """How many `counted` elements of each channel are in each slot, at shape `(*shape, size)`."""
+    channels = int(np.prod(shape))
+    slots += size * lax.iota(jnp.int32, channels).reshape(shape)
+    # A spare slot takes what is not counted, so that the scatter needs no bounds.
+    slots = jnp.where(counted, slots, channels * size)
+    counts = jnp.zeros(channels * size + 1, jnp.int32)
+    counts = counts.at[slots].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
+    return counts[:-1].reshape(*shape, size)
+
+
+def tail_rank(count: Array, percentile: float) -> tuple[Array, Array]:
+    """How many places the percentile lies from the extreme: a whole number and a fraction."""
+    last = jnp.maximum(count - 1, 0).astype(jnp.float32)
+    place = extend.exact_multiply(last, np.float32((100 - percentile) / 100))
+    return jnp.floor(place), place - jnp.floor(place)
+
+
+def between(a: Array, b: Array, fraction: Array) -> Array:
+    """Interpolate from `a` up to `b`, with no overflow and the same bits in any program."""
+    value = extend.exact_multiply(a, 1 - fraction) + extend.exact_multiply(b, fraction)
+    return jnp.where(fraction > 0, jnp.clip(value, a, b), a)
+
+
+def cover(low: Array, high: Array, options: Options) -> QParams:
+    """The parameters whose codes span `[low, high]`, which holds zero."""
+    scale = extend.exact_divide(high - low, 127.0 if options.symmetric else 255.0)
+    if not options.symmetric:
+        scale = jnp.where(scale < np.inf, scale, extend.exact_divide(high / 2 - low / 2, 127.5))
+    scale = jnp.where(high > low, jnp.maximum(scale, np.finfo(np.float32).tiny), 1)
+    below = 128 if options.symmetric else -count_steps(low, scale, options.runtime)
+    zero_point = int(np.iinfo(options.dtype).min) + below
+    return QParams(
+        scale, zero_point, options.dtype, narrow=options.symmetric, runtime=options.runtime
+    )
+
+
+# Factors from 1/1024 to 1024, closest together around 1. On a tie the first wins, which is 1.
+_FACTORS = np.exp2(10 * (np.array(sorted(range(-12, 13), key=abs)) / 12) ** 3).astype(np.float32)
+
+
+def least_error(
+    error: Callable[[QParams], Array], low: Array, high: Array, options: Options, loop: bool
+) -> tuple[Array, Array]:
+    """The part of `[low, high]` whose parameters have the least `error`, by coordinate search.
+
+    Each round scales one end or both, and keeps the best. With `loop`, candidates take turns,
+    for compilers that would otherwise store a copy of the data for each.
+    """
+
+    def improve(ends: tuple[Array, Array], moves: Array) -> tuple[tuple[Array, Array], None]:
+        def scaled(factor: Array) -> tuple[Array, Array]:
+            lower, upper = (
+                extend.exact_multiply(ends[i], jnp.where(moves[i], factor, 1)) for i in range(2)
+            )
+            return jnp.maximum(lower, low), jnp.minimum(upper, high)
+
+        def score(factor: Array) -> Array:
+            return error(cover(*scaled(factor), options))
+
+        scores = lax.map(score, _FACTORS) if loop else jax.vmap(score)(_FACTORS)
+        return scaled(jnp.asarray(_FACTORS)[lax.argmin(scores, 0, jnp.int32)]), None
+
+    rounds = [(0, 1)] * 3 if options.symmetric else [(1, 1), (0, 1), (1, 0)] * 2
+    return lax.scan(improve, (low, high), np.array(rounds, bool), unroll=not loop)[0]
