@@ -1,11 +1,13 @@
 """Where results go on a mesh, and indexing a split table without moving it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, export, lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -127,15 +129,11 @@ def gather_by_shard(x: Array, indices: Array, batch_dims: int, split: Split) -> 
         return kernels.gather(x, indices, batch_dims)
 
     def local(x: Array, indices: Array) -> Array:
-        return kernels.gather(x, _local_indices(x, indices, batch_dims, split), batch_dims)[None]
+        return kernels.gather(x, indices, batch_dims)[None]
 
     rows = _names(indexed_sizes(split, indices, batch_dims))
-    parts = jax.shard_map(
-        local,
-        in_specs=(_as_spec(split), _as_spec(split[:batch_dims])),
-        out_specs=_as_spec((rows, *_values_split(indices, batch_dims, split))),
-        axis_names=set(_names(split)),
-    )(x, indices)
+    stacked = (rows, *_values_split(indices, batch_dims, split))
+    parts = _on_shards(local, batch_dims, split, stacked, x, indices)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return parts.sum(0, dtype=x.dtype)
     # All parts but one are zero. Adding bits keeps the sign of a negative zero.
@@ -153,29 +151,37 @@ def update_by_shard(
     **params: Any,
 ) -> Array:
     """Apply to each shard of `x` the updates that land in it."""
+    local = partial(kernel, batch_dims=batch_dims, **params)
     if not any(split[batch_dims:]) or 0 in (*x.shape, *indices.shape):
-        return kernel(x, indices, updates, batch_dims, **params)
+        return local(x, indices, updates)
+    return _on_shards(local, batch_dims, split, split, x, indices, updates)
 
-    def local(x: Array, indices: Array, updates: Array) -> Array:
-        indices = _local_indices(x, indices, batch_dims, split)
-        return kernel(x, indices, updates, batch_dims, **params)
 
-    splits = split, split[:batch_dims], _values_split(indices, batch_dims, split)
+def _on_shards(
+    f: Callable[..., Array], batch_dims: int, split: Split, result: Split, *operands: Array
+) -> Array:
+    """Call `f` on each shard of a table, with indices that count from the shard's corner."""
+    x, indices, *updates = operands
+    mesh = jax.sharding.get_abstract_mesh()
+    rows, sizes = (indexed_sizes(axes, indices, batch_dims) for axes in (split, x.shape))
+    # Corners are passed in, since `lax.axis_index` does not compile beside Auto axes.
+    counts = [prod(mesh.shape[name] for name in axes) for axes in rows]
+    steps = [size // count for size, count in zip(sizes, counts, strict=True)]
+    corners = np.array(list(np.ndindex(*counts)), np.int32) * jnp.array([steps], jnp.int32)
+
+    def local(corner: Array, x: Array, indices: Array, *updates: Array) -> Array:
+        return f(x, indices - lax.broadcast_to_rank(corner[0], indices.ndim), *updates)
+
+    splits = [(_names(rows),), split, split[:batch_dims]]
+    splits += [_values_split(indices, batch_dims, split)] * len(updates)
     return jax.shard_map(
         local,
         in_specs=tuple(map(_as_spec, splits)),
-        out_specs=_as_spec(split),
+        out_specs=_as_spec(result),
         axis_names=set(_names(split)),
-    )(x, indices, updates)
+    )(corners, *operands)
 
 
 def _values_split(indices: Array, batch_dims: int, split: Split) -> Split:
     points = ((),) * (indices.ndim - 1 - batch_dims)
     return split[:batch_dims] + points + split[batch_dims + indices.shape[-1] :]
-
-
-def _local_indices(shard: Array, indices: Array, batch_dims: int, split: Split) -> Array:
-    """Indices counted from the corner of this shard, so that those of others are out of range."""
-    axes = range(batch_dims, batch_dims + indices.shape[-1])
-    corner = [lax.axis_index(split[a]) * shard.shape[a] if split[a] else 0 for a in axes]
-    return indices - lax.broadcast_to_rank(jnp.array(corner, jnp.int32), indices.ndim)
