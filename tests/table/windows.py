@@ -170,6 +170,52 @@ def depthwise_conv(x, kernel, strides=1, padding="valid", dilation=1, channels_f
     return from_planes(y, rank, channels_first).astype(dtype)
 
 
+def resize_matrix(n, m, scale, method, coordinates, antialias):
+    """The dense weights along one axis, from exact positions."""
+    step = Fraction(n, m) if scale is None else 1 / Fraction(scale)
+    stretch, a = (max(step, 1), -0.5) if antialias else (1, -0.75)
+
+    def kernel(d):
+        if method == "linear":
+            return max(1 - d, 0)
+        inner, outer = [a + 2, -a - 3, 0, 1], [a, -5 * a, 8 * a, -4 * a]
+        return np.polyval(inner if d < 1 else outer, float(d)) * (d < 2)
+
+    matrix = np.zeros((m, n))
+    for i in range(m):
+        center = {
+            "half_pixel": (i + HALF) * step - HALF,
+            "align_corners": Fraction(i * (n - 1), max(m - 1, 1)),
+            "asymmetric": i * step,
+        }[coordinates]
+        if method == "nearest":
+            matrix[i, math.floor(center + HALF * (coordinates != "asymmetric"))] = 1
+            continue
+        for j in range(n) if antialias else range(-3, n + 3):
+            matrix[i, np.clip(j, 0, n - 1)] += kernel(abs(j - center) / stretch)
+    return matrix / matrix.sum(1, keepdims=True)
+
+
+def resize(
+    x,
+    size=None,
+    scale=None,
+    method="linear",
+    coordinates=None,
+    antialias=False,
+    channels_first=False,
+):
+    rank = len(size or scale)
+    keeps = method == "nearest" or jnp.issubdtype(x.dtype, jnp.floating)
+    coordinates = coordinates or ("asymmetric" if method == "nearest" else "half_pixel")
+    y = to_planes(x, rank, channels_first).astype(np.float64)
+    for axis, n in enumerate(y.shape[:rank]):
+        m, factor = (size[axis], None) if size else (int(n * scale[axis]), scale[axis])
+        matrix = resize_matrix(n, m, factor, method, coordinates, antialias)
+        y = np.moveaxis(np.tensordot(matrix, y, (1, axis)), 0, axis)
+    return from_planes(y, rank, channels_first).astype(x.dtype if keeps else np.float32)
+
+
 IMAGE, COMPLEX = draw(4, 4, 1), np.ones((4, 4, 1), np.complex64)
 WINDOW_ERRORS = [
     Raises(ValueError, "`window` must be a tuple", Case(IMAGE, window=2)),
@@ -268,6 +314,35 @@ ENTRIES = [
         DTYPES,
         exact=True,
         batch=(0, 1),
+    ),
+    Entry(
+        "xops.resize",
+        resize,
+        [
+            Case(draw(2, 3, 5, 2), size=(5, 2)),
+            Case(draw(2, 1, 2, 4), scale=(1.7,), method="cubic", channels_first=True),
+            Case(draw(2, 3, 4, 1), size=(3, 1, 7), coordinates="align_corners"),
+            Case(draw(4, 2), size=(7,), method="cubic", coordinates="asymmetric"),
+            Case(draw(4, 2), size=(7,), coordinates="asymmetric"),
+            Case(draw(40, 5, 2), size=(3, 8), method="cubic", antialias=True),
+            Case(draw(9, 2), size=(4,), coordinates="asymmetric", antialias=True),
+            Case(draw(3, 5, 2), size=(7, 2), method="nearest"),
+            Case(draw(3, 5, 2), size=(7, 2), method="nearest", coordinates="half_pixel"),
+            Case(draw(3, 5, 2), size=(5, 1), method="nearest", coordinates="align_corners"),
+            Case(draw(3, 2), size=(3,)),
+            Case(draw(0, 3, 2), size=(4,)),
+        ],
+        [
+            *SIZE_ERRORS,
+            Raises(ValueError, "exactly one", Case(IMAGE)),
+            Raises(ValueError, "exactly one", Case(IMAGE, size=(2, 2), scale=(2, 2))),
+            Raises(ValueError, "`scale` must be a tuple", Case(IMAGE, scale=2)),
+            Raises(ValueError, "must leave a cell", Case(IMAGE, scale=(0.1, 1))),
+            Raises(ValueError, "'linear', 'cubic'", Case(IMAGE, size=(2, 2), method="bilinear")),
+            Raises(ValueError, "'half_pixel'", Case(IMAGE, size=(2, 2), coordinates="center")),
+            Raises(ValueError, "needs", Case(IMAGE, size=(2, 2), method="nearest", antialias=True)),
+        ],
+        (*FLOATS, np.uint8),
     ),
     Entry(
         "xops.depthwise_conv",

@@ -3,6 +3,7 @@
 from xops._windows.average import adaptive_avg_pool, avg_pool
 from xops._windows.depthwise import depthwise_conv
 from xops._windows.maximum import adaptive_max_pool, max_pool
+from xops._windows.resizing import resize
 from xops._windows.routing import max_unpool
 
 __all__ = [
@@ -12,4 +13,5 @@ __all__ = [
     "depthwise_conv",
     "max_pool",
     "max_unpool",
+    "resize",
 ]

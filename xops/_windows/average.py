@@ -127,7 +127,9 @@ def _float_mean(fold: Fold, x: Array, *, axes: Axes, include_pad: bool) -> Array
     wide = geometry.widen(x)
     total = fold(wide, axes, np.zeros((), wide.dtype), lax.add)
     counts = _counts(axes, include_pad, x.ndim, wide.dtype)
-    return extend.exact_divide(total, counts).astype(x.dtype)
+    # XLA would multiply by the reciprocal of a constant, and 41 ones would not average to one.
+    # `extend.exact_divide` prevents that too, but at the cost of a second pass.
+    return (total / jnp.where(total == total, counts, 1)).astype(x.dtype)
 
 
 def _float_mean_transpose(fold: Fold, y: Array, *, axes: Axes, include_pad: bool) -> Array:

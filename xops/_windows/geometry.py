@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +12,23 @@ from jax import Array, lax
 from xops import extend
 
 
-@dataclass(frozen=True)
-class Sliding:
-    """Window `o` holds the cells `o * stride + tap * dilation - before` for `tap < width`.
+class Mapped(Protocol):
+    """An axis that an op takes from `size` cells to `output`.
 
     `dim` counts from the last axis of the array, so it holds for any number of batch axes.
     """
+
+    @property
+    def dim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def output(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """Window `o` holds the cells `o * stride + tap * dilation - before` for `tap < width`."""
 
     dim: int
     size: int
@@ -149,11 +160,11 @@ def resized(shape: Sequence[int], sizes: dict[int, int]) -> tuple[int, ...]:
     return tuple(sizes.get(dim, n) for dim, n in enumerate(shape, -len(shape)))
 
 
-def input_shape(y: Array, axes: Sequence[Axis]) -> tuple[int, ...]:
+def input_shape(y: Array, axes: Sequence[Mapped]) -> tuple[int, ...]:
     return resized(y.shape, {axis.dim: axis.size for axis in axes})
 
 
-def output_shape(x: Array, axes: Sequence[Axis]) -> tuple[int, ...]:
+def output_shape(x: Array, axes: Sequence[Mapped]) -> tuple[int, ...]:
     return resized(x.shape, {axis.dim: axis.output for axis in axes})
 
 

@@ -124,7 +124,8 @@ def _max_pool_jvp(operands: Sequence[Array], tangents: Any, *, axes: Axes) -> An
 def _argmax_pool(x: Array, y: Array, *, axes: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
     if folding.has_few_taps(axes):
-        return _search_taps(x, y, axes)
+        # Without the barrier, XLA repeats the search for each cell that reads its result.
+        return lax.optimization_barrier(_search_taps(x, y, axes))
     positions = jnp.broadcast_to(routing.positions(axes, x.ndim), x.shape)
     return folding.by_reduction((x, positions), axes, (_lowest(x.dtype), np.int32(-1)), _better)[1]
 
