@@ -69,8 +69,8 @@ def avg_pool(
         "avg_pool", x.shape, window, strides, padding, dilation,
         ceil_mode=ceil_mode, channels_first=channels_first,
     )  # fmt: skip
-    axes = geometry.sliding(layout, channels_first)
-    return _average("avg_pool", x, axes, bool(count_include_pad), rounding)
+    spatial = geometry.sliding(layout, channels_first)
+    return _average("avg_pool", x, spatial, bool(count_include_pad), rounding)
 
 
 @extend.public("x")
@@ -93,63 +93,65 @@ def adaptive_avg_pool(x: ArrayLike, size: Any, *, channels_first: bool = False) 
         Array([1.5, 3. , 4.5], dtype=float32)
     """
     x = jnp.asarray(x)
-    axes = geometry.adaptive("adaptive_avg_pool", x, size, channels_first)
-    return _average("adaptive_avg_pool", x, axes, False, "half_away")
+    spatial = geometry.adaptive("adaptive_avg_pool", x, size, channels_first)
+    return _average("adaptive_avg_pool", x, spatial, False, "half_away")
 
 
-def _average(op: str, x: Array, axes: Axes, include_pad: bool, rounding: str) -> Array:
+def _average(op: str, x: Array, spatial: Axes, include_pad: bool, rounding: str) -> Array:
     extend.check_real(op, "x", x)
     if x.dtype == jnp.bool_:
         x = x.astype(jnp.float32)
-    if any(axis.size == 0 for axis in axes):
-        return jnp.zeros(geometry.output_shape(x, axes), x.dtype)
+    if any(axis.size == 0 for axis in spatial):
+        return jnp.zeros(geometry.output_shape(x, spatial), x.dtype)
     if not jnp.issubdtype(x.dtype, jnp.integer):
-        return _avg_pool(x, axes=axes, include_pad=include_pad)
-    if _digit_bits(axes) < 1:
+        return _avg_pool(x, spatial=spatial, include_pad=include_pad)
+    if _digit_bits(spatial) < 1:
         raise ValueError(
             f"{op}: a window of integers must hold at most 2**29 cells, got "
-            f"{geometry.cells(axes)}. Convert `x` to a float dtype."
+            f"{geometry.cells(spatial)}. Convert `x` to a float dtype."
         )
-    return _integer_avg_pool(x, axes=axes, include_pad=include_pad, rounding=rounding)
+    return _integer_avg_pool(x, spatial=spatial, include_pad=include_pad, rounding=rounding)
 
 
-def _counts(axes: Axes, include_pad: bool, ndim: int, dtype: Any) -> Any:
+def _counts(spatial: Axes, include_pad: bool, ndim: int, dtype: Any) -> Any:
     """The divisor of each window: a NumPy scalar if they are all alike."""
 
     def factor(axis: geometry.Axis) -> Any:
         counts = np.maximum(axis.counts(include_pad), 1).astype(dtype)
         return counts[0] if np.ptp(counts) == 0 else geometry.along(axis.dim, counts, ndim)
 
-    return prod(map(factor, axes[1:]), start=factor(axes[0]))
+    return prod(map(factor, spatial[1:]), start=factor(spatial[0]))
 
 
-def _float_mean(fold: Fold, x: Array, *, axes: Axes, include_pad: bool) -> Array:
+def _float_mean(fold: Fold, x: Array, *, spatial: Axes, include_pad: bool) -> Array:
     wide = geometry.widen(x)
-    total = fold(wide, axes, np.zeros((), wide.dtype), lax.add)
-    counts = _counts(axes, include_pad, x.ndim, wide.dtype)
+    total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
+    counts = _counts(spatial, include_pad, x.ndim, wide.dtype)
     # XLA would multiply by the reciprocal of a constant, and 41 ones would not average to one.
     # `extend.exact_divide` prevents that too, but at the cost of a second pass.
     return (total / jnp.where(total == total, counts, 1)).astype(x.dtype)
 
 
-def _float_mean_transpose(fold: Fold, y: Array, *, axes: Axes, include_pad: bool) -> Array:
+def _float_mean_transpose(fold: Fold, y: Array, *, spatial: Axes, include_pad: bool) -> Array:
     wide = geometry.widen(y)
-    shares = wide * (1 / _counts(axes, include_pad, y.ndim, wide.dtype))
-    return folding.spread(shares, axes, fold).astype(y.dtype)
+    shares = wide * (1 / _counts(spatial, include_pad, y.ndim, wide.dtype))
+    return folding.spread(shares, spatial, fold).astype(y.dtype)
 
 
-def _digit_bits(axes: Axes) -> int:
+def _digit_bits(spatial: Axes) -> int:
     """The widest digit for which int32 holds twice the sum of a window."""
-    return 30 - (geometry.cells(axes) - 1).bit_length()
+    return 30 - (geometry.cells(spatial) - 1).bit_length()
 
 
-def _integer_mean(fold: Fold, x: Array, *, axes: Axes, include_pad: bool, rounding: str) -> Array:
+def _integer_mean(
+    fold: Fold, x: Array, *, spatial: Axes, include_pad: bool, rounding: str
+) -> Array:
     """Long division in int32: sum each digit of `x` on its own, from the signed top one down."""
-    bits, counts = _digit_bits(axes), _counts(axes, include_pad, x.ndim, np.int32)
+    bits, counts = _digit_bits(spatial), _counts(spatial, include_pad, x.ndim, np.int32)
     top, *lower = reversed(range(0, jnp.iinfo(x.dtype).bits, bits))
 
     def total(digit: Array) -> Array:
-        return fold(digit, axes, np.int32(0), lax.add)
+        return fold(digit, spatial, np.int32(0), lax.add)
 
     quotient, rest = jnp.divmod(total((x >> top).astype(jnp.int32)), counts)
     quotient = quotient.astype(x.dtype)
@@ -164,7 +166,7 @@ def _pooling(name: str, formula: Callable[..., Array], shape: Callable[..., Any]
     """An op that computes `formula` with the best fold that each platform has."""
     pooling = extend.Op(name, partial(formula, folding.by_reduction))
     pooling.def_lowering("cpu")(partial(formula, folding.by_slices))
-    pooling.def_shape(lambda x, *, axes, **_: jnp.zeros(shape(x, axes), x.dtype))
+    pooling.def_shape(lambda x, *, spatial, **_: jnp.zeros(shape(x, spatial), x.dtype))
     return pooling
 
 

@@ -65,8 +65,8 @@ def depthwise_conv(
     layout = extend.Window.over(
         "depthwise_conv", x.shape, window, strides, padding, dilation, channels_first=channels_first
     )
-    axes = geometry.sliding(layout, channels_first)
-    dim = _channel_dim(axes)
+    spatial = geometry.sliding(layout, channels_first)
+    dim = _channel_dim(spatial)
     if x.shape[dim] != channels:
         raise ValueError(
             f"depthwise_conv: `kernel` must be (*window, channels, multiplier) for the "
@@ -81,26 +81,26 @@ def depthwise_conv(
         wide = dtype = np.dtype(f"{'u' if dtype.kind == 'u' else 'i'}{max(dtype.itemsize, 4)}")
     x = geometry.repeat(x.astype(wide), multiplier, dim)
     if x.size == 0:
-        return jnp.zeros(geometry.output_shape(x, axes), dtype)
+        return jnp.zeros(geometry.output_shape(x, spatial), dtype)
     kernel = kernel.astype(wide).reshape(*window, channels * multiplier)
-    return _conv(x, kernel, axes=axes).astype(dtype)
+    return _conv(x, kernel, spatial=spatial).astype(dtype)
 
 
-def _channel_dim(axes: Axes) -> int:
-    return -1 if axes[-1].dim == -2 else axes[0].dim - 1
+def _channel_dim(spatial: Axes) -> int:
+    return -1 if spatial[-1].dim == -2 else spatial[0].dim - 1
 
 
-def _weigh(cells: Array, weights: Array, axes: Axes) -> Array:
-    return cells * geometry.along(_channel_dim(axes), weights, cells.ndim)
+def _weigh(cells: Array, weights: Array, spatial: Axes) -> Array:
+    return cells * geometry.along(_channel_dim(spatial), weights, cells.ndim)
 
 
-def _sum_by_channel(x: Array, axes: Axes) -> Array:
-    return x.sum([dim for dim in range(-x.ndim, 0) if dim != _channel_dim(axes)], x.dtype)
+def _sum_by_channel(x: Array, spatial: Axes) -> Array:
+    return x.sum([dim for dim in range(-x.ndim, 0) if dim != _channel_dim(spatial)], x.dtype)
 
 
-def _read_nth_tap(padded: Array, axes: Axes, n: Array) -> Array:
+def _read_nth_tap(padded: Array, spatial: Axes, n: Array) -> Array:
     """`geometry.read_tap` for the traced row-major number of a tap, from a padded input."""
-    for axis in reversed(axes):
+    for axis in reversed(spatial):
         n, tap = lax.div(n, np.int32(axis.width)), lax.rem(n, np.int32(axis.width))
         dim, length = padded.ndim + axis.dim, (axis.output - 1) * axis.stride + 1
         padded = lax.dynamic_slice_in_dim(padded, tap * axis.dilation, length, dim)
@@ -108,108 +108,113 @@ def _read_nth_tap(padded: Array, axes: Axes, n: Array) -> Array:
     return padded
 
 
-def _as_images(x: Array, axes: Axes) -> Array:
+def _as_images(x: Array, spatial: Axes) -> Array:
     """`x` as `(batch, channels, *spatial)`."""
-    rank = len(axes) + 1
-    x = jnp.moveaxis(x, _channel_dim(axes), -rank)
+    rank = len(spatial) + 1
+    x = jnp.moveaxis(x, _channel_dim(spatial), -rank)
     return x.reshape(prod(x.shape[:-rank]), *x.shape[-rank:])
 
 
 @extend.op("depthwise_conv")
-def _conv(x: Array, kernel: Array, *, axes: Axes) -> Array:
+def _conv(x: Array, kernel: Array, *, spatial: Axes) -> Array:
     """The convolution with a kernel of shape `(*window, channels)`."""
-    if geometry.cells(axes) <= UNROLL:
-        return _conv_by_slices(x, kernel, axes)
+    if geometry.cells(spatial) <= UNROLL:
+        return _conv_by_slices(x, kernel, spatial)
     if jnp.issubdtype(x.dtype, jnp.integer):
-        return _conv_by_patches(x, kernel, axes)
+        return _conv_by_patches(x, kernel, spatial)
     y = lax.conv_general_dilated(
-        _as_images(geometry.pad_to_reach(x, axes, 0), axes),
+        _as_images(geometry.pad_to_reach(x, spatial, 0), spatial),
         jnp.moveaxis(kernel, -1, 0)[:, None],
-        [axis.stride for axis in axes],
+        [axis.stride for axis in spatial],
         "VALID",
-        rhs_dilation=[axis.dilation for axis in axes],
+        rhs_dilation=[axis.dilation for axis in spatial],
         feature_group_count=kernel.shape[-1],
         precision=lax.Precision.HIGHEST,
     )
-    rank = len(axes) + 1
-    return jnp.moveaxis(y.reshape(*x.shape[:-rank], *y.shape[1:]), -rank, _channel_dim(axes))
+    rank = len(spatial) + 1
+    return jnp.moveaxis(y.reshape(*x.shape[:-rank], *y.shape[1:]), -rank, _channel_dim(spatial))
 
 
 @_conv.def_lowering("cpu")
-def _conv_on_cpu(x: Array, kernel: Array, *, axes: Axes) -> Array:
-    if geometry.cells(axes) <= UNROLL:
-        return _conv_by_slices(x, kernel, axes)
-    padded, weights = geometry.pad_to_reach(x, axes, 0), kernel.reshape(-1, kernel.shape[-1])
+def _conv_on_cpu(x: Array, kernel: Array, *, spatial: Axes) -> Array:
+    if geometry.cells(spatial) <= UNROLL:
+        return _conv_by_slices(x, kernel, spatial)
+    padded, weights = geometry.pad_to_reach(x, spatial, 0), kernel.reshape(-1, kernel.shape[-1])
 
     def term(n: Any) -> Array:
-        return _weigh(_read_nth_tap(padded, axes, n), weights[n], axes)
+        return _weigh(_read_nth_tap(padded, spatial, n), weights[n], spatial)
 
     later = np.arange(1, len(weights), dtype=np.int32)
     return lax.scan(lambda total, n: (total + term(n), None), term(np.int32(0)), later)[0]
 
 
-def _conv_by_slices(x: Array, kernel: Array, axes: Axes) -> Array:
-    taps = folding.taps(axes)
+def _conv_by_slices(x: Array, kernel: Array, spatial: Axes) -> Array:
+    taps = folding.taps(spatial)
     return reduce(
-        lax.add, [_weigh(geometry.read_tap(x, axes, t, 0), kernel[t], axes) for t in taps]
+        lax.add, [_weigh(geometry.read_tap(x, spatial, t, 0), kernel[t], spatial) for t in taps]
     )
 
 
-def _conv_by_patches(x: Array, kernel: Array, axes: Axes) -> Array:
+def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:
     """One gather, product and sum for the compiler to fuse, where it cannot convolve."""
-    rank = len(axes)
+    rank = len(spatial)
     index = []
-    for i, axis in enumerate(axes):
+    for i, axis in enumerate(spatial):
         starts = geometry.along(i - 2 * rank, lax.iota(jnp.int32, axis.output), 2 * rank)
         taps = geometry.along(i - rank, lax.iota(jnp.int32, axis.width), 2 * rank)
         index.append(starts * axis.stride + taps * axis.dilation)
-    padded = jnp.moveaxis(geometry.pad_to_reach(x, axes, 0), _channel_dim(axes), -1)
+    padded = jnp.moveaxis(geometry.pad_to_reach(x, spatial, 0), _channel_dim(spatial), -1)
     patches = padded.at[..., *index, :].get(mode="promise_in_bounds")
     y = (patches * lax.broadcast_to_rank(kernel, patches.ndim)).sum(range(-rank - 1, -1), x.dtype)
-    return jnp.moveaxis(y, -1, _channel_dim(axes))
+    return jnp.moveaxis(y, -1, _channel_dim(spatial))
 
 
 @extend.op("depthwise_conv_kernel_transpose")
-def _correlate(x: Array, y: Array, *, axes: Axes) -> Array:
+def _correlate(x: Array, y: Array, *, spatial: Axes) -> Array:
     """For each tap and channel, the inner product of `y` with the cells of `x` at that tap."""
-    if geometry.cells(axes) <= UNROLL:
-        taps = folding.taps(axes)
-        sums = [_sum_by_channel(geometry.read_tap(x, axes, t, 0) * y, axes) for t in taps]
-        return jnp.stack(sums).reshape(_kernel_shape(x, axes))
+    if geometry.cells(spatial) <= UNROLL:
+        taps = folding.taps(spatial)
+        sums = [_sum_by_channel(geometry.read_tap(x, spatial, t, 0) * y, spatial) for t in taps]
+        return jnp.stack(sums).reshape(_kernel_shape(x, spatial))
     # The batch is contracted, and strides and dilation trade places.
     kernel = lax.conv_general_dilated(
-        _as_images(geometry.pad_to_reach(x, axes, 0), axes).swapaxes(0, 1),
-        _as_images(y, axes).swapaxes(0, 1),
-        [axis.dilation for axis in axes],
+        _as_images(geometry.pad_to_reach(x, spatial, 0), spatial).swapaxes(0, 1),
+        _as_images(y, spatial).swapaxes(0, 1),
+        [axis.dilation for axis in spatial],
         "VALID",
-        rhs_dilation=[axis.stride for axis in axes],
-        batch_group_count=x.shape[_channel_dim(axes)],
+        rhs_dilation=[axis.stride for axis in spatial],
+        batch_group_count=x.shape[_channel_dim(spatial)],
         precision=lax.Precision.HIGHEST,
     )
     return jnp.moveaxis(kernel[0], 0, -1)
 
 
 @_correlate.def_lowering("cpu")
-def _correlate_on_cpu(x: Array, y: Array, *, axes: Axes) -> Array:
+def _correlate_on_cpu(x: Array, y: Array, *, spatial: Axes) -> Array:
     # XLA stores a product before it sums it. In a loop, every tap uses the same buffer.
-    padded, taps = geometry.pad_to_reach(x, axes, 0), lax.iota(jnp.int32, geometry.cells(axes))
-    sums = lax.map(lambda n: _sum_by_channel(_read_nth_tap(padded, axes, n) * y, axes), taps)
-    return sums.reshape(_kernel_shape(x, axes))
+    padded, taps = (
+        geometry.pad_to_reach(x, spatial, 0),
+        lax.iota(jnp.int32, geometry.cells(spatial)),
+    )
+    sums = lax.map(lambda n: _sum_by_channel(_read_nth_tap(padded, spatial, n) * y, spatial), taps)
+    return sums.reshape(_kernel_shape(x, spatial))
 
 
-def _kernel_shape(x: Array, axes: Axes) -> Sequence[int]:
-    return (*(axis.width for axis in axes), x.shape[_channel_dim(axes)])
+def _kernel_shape(x: Array, spatial: Axes) -> Sequence[int]:
+    return (*(axis.width for axis in spatial), x.shape[_channel_dim(spatial)])
 
 
-def _conv_transpose(y: Array, kernel: Array, axes: Axes) -> Array:
-    flipped = lax.rev(kernel, range(len(axes)))
-    return _conv(geometry.unstride(y, axes), flipped, axes=tuple(a.transposed() for a in axes))
+def _conv_transpose(y: Array, kernel: Array, spatial: Axes) -> Array:
+    flipped = lax.rev(kernel, range(len(spatial)))
+    return _conv(
+        geometry.unstride(y, spatial), flipped, spatial=tuple(a.transposed() for a in spatial)
+    )
 
 
-_conv.def_shape(lambda x, _, *, axes: jnp.zeros(geometry.output_shape(x, axes), x.dtype))
-_conv.def_transpose(0)(lambda y, _, kernel, *, axes: _conv_transpose(y, kernel, axes))
-_conv.def_transpose(1)(lambda y, x, _, *, axes: _correlate(x, y, axes=axes))
+_conv.def_shape(lambda x, _, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))
+_conv.def_transpose(0)(lambda y, _, kernel, *, spatial: _conv_transpose(y, kernel, spatial))
+_conv.def_transpose(1)(lambda y, x, _, *, spatial: _correlate(x, y, spatial=spatial))
 
-_correlate.def_shape(lambda x, _, *, axes: jnp.zeros(_kernel_shape(x, axes), x.dtype))
-_correlate.def_transpose(0)(lambda kernel, _, y, *, axes: _conv_transpose(y, kernel, axes))
-_correlate.def_transpose(1)(lambda kernel, x, _, *, axes: _conv(x, kernel, axes=axes))
+_correlate.def_shape(lambda x, _, *, spatial: jnp.zeros(_kernel_shape(x, spatial), x.dtype))
+_correlate.def_transpose(0)(lambda kernel, _, y, *, spatial: _conv_transpose(y, kernel, spatial))
+_correlate.def_transpose(1)(lambda kernel, x, _, *, spatial: _conv(x, kernel, spatial=spatial))

@@ -21,37 +21,37 @@ Combine = Callable[[Any, Any], Any]
 Fold = Callable[[Array, Axes, Any, Combine], Array]
 
 
-def slides(axes: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
-    return all(isinstance(axis, Sliding) for axis in axes)
+def slides(spatial: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+    return all(isinstance(axis, Sliding) for axis in spatial)
 
 
-def has_few_taps(axes: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
     """Whether a window has few enough cells to unroll."""
-    return slides(axes) and geometry.cells(axes) <= UNROLL
+    return slides(spatial) and geometry.cells(spatial) <= UNROLL
 
 
-def has_few_lags(axes: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
     """Whether a cell lies in few enough windows to unroll."""
-    return slides(axes) and prod(len(axis.lags) for axis in axes) <= UNROLL
+    return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= UNROLL
 
 
-def taps(axes: Sequence[Sliding]) -> list[tuple[int, ...]]:
+def taps(spatial: Sequence[Sliding]) -> list[tuple[int, ...]]:
     """The cells of a window, in row-major order."""
-    return list(product(*(range(axis.width) for axis in axes)))
+    return list(product(*(range(axis.width) for axis in spatial)))
 
 
-def lags(axes: Sequence[Sliding]) -> list[tuple[int, ...]]:
-    return list(product(*(axis.lags for axis in axes)))
+def lags(spatial: Sequence[Sliding]) -> list[tuple[int, ...]]:
+    return list(product(*(axis.lags for axis in spatial)))
 
 
-def by_reduction(x: Any, axes: Axes, identity: Any, combine: Combine) -> Any:
+def by_reduction(x: Any, spatial: Axes, identity: Any, combine: Combine) -> Any:
     """Fold with XLA's reductions: a small window at once, a large one an axis at a time.
 
     `x` and `identity` may be tuples, which `combine` then takes and returns.
     """
-    if has_few_taps(axes):
-        return _reduce_window(x, axes, identity, combine)
-    for axis in axes:
+    if has_few_taps(spatial):
+        return _reduce_window(x, spatial, identity, combine)
+    for axis in spatial:
         if isinstance(axis, Sliding) and not axis.tiled:
             x = _reduce_window(x, [axis], identity, combine)
         else:
@@ -60,34 +60,36 @@ def by_reduction(x: Any, axes: Axes, identity: Any, combine: Combine) -> Any:
     return x
 
 
-def by_slices(x: Array, axes: Axes, identity: Any, combine: Combine) -> Array:
+def by_slices(x: Array, spatial: Axes, identity: Any, combine: Combine) -> Array:
     """Fold shifted slices, which a CPU vectorizes across channels as it does no reduction."""
-    if has_few_taps(axes):
-        return reduce(combine, [geometry.read_tap(x, axes, tap, identity) for tap in taps(axes)])
-    if len(axes) == 1:
-        return by_reduction(x, axes, identity, combine)
-    for axis in axes:
+    if has_few_taps(spatial):
+        return reduce(
+            combine, [geometry.read_tap(x, spatial, tap, identity) for tap in taps(spatial)]
+        )
+    if len(spatial) == 1:
+        return by_reduction(x, spatial, identity, combine)
+    for axis in spatial:
         x = by_slices(x, (axis,), identity, combine)
     return x
 
 
-def spread(y: Array, axes: Axes, fold: Fold) -> Array:
+def spread(y: Array, spatial: Axes, fold: Fold) -> Array:
     """The transpose of a sum: each cell of the input adds up the windows that hold it."""
     zero = np.zeros((), y.dtype)
-    if has_few_lags(axes):
-        return reduce(lax.add, [_share(y, axes, lag) for lag in lags(axes)])
-    if len(axes) > 1:
-        return reduce(lambda y, axis: spread(y, (axis,), fold), reversed(axes), y)
-    (axis,) = axes
+    if has_few_lags(spatial):
+        return reduce(lax.add, [_share(y, spatial, lag) for lag in lags(spatial)])
+    if len(spatial) > 1:
+        return reduce(lambda y, axis: spread(y, (axis,), fold), reversed(spatial), y)
+    (axis,) = spatial
     if isinstance(axis, Sliding):
         y = geometry.unstride(y, [axis])
     return fold(y, (axis.transposed(),), zero, lax.add)
 
 
-def _share(y: Array, axes: Sequence[Sliding], lags: Sequence[int]) -> Array:
+def _share(y: Array, spatial: Sequence[Sliding], lags: Sequence[int]) -> Array:
     """What each cell of the input gets from the window at these lags."""
-    share = geometry.read_lag(y, axes, lags, 0)
-    for axis, lag in zip(axes, lags, strict=True):
+    share = geometry.read_lag(y, spatial, lags, 0)
+    for axis, lag in zip(spatial, lags, strict=True):
         if axis.dilation > 1 or (lag + 1) * axis.stride > axis.span:
             offset = (np.arange(axis.size) + axis.before) % axis.stride + lag * axis.stride
             held = (offset < axis.span) & (offset % axis.dilation == 0)
@@ -95,17 +97,17 @@ def _share(y: Array, axes: Sequence[Sliding], lags: Sequence[int]) -> Array:
     return share
 
 
-def _reduce_window(x: Any, axes: Sequence[Sliding], identity: Any, combine: Combine) -> Any:
+def _reduce_window(x: Any, spatial: Sequence[Sliding], identity: Any, combine: Combine) -> Any:
     ndim = jax.tree.leaves(x)[0].ndim
     shape, strides, dilation, padding = [1] * ndim, [1] * ndim, [1] * ndim, [(0, 0)] * ndim
-    for axis in axes:
+    for axis in spatial:
         shape[axis.dim], strides[axis.dim] = axis.width, axis.stride
         dilation[axis.dim] = axis.dilation
         padding[axis.dim] = (max(axis.reach[0], 0), max(axis.reach[1], 0))
     # Not every backend crops by negative padding. Cells short of a stride need no cropping.
     crops = {
         axis.dim: (min(axis.reach[0], 0), axis.reach[1] * (axis.reach[1] <= -axis.stride), 0)
-        for axis in axes
+        for axis in spatial
     }
     x = jax.tree.map(lambda v: geometry.pad(v, 0, crops), x)
     return lax.reduce_window(x, identity, combine, shape, strides, padding, None, dilation)

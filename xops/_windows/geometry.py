@@ -150,9 +150,9 @@ def check_filled(op: str, x: Array, dims: range) -> None:
         raise ValueError(f"{op}: the spatial axes of `x` must not be empty, got x.shape={x.shape}.")
 
 
-def cells(axes: Sequence[Axis]) -> int:
+def cells(spatial: Sequence[Axis]) -> int:
     """The number of cells in the largest window."""
-    return prod(axis.width for axis in axes)
+    return prod(axis.width for axis in spatial)
 
 
 def resized(shape: Sequence[int], sizes: dict[int, int]) -> tuple[int, ...]:
@@ -160,12 +160,12 @@ def resized(shape: Sequence[int], sizes: dict[int, int]) -> tuple[int, ...]:
     return tuple(sizes.get(dim, n) for dim, n in enumerate(shape, -len(shape)))
 
 
-def input_shape(y: Array, axes: Sequence[Mapped]) -> tuple[int, ...]:
-    return resized(y.shape, {axis.dim: axis.size for axis in axes})
+def input_shape(y: Array, spatial: Sequence[Mapped]) -> tuple[int, ...]:
+    return resized(y.shape, {axis.dim: axis.size for axis in spatial})
 
 
-def output_shape(x: Array, axes: Sequence[Mapped]) -> tuple[int, ...]:
-    return resized(x.shape, {axis.dim: axis.output for axis in axes})
+def output_shape(x: Array, spatial: Sequence[Mapped]) -> tuple[int, ...]:
+    return resized(x.shape, {axis.dim: axis.output for axis in spatial})
 
 
 def along(dim: int, values: Any, ndim: int) -> Array:
@@ -186,28 +186,28 @@ def pad(x: Array, fill: Any, widths: dict[int, tuple[int, int, int]]) -> Array:
     return lax.pad(x, np.asarray(fill, x.dtype), config) if any(map(any, config)) else x
 
 
-def pad_to_reach(x: Array, axes: Sequence[Sliding], fill: Any) -> Array:
+def pad_to_reach(x: Array, spatial: Sequence[Sliding], fill: Any) -> Array:
     """`x`, padded or cropped to the cells from the first window's start to the last one's end."""
-    return pad(x, fill, {axis.dim: (*axis.reach, 0) for axis in axes})
+    return pad(x, fill, {axis.dim: (*axis.reach, 0) for axis in spatial})
 
 
-def unstride(y: Array, axes: Sequence[Sliding]) -> Array:
+def unstride(y: Array, spatial: Sequence[Sliding]) -> Array:
     """An output with zeros for the windows that the strides skipped."""
-    return pad(y, 0, {axis.dim: (0, 0, axis.stride - 1) for axis in axes})
+    return pad(y, 0, {axis.dim: (0, 0, axis.stride - 1) for axis in spatial})
 
 
-def read_tap(x: Array, axes: Sequence[Sliding], taps: Sequence[int], fill: Any) -> Array:
+def read_tap(x: Array, spatial: Sequence[Sliding], taps: Sequence[int], fill: Any) -> Array:
     """The same cell of every window, or `fill` outside the input.
 
     Slicing comes before padding, because XLA would copy an input that was padded once for all.
     """
     starts, limits, strides, widths = [0] * x.ndim, list(x.shape), [1] * x.ndim, {}
-    for axis, tap in zip(axes, taps, strict=True):
+    for axis, tap in zip(spatial, taps, strict=True):
         offset = tap * axis.dilation - axis.before
         first = max(0, -(offset // axis.stride))
         last = min(axis.output - 1, (axis.size - 1 - offset) // axis.stride)
         if first > last:
-            return jnp.full(output_shape(x, axes), fill, x.dtype)
+            return jnp.full(output_shape(x, spatial), fill, x.dtype)
         starts[axis.dim] = first * axis.stride + offset
         limits[axis.dim] = last * axis.stride + offset + 1
         strides[axis.dim] = axis.stride
@@ -215,14 +215,14 @@ def read_tap(x: Array, axes: Sequence[Sliding], taps: Sequence[int], fill: Any) 
     return pad(lax.slice(x, starts, limits, strides), fill, widths)
 
 
-def read_lag(y: Array, axes: Sequence[Sliding], lags: Sequence[int], fill: Any) -> Array:
+def read_lag(y: Array, spatial: Sequence[Sliding], lags: Sequence[int], fill: Any) -> Array:
     """For each cell `i` of the input, the output `(i + before) // stride - lag`, or `fill`."""
     blocks = [
         Sliding(axis.dim, axis.output, (axis.before + axis.size - 1) // axis.stride + 1, before=lag)
-        for axis, lag in zip(axes, lags, strict=True)
+        for axis, lag in zip(spatial, lags, strict=True)
     ]
-    y = read_tap(y, blocks, [0] * len(axes), fill)
-    for axis in axes:
+    y = read_tap(y, blocks, [0] * len(spatial), fill)
+    for axis in spatial:
         y = repeat(y, axis.stride, axis.dim)
         y = lax.slice_in_dim(y, axis.before, axis.before + axis.size, axis=y.ndim + axis.dim)
     return y

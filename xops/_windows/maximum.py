@@ -80,20 +80,20 @@ def adaptive_max_pool(
         Array([2, 4, 5], dtype=int32)
     """
     x = jnp.asarray(x)
-    axes = geometry.adaptive("adaptive_max_pool", x, size, channels_first)
-    return _maximum("adaptive_max_pool", x, axes, return_indices)
+    spatial = geometry.adaptive("adaptive_max_pool", x, size, channels_first)
+    return _maximum("adaptive_max_pool", x, spatial, return_indices)
 
 
-def _maximum(op: str, x: Array, axes: Axes, return_indices: bool) -> Any:
+def _maximum(op: str, x: Array, spatial: Axes, return_indices: bool) -> Any:
     extend.check_real(op, "x", x)
-    routing.check_indexable(op, [axis.size for axis in axes])
-    if any(axis.size == 0 for axis in axes):
-        y = jnp.zeros(geometry.output_shape(x, axes), x.dtype)
+    routing.check_indexable(op, [axis.size for axis in spatial])
+    if any(axis.size == 0 for axis in spatial):
+        y = jnp.zeros(geometry.output_shape(x, spatial), x.dtype)
         return (y, y.astype(jnp.int32)) if return_indices else y
     numbers = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
-    y = _max_pool(numbers, axes=axes)
+    y = _max_pool(numbers, spatial=spatial)
     values = y.astype(jnp.bool_) if x.dtype == jnp.bool_ else y
-    return (values, _argmax_pool(numbers, y, axes=axes)) if return_indices else values
+    return (values, _argmax_pool(numbers, y, spatial=spatial)) if return_indices else values
 
 
 def _lowest(dtype: Any) -> np.ndarray:
@@ -104,30 +104,41 @@ def _lowest(dtype: Any) -> np.ndarray:
 
 
 @extend.op("max_pool")
-def _max_pool(x: Array, *, axes: Axes) -> Array:
-    return folding.by_reduction(x, axes, _lowest(x.dtype), lax.max)
+def _max_pool(x: Array, *, spatial: Axes) -> Array:
+    return folding.by_reduction(x, spatial, _lowest(x.dtype), lax.max)
 
 
 @_max_pool.def_lowering("cpu")
-def _max_pool_by_slices(x: Array, *, axes: Axes) -> Array:
-    return folding.by_slices(x, axes, _lowest(x.dtype), lax.max)
+def _max_pool_by_slices(x: Array, *, spatial: Axes) -> Array:
+    return folding.by_slices(x, spatial, _lowest(x.dtype), lax.max)
 
 
 @_max_pool.def_jvp
-def _max_pool_jvp(operands: Sequence[Array], tangents: Any, *, axes: Axes) -> Any:
+def _max_pool_jvp(operands: Sequence[Array], tangents: Any, *, spatial: Axes) -> Any:
     (x,), (dx,) = operands, tangents
-    y = _max_pool(x, axes=axes)
-    return y, None if dx is None else routing.pick(dx, _argmax_pool(x, y, axes=axes), axes=axes)
+    y = _max_pool(x, spatial=spatial)
+    return y, None if dx is None else routing.pick(
+        dx, _argmax_pool(x, y, spatial=spatial), spatial=spatial
+    )
 
 
 @extend.op("argmax_pool")
-def _argmax_pool(x: Array, y: Array, *, axes: Axes) -> Array:
+def _argmax_pool(x: Array, y: Array, *, spatial: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
-    if folding.has_few_taps(axes):
-        # Without the barrier, XLA repeats the search for each cell that reads its result.
-        return lax.optimization_barrier(_search_taps(x, y, axes))
-    positions = jnp.broadcast_to(routing.positions(axes, x.ndim), x.shape)
-    return folding.by_reduction((x, positions), axes, (_lowest(x.dtype), np.int32(-1)), _better)[1]
+    if folding.has_few_taps(spatial):
+        return _stored(_search_taps(x, y, spatial))
+    positions = jnp.broadcast_to(routing.positions(spatial, x.ndim), x.shape)
+    return folding.by_reduction((x, positions), spatial, (_lowest(x.dtype), np.int32(-1)), _better)[
+        1
+    ]
+
+
+def _stored(indices: Array) -> Array:
+    """`indices`, computed once rather than again for each cell of the gradient that reads them.
+
+    XLA fuses through a barrier, but never repeats a division. LLVM then removes this one, by 1.
+    """
+    return lax.div(indices, (indices | 1) & 1)
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -138,20 +149,20 @@ def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Arra
     return lax.select(wins, u, v), lax.select(wins, i, j)
 
 
-def _search_taps(x: Array, y: Array, axes: Sequence[Sliding]) -> Array:
+def _search_taps(x: Array, y: Array, spatial: Sequence[Sliding]) -> Array:
     """Compare each cell of a small window with the maximum, in one elementwise pass."""
     corner: Any = 0
     starts = []
-    for axis in axes:
+    for axis in spatial:
         start = lax.iota(jnp.int32, axis.output) * axis.stride - axis.before
         starts.append(geometry.along(axis.dim, start, x.ndim))
         corner = corner * axis.size + starts[-1]
 
     matches, nans = [], []
-    for taps in folding.taps(axes):
-        cell = geometry.read_tap(x, axes, taps, _lowest(x.dtype))
+    for taps in folding.taps(spatial):
+        cell = geometry.read_tap(x, spatial, taps, _lowest(x.dtype))
         match, offset = cell == y, 0
-        for axis, start, tap in zip(axes, starts, taps, strict=True):
+        for axis, start, tap in zip(spatial, starts, taps, strict=True):
             step = tap * axis.dilation
             offset = offset * axis.size + step
             if max(axis.reach) > 0:
@@ -165,5 +176,5 @@ def _search_taps(x: Array, y: Array, axes: Sequence[Sliding]) -> Array:
     return corner + reduce(lambda best, ruling: jnp.where(*ruling, best), rulings, nowhere)
 
 
-_max_pool.def_shape(lambda x, *, axes: jnp.zeros(geometry.output_shape(x, axes), x.dtype))
-_argmax_pool.def_shape(lambda x, y, *, axes: jnp.zeros(y.shape, jnp.int32))
+_max_pool.def_shape(lambda x, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))
+_argmax_pool.def_shape(lambda x, y, *, spatial: jnp.zeros(y.shape, jnp.int32))

@@ -77,13 +77,13 @@ def resize(
 
     if method != "nearest" and not jnp.issubdtype(x.dtype, jnp.floating):
         x = x.astype(jnp.float64 if x.dtype.itemsize > 4 else jnp.float32)
-    axes = [
+    spatial = [
         Resampling(dim, x.shape[dim], n, factor, method, coordinates, bool(antialias))
         for dim, n, factor in zip(dims, size, scale or [None] * len(size), strict=True)
     ]
     # Shrinking comes first, so that no step is larger than both the input and the result.
-    axes.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
-    return _resize(x, axes=tuple(axis for axis in axes if not axis.copies))
+    spatial.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
+    return _resize(x, spatial=tuple(axis for axis in spatial if not axis.copies))
 
 
 def _scaled_size(x: Array, scale: Any, channels_first: bool) -> tuple[int, ...]:
@@ -120,24 +120,26 @@ def _mix(x: Array, table: Table, dim: int) -> Array:
 
 
 @extend.op("resize")
-def _resize(x: Array, *, axes: tuple[Resampling, ...]) -> Array:
-    if all(axis.method == "nearest" for axis in axes):
-        return reduce(lambda x, axis: geometry.take(x, axis.table()[0][:, 0], axis.dim), axes, x)
+def _resize(x: Array, *, spatial: tuple[Resampling, ...]) -> Array:
+    if all(axis.method == "nearest" for axis in spatial):
+        return reduce(lambda x, axis: geometry.take(x, axis.table()[0][:, 0], axis.dim), spatial, x)
     y = geometry.widen(x)
-    for axis in axes:
+    for axis in spatial:
         y = _mix(y, axis.table(), axis.dim)
     return y.astype(x.dtype)
 
 
 @extend.op("resize_transpose")
-def _resize_transpose(y: Array, *, axes: tuple[Resampling, ...]) -> Array:
+def _resize_transpose(y: Array, *, spatial: tuple[Resampling, ...]) -> Array:
     x = geometry.widen(y)
-    for axis in reversed(axes):
+    for axis in reversed(spatial):
         x = _mix(x, axis.transposed_table(), axis.dim)
     return x.astype(y.dtype)
 
 
-_resize.def_shape(lambda x, *, axes: jnp.zeros(geometry.output_shape(x, axes), x.dtype))
-_resize.def_transpose(0)(lambda y, _, *, axes: _resize_transpose(y, axes=axes))
-_resize_transpose.def_shape(lambda y, *, axes: jnp.zeros(geometry.input_shape(y, axes), y.dtype))
-_resize_transpose.def_transpose(0)(lambda x, _, *, axes: _resize(x, axes=axes))
+_resize.def_shape(lambda x, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))
+_resize.def_transpose(0)(lambda y, _, *, spatial: _resize_transpose(y, spatial=spatial))
+_resize_transpose.def_shape(
+    lambda y, *, spatial: jnp.zeros(geometry.input_shape(y, spatial), y.dtype)
+)
+_resize_transpose.def_transpose(0)(lambda x, _, *, spatial: _resize(x, spatial=spatial))

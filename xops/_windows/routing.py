@@ -64,8 +64,8 @@ def _max_unpool(x: ArrayLike, indices: ArrayLike, size: Any, channels_first: boo
     if indices.dtype.itemsize > 4:
         indices = jnp.where((indices >= 0) & (indices < prod(size)), indices, prod(size))
     # Unpooling reads `x` as pooling reads its input, through the inverse of the indices.
-    axes = tuple(geometry.Adaptive(dim, x.shape[dim], n) for dim, n in sizes.items())
-    return pick(x, _invert(indices.astype(jnp.int32), axes=axes), axes=axes)
+    spatial = tuple(geometry.Adaptive(dim, x.shape[dim], n) for dim, n in sizes.items())
+    return pick(x, _invert(indices.astype(jnp.int32), spatial=spatial), spatial=spatial)
 
 
 def check_indexable(op: str, size: Any) -> None:
@@ -76,67 +76,71 @@ def check_indexable(op: str, size: Any) -> None:
         )
 
 
-def positions(axes: Axes, ndim: int) -> Array:
+def positions(spatial: Axes, ndim: int) -> Array:
     """The row-major index of each cell of the input, ready to broadcast against it."""
     index: Any = 0
-    for axis in axes:
+    for axis in spatial:
         index = index * axis.size + geometry.along(axis.dim, lax.iota(jnp.int32, axis.size), ndim)
     return index
 
 
-def _by_plane(f: Callable[..., Array], axes: Axes, shape: tuple[int, ...], *arrays: Array) -> Array:
+def _by_plane(
+    f: Callable[..., Array], spatial: Axes, shape: tuple[int, ...], *arrays: Array
+) -> Array:
     """Apply `f` to the flattened cells of each image and channel, for a result of `shape`."""
-    batch, channels = shape[: axes[0].dim], shape[len(shape) + axes[-1].dim + 1 :]
+    batch, channels = shape[: spatial[0].dim], shape[len(shape) + spatial[-1].dim + 1 :]
     for _ in channels:
         f = jax.vmap(f, -1, -1)
     for _ in batch:
         f = jax.vmap(f)
-    flat = [x.reshape(*batch, prod(x.shape[a.dim] for a in axes), *channels) for x in arrays]
+    flat = [x.reshape(*batch, prod(x.shape[a.dim] for a in spatial), *channels) for x in arrays]
     return f(*flat).reshape(shape)
 
 
 @extend.op("invert_indices")
-def _invert(indices: Array, *, axes: Axes) -> Array:
+def _invert(indices: Array, *, spatial: Axes) -> Array:
     """For each cell of the output, the last position in `indices` that names it, or -1."""
 
     def plane(indices: Array) -> Array:
-        last = jnp.full(prod(axis.output for axis in axes), -1, jnp.int32)
+        last = jnp.full(prod(axis.output for axis in spatial), -1, jnp.int32)
         order = lax.iota(jnp.int32, indices.size)
         return last.at[indices].max(order, mode="drop", wrap_negative_indices=False)
 
-    return _by_plane(plane, axes, geometry.output_shape(indices, axes), indices)
+    return _by_plane(plane, spatial, geometry.output_shape(indices, spatial), indices)
 
 
 @extend.op("pick")
-def pick(x: Array, indices: Array, *, axes: Axes) -> Array:
+def pick(x: Array, indices: Array, *, spatial: Axes) -> Array:
     """The cells of `x` at `indices`, or zero at -1. A sliding window names only its own cells."""
 
     def plane(x: Array, indices: Array) -> Array:
         return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
-    return _by_plane(plane, axes, indices.shape, x, indices)
+    return _by_plane(plane, spatial, indices.shape, x, indices)
 
 
 @extend.op("pick_transpose")
-def _route(y: Array, indices: Array, *, axes: Axes) -> Array:
+def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
     """Add each value of `y` to the cell that its index names."""
     wide = geometry.widen(y)
-    if folding.has_few_lags(axes):
+    if folding.has_few_lags(spatial):
         # Each cell asks the few windows that hold it, so nothing scatters.
-        here, read = positions(tuple(axes), y.ndim), geometry.read_lag
+        here, read = positions(tuple(spatial), y.ndim), geometry.read_lag
         terms = [
-            jnp.where(read(indices, axes, lag, -1) == here, read(wide, axes, lag, 0), 0)
-            for lag in folding.lags(axes)
+            jnp.where(read(indices, spatial, lag, -1) == here, read(wide, spatial, lag, 0), 0)
+            for lag in folding.lags(spatial)
         ]
         return reduce(lax.add, terms).astype(y.dtype)
 
     def plane(y: Array, indices: Array) -> Array:
-        zeros = jnp.zeros(prod(axis.size for axis in axes), y.dtype)
+        zeros = jnp.zeros(prod(axis.size for axis in spatial), y.dtype)
         return zeros.at[indices].add(y, mode="drop", wrap_negative_indices=False)
 
-    return _by_plane(plane, axes, geometry.input_shape(y, axes), wide, indices).astype(y.dtype)
+    return _by_plane(plane, spatial, geometry.input_shape(y, spatial), wide, indices).astype(
+        y.dtype
+    )
 
 
-_route.def_shape(lambda y, _, *, axes: jnp.zeros(geometry.input_shape(y, axes), y.dtype))
-pick.def_transpose(0)(lambda y, _, indices, *, axes: _route(y, indices, axes=axes))
-_route.def_transpose(0)(lambda x, _, indices, *, axes: pick(x, indices, axes=axes))
+_route.def_shape(lambda y, _, *, spatial: jnp.zeros(geometry.input_shape(y, spatial), y.dtype))
+pick.def_transpose(0)(lambda y, _, indices, *, spatial: _route(y, indices, spatial=spatial))
+_route.def_transpose(0)(lambda x, _, indices, *, spatial: pick(x, indices, spatial=spatial))
