@@ -22,7 +22,7 @@ RULES: dict[str, Callable[[Any, Any, Any], Factor]] = {
 """For each rule, the function that makes its factor from the scales in `a * b / c`."""
 
 LIMIT = 2**18
-"""Where `rescale` saturates: far outside any code, with room left to add a zero point."""
+"""Where `rescale` may saturate, far outside any code, to leave room for adding a zero point."""
 
 
 def rescale(x: Array, factor: Factor) -> Array:
@@ -32,7 +32,8 @@ def rescale(x: Array, factor: Factor) -> Array:
     float32 product with ties to even.
     """
     if isinstance(factor, Multiplier):
-        return jnp.clip(round_twice(x, factor), -LIMIT, LIMIT)
+        y = round_twice(x, factor)
+        return y if _known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
     product = x.astype(jnp.float32) * jnp.minimum(factor, LIMIT)
@@ -41,9 +42,14 @@ def rescale(x: Array, factor: Factor) -> Array:
 
 def round_twice(x: Array, by: Multiplier) -> Array:
     """LiteRT's `MultiplyByQuantizedMultiplier`, except that its left shift cannot overflow."""
-    left = jnp.clip(by.exponent, 0, 30)
-    x = jnp.clip(x, -(2**31) >> left, (2**31 - 1) >> left) << left
-    return rounding_shift(high_multiply(x, by.mantissa), jnp.maximum(-by.exponent, 0))
+    if not _known_below(by.exponent, 1):
+        left = by.exponent.clip(0, 30)
+        x = jnp.clip(x, -(2**31) >> left, (2**31 - 1) >> left) << left
+    return rounding_shift(high_multiply(x, by.mantissa), (-by.exponent).clip(0))
+
+
+def _known_below(exponent: Any, bound: int) -> bool:
+    return not isinstance(exponent, Array) and bool(np.all(exponent < bound))
 
 
 @extend.op("times_float64")
