@@ -65,7 +65,10 @@ def _body(
     if groups == 1:
         total = group(x, kernel)
     else:
-        x, kernel = x.reshape(*x.shape[:-1], groups, inputs), kernel.reshape(*cells, inputs, groups, -1)
+        x, kernel = (
+            x.reshape(*x.shape[:-1], groups, inputs),
+            kernel.reshape(*cells, inputs, groups, -1),
+        )
         total = jax.vmap(group, -2, -2)(x, kernel)
         kernel_zero = jnp.broadcast_to(kernel_zero, (outputs,)).reshape(groups, -1)
     if offset:

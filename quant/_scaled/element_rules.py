@@ -27,8 +27,8 @@ class Operand(NamedTuple):
     zero_point: Any
 
     @classmethod
-    def of(cls, q: QArray) -> "Operand":
-        params = parameters(q)
+    def of(cls, op: str, q: QArray) -> "Operand":
+        params = parameters(op, q)
         return cls(q.values, params.scale, params.zero_point)
 
     @property
@@ -43,7 +43,9 @@ class Operand(NamedTuple):
 def _sum_rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
     """Bring both to 20 fractional bits of twice the larger scale, then rescale the sum."""
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
-    terms = [fixed.round_twice(x.steps << 20, fixed.multiplier(x.scale, 0.5, larger)) for x in (a, b)]
+    terms = [
+        fixed.round_twice(x.steps << 20, fixed.multiplier(x.scale, 0.5, larger)) for x in (a, b)
+    ]
     total = combine(*terms)
     return fixed.rescale(total, fixed.multiplier(larger, 2.0**-19, out.scale)) + out.zero_point
 

@@ -83,26 +83,26 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
 
 @operands.public("a", "b", "out")
 def _add(a: QArray, b: QArray, out: Any, activation: Any) -> QArray:
-    rule = element_rules.SUMS[operands.rules("add", a.params, b.params, out).add]
+    rule = element_rules.SUMS[operands.rules("add", out, a, b).add]
     return _binary("add", partial(rule, operator.add), operator.add, a, b, activation, out)
 
 
 @operands.public("a", "b", "out")
 def _sub(a: QArray, b: QArray, out: Any, activation: Any) -> QArray:
-    rule = element_rules.SUMS[operands.rules("sub", a.params, b.params, out).sub]
+    rule = element_rules.SUMS[operands.rules("sub", out, a, b).sub]
     return _binary("sub", partial(rule, operator.sub), operator.sub, a, b, activation, out)
 
 
 @operands.public("a", "b", "out")
 def _mul(a: QArray, b: QArray, out: Any, activation: Any) -> QArray:
-    rule = element_rules.PRODUCTS[operands.rules("mul", a.params, b.params, out).mul]
+    rule = element_rules.PRODUCTS[operands.rules("mul", out, a, b).mul]
     return _binary("mul", rule, operator.mul, a, b, activation, out)
 
 
 @operands.public("x", "out")
 def _requantize(x: QArray, out: Any) -> QArray:
-    rule = element_rules.CONVERSIONS[operands.rules("requantize", x.params, out).requantize]
-    encode = partial(rule, element_rules.Operand.of(x))
+    rule = element_rules.CONVERSIONS[operands.rules("requantize", out, x).requantize]
+    encode = partial(rule, element_rules.Operand.of("requantize", x))
     return produce("requantize", encode, operator.pos, (x,), x.shape, None, out)
 
 
@@ -121,5 +121,5 @@ def _binary(
         raise ValueError(
             f"{op}: `a` and `b` must broadcast together, got shapes {a.shape} and {b.shape}."
         ) from None
-    encode = partial(rule, *map(element_rules.Operand.of, (a, b)))
+    encode = partial(rule, *(element_rules.Operand.of(op, q) for q in (a, b)))
     return produce(op, encode, twin, (a, b), shape, activation, out)

@@ -130,7 +130,7 @@ def depthwise_conv(
 
 @operands.public("a", "b", "codes", "real", "out")
 def _matmul(a: QArray, b: QArray, codes: Any, real: Any, out: Any, activation: Any) -> QArray:
-    rule = operands.rules("matmul", a.params, b.params, out).matmul
+    rule = operands.rules("matmul", out, a, b).matmul
     _check_matrices(a.shape, b.shape)
     pa = _constant_along("matmul", "a", a, [a.ndim - 1])
     pb = _constant_along("matmul", "b", b, [max(b.ndim - 2, 0)])
@@ -209,14 +209,16 @@ def _convolve(
     out: Any,
 ) -> QArray:
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
-    rule = operands.rules(op, x.params, kernel.params, out).conv
+    rule = operands.rules(op, out, x, kernel).conv
     summed = kernel.shape[: -len(channels)]
     px = _constant_along(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
     pk = _constant_along(op, "kernel", kernel, range(len(summed)))
 
     def vector(leaf: Any) -> Any:
         whole = (1,) * len(summed) + channels
-        return (leaf if leaf.size == 1 else operands.namespace(leaf).broadcast_to(leaf, whole)).ravel()
+        return (
+            leaf if leaf.size == 1 else operands.namespace(leaf).broadcast_to(leaf, whole)
+        ).ravel()
 
     pk = map_leaves(vector, pk)
     shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
@@ -234,7 +236,9 @@ def _float_conv(x: Array, kernel: Array, *, shape: tuple[int, ...], window: Wind
     groups = x.shape[-1] // shape[-2]
     if shape[-2] == 1 and groups > 1:
         kernel = kernel.reshape(*window.shape, groups, -1)
-        return xops.depthwise_conv(x, kernel, window.strides, window.padding, dilation=window.dilation)
+        return xops.depthwise_conv(
+            x, kernel, window.strides, window.padding, dilation=window.dilation
+        )
     spatial = "DHW"[-rank:]
     y = lax.conv_general_dilated(
         x.reshape(prod(batch), *x.shape[len(batch) :]),
@@ -272,7 +276,9 @@ def _rescale(
         # The value comes from the accumulator, so training runs no float product forward.
         value = extend.exact_multiply(total.astype(jnp.float32), a_scale * b_scale)
         shift = 0 if real is None else real.astype(jnp.float32)
-        return xops_grad.surrogate(lambda: lax.stop_gradient(value), lambda: product(a, b) + shift)()
+        return xops_grad.surrogate(
+            lambda: lax.stop_gradient(value), lambda: product(a, b) + shift
+        )()
 
     inputs = a, b, bias.real, total, a_scale, b_scale
     return produce(op, encode, twin, inputs, total.shape, activation, out)
@@ -283,8 +289,8 @@ def _check_length(op: str, terms: Any, a: QArray, b: QArray) -> None:
         return
 
     def farthest(q: QArray) -> int:
-        zero_point, info = extend.known(q.zero_point), np.iinfo(q.params.dtype)
-        if zero_point is None or not zero_point.size:
+        zero_point, info = operands.parameters(op, q).zero_point, np.iinfo(q.values.dtype)
+        if not isinstance(zero_point, np.ndarray) or not zero_point.size:
             return 255
         return int(max(zero_point.max() - info.min, info.max - zero_point.min()))
 
@@ -305,7 +311,9 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         raise ValueError(f"matmul: the batch axes must broadcast together, got shapes {a} and {b}.")
 
 
-def _window(op: str, x: QArray, kernel: QArray, strides: Any, padding: Any, dilation: Any) -> Window:
+def _window(
+    op: str, x: QArray, kernel: QArray, strides: Any, padding: Any, dilation: Any
+) -> Window:
     if not 3 <= kernel.ndim <= 5:
         raise ValueError(
             f"{op}: `kernel` must have 1 to 3 window axes and 2 channel axes, got "
@@ -316,7 +324,7 @@ def _window(op: str, x: QArray, kernel: QArray, strides: Any, padding: Any, dila
 
 
 def _constant_along(op: str, name: str, q: QArray, axes: Sequence[int]) -> QParams:
-    params = operands.parameters(q)
+    params = operands.parameters(op, q)
     if varying := [axis for axis in axes if params.scale.shape[axis] != 1]:
         raise ValueError(
             f"{op}: the parameters of `{name}` must not vary along axis {varying[0]}, got shape "

@@ -11,7 +11,7 @@ from jax import lax
 
 from quant._runtimes import RUNTIMES, Runtime
 from quant._tensor import dispatch
-from quant._tensor.params import QParams, common_runtime, map_leaves
+from quant._tensor.params import QParams, common_runtime, fit, map_leaves
 from quant._tensor.qarray import QArray
 from xops import extend
 
@@ -59,9 +59,9 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
 
 
-def parameters(q: QArray) -> QParams:
-    """The parameters of `q` at its rank, on the host if known, and passing no gradient."""
-    return frozen(jax.tree.map(lambda x: x.reshape(x.shape or (1,) * q.ndim), q.params))
+def parameters(op: str, q: QArray) -> QParams:
+    """The `frozen` parameters of `q`, at its rank."""
+    return fit(op, frozen(q._params), q.shape)
 
 
 def frozen(params: QParams) -> QParams:
@@ -84,6 +84,6 @@ def check_types(op: str, out: Any, **operands: Any) -> None:
         )
 
 
-def rules(op: str, *params: QParams | None) -> Runtime:
-    """The arithmetic of the one runtime that these parameters name."""
-    return RUNTIMES[common_runtime(op, *params)]
+def rules(op: str, out: QParams | None, *operands: QArray) -> Runtime:
+    """The arithmetic of the one runtime that all parameters name."""
+    return RUNTIMES[common_runtime(op, out, *(q._params for q in operands))]

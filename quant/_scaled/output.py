@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from quant import _fixed_point as fixed
 from quant._runtimes import RUNTIMES
-from quant._scaled.operands import frozen, namespace
+from quant._scaled.operands import frozen, namespace, on_host
 from quant._tensor import gradient
 from quant._tensor.calibration import calibrate
-from quant._tensor.params import QParams, fit
+from quant._tensor.params import QParams, fit, map_leaves
 from quant._tensor.qarray import QArray, reals
 from xops import extend
 
@@ -53,7 +53,8 @@ def produce(
     if out is None:
         like = inputs[0].params
         out = calibrate(activated(*reals(inputs)), dtype=like.dtype.name, runtime=like.runtime)
-    params = frozen(fit(op, out, shape))
+    out = fit(op, map_leaves(on_host, out), shape)
+    params = frozen(out)
     low, high = (None if v is None else _bound(v, params) for v in ACTIVATIONS[activation])
     codes = encode(params)
     if calibrated:  # Rounding can push an extreme one code too far. That is no clipping.
