@@ -2,6 +2,8 @@
 
 from xops_grad._check_gradients import check_gradients
 from xops_grad._check_op import check_op
+from xops_grad._relaxations import soft_digitize, soft_histogram
+from xops_grad._scale_and_clip import clip_gradient, scale_gradient
 from xops_grad._surrogate import ceil, clip, floor, round, straight_through, surrogate
 
 __all__ = [
@@ -9,8 +11,12 @@ __all__ = [
     "check_gradients",
     "check_op",
     "clip",
+    "clip_gradient",
     "floor",
     "round",
+    "scale_gradient",
+    "soft_digitize",
+    "soft_histogram",
     "straight_through",
     "surrogate",
 ]

@@ -1,0 +1,115 @@
+"""`soft_digitize`, `soft_histogram`, `scale_gradient` and `clip_gradient`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import xops
+import xops_grad
+from tests import helpers
+from tests.table import binning, relaxations
+
+each_relaxation = pytest.mark.parametrize("f", [xops_grad.soft_digitize, xops_grad.soft_histogram])
+
+
+def test_hard_has_the_values_of_digitize_and_the_soft_gradient(rng):
+    x = np.float32([-np.inf, 0, 0.5, 1, 1e30, np.inf, np.nan])
+    bins, cotangent = np.float32([0, 1, 1, np.inf]), rng.normal(size=7).astype("float32")
+
+    @jax.jit
+    def f(x, bins):
+        y, pull = jax.vjp(lambda *a: xops_grad.soft_digitize(*a, temperature=2, hard=True), x, bins)
+        return y, pull(cotangent)
+
+    with np.errstate(invalid="ignore"):
+        steps = np.nan_to_num(relaxations.steps(x, bins, 2))
+    slopes = (cotangent[:, None] * steps * (1 - steps) / 2).astype("float32")
+    y, gradient = f(x, bins)
+    helpers.assert_same(y, binning.digitize(x, bins).astype("float32"))
+    helpers.assert_near(gradient, (slopes.sum(1), -slopes.sum(0)))
+
+
+def test_hard_compares_exactly_or_raises():
+    assert xops_grad.soft_digitize(16777219, [16777220.0], temperature=1, hard=True) == 0
+    bins = np.zeros(257, jnp.bfloat16)
+    with pytest.raises(TypeError, match="soft_digitize: `hard=True` needs a dtype"):
+        xops_grad.soft_digitize(bins, bins, temperature=1, hard=True)
+
+
+def test_cold_relaxations_are_the_hard_ops():
+    x, bins = np.float32([-7, 0.1, 0.2, 1.9, 5, np.nan]), np.float32([-np.inf, 0, 1, 2, np.inf])
+    for soft, hard in [
+        (xops_grad.soft_digitize, xops.digitize),
+        (xops_grad.soft_histogram, xops.histogram),
+    ]:
+        assert soft(x, bins, temperature=1e-4).tolist() == hard(x, bins).tolist()
+
+
+def test_soft_histogram_keeps_the_digits_of_nearly_empty_bins():
+    counts = xops_grad.soft_histogram(np.zeros(1000), [-31, -30, 30, 31], temperature=1)
+    tail = 1000 * (np.exp(-30) - np.exp(-31))
+    np.testing.assert_allclose(counts, [tail, 1000, tail], rtol=1e-5)
+
+
+def test_temperature_is_differentiable(rng):
+    def f(x, bins, t):
+        return [
+            g(x, bins, temperature=t) for g in (xops_grad.soft_digitize, xops_grad.soft_histogram)
+        ]
+
+    xops_grad.check_gradients(f, rng.normal(size=5), np.array([1.0, 0.2, -1.0]), 0.6)
+
+
+def test_edges_can_be_learned(rng):
+    x, edges = rng.uniform(-3, 3, 1000).astype("float32"), np.float32([-2, 0.5, 1.5])
+    labels, counts = binning.digitize(x, edges), np.histogram(x, [-9, *edges, 9])[0]
+
+    def from_labels(bins):
+        return ((xops_grad.soft_digitize(x, bins, temperature=0.2, hard=True) - labels) ** 2).mean()
+
+    def from_counts(bins):
+        soft = xops_grad.soft_histogram(x, jnp.r_[-9, bins, 9], temperature=0.05)
+        return (((soft - counts) / x.size) ** 2).sum()
+
+    for loss, rate in [(from_labels, 0.5), (from_counts, 3.0)]:
+
+        def step(_, bins, loss=loss, rate=rate):
+            return bins - rate * jax.grad(loss)(bins)
+
+        learned = jax.lax.fori_loop(0, 300, step, np.float32([-1, 0, 1]))
+        np.testing.assert_allclose(learned, edges, atol=0.05)
+
+
+@each_relaxation
+def test_builds_no_values_by_bins_temporary(f):
+    def loss(x, bins, temperature):
+        return (f(x, bins, temperature=temperature) ** 2).sum()
+
+    specs = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(2**16,), (512,), ()]]
+    memory = jax.jit(jax.value_and_grad(loss, (0, 1, 2))).lower(*specs).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 16 * memory.argument_size_in_bytes
+
+
+def test_scale_gradient_keeps_the_value_whatever_the_factor():
+    x = jnp.array([-0.0, np.inf, 3], jnp.bfloat16)
+    y, tangent = jax.jvp(
+        lambda x: xops_grad.scale_gradient(x, np.float32([2, 0, -1])), (x,), (x[2:].repeat(3),)
+    )
+    helpers.assert_same((y, tangent), (x, np.array([6, 0, -3], x.dtype)))
+
+
+def test_clip_gradient_clips_each_element_in_reverse_mode_only():
+    x = np.ones(4, "float32")
+    pull = jax.vjp(lambda x: xops_grad.clip_gradient(x, 2), x)[1]
+    cotangent = np.float32([-np.inf, 1, 5, np.nan])
+    helpers.assert_same(pull(cotangent), np.float32([-2, 1, 2, np.nan]))
+    with pytest.raises(TypeError, match="custom_vjp"):
+        jax.jvp(lambda x: xops_grad.clip_gradient(x, 2), (x,), (x,))
+
+
+def test_clip_gradient_under_vmap_of_the_limit_equals_a_loop():
+    def loss(x):
+        return 3 * jax.vmap(xops_grad.clip_gradient, (None, 0))(x, jnp.array([1.0, 5.0])).sum()
+
+    assert jax.grad(loss)(0.0) == 1 + 3

@@ -1,0 +1,159 @@
+"""Finding where values fall among sorted edges."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops import extend
+from xops._binning import order
+from xops._binning.checks import check_values
+from xops.extend import ArrayLike
+
+
+def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
+    """The index `i` of the bin that holds each value: `bins[i-1] <= x < bins[i]`.
+
+    For falling bins it is `bins[i-1] > x >= bins[i]`, as in NumPy. NaN counts as larger than
+    any number, in `x` and in `bins`. Different dtypes compare by exact value. There is no
+    gradient: see `xops_grad.soft_digitize`.
+
+    Args:
+        x: Real array of any shape.
+        bins: Monotonic edges, of shape `(n,)`. Their order is checked unless they are traced.
+        right: Whether a value on an edge belongs to the bin of smaller values, not of larger.
+
+    Returns:
+        int32 indices from 0 to `n`, with the shape of `x`.
+
+    Examples:
+        >>> xops.digitize([0.2, 1.0, 6.4, np.nan], [0, 1, 2.5])
+        Array([1, 2, 3, 3], dtype=int32)
+        >>> xops.digitize(16777219, [16777220.0])  # In float32 the two would be equal.
+        Array(0, dtype=int32)
+    """
+    indices = _digitize(x, bins, right)
+    check_values("digitize", x, "bins", bins)
+    return indices
+
+
+def searchsorted(table: ArrayLike, x: ArrayLike, side: str = "left") -> Array:
+    """Where to insert each value to keep its row sorted: `table[..., i-1] < x <= table[..., i]`.
+
+    NaN sorts last, and different dtypes compare by exact value. There is no gradient.
+
+    Args:
+        table: Rising rows, of shape `(..., n)`. Their order is checked unless they are traced.
+        x: Shape `(..., m)`, a row for each row of `table`. Any shape if `table` is one row.
+        side: `"left"` inserts before equal entries, and `"right"` after them.
+
+    Returns:
+        int32 indices from 0 to `n`, with the shape of `x`.
+
+    Examples:
+        >>> xops.searchsorted([[1, 3, 5], [2, 4, 6]], [[3, 9], [3, 4]], side="right")
+        Array([[2, 3],
+               [1, 2]], dtype=int32)
+    """
+    indices = _searchsorted(table, x, side)
+    check_values("searchsorted", x, "table", table, may_fall=False)
+    return indices
+
+
+@extend.public("x", "bins")
+def _digitize(x: ArrayLike, bins: ArrayLike, right: bool) -> Array:
+    x, bins = operands("digitize", x, "bins", bins)
+    extend.check_choice("digitize", "right", right, (False, True))
+    if bins.ndim != 1:
+        raise ValueError(
+            f"digitize: `bins` must have one axis, got shape {bins.shape}. For a row of edges "
+            "for each feature, use `discretize`."
+        )
+    return search(x, bins, ties="below" if right else "above")
+
+
+@extend.public("table", "x")
+def _searchsorted(table: ArrayLike, x: ArrayLike, side: str) -> Array:
+    x, table = operands("searchsorted", x, "table", table)
+    extend.check_choice("searchsorted", "side", side, ("left", "right"))
+    if table.ndim == 0 or (table.ndim > 1 and table.shape[:-1] != x.shape[:-1]):
+        raise ValueError(
+            "searchsorted: `table` must be one row, or have a row for each row of `x`, got "
+            f"shapes {table.shape} and {x.shape}. Give both the same leading axes."
+        )
+    ties = "below" if side == "left" else "above"
+    return search(x, table, ties=ties, along=tuple(range(table.ndim - 1)), may_fall=False)
+
+
+def operands(op: str, x: ArrayLike, name: str, edges: ArrayLike) -> tuple[Array, Array]:
+    """Values and edges as real arrays, each in its own dtype."""
+    x, edges = jnp.asarray(x), jnp.asarray(edges)
+    extend.check_real(op, "x", x)
+    extend.check_real(op, name, edges)
+    return x, edges
+
+
+def _search(
+    count: Callable[[Array, Array], Array],
+    x: Array,
+    edges: Array,
+    *,
+    ties: str,
+    along: tuple[int, ...] = (),
+    may_fall: bool = True,
+) -> Array:
+    """The bin of each value.
+
+    Args:
+        count: Counts the sorted thresholds below each key.
+        x: The values.
+        edges: Monotonic along the last axis.
+        ties: A value on an edge joins the values `"above"` or `"below"` it. `"inside"` is
+            `"above"` for all but the highest edge.
+        along: The axes of `x`, in rising order, that the leading axes of `edges` go with.
+        may_fall: Whether to look for falling edges.
+    """
+    if along:
+        rest = tuple(axis - 1 for axis in along[1:])
+        row = partial(_search, count, ties=ties, along=rest, may_fall=may_fall)
+        return jax.vmap(row, (along[0], 0), along[0])(x, edges)
+    (n,) = edges.shape
+    if n == 0:
+        return jnp.zeros(x.shape, jnp.int32)
+
+    falling = order.key(edges[0]) > order.key(edges[-1]) if may_fall else False
+    inclusive = np.arange(n) < n - 1 if ties == "inside" else ties == "above"
+    rising = jnp.where(falling, edges[::-1], edges)
+    keys, thresholds, least = order.comparable(x, rising, inclusive)
+    passed = count(keys, lax.optimization_barrier(thresholds))
+    if least is not None:
+        passed = jnp.maximum(passed, least)
+    return jnp.where(falling, n - passed, passed)
+
+
+def _count_below(keys: Array, thresholds: Array, *, comparisons: int) -> Array:
+    """How many of the sorted thresholds are below each key, without a branch or a loop.
+
+    Adding up `comparisons` with fixed thresholds, which vectorizes, finds a block of the table
+    or, if it is short, the answer. Each halving of the block then takes one gather.
+    """
+    (n,) = thresholds.shape
+    block = 1 << (n // (comparisons + 1)).bit_length()
+    start = jnp.zeros(keys.shape, jnp.int32)
+    for i in range(block - 1, n, block):
+        start += (keys > thresholds[i]).astype(jnp.int32)
+    start = jnp.minimum(start * block, n + 1 - block)
+    while block := block // 2:
+        pivot = thresholds.at[start + (block - 1)].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        start += (keys > pivot).astype(jnp.int32) * block
+    return start
+
+
+search = extend.Op("search", partial(_search, partial(_count_below, comparisons=64)))
+search.def_lowering("cpu")(partial(_search, partial(_count_below, comparisons=32)))
+search.def_shape(lambda x, edges, **_: jnp.zeros(x.shape, jnp.int32))

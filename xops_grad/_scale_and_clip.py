@@ -1,0 +1,80 @@
+"""Identity functions that change the gradient passing through them."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xops import extend
+from xops.extend import ArrayLike
+from xops_grad._surrogate import surrogate
+
+
+@extend.public("x", "factor")
+def scale_gradient(x: ArrayLike, factor: ArrayLike) -> Array:
+    """`x` itself, with derivative `factor`. A negative factor reverses the gradient.
+
+    Args:
+        x: Real array.
+        factor: Broadcasts to the shape of `x`. It may be traced, and gets no gradient.
+
+    Examples:
+        >>> jax.value_and_grad(xops_grad.scale_gradient)(jnp.float32(3), -0.5)
+        (Array(3., dtype=float32), Array(-0.5, dtype=float32))
+    """
+    x, factor = _operands("scale_gradient", x, "factor", factor)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return surrogate(lambda x, _: x, jnp.multiply)(x, factor)
+
+
+def clip_gradient(x: ArrayLike, limit: ArrayLike) -> Array:
+    """`x` itself, with each element of its cotangent clipped to `[-limit, limit]`.
+
+    Clipping is not linear, so there is no forward mode. A NaN cotangent stays NaN.
+
+    Args:
+        x: Real array.
+        limit: Not negative, and broadcasts to the shape of `x`. It may be traced, and gets no
+            gradient.
+
+    Examples:
+        >>> jax.grad(lambda x: (xops_grad.clip_gradient(x, 1) ** 2).sum())(jnp.array([0.25, -4]))
+        Array([ 0.5, -1. ], dtype=float32)
+    """
+    result = _clip_gradient(x, limit)
+    if (known := extend.known(limit)) is not None and not (known >= 0).all():
+        raise ValueError(f"clip_gradient: `limit` must be zero or more, got {known.min()}.")
+    return result
+
+
+@extend.public("x", "limit")
+def _clip_gradient(x: ArrayLike, limit: ArrayLike) -> Array:
+    x, limit = _operands("clip_gradient", x, "limit", limit)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    limit = limit.astype(x.dtype)
+    # Tied to its limit, `x` is mapped whenever the limit is, so each cotangent is clipped alone.
+    return _clip_cotangent(surrogate(lambda x, _: x, jnp.add)(x, limit), limit)
+
+
+@jax.custom_vjp
+def _clip_cotangent(x: Array, limit: Array) -> Array:
+    return x
+
+
+_clip_cotangent.defvjp(
+    lambda x, limit: (_clip_cotangent(x, limit), limit),
+    lambda limit, cotangent: (jnp.clip(cotangent, -limit, limit), None),
+)
+
+
+def _operands(op: str, x: ArrayLike, name: str, setting: ArrayLike) -> tuple[Array, Array]:
+    x, setting = jnp.asarray(x), jnp.asarray(setting)
+    extend.check_real(op, "x", x)
+    extend.check_real(op, name, setting)
+    sizes = zip(setting.shape[::-1], x.shape[::-1], strict=False)
+    if setting.ndim > x.ndim or any(m != 1 and m != n for m, n in sizes):
+        raise ValueError(
+            f"{op}: `{name}` must broadcast to the shape of `x`, got {setting.shape} and {x.shape}."
+        )
+    return x, lax.stop_gradient(lax.broadcast_to_rank(setting, x.ndim))
