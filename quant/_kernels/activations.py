@@ -161,7 +161,9 @@ def _leaky_8_bit_slopes(codes: Array, params: QParams, out: QParams, alpha: Any)
     below = exact_multiply(above, alpha)
     fits = (jnp.minimum(above, abs(below)) >= 1) & (jnp.maximum(above, below) <= 2**15)
     result = ((x * nearest_even(jnp.where(x < 0, below, above)) + 128) >> 8) + out.zero_point
-    return jnp.where(fits & (below >= -32767), result, _leaky_fixed_point(codes, params, out, alpha))
+    return jnp.where(
+        fits & (below >= -32767), result, _leaky_fixed_point(codes, params, out, alpha)
+    )
 
 
 def _leaky_float32(codes: Array, params: QParams, out: QParams, alpha: Any) -> Array:

@@ -247,6 +247,8 @@ def run_onnx(op, inputs, *, domain="", opset=21, constants=(), **attributes):
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in fed.items()
     ]
+    if op == "QLinearSoftmax":  # This op wants to be told.
+        attributes["opset"] = opset
     node = helper.make_node(op, names, ["y"], domain=domain, **attributes)
     output = helper.make_empty_tensor_value_info("y")
     graph = helper.make_graph([node], op, declared, [output], stored)

@@ -1,0 +1,174 @@
+"""Average and maximum pooling."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import xops
+from quant._kernels.common import check_shared, nearest_even, params_of, spatial_axes
+from quant._kernels.layout import pad_with_zero_point
+from quant._kernels.averaging import mean_codes, sum_codes
+from quant._kernels.ordered_sum import ordered_sum, padding_to_fit
+from quant._kernels.rules import KERNELS
+from quant._tensor.dispatch import public
+from quant._tensor.gradient import finish
+from quant._tensor.params import QParams, map_leaves
+from quant._tensor.qarray import QArray, decode
+from xops.extend import Window, check_choice, exact_divide
+
+_ROUNDINGS = None, "half_away", "half_even", "half_up", "floor", "trunc"
+
+
+@public("x")
+def avg_pool(
+    x: QArray,
+    window: Any,
+    strides: Any = None,
+    padding: Any = "valid",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    rounding: str | None = None,
+    channels_first: bool = False,
+) -> QArray:
+    """`xops.avg_pool` of a `QArray`, with its arguments and derivative. Parameters are kept.
+
+    LiteRT and TFLite Micro average the codes themselves, so a tie goes away from code 0 and not
+    from real zero. ONNX Runtime averages in float32. Padding that counts is real zero.
+
+    Args:
+        x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
+            space.
+        rounding: `None` for the runtime's arithmetic, or how to round the mean of the codes.
+
+    Examples:
+        >>> x = quant.QArray([[1], [2], [-1], [-2]], quant.QParams(0.5, 10))
+        >>> quant.avg_pool(x, (2,)).values[:, 0]
+        Array([ 2, -2], dtype=int8)
+    """
+    geometry: dict[str, Any] = {"ceil_mode": ceil_mode, "channels_first": channels_first}
+    params, layout = _lay_out("avg_pool", x, window, strides, padding, dilation, **geometry)
+    check_choice("avg_pool", "rounding", rounding, _ROUNDINGS)
+    twin = partial(
+        xops.avg_pool,
+        window=layout.shape,
+        strides=layout.strides,
+        padding=layout.padding,
+        dilation=layout.dilation,
+        count_include_pad=count_include_pad,
+        **geometry,
+    )
+    rule = _RULES[KERNELS[params.runtime].avg_pool]
+    if rounding is not None or 0 in layout.size:
+        rule = partial(_integer, rounding=rounding or "half_away")
+
+    def average(values: Array, params: QParams) -> Array:
+        return rule(values, params, layout, bool(count_include_pad))
+
+    if channels_first:
+        axis = -1 - len(layout.shape)
+        move = partial(jnp.moveaxis, source=axis, destination=-1)
+        codes = jnp.moveaxis(average(move(x.values), map_leaves(move, params)), -1, axis)
+    else:
+        codes = average(x.values, params)
+    return finish(codes, params, twin, x)
+
+
+@public("x")
+def max_pool(
+    x: QArray,
+    window: Any,
+    strides: Any = None,
+    padding: Any = "valid",
+    *,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    channels_first: bool = False,
+) -> Any:
+    """`xops.max_pool` of a `QArray`, with its arguments and derivative. Parameters are kept.
+
+    Every runtime gives the same codes. Among equal codes the first gets the whole gradient.
+
+    Args:
+        x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
+            space.
+
+    Returns:
+        A `QArray`, and with `return_indices` the int32 indices too.
+
+    Examples:
+        >>> x = quant.QArray([[1], [2], [-1], [-2]], quant.QParams(0.5, 10))
+        >>> quant.max_pool(x, (2,)).values[:, 0]
+        Array([ 2, -1], dtype=int8)
+    """
+    geometry: dict[str, Any] = {"ceil_mode": ceil_mode, "channels_first": channels_first}
+    params, _ = _lay_out("max_pool", x, window, strides, padding, dilation, **geometry)
+    pool = partial(
+        xops.max_pool,
+        window=window,
+        strides=strides,
+        padding=padding,
+        dilation=dilation,
+        **geometry,
+    )
+    if not return_indices:
+        return finish(pool(x.values).astype(jnp.int32), params, pool, x)
+    values, indices = pool(x.values, return_indices=True)
+    return finish(values.astype(jnp.int32), params, pool, x), indices
+
+
+def _lay_out(op: str, x: QArray, *args: Any, **options: Any) -> tuple[QParams, Window]:
+    params = params_of(op, x)
+    layout = Window.over(op, x.shape, *args, **options)
+    check_shared(op, params, spatial_axes(x.ndim, len(layout.shape), options["channels_first"]))
+    return params, layout
+
+
+def _counts(layout: Window, include_pad: bool) -> np.ndarray:
+    """How many cells each window averages, with a trailing axis for the channels."""
+    counts = []
+    for i, (size, (before, after)) in enumerate(zip(layout.size, layout.padding, strict=True)):
+        low, high = (0, before + size + after) if include_pad else (before, before + size)
+        starts = np.arange(layout.output[i]) * layout.strides[i]
+        first, end = (
+            np.clip(-((starts - edge) // layout.dilation[i]), 0, layout.shape[i])
+            for edge in (low, high)
+        )
+        counts.append(end - first)
+    return reduce(np.multiply.outer, counts)[..., None]
+
+
+def _integer(
+    values: Array, params: QParams, layout: Window, include_pad: bool, rounding: str = "half_away"
+) -> Array:
+    """Divide the sum of the codes by their number."""
+    padding = padding_to_fit(layout) if 0 not in layout.size else list(layout.padding)
+    if include_pad and 0 not in layout.size:
+        batch = [(0, 0)] * (values.ndim - len(padding) - 1)
+        values = pad_with_zero_point(values, params, [*batch, *layout.padding, (0, 0)])
+        padding = [(0, a[1] - b[1]) for a, b in zip(padding, layout.padding, strict=True)]
+    codes = xops.avg_pool(
+        values, layout.shape, layout.strides, padding, dilation=layout.dilation, rounding=rounding
+    ).astype(jnp.int32)
+    filled = _counts(layout, include_pad) > 0
+    return codes if filled.all() else jnp.where(filled, codes, params.zero_point)
+
+
+def _float32(values: Array, params: QParams, layout: Window, include_pad: bool) -> Array:
+    """Average real values, and add the zero point before rounding. A whole image is a mean."""
+    if layout.shape == layout.size and not np.any(padding_to_fit(layout)):
+        axes = tuple(spatial_axes(values.ndim, len(layout.shape), False))
+        return mean_codes(*sum_codes("avg_pool", values, axes, True), params, params)
+    params = lax.stop_gradient(params)
+    counts = np.maximum(_counts(layout, include_pad), 1).astype(np.float32)
+    mean = exact_divide(ordered_sum(decode(values, params), window=layout), counts)
+    return nearest_even(exact_divide(mean, params.scale) + params.zero_point.astype(jnp.float32))
+
+
+_RULES: dict[str, Callable[..., Array]] = {"integer": _integer, "float32": _float32}

@@ -1,0 +1,196 @@
+"""Resizing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import xops
+from quant._fixed_point import rounding_shift
+from quant._kernels.common import check_shared, params_of, spatial_axes
+from quant._kernels.rules import KERNELS
+from quant._kernels.sampling import Axis, Taps
+from quant._tensor.dispatch import public
+from quant._tensor.encoding import encode
+from quant._tensor.gradient import finish
+from quant._tensor.qarray import QArray, decode
+from xops import extend
+from xops.extend import exact_multiply
+
+Axes = tuple[Axis, ...]
+
+
+@public("x")
+def resize(
+    x: QArray,
+    size: Any = None,
+    *,
+    scale: Any = None,
+    method: str = "linear",
+    coordinates: str | None = None,
+    antialias: bool = False,
+    channels_first: bool = False,
+) -> QArray:
+    """`xops.resize` of a `QArray`, with its arguments and derivative. Parameters are kept.
+
+    Nearest, and linear along one or two axes, use the runtime's kernel. Runtimes have none for
+    the rest, which is resized in float32 and quantized again: cubic, antialiased, linear along
+    three axes, and a `scale` that does not give a whole number of cells.
+
+    LiteRT's int8 reference kernel rounds its step to 1/1024 of a cell, so its samples drift from
+    the true positions by up to a cell in every 2048 outputs.
+
+    Args:
+        x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
+            space.
+
+    Examples:
+        >>> quant.resize(quant.QArray([[0], [10]], quant.QParams(0.5, 0)), (4,)).values[:, 0]
+        Array([ 0,  3,  8, 10], dtype=int8)
+    """
+    params = params_of("resize", x)
+    twin = partial(
+        xops.resize,
+        size=size,
+        scale=scale,
+        method=method,
+        coordinates=coordinates,
+        antialias=antialias,
+        channels_first=channels_first,
+    )
+    shape = jax.eval_shape(twin, x.values).shape
+    dims = spatial_axes(x.ndim, len(size or scale), channels_first)
+    check_shared("resize", params, dims)
+    coordinates = coordinates or ("asymmetric" if method == "nearest" else "half_pixel")
+    flags = coordinates == "align_corners", coordinates == "half_pixel"
+    axes = tuple(Axis(dim, x.shape[dim], shape[dim], *flags) for dim in dims)
+
+    whole = scale is None or all(a.size * s == a.output for a, s in zip(axes, scale, strict=True))
+    if whole and method == "nearest":
+        return _nearest(x, axes)
+    if whole and method == "linear" and len(axes) <= 2 and not antialias:
+        codes = _bilinear(x.values, axes=axes, rule=KERNELS[params.runtime].bilinear)
+    else:
+        codes = encode(twin(decode(x.values, params)), params)
+    return finish(codes, params, twin, x)
+
+
+def resize_bilinear(
+    x: QArray, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
+) -> QArray:
+    """LiteRT's RESIZE_BILINEAR."""
+    if align_corners and half_pixel_centers:
+        raise ValueError(
+            "resize_bilinear: `align_corners` and `half_pixel_centers` exclude each other, got "
+            "both. LiteRT refuses that too."
+        )
+    other = "half_pixel" if half_pixel_centers else "asymmetric"
+    return resize(x, size, coordinates="align_corners" if align_corners else other)
+
+
+@public("x")
+def resize_nearest(
+    x: Any, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
+) -> Any:
+    """LiteRT's RESIZE_NEAREST_NEIGHBOR, of a `QArray` or of a plain array."""
+    dims = spatial_axes(x.ndim, len(size), False)
+    flags = bool(align_corners), bool(half_pixel_centers)
+    axes = tuple(Axis(dim, x.shape[dim], n, *flags) for dim, n in zip(dims, size, strict=True))
+    if not isinstance(x, QArray):
+        return _sample(x, axes=axes, rule="multiply")
+    check_shared("resize_nearest", params_of("resize_nearest", x), dims)
+    return _nearest(x, axes)
+
+
+def _nearest(x: QArray, axes: Axes) -> QArray:
+    # The twin must pick the very cells that the runtime does, or gradients would go astray.
+    sample = partial(_sample, axes=axes, rule=KERNELS[x.params.runtime].nearest)
+    return finish(sample(x.values).astype(jnp.int32), x.params, sample, x)
+
+
+_NEAREST = {"multiply": Axis.nearest_by_multiplying, "divide": Axis.nearest_by_dividing}
+
+
+@extend.op("sample_nearest")
+def _sample(x: Array, *, axes: Axes, rule: str) -> Array:
+    for axis in axes:
+        x = _take(x, _NEAREST[rule](axis), axis)
+    return x
+
+
+@_sample.def_transpose(0)
+def _sample_transpose(cotangent: Array, _: Any, **params: Any) -> Array:
+    return _unsample(cotangent, **params)
+
+
+@extend.op("sample_nearest_transpose")
+def _unsample(y: Array, *, axes: Axes, rule: str) -> Array:
+    for axis in axes:
+        x = jnp.zeros((*y.shape[: axis.dim], axis.size, *y.shape[axis.dim + 1 :]), y.dtype)
+        y = x.at[(slice(None),) * axis.dim + (_NEAREST[rule](axis),)].add(y)
+    return y
+
+
+_unsample.def_transpose(0)(lambda cotangent, _, **params: _sample(cotangent, **params))
+
+
+@extend.op("quantized_bilinear")
+def _bilinear(values: Array, *, axes: Axes, rule: str) -> Array:
+    return _BILINEAR[rule](values, axes)
+
+
+def _in_fixed_point(values: Array, axes: Axes, taps: Callable[[Axis], Taps], bits: int) -> Array:
+    """The exact weighted sum, with the fractional bits of two axes even if there is one."""
+    x = values.astype(jnp.int32) << bits * (2 - len(axes))
+    for axis in axes:
+        low, high, weight = taps(axis)
+        weight = _along(weight, axis, x.ndim)
+        x = _take(x, low, axis) * (2**bits - weight) + _take(x, high, axis) * weight
+    return x
+
+
+def _in_float32(values: Array, axes: Axes) -> Array:
+    """Weigh each corner by one axis and then the other, and add the corners up in order."""
+    corners = [values.astype(jnp.float32)]
+    for axis in axes:
+        low, high, weight = axis.float32_weights()
+        corners = [
+            exact_multiply(_take(corner, cells, axis), _along(share, axis, values.ndim))
+            for cells, share in ((low, 1 - weight), (high, weight))
+            for corner in corners
+        ]
+    return (sum(corners[1:], corners[0]) + 0.5).astype(jnp.int32)
+
+
+def _ten_bit_step(values: Array, axes: Axes) -> Array:
+    if values.dtype == np.uint8:  # LiteRT never moved its legacy dtype to fixed point.
+        return _in_float32(values, axes)
+    return rounding_shift(_in_fixed_point(values, axes, Axis.ten_bit_step, 10), 20)
+
+
+def _ten_bit_weights(values: Array, axes: Axes) -> Array:
+    return lax.div(_in_fixed_point(values, axes, Axis.ten_bit_weights, 10), jnp.int32(2**20))
+
+
+def _eleven_bit_weights(values: Array, axes: Axes) -> Array:
+    return (_in_fixed_point(values, axes, Axis.eleven_bit_weights, 11) + 2**21) >> 22
+
+
+_BILINEAR = {
+    "10_bit_step": _ten_bit_step,
+    "10_bit_weights": _ten_bit_weights,
+    "11_bit_weights": _eleven_bit_weights,
+}
+
+
+def _take(x: Array, cells: np.ndarray, axis: Axis) -> Array:
+    index = (slice(None),) * axis.dim + (cells,)
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _along(vector: np.ndarray, axis: Axis, ndim: int) -> np.ndarray:
+    return vector.reshape(-1, *[1] * (ndim - 1 - axis.dim))
