@@ -56,7 +56,8 @@ def calibrate(
     """
     options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
     options = ranges.check_options("calibrate", options)
-    return ranges.cover(*_range(ranges.samples("calibrate", x, options), options=options), options)
+    low, high = _range(ranges.samples("calibrate", x, options), options=options)
+    return ranges.cover(low, high, options)
 
 
 def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Array, Array]:

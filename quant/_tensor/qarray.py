@@ -111,8 +111,10 @@ class QArray:
             )
         return self._rearrange(lambda x: x, lambda leaf: layout.repeat(leaf, self.shape, axis))
 
-    def reshape(self, *shape: Any) -> "QArray":
+    def reshape(self, *shape: Any, **numpy_options: Any) -> Any:
         """Reshape, unless that would merge a channel axis with an axis of another kind."""
+        if numpy_options:  # Only `jnp.reshape` passes these, and like its kin it dequantizes.
+            return self.dequantize().reshape(*shape, **numpy_options)
         new = self._values.reshape(*shape).shape
         return self._rearrange(
             lambda x: x.reshape(new), lambda leaf: layout.reshape(leaf, self.shape, new)

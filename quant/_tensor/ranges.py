@@ -115,7 +115,7 @@ def least_error(
     for compilers that would otherwise store a copy of the data for each.
     """
 
-    def improve(ends: tuple[Array, Array], moves: Array) -> tuple[tuple[Array, Array], None]:
+    def improve(ends: tuple[Array, Array], moves: Any) -> tuple[tuple[Array, Array], None]:
         def scaled(factor: Array) -> tuple[Array, Array]:
             lower, upper = (
                 extend.exact_multiply(ends[i], jnp.where(moves[i], factor, 1)) for i in range(2)
