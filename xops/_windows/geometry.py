@@ -1,6 +1,6 @@
 """Where the windows lie along one axis, and how to line their cells up with the output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any, Protocol
@@ -196,23 +196,39 @@ def unstride(y: Array, spatial: Sequence[Sliding]) -> Array:
     return pad(y, 0, {axis.dim: (0, 0, axis.stride - 1) for axis in spatial})
 
 
-def read_tap(x: Array, spatial: Sequence[Sliding], taps: Sequence[int], fill: Any) -> Array:
-    """The same cell of every window, or `fill` outside the input.
+def map_tap(
+    f: Callable[..., Array],
+    spatial: Sequence[Sliding],
+    taps: Sequence[int],
+    fill: np.ndarray,
+    x: Array,
+    *outputs: Array,
+) -> Array:
+    """`f(cell, *outputs)` for the same cell of every window, or `fill` if it is outside `x`.
 
-    Slicing comes before padding, because XLA would copy an input that was padded once for all.
+    Padding comes last, because XLA copies a padded array that has several readers.
     """
-    starts, limits, strides, widths = [0] * x.ndim, list(x.shape), [1] * x.ndim, {}
+    cells, windows, widths = {}, {}, {}
     for axis, tap in zip(spatial, taps, strict=True):
         offset = tap * axis.dilation - axis.before
         first = max(0, -(offset // axis.stride))
         last = min(axis.output - 1, (axis.size - 1 - offset) // axis.stride)
         if first > last:
-            return jnp.full(output_shape(x, spatial), fill, x.dtype)
-        starts[axis.dim] = first * axis.stride + offset
-        limits[axis.dim] = last * axis.stride + offset + 1
-        strides[axis.dim] = axis.stride
-        widths[axis.dim] = (first, axis.output - 1 - last, 0)
-    return pad(lax.slice(x, starts, limits, strides), fill, widths)
+            return jnp.full(output_shape(x, spatial), fill)
+        cells[axis.dim] = first * axis.stride + offset, last * axis.stride + offset + 1, axis.stride
+        windows[axis.dim] = first, last + 1, 1
+        widths[axis.dim] = first, axis.output - 1 - last, 0
+    return pad(f(_slice(x, cells), *[_slice(y, windows) for y in outputs]), fill, widths)
+
+
+def read_tap(x: Array, spatial: Sequence[Sliding], taps: Sequence[int], fill: Any) -> Array:
+    """The same cell of every window, or `fill` if it is outside `x`."""
+    return map_tap(lambda cell: cell, spatial, taps, np.asarray(fill, x.dtype), x)
+
+
+def _slice(x: Array, ranges: dict[int, tuple[int, int, int]]) -> Array:
+    bounds = [ranges.get(dim, (0, n, 1)) for dim, n in enumerate(x.shape, -x.ndim)]
+    return lax.slice(x, *zip(*bounds, strict=True))
 
 
 def read_lag(y: Array, spatial: Sequence[Sliding], lags: Sequence[int], fill: Any) -> Array:
@@ -224,7 +240,7 @@ def read_lag(y: Array, spatial: Sequence[Sliding], lags: Sequence[int], fill: An
     y = read_tap(y, blocks, [0] * len(spatial), fill)
     for axis in spatial:
         y = repeat(y, axis.stride, axis.dim)
-        y = lax.slice_in_dim(y, axis.before, axis.before + axis.size, axis=y.ndim + axis.dim)
+        y = _slice(y, {axis.dim: (axis.before, axis.before + axis.size, 1)})
     return y
 
 

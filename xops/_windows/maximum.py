@@ -1,7 +1,7 @@
 """Max pooling."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -150,30 +150,29 @@ def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Arra
 
 
 def _search_taps(x: Array, y: Array, spatial: Sequence[Sliding]) -> Array:
-    """Compare each cell of a small window with the maximum, in one elementwise pass."""
-    corner: Any = 0
-    starts = []
-    for axis in spatial:
-        start = lax.iota(jnp.int32, axis.output) * axis.stride - axis.before
-        starts.append(geometry.along(axis.dim, start, x.ndim))
-        corner = corner * axis.size + starts[-1]
+    """Compare each cell of a small window with the maximum, in one elementwise pass.
 
-    matches, nans = [], []
+    A cell `offset` past the window's corner scores `half + offset` if it is NaN,
+    `half - 1 - offset` if it is the maximum, and otherwise zero. The top score wins.
+    """
+    half, zero = 2**31, np.zeros((), np.uint32)
+
+    def score(offset: int, cell: Array, y: Array) -> Array:
+        matched = jnp.where(cell == y, np.uint32(half - 1 - offset), zero)
+        return jnp.where(cell != cell, np.uint32(half + offset), matched)
+
+    scores = []
     for taps in folding.taps(spatial):
-        cell = geometry.read_tap(x, spatial, taps, _lowest(x.dtype))
-        match, offset = cell == y, 0
-        for axis, start, tap in zip(spatial, starts, taps, strict=True):
-            step = tap * axis.dilation
-            offset = offset * axis.size + step
-            if max(axis.reach) > 0:
-                match &= (start >= -step) & (start < axis.size - step)
-        matches.append((match, offset))
-        nans.append((cell != cell, offset))
-
-    # Later entries overrule earlier ones, and only a window of padding has none that holds.
-    nowhere = jnp.broadcast_to(-1 - corner, y.shape)
-    rulings = [*reversed(matches), *nans]
-    return corner + reduce(lambda best, ruling: jnp.where(*ruling, best), rulings, nowhere)
+        steps = [tap * axis.dilation for axis, tap in zip(spatial, taps, strict=True)]
+        offset = routing.row_major(spatial, steps)
+        scores.append(geometry.map_tap(partial(score, offset), spatial, taps, zero, x, y))
+    top = reduce(lax.max, scores)
+    offsets = jnp.where(top >= np.uint32(half), top, ~top) & np.uint32(half - 1)
+    starts = [
+        geometry.along(a.dim, lax.iota(jnp.int32, a.output) * a.stride - a.before, x.ndim)
+        for a in spatial
+    ]
+    return jnp.where(top == 0, -1, routing.row_major(spatial, starts) + offsets.astype(jnp.int32))
 
 
 _max_pool.def_shape(lambda x, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))

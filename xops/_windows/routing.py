@@ -1,6 +1,6 @@
 """Moving values to and from the cells that max-pool indices name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from math import prod
 from typing import Any
@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from xops import extend
 from xops._windows import folding, geometry
-from xops._windows.geometry import Axes
+from xops._windows.geometry import Axes, Axis
 from xops.extend import ArrayLike
 
 
@@ -76,12 +76,18 @@ def check_indexable(op: str, size: Any) -> None:
         )
 
 
-def positions(spatial: Axes, ndim: int) -> Array:
-    """The row-major index of each cell of the input, ready to broadcast against it."""
-    index: Any = 0
-    for axis in spatial:
-        index = index * axis.size + geometry.along(axis.dim, lax.iota(jnp.int32, axis.size), ndim)
+def row_major(spatial: Sequence[Axis], coordinates: Sequence[Any]) -> Any:
+    """The index of the cell of the input at these coordinates."""
+    index = 0
+    for axis, coordinate in zip(spatial, coordinates, strict=True):
+        index = index * axis.size + coordinate
     return index
+
+
+def positions(spatial: Sequence[Axis], ndim: int) -> Array:
+    """The index of each cell of the input, ready to broadcast against it."""
+    ranges = [geometry.along(axis.dim, lax.iota(jnp.int32, axis.size), ndim) for axis in spatial]
+    return row_major(spatial, ranges)
 
 
 def _by_plane(
@@ -125,7 +131,7 @@ def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
     wide = geometry.widen(y)
     if folding.has_few_lags(spatial):
         # Each cell asks the few windows that hold it, so nothing scatters.
-        here, read = positions(tuple(spatial), y.ndim), geometry.read_lag
+        here, read = positions(spatial, y.ndim), geometry.read_lag
         terms = [
             jnp.where(read(indices, spatial, lag, -1) == here, read(wide, spatial, lag, 0), 0)
             for lag in folding.lags(spatial)
