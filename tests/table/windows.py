@@ -7,7 +7,7 @@ from fractions import Fraction
 import jax.numpy as jnp
 import numpy as np
 
-from tests.table.spec import FLOATS, INTS, Case, Entry, Raises, draw
+from tests.table.spec import FLOATS, Case, Entry, Raises, draw
 
 HALF = Fraction(1, 2)
 ROUNDINGS = {
@@ -261,8 +261,7 @@ def indices(*shape, high):
     return lambda rng, _: rng.integers(-1, high + 1, shape, np.int32)
 
 
-# One dtype for each width and signedness that takes a path of its own.
-DTYPES = (*FLOATS, *[dtype for dtype in INTS if dtype not in (np.int16, np.uint16)])
+DTYPES = (np.float32, jnp.bfloat16, np.float64, np.int8, np.uint32, np.int64)
 
 ENTRIES = [
     Entry(

@@ -125,6 +125,8 @@ def _counts(spatial: Axes, include_pad: bool, ndim: int, dtype: Any) -> Any:
 
 def _float_mean(fold: Fold, x: Array, *, spatial: Axes, include_pad: bool) -> Array:
     wide = geometry.widen(x)
+    if all(axis.output == 1 for axis in spatial):
+        fold = folding.by_reduction  # Every platform has a tuned kernel for a global sum.
     total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
     counts = _counts(spatial, include_pad, x.ndim, wide.dtype)
     # XLA would multiply by the reciprocal of a constant, and 41 ones would not average to one.

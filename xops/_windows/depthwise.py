@@ -1,7 +1,7 @@
 """Depthwise convolution."""
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 from typing import Any
 
@@ -149,10 +149,11 @@ def _conv_on_cpu(x: Array, kernel: Array, *, spatial: Axes) -> Array:
 
 
 def _conv_by_slices(x: Array, kernel: Array, spatial: Axes) -> Array:
-    taps = folding.taps(spatial)
-    return reduce(
-        lax.add, [_weigh(geometry.read_tap(x, spatial, t, 0), kernel[t], spatial) for t in taps]
-    )
+    def term(taps: tuple[int, ...]) -> Array:
+        weigh = partial(_weigh, weights=kernel[taps], spatial=spatial)
+        return geometry.map_tap(weigh, spatial, taps, np.zeros((), x.dtype), x)
+
+    return reduce(lax.add, map(term, folding.taps(spatial)))
 
 
 def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:

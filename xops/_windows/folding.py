@@ -17,6 +17,9 @@ from xops._windows.geometry import Adaptive, Axes, Axis, Sliding
 UNROLL = 27
 """The most terms that one fused loop spells out. Compile time grows with it."""
 
+BRANCHES = 16
+"""The most terms in each level of a tree. At most `UNROLL`."""
+
 Combine = Callable[[Any, Any], Any]
 Fold = Callable[[Array, Axes, Any, Combine], Array]
 
@@ -49,6 +52,8 @@ def by_reduction(x: Any, spatial: Axes, identity: Any, combine: Combine) -> Any:
 
     `x` and `identity` may be tuples, which `combine` then takes and returns.
     """
+    if combine is lax.max:
+        combine = _max_or_nan
     if has_few_taps(spatial):
         return _reduce_window(x, spatial, identity, combine)
     for axis in spatial:
@@ -66,11 +71,18 @@ def by_slices(x: Array, spatial: Axes, identity: Any, combine: Combine) -> Array
         return reduce(
             combine, [geometry.read_tap(x, spatial, tap, identity) for tap in taps(spatial)]
         )
-    if len(spatial) == 1:
+    if len(spatial) > 1:
+        return reduce(lambda x, axis: by_slices(x, (axis,), identity, combine), spatial, x)
+    (axis,) = spatial
+    if isinstance(axis, Sliding) and not axis.tiled:
         return by_reduction(x, spatial, identity, combine)
-    for axis in spatial:
-        x = by_slices(x, (axis,), identity, combine)
-    return x
+    # A tree: each level cuts every window into equal parts, and folds those onto one another.
+    x = _split(x, axis, identity)
+    while (width := x.shape[axis.dim]) > 1:
+        length = -(-width // BRANCHES)
+        parts = Sliding(axis.dim, width, length, width=-(-width // length), dilation=length)
+        x = by_slices(x, (parts,), identity, combine)
+    return x.squeeze(axis.dim)
 
 
 def spread(y: Array, spatial: Axes, fold: Fold) -> Array:
@@ -84,6 +96,11 @@ def spread(y: Array, spatial: Axes, fold: Fold) -> Array:
     if isinstance(axis, Sliding):
         y = geometry.unstride(y, [axis])
     return fold(y, (axis.transposed(),), zero, lax.add)
+
+
+def _max_or_nan(a: Array, b: Array) -> Array:
+    """`lax.max`, in a form that XLA does not hand to a CPU library that skips NaNs."""
+    return lax.select(a != a, a, lax.max(a, b))
 
 
 def _share(y: Array, spatial: Sequence[Sliding], lags: Sequence[int]) -> Array:

@@ -136,9 +136,9 @@ def _argmax_pool(x: Array, y: Array, *, spatial: Axes) -> Array:
 def _stored(indices: Array) -> Array:
     """`indices`, computed once rather than again for each cell of the gradient that reads them.
 
-    XLA fuses through a barrier, but never repeats a division. LLVM then removes this one, by 1.
+    Older XLA fuses through a barrier but not through a division. LLVM removes this one, by 1.
     """
-    return lax.div(indices, (indices | 1) & 1)
+    return lax.optimization_barrier(lax.div(indices, (indices | 1) & 1))
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -77,7 +77,7 @@ class Resampling:
 
     def _filtered(self) -> Table:
         """Pillow's filter: stretched when shrinking, cut off at the edges and normalized."""
-        shift = 0 if self.coordinates == "asymmetric" else 0.5
+        shift = 0 if self.coordinates == "asymmetric" else 0.5  # PyTorch shifts corners too.
         centers = (np.arange(self.output)[:, None] + shift) * self.step - shift
         stretch = max(self.step, 1)
         radius = stretch * (1 if self.method == "linear" else 2)
