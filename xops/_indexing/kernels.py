@@ -56,7 +56,7 @@ def _take(x: Array, indices: Array, batch_dims: int, unique: bool = False) -> Ar
     values, indexed, batch = _axes(x, indices, batch_dims)
     numbers = lax.GatherDimensionNumbers(values, indexed, indexed, batch, batch)
     sizes = (1,) * (x.ndim - len(window)) + window
-    return lax.gather(x, indices, numbers, sizes, unique_indices=unique, mode="promise_in_bounds")
+    return lax.gather(x, indices, numbers, sizes, unique_indices=unique, mode="clip")
 
 
 def _put(
@@ -97,7 +97,7 @@ def update_in_parallel(
         last = update_in_parallel(last, indices, position, batch_dims, "max", deterministic)
         indices = _keep(_take(last, indices, batch_dims) == position, indices, batch_dims)
         return _put(x, indices, updates, batch_dims, reduce, unique=True)
-    if not deterministic:
+    if not deterministic or 0 in indices.shape:
         return update_serially(x, indices, updates, batch_dims, reduce, deterministic)
     runs, values = _sort(indices, widen(updates), batch_dims)
     totals = runs.scan(_COMBINE[reduce], values, identity(reduce, values.dtype), side=-1)
@@ -110,6 +110,8 @@ def product_of_others(indices: Array, updates: Array, batch_dims: int) -> Array:
 
     Nothing is divided, so it is right with zeros, and so are its derivatives.
     """
+    if 0 in indices.shape:
+        return updates
     runs, values = _sort(indices, updates, batch_dims)
     one = identity("mul", values.dtype)
     before, after = (

@@ -8,9 +8,11 @@ from jax import Array, export, lax
 
 from xops._indexing.arguments import per_slice
 
+Combine = Callable[[Array, Array], Array]
+
 
 class Runs:
-    """Indices of shape `(*batch, n, depth)`, sorted along `n`.
+    """Indices of shape `(*batch, n, depth)`, sorted along `n`, which is not 0.
 
     Attributes:
         indices: The sorted indices.
@@ -28,19 +30,40 @@ class Runs:
     def continues(self, offset: int) -> Array:
         """Whether the run of each index reaches `offset` places further."""
         other = self._position + offset
-        equal = (self.indices == jnp.roll(self.indices, -offset, self._axis)).all(-1)
+        equal = (self.indices == self._shift(self.indices, offset)).all(-1)
         return equal & (other >= 0) & (other < self._size)
 
     def neighbour(self, values: Array, offset: int, identity: Any) -> Array:
         """The value `offset` places further in the same run, or else `identity`."""
-        shifted = jnp.roll(values, -offset, self._axis)
-        return jnp.where(per_slice(self.continues(offset), values), shifted, identity)
+        same_run = per_slice(self.continues(offset), values)
+        return jnp.where(same_run, self._shift(values, offset), identity)
 
-    def scan(
-        self, combine: Callable[[Array, Array], Array], values: Array, identity: Any, side: int
-    ) -> Array:
+    def scan(self, combine: Combine, values: Array, identity: Any, side: int) -> Array:
         """Combine each value with all before it (`side=-1`) or after it (`side=1`) in its run."""
-        longest = 2**31 if export.is_symbolic_dim(self._size) else self._size
-        for level in range(max(longest - 1, 0).bit_length()):
-            values = combine(values, self.neighbour(values, side * 2**level, identity))
-        return values
+
+        def by_doubling(values: Array) -> Array:
+            longest = 2**31 if export.is_symbolic_dim(self._size) else self._size
+            for level in range((longest - 1).bit_length()):
+                values = combine(values, self.neighbour(values, side * 2**level, identity))
+            return values
+
+        def step(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            value, same_run = row
+            total = combine(value, jnp.where(per_slice(same_run, value), total, identity))
+            return total, total
+
+        def serially(values: Array) -> Array:
+            rows, same_run = (
+                jnp.moveaxis(x, self._axis, 0) for x in (values, self.continues(side))
+            )
+            start = jnp.zeros_like(rows[0])
+            totals = lax.scan(step, start, (rows, same_run), reverse=side > 0)[1]
+            return jnp.moveaxis(totals, 0, self._axis)
+
+        return lax.platform_dependent(values, cpu=serially, default=by_doubling)
+
+    def _shift(self, x: Array, offset: int) -> Array:
+        # Not `jnp.roll`: XLA fuses a chain of those so that every level stays in memory.
+        source = (jnp.arange(self._size, dtype=jnp.int32) + offset) % self._size
+        rows = x.at[(slice(None),) * self._axis + (source,)]
+        return rows.get(mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
