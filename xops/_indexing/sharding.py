@@ -126,7 +126,7 @@ def _check_spec(op: str, spec: Any, shape: Sequence[Any], mesh: Any) -> Split:
 def gather_by_shard(x: Array, indices: Array, batch_dims: int, split: Split) -> Array:
     """Gather from each shard of `x` the slices that it holds, and add up the results."""
     if not any(split[batch_dims:]) or 0 in (*x.shape, *indices.shape):
-        return kernels.gather(x, indices, batch_dims)
+        return kernels.gather(x, _whole_coordinates(indices), batch_dims)
 
     def local(x: Array, indices: Array) -> Array:
         return kernels.gather(x, indices, batch_dims)[None]
@@ -153,8 +153,18 @@ def update_by_shard(
     """Apply to each shard of `x` the updates that land in it."""
     local = partial(kernel, batch_dims=batch_dims, **params)
     if not any(split[batch_dims:]) or 0 in (*x.shape, *indices.shape):
-        return local(x, indices, updates)
+        return local(x, _whole_coordinates(indices), updates)
     return _on_shards(local, batch_dims, split, split, x, indices, updates)
+
+
+def _whole_coordinates(indices: Array) -> Array:
+    """Keep each index on one device, since XLA can fail to partition a gather otherwise."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(indices).sharding.mesh
+    mesh = next((mesh for mesh in meshes if mesh.auto_axes), None)
+    if mesh is None or indices.shape[-1] == 1:
+        return indices
+    spec = P(*[P.UNCONSTRAINED] * (indices.ndim - 1), None)
+    return lax.with_sharding_constraint(indices, NamedSharding(mesh, spec))
 
 
 def _on_shards(
@@ -167,7 +177,7 @@ def _on_shards(
     # Corners are passed in, since `lax.axis_index` does not compile beside Auto axes.
     counts = [prod(mesh.shape[name] for name in axes) for axes in rows]
     steps = [size // count for size, count in zip(sizes, counts, strict=True)]
-    corners = np.array(list(np.ndindex(*counts)), np.int32) * jnp.array([steps], jnp.int32)
+    corners = jnp.array([steps], jnp.int32) * np.array(list(np.ndindex(*counts)), np.int32)
 
     def local(corner: Array, x: Array, indices: Array, *updates: Array) -> Array:
         return f(x, indices - lax.broadcast_to_rank(corner[0], indices.ndim), *updates)

@@ -67,9 +67,9 @@ def run(f, mesh, specs, arrays=(X, INDICES, UPDATES)):
     [
         ({"a": 4}, 1, [P("a"), P(), P(None, "a")]),
         ({"a": 4}, 1, [P(None, "a"), P("a"), P("a")]),
-        ({"a": 2}, 2, [P(), P(None, "a"), P()]),
         ({"a": 2, "b": 2}, 1, [P("a", "b"), P("b"), P("a", "b")]),
         ({"a": 2, "b": 2}, 2, [P("b", "a"), P("a", "b"), P("b")]),
+        ({"a": 2, "b": 2}, 2, [P(None, "b"), P(None, "a"), P("a")]),
     ],
     ids=str,
 )
