@@ -47,8 +47,9 @@ def tanh(x: QArray, out: QParams) -> QArray:
 @public("x", "out")
 def hard_swish(x: QArray, out: QParams) -> QArray:
     """HARD_SWISH: `x * relu6(x + 3) / 6`."""
-    _, out = _prepare("hard_swish", x, out)
-    return finish(elementwise(_hard_swish, x, out), out, jax.nn.hard_swish, x)
+    kernels, out = _prepare("hard_swish", x, out)
+    codes = elementwise(_hard_swish, x, out, _HARD_SWISH[kernels.hard_swish])
+    return finish(codes, out, jax.nn.hard_swish, x)
 
 
 @public("x", "out")
@@ -129,13 +130,8 @@ _TANH = {
 }
 
 
-def _multiplier32(a: Any, b: Any, c: Any) -> Multiplier:
-    """These layers work out `a * b / c` in float32."""
-    return multiplier(ratio32(a, b, c), 1.0, 1.0)
-
-
 def _relu(codes: Array, params: QParams, out: QParams) -> Array:
-    by = _multiplier32(params.scale, 1.0, out.scale)
+    by = multiplier(params.scale, 1.0, out.scale)
     return rescale(jnp.maximum(steps(codes, params), 0), by) + out.zero_point
 
 
@@ -151,7 +147,7 @@ _RELU6 = {
 
 def _leaky_fixed_point(codes: Array, params: QParams, out: QParams, alpha: Any) -> Array:
     x = steps(codes, params)
-    below = rescale(x * int(np.sign(alpha)), _multiplier32(params.scale, abs(alpha), out.scale))
+    below = rescale(x, multiplier(params.scale, abs(alpha), out.scale)) * int(np.sign(alpha))
     return jnp.where(x < 0, below + out.zero_point, _relu(codes, params, out))
 
 
@@ -178,7 +174,9 @@ _LEAKY_RELU = {
 }
 
 
-def _hard_swish(codes: Array, params: QParams, out: QParams) -> Array:
+def _hard_swish(
+    codes: Array, params: QParams, out: QParams, ratio: Callable[..., Multiplier]
+) -> Array:
     """The product of the rescaled input and a gate in `[0, 1]`, all in 16-bit fixed point."""
 
     def times(x: Array, by: Multiplier) -> Array:
@@ -189,9 +187,15 @@ def _hard_swish(codes: Array, params: QParams, out: QParams) -> Array:
         return rounding_shift(x, jnp.maximum(-left, 0))
 
     x = steps(codes, params) << 7
-    to_out = _multiplier32(params.scale, 2.0**-7, out.scale)
-    to_gate = _multiplier32(params.scale, 2.0**-7, 3 * 2.0**-15)
+    to_out = ratio(params.scale, 2.0**-7, out.scale)
+    to_gate = ratio(params.scale, 2.0**-7, 3 * 2.0**-15)
     early = jnp.maximum(to_gate.exponent - 1, 0)
     gate = (shift(times(shift(x, early), to_gate), to_gate.exponent - early) + 2**15) >> 1
     product = lax.div(gate * times(x, to_out), jnp.int32(2**15))
     return shift(product, to_out.exponent) + out.zero_point
+
+
+_HARD_SWISH = {
+    "float32_ratios": lambda a, b, c: multiplier(ratio32(a, b, c), 1.0, 1.0),
+    "float64_ratios": multiplier,
+}

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant import _scaled
 from quant._kernels.common import (
     axis_index,
     check_shared,
@@ -18,6 +17,7 @@ from quant._kernels.common import (
     params_of,
 )
 from quant._kernels.rules import KERNELS
+from quant._scaled import requantize
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.gradient import finish
@@ -167,7 +167,7 @@ def _concatenate(arrays: list[QArray], out: QParams, axis: int, same: tuple[bool
 def _rescale(x: QArray, out: QParams) -> QArray:
     rule, dtypes = _RULES[KERNELS[out.runtime].concatenate]
     if x.params.dtype != out.dtype or out.dtype not in dtypes:
-        return _scaled.requantize(x, out)
+        return requantize(x, out)
     return finish(elementwise(rule, x, out), out, jnp.asarray, x)
 
 

@@ -122,16 +122,19 @@ def _reciprocal(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
 
 def _divide(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
     # ONNX Runtime lifts its table to near overflow. Whole powers of two change no rounding.
-    room = math.log(np.finfo(np.float32).max / np.float32(gaps.shape[-1])) - 5
+    room = float(np.float32(math.log(np.finfo(np.float32).max / np.float32(gaps.shape[-1])))) - 5
 
     def power(gap: Array, scale: Array) -> Array:
         exponent = pairs.exact_product(gap.astype(jnp.float32), exact_multiply(scale, -beta))
         return libm.exp(pairs.add(exponent, pairs.constant(room % math.log(2)))).high
 
     powers = tabulate(power, gaps, 0, scale)
-    levels = jnp.floor(exact_divide(1.0, out.scale))
-    shares = exact_divide(exact_multiply(powers, levels), _sum_rows(powers))
-    return nearest_even(shares) + out.zero_point
+    total, levels = _sum_rows(powers), jnp.floor(exact_divide(1.0, out.scale))
+    # The quotient is a float64, so compare exactly with the tie that is nearest to it.
+    share = pairs.exact_product(powers, levels)
+    tie = jnp.floor(share.high / total) + 0.5
+    excess = pairs.add(share, pairs.exact_product(-tie, total)).high
+    return nearest_even(tie + jnp.sign(excess) / 2) + out.zero_point
 
 
 def _sum_rows(x: Array) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Kernels:
-    """For each op whose arithmetic differs between runtimes, a key of its module's `_RULES`.
+    """For each op whose arithmetic differs between runtimes, a key of the op's table of rules.
 
     Where a runtime has no kernel for an op or a dtype, it is given the nearest that exists.
     """
@@ -18,6 +18,7 @@ class Kernels:
     concatenate: str
     logistic: str
     tanh: str
+    hard_swish: str
     leaky_relu: str
     relu6: str
 
@@ -32,6 +33,7 @@ KERNELS = {
         concatenate="affine",
         logistic="libm",
         tanh="libm",
+        hard_swish="float32_ratios",
         leaky_relu="fixed_point",
         relu6="rescale",
     ),
@@ -44,6 +46,7 @@ KERNELS = {
         concatenate="affine",
         logistic="float64",
         tanh="libm_shifted",
+        hard_swish="float32_ratios",
         leaky_relu="8_bit_slopes",
         relu6="rescale",
     ),
@@ -56,6 +59,7 @@ KERNELS = {
         concatenate="affine",
         logistic="fixed_point",
         tanh="fixed_point",
+        hard_swish="float64_ratios",
         leaky_relu="fixed_point",
         relu6="clamp",
     ),
@@ -68,6 +72,7 @@ KERNELS = {
         concatenate="float32",
         logistic="rational",
         tanh="libm",
+        hard_swish="float32_ratios",
         leaky_relu="float32",
         relu6="rescale",
     ),

@@ -66,6 +66,9 @@ def test_tanh_is_exact(runtime, dtype, rng):
 def test_piecewise_activations_are_exact(name, runtime, dtype, rng):
     grids = list(live.grid_pairs(rng, 60))
     grids += [(Grid(s, 128), Grid(s * r, 40)) for s in (1e-3, 0.02, 3.0) for r in (0.02, 1, 50)]
+    for _ in range(60 * (name == "hard_swish")):  # Multipliers on a tie of their 16 bits.
+        tie, scale = (rng.integers(2**14, 2**15) + 0.5) / 2**14, np.float32(rng.uniform(0.02, 0.1))
+        grids.append((Grid(scale, 128), Grid(np.float32(scale / tie), 10)))
     assert_exact(getattr(activations, name), name.upper(), runtime, dtype, grids)
 
 
@@ -121,7 +124,9 @@ def test_value_and_gradient_follow_the_float_function(name, rng):
     )()
     real, expected = jax.jit(lambda: both(twin))()
     codes = np.asarray(real) / out.scale + out.zero_point
-    assert abs(y / out.scale + out.zero_point - np.clip(codes, -128, 127)).max() < 0.6
+    assert (
+        abs(y / out.scale + out.zero_point - np.clip(codes, -128, 127)).max() < 0.76
+    )  # Two roundings.
     inside, clear = abs(codes + 0.5) < 128, abs(abs(codes + 0.5) - 128) > 0.1
     helpers.assert_near(gradient[clear], np.where(inside, expected, 0)[clear])
 
