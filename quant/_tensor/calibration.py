@@ -4,6 +4,7 @@ Every sum here is of integers, so the result does not depend on how the array is
 """
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -61,17 +62,25 @@ def calibrate(
 
 
 def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Array, Array]:
+    """The range to cover. Its few passes over `x` are unrolled, unless `loop` is set."""
     low, high = ranges.extremes(x, options.axis)
     if options.method == "minmax" or 0 in x.shape:
         return low, high
     if options.method == "percentile":
-        return low if options.symmetric else _lower_tail(x, options), -_lower_tail(-x, options)
+        signs = np.float32([-1] if options.symmetric else [-1, 1])
+        _, tails = lax.scan(
+            lambda _, sign: (None, _lower_tail(sign * x, options, loop)),
+            None,
+            signs,
+            unroll=not loop,
+        )
+        return low if options.symmetric else tails[1], -tails[0]
     step = ranges.cover(low, high, options).scale
     error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
     return ranges.least_error(error, low, high, options, loop)
 
 
-def _lower_tail(x: Array, options: Options) -> Array:
+def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
     """The value that `100 - percentile` percent of the finite values lie below, if negative."""
     finite = jnp.isfinite(x)
     count = per_channel(jnp.sum, finite, options.axis, dtype=jnp.int32)
@@ -79,15 +88,17 @@ def _lower_tail(x: Array, options: Options) -> Array:
     keys = _reorder(lax.bitcast_convert_type(jnp.where(finite, x, np.inf), jnp.int32))
 
     # Select a byte at a time, which is linear where a sort is not and moves no sharded data.
-    key, rank = jnp.zeros_like(count), rank.astype(jnp.int32)
-    for shift in (24, 16, 8, 0):
-        first = -128 if shift == 24 else key << 8
+    def select(state: tuple[Array, Array], shift: Any) -> tuple[tuple[Array, Array], None]:
+        prefix, rank = state
+        first = jnp.where(shift == 24, -128, prefix << 8)
         digits = (keys >> shift) - first
         counts = ranges.tally(digits, digits >> 8 == 0, count.shape, 256)
         passed = jnp.cumsum(counts, -1, jnp.int32) <= rank[..., None]
-        key = first + passed.sum(-1, jnp.int32)
         rank -= jnp.where(passed, counts, 0).sum(-1, jnp.int32)
+        return (first + passed.sum(-1, jnp.int32), rank), None
 
+    start = jnp.zeros_like(count), rank.astype(jnp.int32)
+    (key, rank), _ = lax.scan(select, start, np.int32([24, 16, 8, 0]), unroll=not loop)
     repeats = per_channel(jnp.sum, keys == key, options.axis, dtype=jnp.int32) > rank + 1
     above = per_channel(jnp.min, jnp.where(keys > key, keys, 0x7F800000), options.axis)
     at, after = (

@@ -86,16 +86,19 @@ def compare(actual: ArrayLike | QArray, expected: ArrayLike | QArray) -> Compari
     clipped = _clipped(actual, want) if isinstance(actual, QArray) else _clipped(expected, got)
 
     got, want = (jnp.where(same & ~jnp.isfinite(x), 0, x) for x in (got, want))
-    (noise, noise_peak), (signal, signal_peak) = _normalize(error), _normalize(want)
-    decades = 2 * (jnp.log10(signal_peak) - jnp.log10(noise_peak))
-    sqnr_db = 10 * (decades + jnp.log10(_energy(signal) / _energy(noise)))
-    got, _ = _normalize(got)
-    cosine = jnp.clip((got * signal).sum() / jnp.sqrt(_energy(got) * _energy(signal)), -1, 1)
+    max_steps, max_error, *peaks = _largest(_steps(actual, expected, error), error, got, want)
+    # In units of each array's peak, no square overflows, and only all zeros sum to under 1.
+    tiny = jnp.finfo(error.dtype).tiny
+    units = [jnp.clip(peak, tiny, 1 / tiny) for peak in (max_error, *peaks)]
+    error, got, want = (x / unit for x, unit in zip((error, got, want), units, strict=True))
+    noise, got_energy, signal = ((x * x).sum() for x in (error, got, want))
+    sqnr_db = 20 * (jnp.log10(units[2]) - jnp.log10(units[0])) + 10 * jnp.log10(signal / noise)
+    cosine = (got * want).sum() / jnp.maximum(jnp.sqrt(got_energy * signal), 0.5)
     return Comparison(
-        max_error=noise_peak,
-        max_steps=_largest(_steps(actual, expected, error)),
-        sqnr_db=jnp.where(noise_peak == 0, np.inf, sqnr_db),
-        cosine=jnp.where(noise_peak == 0, 1, cosine),
+        max_error=max_error,
+        max_steps=max_steps,
+        sqnr_db=jnp.where(max_error == 0, np.inf, sqnr_db),
+        cosine=jnp.where(max_error == 0, 1, jnp.clip(cosine, -1, 1)),
         clipped=clipped.astype(error.dtype),
     )
 
@@ -157,19 +160,11 @@ def _real_pair(op: str, actual: Any, expected: Any) -> list[Array]:
     return [got.astype(dtype), want.astype(dtype)]
 
 
-def _largest(x: Array) -> Array:
-    """The maximum, or NaN if there is one, which a reduction across devices may lose."""
-    return jnp.where(jnp.isnan(x).any(), np.nan, x.max(initial=0))
-
-
-def _normalize(x: Array) -> tuple[Array, Array]:
-    """`x` over its largest magnitude, so that squares stay in range, and that magnitude."""
-    peak = _largest(abs(x))
-    return extend.exact_divide(x, jnp.where(peak > 0, peak, 1)), peak
-
-
-def _energy(x: Array) -> Array:
-    return jnp.maximum((x * x).sum(), 0.5)  # Only all zeros give less than 1.
+def _largest(*arrays: Array) -> tuple[Array, ...]:
+    """The largest magnitude in each array, in one pass."""
+    zeros = tuple(np.zeros((), x.dtype) for x in arrays)
+    magnitudes, axes = tuple(map(jnp.abs, arrays)), range(arrays[0].ndim)
+    return lax.reduce(magnitudes, zeros, lambda a, b: tuple(map(lax.max, a, b)), tuple(axes))
 
 
 def _steps(actual: Any, expected: Any, error: Array) -> Array:

@@ -185,12 +185,14 @@ def _lower_tail(counts: Array, starts: Array, stops: Array, options: Options) ->
 
 
 def _squared_error(counts: Array, values: Array, unit: Array, params: QParams) -> Array:
-    """The expected squared error in `unit`s: what is clipped, plus uniform rounding noise."""
-    step, zero_point = (params.scale / unit)[..., None], params.zero_point[..., None]
-    values = values / unit[..., None]
-    low, high = (step * (end - zero_point) for end in (params.qmin, params.qmax))
-    rounded = (values - jnp.clip(values, low, high)) ** 2 + step**2 / 12
-    return (counts * jnp.where(abs(values) < step / 2, values**2, rounded)).sum(-1)
+    """The expected squared error, in `unit`s squared."""
+    codes = values / params.scale[..., None]
+    low, high = (end - params.zero_point[..., None] for end in (params.qmin, params.qmax))
+    clipped = jnp.clip(codes, low, high)
+    # Past 32 steps a bin is over a quarter step wide, too wide to say how its values round.
+    blurred = (codes - clipped) ** 2 + 1 / 12
+    errors = jnp.where(abs(clipped) < 32, (codes - jnp.round(clipped)) ** 2, blurred)
+    return (counts * (errors * (params.scale / unit)[..., None] ** 2)).sum(-1)
 
 
 _range = extend.Op("observed_range", partial(_find_range, loop=False), multiple_results=True)

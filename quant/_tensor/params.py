@@ -123,25 +123,29 @@ def common_runtime(op: str, *params: QParams | None) -> str:
     return names[0] if names else "litert_reference"
 
 
-def fit(op: str, params: QParams, shape: Sequence[Any]) -> QParams:
-    """`params` at the rank of `shape`, against which they must broadcast."""
+def check_fit(op: str, params: QParams, shape: Sequence[Any]) -> None:
+    """Raise unless `params` broadcast to `shape`."""
     if not isinstance(params, QParams):
         raise TypeError(
             f"{op}: the parameters must be a QParams, got {type(params).__name__}. Make one with "
             "`quant.QParams` or `quant.calibrate`."
         )
-
-    def lift(leaf: Any) -> Any:
-        own = np.shape(leaf)
-        lifted = (1,) * (len(shape) - len(own)) + own
-        if len(own) > len(shape) or any(
-            m not in (1, n) for m, n in zip(lifted, shape, strict=True)
-        ):
+    for own in map(np.shape, (params.scale, params.zero_point)):
+        pairs = zip(reversed(own), reversed(shape), strict=False)
+        if len(own) > len(shape) or any(m not in (1, n) for m, n in pairs):
             raise ValueError(
                 f"{op}: the parameters must broadcast to the shape of the values, got shapes "
                 f"{own} and {tuple(shape)}. Give them size 1 on every axis but the channels'."
             )
-        return leaf if own == lifted else np.reshape(leaf, lifted)
+
+
+def fit(op: str, params: QParams, shape: Sequence[Any]) -> QParams:
+    """`params` at the rank of `shape`, to which they must broadcast."""
+    check_fit(op, params, shape)
+
+    def lift(leaf: Any) -> Any:
+        missing = len(shape) - np.ndim(leaf)
+        return np.reshape(leaf, (1,) * missing + np.shape(leaf)) if missing else leaf
 
     return map_leaves(lift, params)
 

@@ -12,7 +12,7 @@ from quant._tensor.calibration import calibrate
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode, real_array
 from quant._tensor.gradient import finish, step_size_slope
-from quant._tensor.params import QParams, common_runtime, fit
+from quant._tensor.params import QParams, check_fit, common_runtime, fit
 from quant._tensor.qarray import QArray, decode, is_qarray, reals
 from quant._tensor.ranges import Options
 from xops import extend
@@ -78,7 +78,7 @@ def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
         Array([ 0.25, 31.75], dtype=float32)
     """
     x = real_array("fake_quantize", x)
-    fit("fake_quantize", params, x.shape)
+    check_fit("fake_quantize", params, x.shape)
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
     return xops_surrogate(x.astype(dtype), params)
 

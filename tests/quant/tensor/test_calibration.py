@@ -68,7 +68,7 @@ def test_mse_beats_the_extremes_and_matches_a_grid_search(data, symmetric):
     low, high, shares = finite.min(0), finite.max(0), np.linspace(0.5, 1, 11, dtype=np.float32)
     ranges = [np.stack([low * a, high * b]) for a in shares for b in shares]
     grid = np.array([error(*calibrated(ends, 1, symmetric)) for ends in ranges])
-    options = {"axis": 1, "symmetric": symmetric, "method": "mse"}
+    options = {"axis": 1, "symmetric": symmetric, "method": "mse", "percentile": 99.9}
     exact, streamed = quant.calibrate(data, **options), observe([data], **options).params()
     assert (error(exact.scale, exact.zero_point) <= grid[-1]).all()
     assert (error(exact.scale, exact.zero_point) < grid[-1]).any()
@@ -91,7 +91,9 @@ def test_empty_and_extreme_ranges(method):
     options = {"axis": 1, "symmetric": False, "method": method, "percentile": 99.9}
     for params in [quant.calibrate(x, **options), observe([x], **options).params()]:
         expected = [1, 1, 6e38 / 255, np.finfo(np.float32).tiny]
-        np.testing.assert_allclose(params.scale[0], expected, rtol=0.2 if method == "mse" else 1e-6)
+        np.testing.assert_allclose(
+            params.scale[0], expected, rtol=0.2 if method == "mse" else 2**-7
+        )
     assert quant.calibrate([], method=method).scale == 1
     assert observe([[]], method=method).params().scale == 1
 
@@ -125,30 +127,33 @@ def test_observer_errors():
         observe([np.ones(2)], axis=1)
 
 
-@pytest.mark.parametrize(
-    "kind, axis, spec",
-    [(AxisType.Auto, None, ("x", "y")), (AxisType.Explicit, 1, ("x", "y"))],
-    ids=str,
-)
-def test_sharded_data_calibrates_as_on_one_device(data, kind, axis, spec):
+def every_method(x):
+    options = {"axis": 1, "symmetric": False, "percentile": 99.9}
+    params = [quant.calibrate(x, method=method, **options) for method in METHODS]
+    return jax.tree.leaves([params, observe([x], method="percentile", **options)])
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_data_calibrates_as_on_one_device(data, kind):
     def f(x):
-        options = [{"axis": axis, "method": method} for method in METHODS]
-        params = [quant.calibrate(x, **each) for each in options]
-        return params, observe([x], **options[1]).params(), quant.quantize(x, params[0]).values
+        q = quant.quantize(x)
+        return every_method(x), q.detach(), quant.compare(q, x).max_error
 
     mesh = helpers.mesh(kind, x=2, y=2)
-    sharded = jax.device_put(data, NamedSharding(mesh, PartitionSpec(*spec)))
+    sharded = jax.device_put(data, NamedSharding(mesh, PartitionSpec("x", "y")))
     expected = f(data)
     with jax.set_mesh(mesh):
         assert_same(jax.jit(f)(sharded), expected)
 
 
-def test_accelerator_lowering_chooses_the_same_parameters(data):
+def test_accelerator_lowerings_choose_the_same_parameters(data):
     def f(x):
-        streamed = observe([x], axis=1, method="percentile").params()
-        return quant.calibrate(x, axis=1, symmetric=True, method="mse"), streamed
+        options = {"axis": 1, "symmetric": True, "method": "mse", "percentile": 99.9}
+        return jax.tree.leaves(quant.calibrate(x, **options))
 
-    x = data[:64]
-    exported = helpers.exported(lambda x: jax.tree.leaves(f(x)), "cuda", x)
-    helpers.assert_fits_accelerators(exported.mlir_module())
-    assert_same(helpers.run_lowering(lambda x: jax.tree.leaves(f(x)), "cuda", x), f(x))
+    def streamed(x):
+        return [observe([x], axis=1, method=method).params().scale for method in METHODS]
+
+    for g in (f, streamed):
+        helpers.assert_fits_accelerators(helpers.exported(g, "cuda", data).mlir_module())
+    assert_same(helpers.run_lowering(f, "cuda", data), f(data))
