@@ -26,7 +26,7 @@ _FORMATS = {
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` measures: a pytree of scalars.
 

@@ -77,6 +77,15 @@ class QParams:
         """The highest code."""
         return int(np.iinfo(self.dtype).max)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, QParams):
+            return NotImplemented
+        pairs = ((value, getattr(other, name)) for name, value in vars(self).items())
+        return all(a is b or np.array_equal(a, b) for a, b in pairs)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.narrow, self.runtime))
+
     def __repr__(self) -> str:
         return f"QParams({describe(self)})"
 

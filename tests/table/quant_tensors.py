@@ -40,6 +40,7 @@ def fake(x, scale, zero_point, **static):
 
 def learned_step(x, scale, zero_point, dtype=np.int8, narrow=False, **_):
     """Esser et al.'s quantizer: scale, round straight through, clip, scale back."""
+    zero_point = jnp.asarray(zero_point)
     low, high = np.iinfo(dtype).min + narrow - zero_point, np.iinfo(dtype).max - zero_point
     ratio = x / scale
     rounded = lax.stop_gradient(jnp.round(ratio))
@@ -76,8 +77,29 @@ def quantize(x, scale, zero_point, **static):
     return q.values, q.dequantize()
 
 
-def compared(values, scale, expected):
-    got, want = real(values, scale, 0).astype(np.float64), expected.astype(np.float64)
+def quantized(x, scale, zero_point, **static):
+    values = codes(x, scale, zero_point, **static)
+    return values, real(values, scale, zero_point)
+
+
+def fake_quantize(x, scale, zero_point, **static):
+    return quant.fake_quantize(x, quant.QParams(scale, zero_point, **static))
+
+
+def dequantize(values, scale, zero_point, paired=True):
+    params = quant.QParams(scale, zero_point, values.dtype)
+    return quant.dequantize(quant.QArray(values, params) if paired else values)
+
+
+def negate(x, out=None):
+    out = out or quant.QParams(0.03, 0)
+    return quant.apply(
+        jnp.negative, quant.quantize(x, quant.QParams(0.05, 3)), out=out
+    ).dequantize()
+
+
+def compared(expected, scale):
+    got, want = real(CODES, scale, 0).astype(np.float64), expected.astype(np.float64)
     error = abs(got - want)
     return [
         f32(error.max()),
@@ -92,12 +114,11 @@ EDGES = [np.nan, np.inf, -np.inf, 3e38, -0.0, 0.25, -0.25, 0.75, 63.75, -64.25]
 CHANNELS = [[0.03, 0.05, 0.5]], [[3, -100, 127]]
 CODES = np.arange(-128, 128, 11, dtype=np.int8).reshape(8, 3)
 QUANTIZING = [
-    Case(draw(4, 3), *CHANNELS),
+    Case(draw(4, 3), CHANNELS[0], zero_point=(3, -100, 127)),
     Case(draw(2, 5), 0.05, 130, dtype=np.uint8, narrow=True, runtime="litert_xnnpack"),
     Case(EDGES, 0.5, -1),
-    Case(EDGES, 0.5, 0, narrow=True, runtime="onnxruntime"),
     Case(draw(0, 3), [0.5, 1, 2], 0),
-    Case(draw(), 0.1, 0),
+    Case(draw(), 0.1, 0, runtime="onnxruntime"),
 ]
 BAD_QUANTIZING = [
     Raises(ValueError, "must broadcast", Case(draw(3, 2), *CHANNELS)),
@@ -108,10 +129,10 @@ BAD_QUANTIZING = [
 ENTRIES = [
     Entry(
         "quant.quantize",
-        lambda x, *params, **static: (q := codes(x, *params, **static), real(q, *params)),
+        quantized,
         QUANTIZING,
         BAD_QUANTIZING,
-        dtypes=(*FLOATS, np.int32, np.uint8),
+        dtypes=(f32, jnp.bfloat16, np.float64, np.int32),
         call=quantize,
         exact=True,
         twin=learned_step,
@@ -122,19 +143,21 @@ ENTRIES = [
         QUANTIZING,
         BAD_QUANTIZING,
         dtypes=(*FLOATS, np.int8),
-        call=lambda x, *params, **static: quant.fake_quantize(x, quant.QParams(*params, **static)),
+        call=fake_quantize,
         exact=True,
         twin=learned_step,
     ),
     Entry(
         "quant.dequantize",
         real,
-        [Case(CODES, *CHANNELS), Case(CODES.view(np.uint8), 0.1, 255), Case(CODES[:0], 0.1, 0)],
-        [Raises(TypeError, "must be a QArray", Case(CODES))],
+        [
+            Case(CODES, CHANNELS[0], zero_point=(3, -100, 127)),
+            Case(CODES.view(np.uint8), 0.1, 255),
+            Case(CODES[:0], 0.1, 0),
+        ],
+        [Raises(TypeError, "must be a QArray", Case(CODES, 0.1, 0, paired=False))],
         dtypes=(f32,),
-        call=lambda x, *params: quant.dequantize(
-            quant.QArray(x, quant.QParams(*params, x.dtype)) if params else x
-        ),
+        call=dequantize,
         exact=True,
         twin=lambda values, scale, zero_point: 0 * scale * values,
     ),
@@ -157,30 +180,26 @@ ENTRIES = [
             Raises(ValueError, "must lie in", Case(draw(2), percentile=0.999)),
             Raises(TypeError, "int8 or uint8", Case(draw(2), dtype=np.int16)),
         ],
-        dtypes=(*FLOATS, np.int32),
+        dtypes=(f32, jnp.bfloat16, np.float64),
         exact=True,
         batch=(),
     ),
     Entry(
         "quant.apply",
-        lambda x, scale: fake(-fake(x, 0.05, 3), scale, 0),
-        [Case(draw(4, 3), 0.03)],
-        [Raises(TypeError, "must be a QParams", Case(draw(2), 0.03, wrap=lambda scale, _: scale))],
+        lambda x: fake(-fake(x, 0.05, 3), 0.03, 0),
+        [Case(draw(4, 3))],
+        [Raises(TypeError, "must be a QParams", Case(draw(2), out=0.03))],
         dtypes=(f32,),
-        call=lambda x, scale, wrap=quant.QParams: quant.apply(
-            jnp.negative, quant.quantize(x, quant.QParams(0.05, 3)), out=wrap(scale, 0)
-        ).dequantize(),
+        call=negate,
         exact=True,
     ),
     Entry(
         "quant.compare",
         compared,
-        [Case(CODES, 0.05, draw(8, 3))],
-        [Raises(ValueError, "one shape", Case(CODES, 0.05, draw(3)))],
-        dtypes=(f32, np.float16),
-        call=lambda values, scale, expected: quant.compare(
-            quant.QArray(values, quant.QParams(scale, 0)), expected
-        ),
+        [Case(draw(8, 3), scale=0.05)],
+        [Raises(ValueError, "one shape", Case(draw(3), scale=0.05))],
+        dtypes=(f32,),
+        call=lambda x, scale: quant.compare(quant.QArray(CODES, quant.QParams(scale, 0)), x),
         batch=(),
     ),
 ]

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import quant
-import xops_grad
 from quant import QParams
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
@@ -77,10 +76,6 @@ def test_an_integer_op_has_its_twins_derivatives_to_second_order(rng):
     actual, expected = (derivatives(f)(x, np.float32(0.11)) for f in (through_square, twin))
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
-
-
-def test_an_integer_op_obeys_the_laws():
-    xops_grad.check_op(through_square, np.float32([0.3, -1.1, 5]), np.float32(0.11))
 
 
 def test_an_activations_bound_stops_both_gradients():

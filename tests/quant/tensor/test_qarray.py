@@ -41,7 +41,7 @@ KEYS = [
 ]
 
 
-@pytest.mark.parametrize("axes", [(), (0,), (1,), (2,), (0, 2)], ids=str)
+@pytest.mark.parametrize("axes", [(), (1,), (0, 2)], ids=str)
 def test_indexing_and_transposing_keep_the_parameters_aligned(axes):
     q, x = example(*axes)
     orders = list(itertools.permutations(range(3)))

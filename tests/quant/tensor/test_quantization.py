@@ -84,6 +84,12 @@ def test_round_trip_is_within_half_a_step_and_keeps_zero(x, symmetric):
     assert error.max() <= max(0.5001 * float(q.scale), np.finfo(np.float32).tiny)
 
 
+def test_parameters_compare_by_value():
+    assert quant.calibrate([0, 255]) == QParams(1.0, -128)
+    others = [QParams(2.0, 0), QParams(1.0, 1), QParams(1.0, 0, np.uint8), QParams([1.0, 1.0], 0)]
+    assert QParams(1.0, 0) not in [*others, QParams(1.0, 0, runtime="onnxruntime"), None]
+
+
 def test_known_parameters_stay_known_inside_jit():
     def f(x):
         params = QParams([0.5, 1.0], 3)
