@@ -1,183 +1,202 @@
-"""Exact convolution of 8-bit codes, as integer dots over patches or as shifted slices."""
+"""Quantized convolutions."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._scaled.operands import on_host
-from quant._scaled.products import dot, dot_on_cpu, is_zero, signed
-from xops import extend
-from xops.extend import Window
-
-# Up to this many cells, a window is unrolled or copied whole. Past it the CPU loops over the
-# window, so that neither compile time nor memory grows with it.
-_SMALL_WINDOW = 49
-_PATCH_BYTES = 256
-
-Method = Callable[[Array, Array, Window], Array]
+import xops
+from quant._scaled import operands
+from quant._scaled.accumulator import Accumulator, check_length, constant_along, rescale
+from quant._scaled.bias import Bias, split_bias
+from quant._scaled.integer_conv import convolve
+from quant._tensor.params import QParams, map_leaves
+from quant._tensor.qarray import QArray
+from xops.extend import ArrayLike, Window
 
 
-def convolve(x: Any, x_zero: Any, kernel: Any, kernel_zero: Any, window: Window) -> Array:
-    """The int32 convolution of `x - x_zero` with `kernel - kernel_zero`, padded with real zeros.
-
-    The kernel is `(*window, in // groups, out)`, and its zero point a vector.
-    """
-    (x, x_zero), (kernel, kernel_zero) = signed(x, x_zero), signed(on_host(kernel), kernel_zero)
-    sums = kernel.sum(tuple(range(kernel.ndim - 1)), np.int32)
-    sums -= prod(kernel.shape[:-1]) * kernel_zero
-    total = _conv(x, kernel, x_zero, kernel_zero, window=window, offset=not is_zero(kernel_zero))
-    return total - x_zero * sums
-
-
-def _body(
-    dense: Method,
-    depthwise: Method,
-    x: Array,
-    kernel: Array,
-    x_zero: Array,
-    kernel_zero: Array,
+def conv(
+    x: QArray,
+    kernel: QArray,
+    bias: ArrayLike | None = None,
+    strides: int | Sequence[int] = 1,
+    padding: Any = "valid",
     *,
-    window: Window,
-    offset: bool,
-) -> Array:
-    """The convolution of `x`, padded with its zero point, with `kernel - kernel_zero`."""
-    result = _zeros(x, kernel, window=window)
-    if 0 in (*result.shape, *kernel.shape):
-        return result
-    *cells, inputs, outputs = kernel.shape
-    groups = x.shape[-1] // inputs
-    if inputs == 1 and groups > 1:
-        weights = lax.optimization_barrier((kernel - kernel_zero).astype(jnp.int16))
-        x = _pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
-        return depthwise(x, weights.reshape(-1, outputs), window)
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    activation: str | None = None,
+    out: QParams | None = None,
+) -> QArray:
+    """`activation(x * kernel + bias)` for the cross-correlation `*`, summed in int32.
 
-    def group(x: Array, kernel: Array) -> Array:
-        if offset:  # A channel of ones sums each patch.
-            kernel = jnp.concatenate([kernel, jnp.ones_like(kernel[..., :1])], -1)
-        return dense(_pad(x, x_zero, window), kernel.reshape(-1, kernel.shape[-1]), window)
+    Padding is real zero. Overflow, the bias and the derivative are as in `matmul`.
 
-    if groups == 1:
-        total = group(x, kernel)
-    else:
-        x, kernel = (
-            x.reshape(*x.shape[:-1], groups, inputs),
-            kernel.reshape(*cells, inputs, groups, -1),
+    Args:
+        x: Shape `(*batch, *spatial, in)`, with 1 to 3 spatial axes. Its parameters may vary
+            along the batch axes.
+        kernel: Shape `(*window, in // groups, out)`. Its parameters may vary along `out`.
+        bias: Floats, or int32 codes at the scale `x.scale * kernel.scale`.
+        strides: The step between windows, for all axes or for each.
+        padding: `"valid"`, `"same"`, an int, or an int or pair for each axis.
+        dilation: The step between the cells of a window.
+        groups: How many blocks of input channels each feed their own block of outputs.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, in the dtype of `x`.
+
+    Examples:
+        >>> params = quant.QParams(0.5, -3)
+        >>> x = quant.quantize([[1.0], [2.0], [4.0]], params)
+        >>> kernel = quant.quantize([[[-1.0]], [[1.0]]], params)
+        >>> quant.conv(x, kernel, padding="same", out=params).dequantize()[:, 0]
+        Array([ 1.,  2., -4.], dtype=float32)
+    """
+    operands.check_types("conv", out, x=x, kernel=kernel)
+    check_length("conv", prod(kernel.shape[:-1]), x, kernel)
+    layout = strides, padding, dilation, groups
+    return _conv(x, kernel, *split_bias("conv", bias), out, activation, *layout)
+
+
+def depthwise_conv(
+    x: QArray,
+    kernel: QArray,
+    bias: ArrayLike | None = None,
+    strides: int | Sequence[int] = 1,
+    padding: Any = "valid",
+    *,
+    dilation: int | Sequence[int] = 1,
+    activation: str | None = None,
+    out: QParams | None = None,
+) -> QArray:
+    """`conv` with a group for each channel.
+
+    The kernel is `(*window, channels, multiplier)`, and its parameters may vary along the last
+    two axes. Output channel `c * multiplier + m` comes from input channel `c`.
+
+    Examples:
+        >>> params = quant.QParams(0.5, 0)
+        >>> x = quant.quantize([[1.0, 10.0], [2.0, 20.0]], params)
+        >>> kernel = quant.quantize(jnp.ones((2, 2, 1)), params)
+        >>> quant.depthwise_conv(x, kernel, out=params).dequantize()
+        Array([[ 3., 30.]], dtype=float32)
+    """
+    operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
+    check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
+    layout = strides, padding, dilation
+    return _depthwise_conv(x, kernel, *split_bias("depthwise_conv", bias), out, activation, *layout)
+
+
+@operands.public("x", "kernel", "codes", "real", "out")
+def _conv(
+    x: QArray,
+    kernel: QArray,
+    codes: Any,
+    real: Any,
+    out: Any,
+    activation: Any,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    groups: Any,
+) -> QArray:
+    window = _window("conv", x, kernel, strides, padding, dilation)
+    if isinstance(groups, bool) or not isinstance(groups, int | np.integer) or groups < 1:
+        raise ValueError(f"conv: `groups` must be a positive integer, got {groups!r}.")
+    if x.shape[-1] != kernel.shape[-2] * groups or kernel.shape[-1] % groups:
+        raise ValueError(
+            "conv: `kernel` must have shape (*window, in // groups, out), with `out` a multiple "
+            f"of `groups`, got kernel.shape={kernel.shape}, x.shape={x.shape} and groups={groups}."
         )
-        total = jax.vmap(group, -2, -2)(x, kernel)
-        kernel_zero = jnp.broadcast_to(kernel_zero, (outputs,)).reshape(groups, -1)
-    if offset:
-        total = total[..., :-1] - kernel_zero * total[..., -1:]
-    return total.reshape(result.shape)
+    channels = kernel.shape[-1:]
+    return _convolve("conv", x, kernel, channels, Bias(codes, real), window, activation, out)
 
 
-def _zeros(x: Array, kernel: Array, *_: Array, window: Window, **__: Any) -> Array:
-    return jnp.zeros((*_batch(x, window), *window.output, kernel.shape[-1]), jnp.int32)
+@operands.public("x", "kernel", "codes", "real", "out")
+def _depthwise_conv(
+    x: QArray,
+    kernel: QArray,
+    codes: Any,
+    real: Any,
+    out: Any,
+    activation: Any,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+) -> QArray:
+    op = "depthwise_conv"
+    window = _window(op, x, kernel, strides, padding, dilation)
+    if x.shape[-1] != kernel.shape[-2]:
+        raise ValueError(
+            f"{op}: `kernel` must have shape (*window, channels, multiplier), got "
+            f"kernel.shape={kernel.shape} and x.shape={x.shape}."
+        )
+    return _convolve(op, x, kernel, kernel.shape[-2:], Bias(codes, real), window, activation, out)
 
 
-def _batch(x: Array, window: Window) -> tuple[int, ...]:
-    return x.shape[: -len(window.shape) - 1]
+def _convolve(
+    op: str,
+    x: QArray,
+    kernel: QArray,
+    channels: tuple[int, ...],
+    bias: Bias,
+    window: Window,
+    activation: Any,
+    out: Any,
+) -> QArray:
+    """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
+    rule = operands.rules(op, out, x, kernel).conv
+    summed = kernel.shape[: -len(channels)]
+    px = constant_along(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
+    pk = constant_along(op, "kernel", kernel, range(len(summed)))
+
+    def vector(leaf: Any) -> Any:
+        if leaf.size != 1:
+            leaf = operands.namespace(leaf).broadcast_to(leaf, (1,) * len(summed) + channels)
+        return leaf.ravel()
+
+    pk = map_leaves(vector, pk)
+    shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
+    weights = operands.on_host(kernel.values).reshape(shape)
+    total = convolve(x.values, px.zero_point, weights, pk.zero_point, window)
+    sums = Accumulator(total, prod(summed), px.scale, pk.scale)
+    twin = partial(_float_conv, shape=shape, window=window)
+    return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)
 
 
-def _pad(x: Array, zero_point: Array, window: Window) -> Array:
-    """Barriers keep whatever computes `x` from being repeated for each cell of the window."""
-    if np.any(window.padding):
-        code = zero_point.astype(jnp.int8)
-        widths = [(0, 0)] * len(_batch(x, window)) + [*window.padding, (0, 0)]
-        x = jnp.pad(lax.optimization_barrier(x ^ code), widths) ^ code
-    return lax.optimization_barrier(x)
+def _float_conv(x: Array, kernel: Array, *, shape: tuple[int, ...], window: Window) -> Array:
+    rank, batch = len(window.shape), x.shape[: -len(window.shape) - 1]
+    if 0 in (*shape, *window.output):
+        return jnp.zeros((*batch, *window.output, shape[-1]), x.dtype)
+    groups = x.shape[-1] // shape[-2]
+    if shape[-2] == 1 and groups > 1:
+        kernel = kernel.reshape(*window.shape, groups, -1)
+        return xops.depthwise_conv(
+            x, kernel, window.strides, window.padding, dilation=window.dilation
+        )
+    spatial = "DHW"[-rank:]
+    y = lax.conv_general_dilated(
+        x.reshape(prod(batch), *x.shape[len(batch) :]),
+        kernel.reshape(shape),
+        window.strides,
+        window.padding,
+        rhs_dilation=window.dilation,
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        feature_group_count=groups,
+        precision=lax.Precision.HIGHEST,
+    )
+    return y.reshape(*batch, *y.shape[1:])
 
 
-def _corners(window: Window) -> np.ndarray:
-    """Where each cell of the first window lies, as a row of coordinates."""
-    cells = np.indices(window.shape).reshape(len(window.shape), -1).T
-    return (cells * window.dilation).astype(np.int32)
-
-
-def _cell(x: Array, corner: Any, window: Window) -> Array:
-    """One cell of every window."""
-    first = len(_batch(x, window))
-    for i, (count, stride) in enumerate(zip(window.output, window.strides, strict=True)):
-        span = (count - 1) * stride + 1
-        if isinstance(corner, np.ndarray):
-            x = lax.slice_in_dim(x, int(corner[i]), int(corner[i]) + span, stride, first + i)
-        else:
-            x = lax.dynamic_slice_in_dim(x, corner[i], span, first + i)
-            x = lax.slice_in_dim(x, 0, span, stride, first + i)
-    return x
-
-
-def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
-    """For every window, the `run` consecutive elements from each corner, all on the last axis."""
-    batch = _batch(x, window)
-    sizes = x.shape[len(batch) :]
-    pitches = [prod(sizes[i + 1 :]) for i in range(len(window.shape))]
-    grid = jnp.indices(window.output, jnp.int32, sparse=True)
-    origins = sum(i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True))
-    offsets = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
-    starts = lax.optimization_barrier((origins[..., None] + offsets).reshape(-1, 1))
-    rank = len(batch)
-    axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
-    flat = x.reshape(*batch, prod(sizes))
-    runs = lax.gather(flat, starts, axes, (*batch, run), mode="promise_in_bounds")
-    return runs.reshape(*batch, *window.output, len(corners) * run)
-
-
-def _dense(dot: Any, x: Array, matrix: Array, window: Window) -> Array:
-    corners = _corners(window)
-    if len(corners) == 1:
-        return dot(_cell(x, corners[0], window), matrix)
-    adjacent = window.shape[-1] if window.dilation[-1] == 1 else 1
-    return dot(_patches(x, corners[::adjacent], adjacent * x.shape[-1], window), matrix)
-
-
-def _dense_on_cpu(x: Array, matrix: Array, window: Window) -> Array:
-    corners, channels = _corners(window), x.shape[-1]
-    if len(corners) <= _SMALL_WINDOW or len(matrix) <= _PATCH_BYTES:
-        return _dense(dot_on_cpu, x, matrix, window)
-    block = max(_PATCH_BYTES // channels, 8)
-    spare = -len(corners) % block
-    corners = np.pad(corners, [(0, spare), (0, 0)]).reshape(-1, block, len(window.shape))
-    matrices = jnp.pad(matrix, [(0, spare * channels), (0, 0)])
-
-    def term(corners: Any, matrix: Array) -> Array:
-        return dot_on_cpu(_patches(x, corners, channels, window), matrix)
-
-    return _sum_in_a_loop(term, corners, matrices.reshape(len(corners), block * channels, -1), 1)
-
-
-def _shifted(x: Array, window: Window, corner: Any, weights: Array) -> Array:
-    return _cell(x, corner, window).astype(jnp.int32) * weights.astype(jnp.int32)
-
-
-def _depthwise(x: Array, weights: Array, window: Window) -> Array:
-    corners = _corners(window)
-    if len(corners) <= _SMALL_WINDOW:
-        terms = [_shifted(x, window, corner, weights[i]) for i, corner in enumerate(corners)]
-        return sum(terms[1:], terms[0])
-    patches = _patches(x, corners, x.shape[-1], window).astype(jnp.int32)
-    return (patches.reshape(*patches.shape[:-1], *weights.shape) * weights).sum(-2, jnp.int32)
-
-
-def _depthwise_on_cpu(x: Array, weights: Array, window: Window) -> Array:
-    if len(weights) <= _SMALL_WINDOW:
-        return _depthwise(x, weights, window)
-    return _sum_in_a_loop(partial(_shifted, x, window), _corners(window), weights, 4)
-
-
-def _sum_in_a_loop(term: Any, corners: np.ndarray, weights: Array, unroll: int) -> Array:
-    def step(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + term(*pair), None
-
-    first = term(corners[0], weights[0])
-    return lax.scan(step, first, (corners[1:], weights[1:]), unroll=unroll)[0]
-
-
-_conv = extend.Op("integer_conv", partial(_body, partial(_dense, dot), _depthwise))
-_conv.def_lowering("cpu")(partial(_body, _dense_on_cpu, _depthwise_on_cpu))
-_conv.def_shape(_zeros)
+def _window(
+    op: str, x: QArray, kernel: QArray, strides: Any, padding: Any, dilation: Any
+) -> Window:
+    if not 3 <= kernel.ndim <= 5:
+        raise ValueError(
+            f"{op}: `kernel` must have 1 to 3 window axes and 2 channel axes, got "
+            f"kernel.shape={kernel.shape}."
+        )
+    strides = 1 if strides is None else strides
+    return Window.over(op, x.shape, kernel.shape[:-2], strides, padding, dilation)

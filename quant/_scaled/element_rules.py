@@ -37,16 +37,23 @@ class Operand(NamedTuple):
 
     @property
     def real(self) -> Array:
-        return extend.exact_multiply(self.steps.astype(jnp.float32), self.scale)
+        return _times(self.steps, self.scale)
+
+
+def _times(whole: Array, factor: Any) -> Array:
+    """A float32 product that is not fused with the next sum, even if `factor` is a constant."""
+    product = extend.exact_multiply(whole.astype(jnp.float32), factor)
+    return jnp.clip(product, -(2.0**127), 2.0**127)
 
 
 def _sum_rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
     """Bring both to 20 fractional bits of twice the larger scale, then rescale the sum."""
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
-    terms = [
-        fixed.round_twice(x.steps << 20, fixed.multiplier(x.scale, 0.5, larger)) for x in (a, b)
-    ]
-    total = combine(*terms)
+
+    def align(x: Operand) -> Array:
+        return fixed.round_twice(x.steps << 20, fixed.multiplier(x.scale, 0.5, larger))
+
+    total = combine(align(a), align(b))
     return fixed.rescale(total, fixed.multiplier(larger, 2.0**-19, out.scale)) + out.zero_point
 
 
@@ -98,8 +105,7 @@ def _product(rule: str, a: Operand, b: Operand, out: QParams) -> Array:
 def _product_with_offset(a: Operand, b: Operand, out: QParams) -> Array:
     """In float32, with the zero point added before rounding."""
     factor = jnp.minimum(fixed.ratio32(a.scale, b.scale, out.scale), fixed.LIMIT)
-    product = extend.exact_multiply((a.steps * b.steps).astype(jnp.float32), factor)
-    return _nearest(product + out.zero_point.astype(jnp.float32))
+    return _nearest(_times(a.steps * b.steps, factor) + out.zero_point.astype(jnp.float32))
 
 
 def _convert_rounded_twice(x: Operand, out: QParams) -> Array:

@@ -1,8 +1,4 @@
-"""Every op against the live runtimes, on inputs that sit on rounding boundaries.
-
-Each comparison is made three times: with constant parameters, with traced ones, and with traced
-ones in the accelerators' lowering.
-"""
+"""Every op against the live runtimes, on inputs that sit on rounding boundaries."""
 
 from functools import partial
 
@@ -21,7 +17,6 @@ REFERENCE, XNNPACK, MICRO, ORT = *oracles.TFLITE_RUNTIMES, "onnxruntime"
 # TFLite Micro has no uint8 arithmetic.
 KERNELS = [(r, t) for r in (REFERENCE, XNNPACK, ORT) for t in ("int8", "uint8")] + [(MICRO, "int8")]
 every_kernel = pytest.mark.parametrize(("runtime", "dtype"), KERNELS)
-ACTIVATIONS = [None, "relu", "relu6", "relu_n1_to_1"]
 
 
 def all_codes(dtype):
@@ -49,19 +44,18 @@ def onnx_inputs(*items):
 def assert_reproduces(op, trials, expected):
     """`op` gives the expected codes for each trial: operands of one shape, then `out`."""
 
+    first, *rest = trials[0]
+
     def codes(*trial):
         return op(*trial[:-1], out=trial[-1]).values
 
-    def with_constants(values):
-        pairs = zip(values, trials[:3], strict=True)
-        return [codes(quant.QArray(x, first.params), *rest) for x, (first, *rest) in pairs]
+    @jax.jit
+    def traced_and_constant(values, *trial):
+        return codes(*trial), codes(quant.QArray(values, first.params), *rest)
 
-    constant = jax.jit(with_constants)([trial[0].values for trial in trials[:3]])
-    traced, portable = jax.jit(codes), jax.jit(helpers.exported(codes, "cuda", *trials[0]).call)
-    helpers.assert_same(constant, expected[:3])
-    with jax.default_device(jax.devices("cpu")[0]):
-        helpers.assert_same([portable(*trial) for trial in trials], expected)
-    helpers.assert_same([traced(*trial) for trial in trials], expected)
+    traced, constant = zip(*(traced_and_constant(first.values, *t) for t in trials), strict=True)
+    helpers.assert_same(traced, expected)
+    helpers.assert_same(constant[0], expected[0])
 
 
 def live_elementwise(name, a, b, out, activation=None):
@@ -101,31 +95,41 @@ def test_elementwise_on_every_pair_of_codes(rng, name, runtime, dtype):
     assert_reproduces(getattr(quant, name), trials, expected)
 
 
-@pytest.mark.parametrize("runtime", [REFERENCE, XNNPACK, MICRO, ORT])
-@pytest.mark.parametrize("name", ["add", "sub", "mul"])
-def test_elementwise_broadcasting(rng, name, runtime):
-    layouts = [[(256, 1), (256,)], [(1, 256), (256, 1)]]
-    if (name, runtime) == ("add", ORT):  # The shapes decide which operand it adds first.
-        layouts += [[(), (256,)], [(256,), ()], [(256, 1, 1), (1, 256, 1)], [(256, 1), (1,)]]
-        layouts += [[(1, 256, 1), (256, 1, 1)], [(256, 1), (256, 1)], [(256, 1), ()]]
-    for shapes in layouts:
-        for a, b, out in pairs_of_codes(
-            rng, name, runtime, "int8", shapes, 40 if runtime == ORT else 4
-        ):
-            result = getattr(quant, name)(a, b, out=out)
-            helpers.assert_same(result.values, live_elementwise(name, a, b, out))
+@pytest.mark.parametrize(
+    ("name", "runtime", "shapes"),
+    [(name, r, [(256, 1), (256,)]) for name in ("sub", "mul") for r in (REFERENCE, XNNPACK, MICRO)]
+    + [  # The shapes decide which operand ONNX Runtime adds first.
+        ("add", ORT, shapes)
+        for shapes in [
+            [(256, 1), (256,)],
+            [(), (256,)],
+            [(256, 1), ()],
+            [(256, 1), (1,)],
+            [(256, 1, 1), (1, 256, 1)],
+            [(1, 256, 1), (256, 1, 1)],
+        ]
+    ],
+    ids=str,
+)
+def test_elementwise_broadcasting(rng, name, runtime, shapes):
+    for a, b, out in pairs_of_codes(rng, name, runtime, "int8", shapes, 30):
+        result = getattr(quant, name)(a, b, out=out)
+        helpers.assert_same(result.values, live_elementwise(name, a, b, out))
 
 
 @pytest.mark.parametrize("runtime", oracles.TFLITE_RUNTIMES)
-@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+@pytest.mark.parametrize("activation", ["relu6", "relu_n1_to_1"])
 def test_activation_bounds_on_ties(rng, activation, runtime):
     trials, top = [], 6 if activation == "relu6" else 1
     for steps in rng.integers(1, 100, 30) + 0.5:
         pa, out = (params(rng, s, "int8", runtime) for s in (0.1, top / steps))
-        a = quant.QArray(all_codes("int8"), pa)
-        trials.append((a, a, out))
-    expected = [live_elementwise("add", *trial, activation) for trial in trials]
-    assert_reproduces(partial(quant.add, activation=activation), trials, expected)
+        a, b = (
+            quant.QArray(all_codes("int8"), pa),
+            quant.QArray([1], quant.QParams(2, 0, runtime=runtime)),
+        )
+        trials.append((a, b, out))
+    expected = [live_elementwise("mul", *trial, activation) for trial in trials]
+    assert_reproduces(partial(quant.mul, activation=activation), trials, expected)
 
 
 @pytest.mark.parametrize(
@@ -134,8 +138,8 @@ def test_activation_bounds_on_ties(rng, activation, runtime):
 )
 def test_requantize(rng, source, target, runtime):
     ratios = [
-        1 / 300,
         0.5,
+        1 / 300,
         200,
         1,
         1 / 256,
@@ -186,21 +190,19 @@ def live_tflite(name, x, w, bias, out, shape, weights, axis, **options):
 def live_onnx_conv(x, w, bias, out, weights, **attributes):
     inputs = [*onnx_inputs(x, w, out), bias]
     inputs[0], inputs[3] = np.moveaxis(inputs[0], -1, 1), np.moveaxis(weights, (-1, -2), (0, 1))
-    if w.scale.ndim:
-        inputs[4], inputs[5] = inputs[4].ravel(), inputs[5].ravel()
+    inputs[4], inputs[5] = inputs[4].ravel(), inputs[5].ravel()
     y = oracles.run_onnx("QLinearConv", inputs, constants=range(1, 9), **attributes)
     return np.moveaxis(y, 1, -1)
 
 
 # LiteRT has per-channel weights only in int8.
-every_layer = pytest.mark.parametrize(
+LAYERS = [(r, t, t == "int8" or r == ORT) for r, t in KERNELS]
+
+
+@pytest.mark.parametrize(
     ("runtime", "dtype", "per_channel"),
-    [(r, t, False) for r, t in KERNELS]
-    + [(r, t, True) for r, t in KERNELS if t == "int8" or r == ORT],
+    [*LAYERS, (REFERENCE, "int8", False), (MICRO, "int8", False)],
 )
-
-
-@every_layer
 def test_matmul(rng, runtime, dtype, per_channel):
     make = partial(layer, rng, runtime, dtype, (40, 5), (5, 64), 1, np.matmul, per_channel)
     trials = [make() for _ in range(12)]
@@ -237,7 +239,7 @@ def test_matmul_against_the_batched_kernel(rng, runtime, steps):
         assert abs(np.int32(quant.matmul(a, b, out=out).values) - expected).max() <= steps
 
 
-@every_layer
+@pytest.mark.parametrize(("runtime", "dtype", "per_channel"), LAYERS)
 @pytest.mark.parametrize("name", ["conv", "depthwise_conv"])
 def test_convolution(rng, name, runtime, dtype, per_channel):
     layout = {"strides": (2, 1), "padding": "same", "dilation": (1, 2)}

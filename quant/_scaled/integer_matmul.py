@@ -41,9 +41,8 @@ def multiply(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Array:
     (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(on_host(b), b_zero)
     if isinstance(b, np.ndarray):
         sums = b.sum(-2, np.int32, keepdims=True) - b.shape[-2] * b_zero
-        return (
-            _matmul(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero))) - a_zero * sums
-        )
+        total = _matmul(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
+        return total - a_zero * sums
     return _matmul(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
 
 
