@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -75,7 +76,8 @@ def _soft_digitize(x: ArrayLike, bins: ArrayLike, temperature: ArrayLike, hard: 
     soft = _sigmoid_sums.over_edges(values, edges, slope, jnp.ones_like(edges), orders=(0, 0))
     if not hard:
         return soft.astype(dtype)
-    if edges.size > (exact := 2 ** (jnp.finfo(dtype).nmant + 1)):
+    exact = 2 ** (jnp.finfo(dtype).nmant + 1)
+    if isinstance(edges.size, int) and edges.size > exact:
         raise TypeError(
             f"soft_digitize: `hard=True` needs a dtype that holds every index, got {dtype}, exact "
             f"up to {exact}, for {edges.size} edges. Convert `bins` to a wider dtype."
@@ -101,6 +103,8 @@ def _operands(op: str, *arguments: ArrayLike) -> tuple[tuple[Array, Array, Array
         )
     if temperature.ndim != 0:
         raise ValueError(f"{op}: `temperature` must be a scalar, got shape {temperature.shape}.")
+    if (sharding := jax.typeof(bins).sharding).spec[0] is not None:
+        bins = jax.sharding.reshard(bins, sharding.update(spec=jax.P()))
     dtype = jnp.result_type(x, bins, float)
     wide = dtype if dtype.itemsize >= 4 else jnp.float32
     x, bins, slope = (

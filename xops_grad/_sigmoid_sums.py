@@ -40,13 +40,11 @@ def _in_turn(f: Callable[..., Array], *columns: Array) -> Array:
     return lax.map(lambda row: f(*row), columns)
 
 
-@extend.op("sigmoids_over_edges")
-def over_edges(x: Array, edges: Array, slope: Array, weights: Array, *, orders: Orders) -> Array:
+def _over_edges(x: Array, edges: Array, slope: Array, weights: Array, *, orders: Orders) -> Array:
     """`out[i] = sum(weights[j] * sigmoid((x[i] - edges[j]) * slope) for j in range(n))`."""
     return _fused(lambda edge, w: w * _sigmoid(x - edge, slope, orders), edges, weights).sum(0)
 
 
-@over_edges.def_lowering("cpu")
 def _over_edges_in_turn(
     x: Array, edges: Array, slope: Array, weights: Array, *, orders: Orders
 ) -> Array:
@@ -89,8 +87,8 @@ def _jvp(op: extend.Op, operands: Sequence[Array], tangents: Any, *, orders: Ord
     (x, edges, slope, weights), (dx, dedges, dslope, dweights) = operands, tangents
     in_gap, in_slope = (orders[0] + 1, orders[1]), (orders[0], orders[1] + 1)
     total = partial(op, x, edges, slope)
-    summed, kept = (dedges, dx) if op is over_edges else (dx, dedges)
-    sign = 1 if op is over_edges else -1  # The gap grows with the value and shrinks with the edge.
+    summed, kept = (dx, dedges) if op is over_values else (dedges, dx)
+    sign = -1 if op is over_values else 1  # The gap grows with the value and shrinks with the edge.
 
     terms = []
     if kept is not None:
@@ -115,7 +113,25 @@ def _between_edges_jvp(operands: Sequence[Array], tangents: Any) -> Any:
     return between_edges(*operands), past[:-1] - past[1:]
 
 
-over_edges.def_jvp(partial(_jvp, over_edges))
+def _sum_over_edges(name: str) -> extend.Op:
+    op = extend.Op(name, _over_edges)
+    op.def_lowering("cpu")(_over_edges_in_turn)
+    op.def_jvp(partial(_jvp, op))
+    op.def_transpose(3)(partial(_transpose, over_values))
+    return op
+
+
+over_edges = _sum_over_edges("sigmoids_over_edges")
+_over_own_edges = _sum_over_edges("sigmoids_over_own_edges")
 over_values.def_jvp(partial(_jvp, over_values))
-over_edges.def_transpose(3)(partial(_transpose, over_values))
 over_values.def_transpose(3)(partial(_transpose, over_edges))
+
+
+@over_edges.def_batch
+def _over_edges_batch(operands: Sequence[Array], mapped: Sequence[bool], *, orders: Orders) -> Any:
+    # A batch that shares its edges is only more values. Mapped as such, it would first find the
+    # gradient of the edges for each of them.
+    if not any(mapped[1:]):
+        return over_edges(*operands, orders=orders)
+    axes = [0 if is_mapped else None for is_mapped in mapped]
+    return jax.vmap(partial(_over_own_edges, orders=orders), axes)(*operands)

@@ -10,8 +10,6 @@ import xops_grad
 from tests import helpers
 from tests.table import binning, relaxations
 
-each_relaxation = pytest.mark.parametrize("f", [xops_grad.soft_digitize, xops_grad.soft_histogram])
-
 
 def test_hard_has_the_values_of_digitize_and_the_soft_gradient(rng):
     x = np.float32([-np.inf, 0, 0.5, 1, 1e30, np.inf, np.nan])
@@ -81,7 +79,18 @@ def test_edges_can_be_learned(rng):
         np.testing.assert_allclose(learned, edges, atol=0.05)
 
 
-@each_relaxation
+def test_edges_may_be_split_over_a_mesh():
+    x, bins = np.float32([0.5, 2]), np.float32([0, 1, 2, 3])
+    split = jax.device_put(bins, jax.NamedSharding(helpers.mesh(edges=2), jax.P("edges")))
+    counts = xops_grad.soft_histogram(x, split, temperature=1)
+    helpers.assert_near(counts, relaxations.soft_histogram(x, bins, 1))
+
+
+def mapped(x, bins, temperature):
+    return jax.vmap(lambda x: xops_grad.soft_digitize(x, bins, temperature=temperature))(x)
+
+
+@pytest.mark.parametrize("f", [xops_grad.soft_digitize, xops_grad.soft_histogram, mapped])
 def test_builds_no_values_by_bins_temporary(f):
     def loss(x, bins, temperature):
         return (f(x, bins, temperature=temperature) ** 2).sum()

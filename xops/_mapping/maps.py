@@ -74,7 +74,8 @@ def vectorized_map(
             "the whole batch at once."
         )
     on_row, arrays = _flatten("vectorized_map", f, xs, in_axes)
-    structure, axes = jax.tree.structure(None), []
+    structure: Any = None  # Of the result, known once `f` is traced.
+    axes: list[int | None] = []
 
     def sorted_results(row: Sequence[Array]) -> tuple[list[Any], list[Any]]:
         """The results that are mapped, and those that are not."""
@@ -105,7 +106,8 @@ def _flatten(op: str, f: Callable[[Any], Any], xs: Any, in_axes: Any) -> tuple[A
     if not callable(f):
         raise TypeError(f"{op}: `f` must be callable, got {type(f).__name__}.")
     parts, outline = _parts(op, "in_axes", in_axes, xs)
-    arrays, inner = [], {}
+    arrays: list[Array] = []
+    inner: dict[int, Any] = {}
     for i, (axis, part) in enumerate(parts):
         if axis is not None:
             leaves, inner[i] = jax.tree.flatten(part, is_leaf=_is_number_list)
@@ -132,6 +134,7 @@ def _parts(op: str, name: str, axes: Any, tree: Any) -> tuple[list[tuple[Any, An
     """Each axis in `axes` with its part of `tree`, and the structure that joins the parts."""
     if type(axes) in (list, tuple) and type(tree) in (list, tuple):
         axes = type(tree)(axes)
+    outline: Any
     leaves, outline = jax.tree.flatten(axes, is_leaf=lambda axis: axis is None)
     if not all(axis is None or _is_int(axis) for axis in leaves):
         raise TypeError(f"{op}: `{name}` must hold static integers or None, got {axes!r}.")

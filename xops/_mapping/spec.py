@@ -67,7 +67,8 @@ def output_spec(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def call(traced: dict[int, Any]) -> Any:
-        args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        filled = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        args, kwargs = jax.tree.unflatten(structure, filled)
         return f(*args, **kwargs)
 
     def trace(constraints: Sequence[str]) -> Any:
