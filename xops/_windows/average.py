@@ -128,16 +128,21 @@ def _float_mean(fold: Fold, x: Array, *, spatial: Axes, include_pad: bool) -> Ar
     if all(axis.output == 1 for axis in spatial):
         fold = folding.by_reduction  # Every platform has a tuned kernel for a global sum.
     total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
-    counts = _counts(spatial, include_pad, x.ndim, wide.dtype)
-    # XLA would multiply by the reciprocal of a constant, and 41 ones would not average to one.
-    # `extend.exact_divide` prevents that too, but at the cost of a second pass.
-    return (total / jnp.where(total == total, counts, 1)).astype(x.dtype)
+    return _divide(total, spatial, include_pad).astype(x.dtype)
 
 
 def _float_mean_transpose(fold: Fold, y: Array, *, spatial: Axes, include_pad: bool) -> Array:
-    wide = geometry.widen(y)
-    shares = wide * (1 / _counts(spatial, include_pad, y.ndim, wide.dtype))
+    shares = _divide(geometry.widen(y), spatial, include_pad)
     return folding.spread(shares, spatial, fold).astype(y.dtype)
+
+
+def _divide(y: Array, spatial: Axes, include_pad: bool) -> Array:
+    counts = _counts(spatial, include_pad, y.ndim, y.dtype)
+    if counts.ndim == 0 and int(counts).bit_count() == 1:
+        return y * (1 / counts)
+    # XLA would multiply by the reciprocal of a constant, and 41 ones would not average to one.
+    # `extend.exact_divide` prevents that too, but at the cost of a second pass.
+    return y / jnp.where(y == y, counts, 1)
 
 
 def _digit_bits(spatial: Axes) -> int:

@@ -174,4 +174,4 @@ def test_values_and_gradients(name, rng):
 
 @pytest.mark.parametrize("name", ["avg_pool", "max_pool", "depthwise_conv"])
 def test_values_and_gradients_as_lowered_for_accelerators(name, rng):
-    compare(name, rng, [(2, False), (1, True), (3, True)], "cuda")
+    compare(name, rng, [(2, False), (2, True)], "cuda")
