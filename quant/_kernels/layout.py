@@ -64,6 +64,8 @@ def pad(
     traced = {} if constant_values is None else {"constant_values": constant_values}
 
     def twin(x: Array, traced: dict[str, Any]) -> Array:
+        for value in traced.values():  # JAX cannot transpose a pad in its constant alone.
+            x = jnp.where(True, x, jnp.sum(value, dtype=x.dtype))
         return jnp.pad(x, widths or 0, mode, **options, **traced)
 
     try:
