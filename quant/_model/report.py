@@ -1,0 +1,63 @@
+"""`Report`: where error enters a model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from quant._model import tables
+
+
+class Report(Mapping[str, Any]):
+    """The result of `quant.compare` for each tensor of a model, by name and in running order.
+
+    It prints as a table, in a notebook too.
+    """
+
+    def __init__(self, comparisons: Mapping[str, Any], kinds: Mapping[str, str]):
+        self._comparisons, self._kinds = dict(comparisons), dict(kinds)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._comparisons[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._comparisons)
+
+    def __len__(self) -> int:
+        return len(self._comparisons)
+
+    def __repr__(self) -> str:
+        return tables.as_text(self._rows(), labels=2)
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self._rows(), labels=2)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each layer's signal-to-noise ratio on Matplotlib axes, and return them."""
+        if ax is None:
+            try:
+                import matplotlib.pyplot as plt
+            except ImportError:
+                raise ImportError(
+                    "Report.plot: needs Matplotlib. Run `pip install matplotlib`, or install "
+                    "the `plot` extra."
+                ) from None
+            _, ax = plt.subplots(figsize=(max(6, len(self) / 4), 4), layout="constrained")
+        ax.plot([float(c.sqnr_db) for c in self.values()], marker="o")
+        ax.set_xticks(range(len(self)), [self._kinds[name] for name in self], rotation=90)
+        ax.set_ylabel("SQNR against float (dB)")
+        ax.grid(axis="y", alpha=0.3)
+        return ax
+
+    def _rows(self) -> tables.Rows:
+        header = ["layer", "tensor", "SQNR dB", "max error", "max steps", "cosine", "clipped"]
+        return [header] + [
+            [
+                self._kinds[name],
+                name,
+                f"{c.sqnr_db:.1f}",
+                f"{c.max_error:.3g}",
+                f"{c.max_steps:.1f}",
+                f"{c.cosine:.5f}",
+                f"{c.clipped:.1%}",
+            ]
+            for name, c in self.items()
+        ]

@@ -1,0 +1,178 @@
+"""Calibration, learned parameters, the saved file's interface, and errors."""
+
+import inspect
+import sys
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import nn
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import quant
+from quant._convert import rules_pointwise
+from tests import helpers
+from tests.quant.convert.checking import assert_faithful, batch, layers, weights
+
+W, V = weights(6, 8), weights(8, 3)
+
+
+def mlp(x):
+    return nn.relu(x @ W + 0.1) @ V
+
+
+def test_parameters_follow_litert_constraints():
+    x = batch(6)
+    traced = quant.convert(lambda x: nn.softmax(mlp(x)), [x[:5], x[:0], x[5:]]).trace(x)
+    source, hidden, _, probabilities = traced.values()
+    assert source.scale == pytest.approx(np.ptp(x) / 255)
+    assert (hidden.scale, hidden.zero_point) == (pytest.approx((x @ W + 0.1).max() / 255), -128)
+    assert (probabilities.scale, probabilities.zero_point) == (1 / 256, -128)
+
+
+def test_a_dead_channel_and_a_huge_bias_still_fit(tmp_path):
+    matrix, bias = W * np.float32([0, 1e-12, *[1] * 6]), np.float32([0, 3, *[0] * 6])
+
+    def fn(x):
+        return x @ matrix + bias
+
+    model = quant.convert(fn, [batch(6)], runtime="litert_xnnpack")
+    assert_faithful(model, fn, [batch(6)], tmp_path / "model.tflite", sqnr_db=35)
+
+
+@pytest.mark.parametrize("method", ["percentile", "mse"])
+def test_other_methods_leave_out_an_outlier(method):
+    x = np.random.default_rng(0).normal(size=(200_000, 6)).astype(np.float32)
+    x[0, 0] = 60
+    assert quant.convert(mlp, [x], method=method).inputs[0].params.scale < 0.8 * np.ptp(x) / 255
+
+
+def test_learned_parameters_are_kept(tmp_path):
+    given = [quant.QParams(0.03, 5), quant.QParams(0.02, 0, jnp.uint8), quant.QParams(0.05, -9)]
+    steps = np.linspace(0.004, 0.012, 8, dtype=np.float32)
+    learned = quant.fake_quantize(W, quant.QParams(steps, 0, narrow=True))
+
+    def fn(x):
+        matrix = quant.fake_quantize(W.T, quant.QParams(steps[:, None], 0, narrow=True)).T
+        x = quant.fake_quantize(nn.relu(quant.fake_quantize(x, given[0]) @ matrix), given[1])
+        return quant.fake_quantize(x @ V, given[2])
+
+    x = batch(6)
+    model = quant.convert(fn, [x])
+    assert layers(model) == "FULLY_CONNECTED+relu FULLY_CONNECTED"
+    found = [(q.scale, q.zero_point) for q in model.trace(x).values()]
+    assert found == [(given[0].scale, 5), (given[1].scale, -128), (given[2].scale, -9)]
+    helpers.assert_same(model.weights()["fully_connected_0/weights"], learned.T)
+    assert_faithful(model, fn, [x], tmp_path / "model.tflite")
+
+
+def test_the_file_has_a_signature_and_a_resizable_batch(tmp_path):
+    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    x, y = batch(6), batch(3, seed=2)
+    model = quant.convert(lambda x, y: (mlp(x) - y, y), [(x, y)], runtime="litert_xnnpack")
+    quant.tflite.save(model, path := str(tmp_path / "model.tflite"))
+    interpreter = litert.Interpreter(path)
+    for detail in interpreter.get_input_details() + interpreter.get_output_details():
+        assert (detail["dtype"], detail["shape_signature"][0]) == (np.int8, -1)
+    fed = {
+        p.name: np.asarray(quant.quantize(v, p.params).values)
+        for p, v in zip(model.inputs, (x, y), strict=True)
+    }
+    served = interpreter.get_signature_runner("serving_default")(**fed)
+    reloaded = quant.tflite.load(path, "litert_xnnpack")
+    for outputs in (model(x, y), reloaded(x, y)):
+        helpers.assert_same([q.values for q in outputs], [served["output_0"], served["output_1"]])
+
+
+@pytest.mark.parametrize("size", [1, 16])
+def test_a_function_that_hard_codes_its_batch(size, tmp_path):
+    x = batch(2, 3)
+    model = quant.convert(lambda x: mlp(x.reshape(size, 6)), np.split(x, 16 // size))
+    assert_faithful(model, lambda x: mlp(x.reshape(-1, 6)), [x], tmp_path / "model.tflite")
+
+
+def test_calibration_keeps_no_batch_but_the_first():
+    alive = []
+
+    def stream():
+        for seed in range(20):
+            x = jnp.asarray(batch(6, seed=seed))
+            alive.append(weakref.ref(x))
+            assert sum(ref() is not None for ref in alive) <= 3
+            yield x
+
+    quant.convert(mlp, stream())
+    assert len(alive) == 20
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_calibration_equals_one_device(kind):
+    x = batch(6)
+    split = jax.device_put(x, NamedSharding(helpers.mesh(kind, data=4), PartitionSpec("data")))
+    models = [quant.convert(mlp, [data]) for data in (x, split)]
+    helpers.assert_near(*[[q.params for q in model.trace(x).values()] for model in models])
+
+
+def test_a_progress_bar_shows_only_on_a_terminal(capsys, monkeypatch):
+    quant.convert(mlp, [batch(6)] * 2)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    quant.convert(mlp, [batch(6)] * 2)
+    assert "2/2" in capsys.readouterr().err
+
+
+REFUSED = [
+    (lambda x: jnp.sin(mlp(x)), "`sin`"),
+    (lambda x: jnp.sort(x, 1), "`sort`"),
+    (lambda x: nn.log_softmax(x), "`exp`|`log`"),
+    (lambda x: nn.elu(x), "`expm1`"),
+    (lambda x: nn.standardize(x), "`rsqrt`.*stored statistics"),
+    (lambda x: x[:, :3], "`slice`"),
+    (lambda x: x - x.mean(0), "reduces the batch axis"),
+    (lambda x: nn.softmax(x, 0), "batch axis"),
+    (lambda x: x.T.reshape(x.shape), "mixes the batch"),
+    (lambda x: x @ x.T, "both operands depend on the input"),
+    (lambda x: x / (x + 9), "`div`"),
+    (lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), "dropout"),
+    (lambda x: x @ (W * np.nan), "NaN or infinity"),
+    (lambda x: jnp.pad(x, [(0, 0), (1, 1)], constant_values=1), "with zeros"),
+    (lambda x: x.astype(int).astype(float), "`convert_element_type`"),
+    (lambda x: jax.lax.scan(lambda c, _: (c * 2, None), x, length=3)[0], "`scan`"),
+    (lambda x: x @ quant.fake_quantize(W + 1, quant.QParams(0.1, 3)), "symmetric=True"),
+    (lambda x: quant.fake_quantize(x, quant.calibrate(x)), "depend on the input"),
+]
+
+
+@pytest.mark.parametrize(("fn", "match"), REFUSED, ids=[match for _, match in REFUSED])
+def test_errors_name_the_operation_and_the_line(fn, match):
+    jax.make_jaxpr(lambda x: (jnp.sort(x, 1), nn.elu(x)))(batch(6)[:8])  # Fills JAX's caches.
+    with pytest.raises(ValueError, match=match) as caught:
+        quant.convert(fn, [batch(6)])
+    (source, *_), line = inspect.getsourcelines(fn)
+    assert f"{__file__}:{line}" in str(caught.value) and source.strip() in str(caught.value)
+
+
+def test_a_misread_graph_is_caught(monkeypatch):
+    monkeypatch.setitem(rules_pointwise._KINDS, "sub", "ADD")
+    with pytest.raises(ValueError, match="differs from that of `fn`"):
+        quant.convert(lambda x: x - 1, [batch(6)])
+
+
+@pytest.mark.parametrize(
+    ("calibration", "error", "match"),
+    [
+        ([], ValueError, "is empty"),
+        ([batch(6)[:0]], ValueError, "is empty"),
+        ([batch(6), batch(6) * np.nan], ValueError, "NaN or infinity in batch 1"),
+        ([batch(6), batch(7)], ValueError, "differ only in their number"),
+        ([(batch(6), batch(6)[:2])], ValueError, "share a first axis"),
+        ([batch(6).astype(np.uint8)], TypeError, "got dtype uint8"),
+        (batch(6), ValueError, r"pass \[x\]"),
+        (3, TypeError, "iterable of batches"),
+    ],
+)
+def test_bad_calibration_data(calibration, error, match):
+    with pytest.raises(error, match=match):
+        quant.convert(mlp, calibration)
