@@ -5,14 +5,12 @@ from functools import partial
 from math import prod
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-import xops
 from quant._scaled import operands
 from quant._scaled.accumulator import Accumulator, check_length, constant_along, rescale
 from quant._scaled.bias import Bias, split_bias
+from quant._scaled.float_conv import float_conv
 from quant._scaled.integer_conv import convolve
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray
@@ -162,32 +160,8 @@ def _convolve(
     weights = operands.on_host(kernel.values).reshape(shape)
     total = convolve(x.values, px.zero_point, weights, pk.zero_point, window)
     sums = Accumulator(total, prod(summed), px.scale, pk.scale)
-    twin = partial(_float_conv, shape=shape, window=window)
+    twin = partial(float_conv, shape=shape, window=window)
     return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)
-
-
-def _float_conv(x: Array, kernel: Array, *, shape: tuple[int, ...], window: Window) -> Array:
-    rank, batch = len(window.shape), x.shape[: -len(window.shape) - 1]
-    if 0 in (*shape, *window.output):
-        return jnp.zeros((*batch, *window.output, shape[-1]), x.dtype)
-    groups = x.shape[-1] // shape[-2]
-    if shape[-2] == 1 and groups > 1:
-        kernel = kernel.reshape(*window.shape, groups, -1)
-        return xops.depthwise_conv(
-            x, kernel, window.strides, window.padding, dilation=window.dilation
-        )
-    spatial = "DHW"[-rank:]
-    y = lax.conv_general_dilated(
-        x.reshape(prod(batch), *x.shape[len(batch) :]),
-        kernel.reshape(shape),
-        window.strides,
-        window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
-        feature_group_count=groups,
-        precision=lax.Precision.HIGHEST,
-    )
-    return y.reshape(*batch, *y.shape[1:])
 
 
 def _window(

@@ -17,7 +17,7 @@ from xops.extend import Window
 
 # Up to this many cells, a window is unrolled or copied whole. Past it the CPU loops over the
 # window, so that neither compile time nor memory grows with it.
-_SMALL_WINDOW = 49
+SMALL_WINDOW = 49
 _PATCH_BYTES = 256
 
 Method = Callable[[Array, Array, Window], Array]
@@ -74,10 +74,11 @@ def _body(
 
 
 def _zeros(x: Array, kernel: Array, *_: Array, window: Window, **__: Any) -> Array:
-    return jnp.zeros((*_batch(x, window), *window.output, kernel.shape[-1]), jnp.int32)
+    return jnp.zeros((*batch_shape(x, window), *window.output, kernel.shape[-1]), jnp.int32)
 
 
-def _batch(x: Array, window: Window) -> tuple[int, ...]:
+def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
+    """The axes of `x` before the spatial ones."""
     return x.shape[: -len(window.shape) - 1]
 
 
@@ -85,20 +86,20 @@ def _pad(x: Array, zero_point: Array, window: Window) -> Array:
     """Barriers keep whatever computes `x` from being repeated for each cell of the window."""
     if np.any(window.padding):
         code = zero_point.astype(jnp.int8)
-        widths = [(0, 0)] * len(_batch(x, window)) + [*window.padding, (0, 0)]
+        widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
         x = jnp.pad(lax.optimization_barrier(x ^ code), widths) ^ code
     return lax.optimization_barrier(x)
 
 
-def _corners(window: Window) -> np.ndarray:
+def cell_corners(window: Window) -> np.ndarray:
     """Where each cell of the first window lies, as a row of coordinates."""
     cells = np.indices(window.shape).reshape(len(window.shape), -1).T
     return (cells * window.dilation).astype(np.int32)
 
 
-def _cell(x: Array, corner: Any, window: Window) -> Array:
+def cell(x: Array, corner: Any, window: Window) -> Array:
     """One cell of every window."""
-    first = len(_batch(x, window))
+    first = len(batch_shape(x, window))
     for i, (count, stride) in enumerate(zip(window.output, window.strides, strict=True)):
         span = (count - 1) * stride + 1
         if isinstance(corner, np.ndarray):
@@ -111,7 +112,7 @@ def _cell(x: Array, corner: Any, window: Window) -> Array:
 
 def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
     """For every window, the `run` consecutive elements from each corner, all on the last axis."""
-    batch = _batch(x, window)
+    batch = batch_shape(x, window)
     sizes = x.shape[len(batch) :]
     pitches = [prod(sizes[i + 1 :]) for i in range(len(window.shape))]
     grid = jnp.indices(window.output, jnp.int32, sparse=True)
@@ -126,16 +127,16 @@ def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
 
 
 def _dense(dot: Any, x: Array, matrix: Array, window: Window) -> Array:
-    corners = _corners(window)
+    corners = cell_corners(window)
     if len(corners) == 1:
-        return dot(_cell(x, corners[0], window), matrix)
+        return dot(cell(x, corners[0], window), matrix)
     adjacent = window.shape[-1] if window.dilation[-1] == 1 else 1
     return dot(_patches(x, corners[::adjacent], adjacent * x.shape[-1], window), matrix)
 
 
 def _dense_on_cpu(x: Array, matrix: Array, window: Window) -> Array:
-    corners, channels = _corners(window), x.shape[-1]
-    if len(corners) <= _SMALL_WINDOW or len(matrix) <= _PATCH_BYTES:
+    corners, channels = cell_corners(window), x.shape[-1]
+    if len(corners) <= SMALL_WINDOW or len(matrix) <= _PATCH_BYTES:
         return _dense(dot_on_cpu, x, matrix, window)
     block = max(_PATCH_BYTES // channels, 8)
     spare = -len(corners) % block
@@ -149,12 +150,12 @@ def _dense_on_cpu(x: Array, matrix: Array, window: Window) -> Array:
 
 
 def _shifted(x: Array, window: Window, corner: Any, weights: Array) -> Array:
-    return _cell(x, corner, window).astype(jnp.int32) * weights.astype(jnp.int32)
+    return cell(x, corner, window).astype(jnp.int32) * weights.astype(jnp.int32)
 
 
 def _depthwise(x: Array, weights: Array, window: Window) -> Array:
-    corners = _corners(window)
-    if len(corners) <= _SMALL_WINDOW:
+    corners = cell_corners(window)
+    if len(corners) <= SMALL_WINDOW:
         terms = [_shifted(x, window, corner, weights[i]) for i, corner in enumerate(corners)]
         return sum(terms[1:], terms[0])
     patches = _patches(x, corners, x.shape[-1], window).astype(jnp.int32)
@@ -162,9 +163,9 @@ def _depthwise(x: Array, weights: Array, window: Window) -> Array:
 
 
 def _depthwise_on_cpu(x: Array, weights: Array, window: Window) -> Array:
-    if len(weights) <= _SMALL_WINDOW:
+    if len(weights) <= SMALL_WINDOW:
         return _depthwise(x, weights, window)
-    return _sum_in_a_loop(partial(_shifted, x, window), _corners(window), weights, 4)
+    return _sum_in_a_loop(partial(_shifted, x, window), cell_corners(window), weights, 4)
 
 
 def _sum_in_a_loop(term: Any, corners: np.ndarray, weights: Array, unroll: int) -> Array:

@@ -85,8 +85,8 @@ ENTRIES = [
         partial(jnp.matmul, precision="highest"),
         lambda total, ratio: exact.away(total * ratio),
         [
-            Case(draw(4, 6), draw(6, 3), draw(3), activation="relu"),
-            Case(draw(2, 1, 3, 4), draw(3, 4, 2)),
+            Case(draw(4, 6), draw(6, 3), activation="relu"),
+            Case(draw(2, 1, 3, 4), draw(3, 4, 2), draw(2)),
             Case(draw(4), draw(4)),
             Case(draw(0, 4), draw(4, 2)),
             Case(draw(2, 0), draw(0, 3), draw(3)),
@@ -100,8 +100,10 @@ ENTRIES = [
     _convolution(
         "conv",
         [
-            Case(draw(2, 4, 3, 2), draw(2, 2, 2, 3), draw(3), strides=(2, 1), padding="same"),
-            Case(draw(7, 4), draw(2, 2, 6), dilation=2, groups=2, activation="relu_n1_to_1"),
+            Case(draw(2, 5, 3, 2), draw(2, 1, 2, 3), strides=(2, 1), padding="same"),
+            Case(
+                draw(7, 4), draw(2, 2, 6), draw(6), dilation=2, groups=2, activation="relu_n1_to_1"
+            ),
             Case(draw(0, 4, 2), draw(2, 2, 3)),
         ],
         [Raises(ValueError, "`groups`", Case(draw(2, 4, 2), draw(2, 2, 2), groups=0))],
@@ -109,8 +111,8 @@ ENTRIES = [
     _convolution(
         "depthwise_conv",
         [
-            Case(draw(2, 4, 3, 2), draw(2, 2, 2, 2), draw(4), strides=(2, 1), padding="same"),
-            Case(draw(7, 3), draw(2, 3, 1), dilation=3, activation="relu6"),
+            Case(draw(2, 5, 3, 2), draw(2, 1, 2, 2), strides=(2, 1), padding="same"),
+            Case(draw(7, 3), draw(2, 3, 1), draw(3), dilation=3, activation="relu6"),
         ],
         [Raises(ValueError, "must fit", Case(draw(2, 2), draw(3, 2, 1)))],
     ),

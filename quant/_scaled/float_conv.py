@@ -1,0 +1,103 @@
+"""The float convolution whose derivative a quantized one takes.
+
+It is XLA's, except under a `vmap` over kernels or their gradients. JAX turns that into a grouped
+convolution, which gathers a split batch onto every device. Matrix products of slices do not.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import xops
+from quant._scaled.integer_conv import SMALL_WINDOW, batch_shape, cell, cell_corners
+from xops import extend
+from xops.extend import Window
+
+_ROLES = ("x", "kernel", "y")
+
+
+def float_conv(x: Array, kernel: Array, *, shape: tuple[int, ...], window: Window) -> Array:
+    """Convolve `x` with `kernel`, read as `shape`, which is `(*window, in // groups, out)`."""
+    if 0 in (*shape, *window.output):
+        return jnp.zeros((*batch_shape(x, window), *window.output, shape[-1]), x.dtype)
+    groups = x.shape[-1] // shape[-2]
+    if shape[-2] == 1 and groups > 1:
+        kernel = kernel.reshape(*window.shape, groups, -1)
+        layout = window.strides, window.padding
+        return xops.depthwise_conv(x, kernel, *layout, dilation=window.dilation)
+    return _conv(x, kernel.reshape(shape), find="y", shape=shape, groups=groups, window=window)
+
+
+def _by_xla(x: Array, kernel: Array, groups: int, window: Window) -> Array:
+    batch, spatial = batch_shape(x, window), "DHW"[-len(window.shape) :]
+    y = lax.conv_general_dilated(
+        x.reshape(prod(batch), *x.shape[len(batch) :]),
+        kernel,
+        window.strides,
+        window.padding,
+        rhs_dilation=window.dilation,
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        feature_group_count=groups,
+        precision=lax.Precision.HIGHEST,
+    )
+    return y.reshape(*batch, *y.shape[1:])
+
+
+def _by_slices(x: Array, kernel: Array, groups: int, window: Window) -> Array:
+    x = jnp.pad(x, [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)])
+    *_, inputs, outputs = kernel.shape
+
+    def term(corner: Any, matrix: Array) -> Array:
+        part = cell(x, corner, window)
+        part = part.reshape(*part.shape[:-1], groups, inputs)
+        return jnp.einsum("...gi,igo->...go", part, matrix, precision=lax.Precision.HIGHEST)
+
+    first, *rest = map(
+        term, cell_corners(window), kernel.reshape(-1, inputs, groups, outputs // groups)
+    )
+    return sum(rest, first).reshape(*first.shape[:-2], outputs)
+
+
+def _solve(
+    method: Callable[..., Array],
+    u: Array,
+    v: Array,
+    *,
+    find: str,
+    shape: tuple[int, ...],
+    groups: int,
+    window: Window,
+) -> Array:
+    """The convolution `y`, or the cotangent of `x` or `kernel`, from the two others in order."""
+    conv = partial(method, groups=groups, window=window)
+    if find == "y":
+        return conv(u, v)
+    if find == "kernel":
+        return jax.linear_transpose(partial(conv, u), jnp.zeros_like(u, shape=shape))(v)[0]
+    x = jnp.zeros_like(v, shape=(*batch_shape(v, window), *window.size, groups * shape[-2]))
+    return jax.linear_transpose(lambda x: conv(x, u), x)(v)[0]
+
+
+def _transpose(i: int, cotangent: Array, *operands: Array, find: str, **params: Any) -> Array:
+    roles = [role for role in _ROLES if role != find]
+    given = {find: cotangent, roles[1 - i]: operands[1 - i]}
+    return _conv(*(given[role] for role in _ROLES if role in given), find=roles[i], **params)
+
+
+_conv = extend.Op("float_conv", partial(_solve, _by_xla))
+_conv.def_transpose(0)(partial(_transpose, 0))
+_conv.def_transpose(1)(partial(_transpose, 1))
+
+
+@_conv.def_batch
+def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
+    if params["find"] != "kernel" and not mapped[params["find"] == "y"]:
+        return _conv(*operands, **params)  # With one kernel, it is one more batch axis.
+    method = _by_slices if prod(params["window"].shape) <= SMALL_WINDOW else _by_xla
+    axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+    return jax.vmap(partial(_solve, method, **params), axes)(*operands)
