@@ -193,7 +193,7 @@ def test_grouped_conv_has_the_float_derivative_to_second_order(rng):
     def derivatives(f):
         gradient = jax.grad(lambda x, k, w: (f(x, k) ** 2 * w).sum(), (0, 1))
         per_example = jax.vmap(gradient, (0, None, 0))(x, kernel, weights)
-        return jax.jvp(partial(gradient, w=weights), (x, kernel), (x, -2 * kernel)), per_example
+        return jax.jvp(partial(gradient, w=weights), (x, kernel), (x, 3 * kernel)), per_example
 
     actual = jax.jit(partial(derivatives, integer))()
     expected = jax.jit(partial(derivatives, partial(exact.conv, **options, xp=jnp)))()
