@@ -9,7 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from quant._fixed_point import LIMIT, Multiplier, multiplier, round_twice
-from quant._kernels.common import axis_index, check_shared, fit_output, nearest_even, params_of
+from quant._kernels.common import (
+    axis_index,
+    check_shared,
+    fit_output,
+    nearest_even,
+    params_of,
+    stored,
+)
 from quant._kernels.rules import KERNELS
 from quant._tensor.calibration import calibrate
 from quant._tensor.dispatch import public
@@ -95,7 +102,7 @@ def _fixed_point(sums: Array, count: Array, params: QParams, out: QParams) -> Ar
         bits = jnp.clip(shift - done, 0, 8).astype(jnp.uint32)
         digit, rest = jnp.divmod(rest << bits, divisor)
         quotient = (quotient << bits) + digit
-    by = lax.optimization_barrier(Multiplier(quotient.astype(jnp.int32), exponent - shift))
+    by = Multiplier(stored(quotient.astype(jnp.int32)), stored(exponent - shift))
     steps = round_twice(sums - count * params.zero_point, by)
     return jnp.clip(steps, -LIMIT, LIMIT) + out.zero_point
 

@@ -118,7 +118,7 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
     """
     if not isinstance(arrays, list | tuple):
         raise TypeError(
-            f"concatenate: `arrays` must be a list or tuple of QArrays, got {type(arrays).__name__}."
+            f"concatenate: `arrays` must be a list of QArrays, got {type(arrays).__name__}."
         )
     if not arrays:
         raise ValueError("concatenate: `arrays` must hold at least one QArray, got none.")

@@ -19,6 +19,7 @@ from quant._kernels.common import (
     nearest_away,
     nearest_even,
     params_of,
+    stored,
     tabulate,
 )
 from quant._kernels.ordered_sum import ordered_sum
@@ -104,8 +105,8 @@ def _fixed_point(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
         flat |= terms.sum(-1, jnp.float32, keepdims=True) > 2.0**30
     headroom = lax.clz(total)
     inverse = jnp.where(flat, 0, gemmlowp.one_over_one_plus(total << headroom & gemmlowp.ONE))
-    inverse, shift = lax.optimization_barrier((inverse, jnp.minimum(35 - headroom, 31)))
-    return rounding_shift(high_multiply(powers, inverse), shift) + lowest(out)
+    shift = jnp.minimum(35 - headroom, 31)
+    return rounding_shift(high_multiply(powers, stored(inverse)), shift) + lowest(out)
 
 
 def _reciprocal(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
@@ -114,7 +115,7 @@ def _reciprocal(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
 
     powers = tabulate(power, gaps, 0, scale)
     inverse = exact_divide(1.0, exact_multiply(_sum_rows(powers), out.scale))
-    shares = exact_multiply(powers, lax.optimization_barrier(inverse))
+    shares = exact_multiply(powers, stored(inverse))
     if out.dtype == np.uint8:
         return nearest_even(jnp.floor(shares + 0.5))
     return nearest_away(shares) + out.zero_point

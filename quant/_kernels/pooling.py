@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 import xops
+from quant._kernels.averaging import mean_codes, sum_codes
 from quant._kernels.common import check_shared, nearest_even, params_of, spatial_axes
 from quant._kernels.layout import pad_with_zero_point
-from quant._kernels.averaging import mean_codes, sum_codes
 from quant._kernels.ordered_sum import ordered_sum, padding_to_fit
 from quant._kernels.rules import KERNELS
 from quant._tensor.dispatch import public

@@ -73,7 +73,7 @@ def resize(
     if whole and method == "nearest":
         return _nearest(x, axes)
     if whole and method == "linear" and len(axes) <= 2 and not antialias:
-        codes = _bilinear(x.values, axes=axes, rule=KERNELS[params.runtime].bilinear)
+        codes = _bilinear(x.values, grid=axes, rule=KERNELS[params.runtime].bilinear)
     else:
         codes = encode(twin(decode(x.values, params)), params)
     return finish(codes, params, twin, x)
@@ -101,14 +101,14 @@ def resize_nearest(
     flags = bool(align_corners), bool(half_pixel_centers)
     axes = tuple(Axis(dim, x.shape[dim], n, *flags) for dim, n in zip(dims, size, strict=True))
     if not isinstance(x, QArray):
-        return _sample(x, axes=axes, rule="multiply")
+        return _sample(x, grid=axes, rule="multiply")
     check_shared("resize_nearest", params_of("resize_nearest", x), dims)
     return _nearest(x, axes)
 
 
 def _nearest(x: QArray, axes: Axes) -> QArray:
     # The twin must pick the very cells that the runtime does, or gradients would go astray.
-    sample = partial(_sample, axes=axes, rule=KERNELS[x.params.runtime].nearest)
+    sample = partial(_sample, grid=axes, rule=KERNELS[x.params.runtime].nearest)
     return finish(sample(x.values).astype(jnp.int32), x.params, sample, x)
 
 
@@ -116,8 +116,8 @@ _NEAREST = {"multiply": Axis.nearest_by_multiplying, "divide": Axis.nearest_by_d
 
 
 @extend.op("sample_nearest")
-def _sample(x: Array, *, axes: Axes, rule: str) -> Array:
-    for axis in axes:
+def _sample(x: Array, *, grid: Axes, rule: str) -> Array:
+    for axis in grid:
         x = _take(x, _NEAREST[rule](axis), axis)
     return x
 
@@ -128,8 +128,8 @@ def _sample_transpose(cotangent: Array, _: Any, **params: Any) -> Array:
 
 
 @extend.op("sample_nearest_transpose")
-def _unsample(y: Array, *, axes: Axes, rule: str) -> Array:
-    for axis in axes:
+def _unsample(y: Array, *, grid: Axes, rule: str) -> Array:
+    for axis in grid:
         x = jnp.zeros((*y.shape[: axis.dim], axis.size, *y.shape[axis.dim + 1 :]), y.dtype)
         y = x.at[(slice(None),) * axis.dim + (_NEAREST[rule](axis),)].add(y)
     return y
@@ -139,8 +139,8 @@ _unsample.def_transpose(0)(lambda cotangent, _, **params: _sample(cotangent, **p
 
 
 @extend.op("quantized_bilinear")
-def _bilinear(values: Array, *, axes: Axes, rule: str) -> Array:
-    return _BILINEAR[rule](values, axes)
+def _bilinear(values: Array, *, grid: Axes, rule: str) -> Array:
+    return _BILINEAR[rule](values, grid)
 
 
 def _in_fixed_point(values: Array, axes: Axes, taps: Callable[[Axis], Taps], bits: int) -> Array:

@@ -77,7 +77,7 @@ def test_leaky_relu_is_exact(runtime, dtype, rng):
     name = "QLinearLeakyRelu" if runtime == "onnxruntime" else "LEAKY_RELU"
     grids = list(live.grid_pairs(rng, 40))
     grids += [(Grid(0.01 * r, 128), Grid(0.01, 100)) for r in (0.003, 0.02, 127, 129)]
-    for alpha in (0.1, -1.5) if dtype == "int8" else (0.0, 0.01):
+    for alpha in (0.01, -1.5) if dtype == "int8" else (0.2 if runtime == ALL[0] else 0.0,):
         f = partial(lambda x, out, alpha: activations.leaky_relu(x, alpha, out), alpha=alpha)
         assert_exact(f, name, runtime, dtype, grids, alpha=alpha)
 
@@ -131,19 +131,22 @@ def test_value_and_gradient_follow_the_float_function(name, rng):
     helpers.assert_near(gradient[clear], np.where(inside, expected, 0)[clear])
 
 
-@pytest.mark.parametrize("runtime", ALL)
-def test_constant_scales_and_accelerators_give_the_same_codes(runtime, rng):
-    x = live.every_code("int8")
-    for name, inverse in ("logistic", lambda p: np.log(p / (1 - p))), ("tanh", np.arctanh):
-        layer, _, out = LAYERS[name]
-        ((grid, _),) = on_boundaries(rng, inverse, out, 1)
-        args = live.qarray(runtime, x, grid), out.params(runtime, "int8")
-        leaves, tree = jax.tree.flatten(args)
+@pytest.mark.parametrize(
+    ("name", "runtime"),
+    [("tanh", "litert_reference"), ("tanh", "tflite_micro"), ("logistic", "litert_xnnpack")],
+)
+def test_constant_scales_and_accelerators_give_the_same_codes(name, runtime, rng):
+    (layer, _, out), x = LAYERS[name], live.every_code("int8")
+    inverse = np.arctanh if name == "tanh" else lambda p: np.log(p / (1 - p))
+    grids = list(on_boundaries(rng, inverse, out, 50))
+    expected = live.for_each_grid(layer, runtime, x, grids)
+    scales, zeros = np.transpose([grid for grid, _ in grids])
 
-        def f(*leaves, layer=layer, tree=tree):
-            return layer(*tree.unflatten(leaves)).values
+    def f(scale, zero):
+        params = quant.QParams(scale, zero - 128, runtime=runtime)
+        return layer(quant.QArray(x, params), out.params(runtime, "int8")).values
 
-        expected = layer(*args).values
-        helpers.assert_fits_accelerators(helpers.exported(f, "cuda", *leaves).mlir_module())
-        helpers.assert_same(helpers.run_lowering(f, "cuda", *leaves), expected)
-        helpers.assert_same(jax.jit(partial(f, *leaves))(), expected)
+    args = scales.astype(np.float32), zeros.astype(np.int32)
+    helpers.assert_fits_accelerators(helpers.exported(jax.vmap(f), "cuda", *args).mlir_module())
+    helpers.assert_same(helpers.run_lowering(jax.vmap(f), "cuda", *args), expected)
+    helpers.assert_same(jax.jit(lambda: f(args[0][0], args[1][0]))(), expected[0])

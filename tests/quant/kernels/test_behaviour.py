@@ -171,3 +171,11 @@ def test_inference_holds_no_float_twin():
     module = jax.jit(f).lower(jnp.zeros((2, 5))).as_text()
     assert "stablehlo.exponential" not in module
     assert "stablehlo.tanh" not in module
+
+
+def test_a_table_is_filled_once_and_not_by_each_element():
+    params = quant.QParams(0.1, 0)
+    x = quant.QArray(np.zeros(5000, np.int8), params)
+    text = jax.jit(activations.logistic).lower(x, params).compile().as_text()
+    assert "f32[256]" in text
+    assert not [body for body in text.split("\n\n") if "s32[5000" in body and "f32[256]" in body]

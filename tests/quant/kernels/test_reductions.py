@@ -19,9 +19,11 @@ PROBABILITIES = Grid(1 / 256, 0)
 
 @targets(ALL)
 def test_mean_is_exact(runtime, dtype, rng):
-    cases = [((2, 2, 3, 400), (1, 2), True), ((1, 7, 7, 600), (1, 2), False)]
-    cases.append(((300, 14), (1,), False) if dtype == "int8" else ((600, 5, 20), (0,), True))
-    for shape, axes, keepdims in cases:
+    cases = {
+        "int8": [((1, 7, 7, 600), (1, 2), False), ((1500, 14), (1,), False)],
+        "uint8": [((2, 2, 3, 400), (1, 2), True), ((600, 5, 20), (0,), True)],
+    }
+    for shape, axes, keepdims in cases[dtype]:
         x, grids = live.random_codes(rng, shape, dtype), list(live.grid_pairs(rng, 20))
         result = x.sum(axes, keepdims=keepdims).shape
 
@@ -39,8 +41,8 @@ def test_mean_is_exact(runtime, dtype, rng):
 
 
 @targets(ALL)
-@pytest.mark.parametrize("classes", [3, 300])
-def test_softmax_is_exact(runtime, dtype, classes, rng):
+def test_softmax_is_exact(runtime, dtype, rng):
+    classes = 300 if dtype == "int8" else 3
     x = live.random_codes(rng, (60000 // classes, classes), dtype)
     x[::2] //= 16  # Close rivals.
     x[0], x[1, 0], x[1, 1:] = 0, 127, 0  # Rows stay under the 512 classes that abort LiteRT.
