@@ -67,14 +67,12 @@ def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Arra
     if options.method == "minmax" or 0 in x.shape:
         return low, high
     if options.method == "percentile":
-        signs = np.float32([-1] if options.symmetric else [-1, 1])
-        _, tails = lax.scan(
-            lambda _, sign: (None, _lower_tail(sign * x, options, loop)),
-            None,
-            signs,
-            unroll=not loop,
-        )
-        return low if options.symmetric else tails[1], -tails[0]
+        tail = partial(_lower_tail, options=options, loop=loop)
+        if options.symmetric:
+            return low, -tail(-x)
+        signs = np.float32([1, -1])
+        _, tails = lax.scan(lambda _, sign: (None, tail(sign * x)), None, signs, unroll=not loop)
+        return tails[0], -tails[1]
     step = ranges.cover(low, high, options).scale
     error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
     return ranges.least_error(error, low, high, options, loop)
@@ -93,7 +91,7 @@ def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
         first = jnp.where(shift == 24, -128, prefix << 8)
         digits = (keys >> shift) - first
         counts = ranges.tally(digits, digits >> 8 == 0, count.shape, 256)
-        passed = jnp.cumsum(counts, -1, jnp.int32) <= rank[..., None]
+        passed = ranges.running_total(counts, loop) <= rank[..., None]
         rank -= jnp.where(passed, counts, 0).sum(-1, jnp.int32)
         return (first + passed.sum(-1, jnp.int32), rank), None
 

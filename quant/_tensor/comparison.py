@@ -160,11 +160,16 @@ def _real_pair(op: str, actual: Any, expected: Any) -> list[Array]:
     return [got.astype(dtype), want.astype(dtype)]
 
 
-def _largest(*arrays: Array) -> tuple[Array, ...]:
-    """The largest magnitude in each array, in one pass."""
-    zeros = tuple(np.zeros((), x.dtype) for x in arrays)
-    magnitudes, axes = tuple(map(jnp.abs, arrays)), range(arrays[0].ndim)
-    return lax.reduce(magnitudes, zeros, lambda a, b: tuple(map(lax.max, a, b)), tuple(axes))
+def _largest(*arrays: Array) -> list[Array]:
+    """The largest magnitude in each array, in one pass.
+
+    Magnitudes order as their bits do, NaN last, where a float maximum across devices drops it.
+    """
+    dtype, axes = arrays[0].dtype, tuple(range(arrays[0].ndim))
+    bits = [lax.bitcast_convert_type(abs(x), f"int{8 * dtype.itemsize}") for x in arrays]
+    zeros = [np.zeros((), x.dtype) for x in bits]
+    peaks = lax.reduce(bits, zeros, lambda a, b: list(map(lax.max, a, b)), axes)
+    return [lax.bitcast_convert_type(peak, dtype) for peak in peaks]
 
 
 def _steps(actual: Any, expected: Any, error: Array) -> Array:

@@ -164,15 +164,16 @@ def _find_range(low: Array, high: Array, counts: Array, *, options: Options, loo
             for edges in (rising(-outer, inner), rising(-inner, outer))
         )
         mirrored = counts[..., ::-1], -stops[..., ::-1], -starts[..., ::-1]
-        return _lower_tail(counts, starts, stops, options), -_lower_tail(*mirrored, options)
+        tail = partial(_lower_tail, options=options, loop=loop)
+        return tail(counts, starts, stops), -tail(*mirrored)
     values = jnp.clip(rising(-outer, outer), low[..., None], high[..., None])
     error = partial(_squared_error, counts, values, ranges.cover(low, high, options).scale)
     return ranges.least_error(error, low, high, options, loop)
 
 
-def _lower_tail(counts: Array, starts: Array, stops: Array, options: Options) -> Array:
+def _lower_tail(counts: Array, starts: Array, stops: Array, options: Options, loop: bool) -> Array:
     """The percentile's lower end, if negative, taking values as evenly spread within a bin."""
-    reached = jnp.cumsum(counts, -1)
+    reached = ranges.running_total(counts, loop)
     rank, fraction = ranges.tail_rank(reached[..., -1], options.percentile)
     ranks = jnp.stack([rank, rank + 1], -1)
     found = (reached[..., None, :] <= ranks[..., None]).sum(-1, jnp.int32)

@@ -76,6 +76,12 @@ def tally(slots: Array, counted: Array, shape: tuple[int, ...], size: int) -> Ar
     return counts[:-1].reshape(*shape, size)
 
 
+def running_total(counts: Array, loop: bool) -> Array:
+    """Cumulative sums along the last axis. `cumsum` may lower to a loop."""
+    last = counts.ndim - 1
+    return lax.cumsum(counts, last) if loop else lax.associative_scan(lax.add, counts, axis=last)
+
+
 def tail_rank(count: Array, percentile: float) -> tuple[Array, Array]:
     """How many places the percentile lies from the extreme: a whole number and a fraction."""
     last = jnp.maximum(count - 1, 0).astype(jnp.float32)
@@ -126,6 +132,7 @@ def least_error(
             return error(cover(*scaled(factor), options))
 
         scores = lax.map(score, _FACTORS) if loop else jax.vmap(score)(_FACTORS)
+        scores = jnp.where(jnp.isnan(scores), np.inf, scores)
         return scaled(jnp.asarray(_FACTORS)[lax.argmin(scores, 0, jnp.int32)]), None
 
     rounds = [(0, 1)] * 3 if options.symmetric else [(1, 1), (0, 1), (1, 0)] * 2

@@ -152,7 +152,8 @@ def test_accelerator_lowerings_choose_the_same_parameters(data):
         return jax.tree.leaves(quant.calibrate(x, **options))
 
     def streamed(x):
-        return [observe([x], axis=1, method=method).params().scale for method in METHODS]
+        params = [observe([x], axis=1, method=method).params() for method in METHODS]
+        return jax.tree.leaves([params, quant.calibrate(x, symmetric=True, method="percentile")])
 
     for g in (f, streamed):
         helpers.assert_fits_accelerators(helpers.exported(g, "cuda", data).mlir_module())
