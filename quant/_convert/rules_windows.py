@@ -35,7 +35,7 @@ def window_options(x: Step, order: Order, geometry: Geometry) -> tuple[dict[str,
 
 def sliding_axes(node: Node) -> Geometry:
     """The geometry of one of xops's window primitives."""
-    axes = node.params.get("axes") or node.params["spatial"]
+    axes = node.params["spatial"]
     if not all(hasattr(axis, "stride") for axis in axes):
         raise Unsupported(
             "an adaptive pool converts only where the output size divides the input's"
@@ -85,7 +85,7 @@ def _xops_pool(node: Node, view: Views) -> View:
         return _pool("MAX_POOL_2D", x, geometry, node.shape)
     counts = prod(
         np.maximum(axis.counts(node.params["include_pad"]), 1).reshape(-1, *[1] * (-1 - axis.dim))
-        for axis in node.params["axes"]
+        for axis in node.params["spatial"]
     )
     return _window_sum(x, geometry, node.shape, counts)
 
@@ -160,6 +160,15 @@ def _xops_resize(node: Node, view: Views) -> View:
     return x
 
 
+def _resize_layer(node: Node, view: Views) -> View | None:
+    """RESIZE_NEAREST_NEIGHBOR of a loaded float model."""
+    x: View | None = view(node.inputs[0])
+    for axis in node.params["spatial"]:
+        weights = np.eye(axis.size)[axis.nearest_by_multiplying()]
+        x = x and _resample(x, len(node.shape) + axis.dim, weights)
+    return x
+
+
 def _resize_by_matrix(node: Node, view: Views) -> View | None:
     """How `jax.image.resize` interpolates."""
     (contracting, batched), left = node.params["dimension_numbers"], node.inputs[1].is_constant
@@ -222,6 +231,7 @@ RULES = [
     ({"reduce_sum", "reduce_max"}, _blocks),
     ({"reduce_max"}, _global_max),
     ({"xops_resize"}, _xops_resize),
+    ({"xops_sample_nearest"}, _resize_layer),
     ({"dot_general"}, _resize_by_matrix),
     ({"gather"}, _resize_by_gather),
     ({"reshape"}, _resize_by_repeat),

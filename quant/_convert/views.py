@@ -44,7 +44,14 @@ class View:
 
     def order_with(self, axes: Iterable[int]) -> list[int | None]:
         """The tensor's own order, extended by those of `axes` that it lacks."""
-        return [*self.order, *(axis for axis in axes if axis not in self.order)]
+        order = list(self.order)
+        for axis in axes:
+            if axis not in order:
+                # A spare unit axis in its natural place saves a reshape.
+                after = 1 + max((i for i, a in enumerate(order) if a is not None and a < axis), default=0)
+                slot = after if order[after : after + 1] == [None] else len(order)
+                order[slot : slot + 1] = [axis]
+        return order
 
     def renamed(self, axes: dict[int, int], shape: Shape) -> "View":
         """The same tensor as another array, in which axis `i` of this one is `axes[i]`."""

@@ -96,7 +96,7 @@ def _build(graph: Graph) -> Any:
 
 def _tensor(tensor: Tensor) -> Any:
     s = schema()
-    entry = s.TensorT(list(tensor.shape), name=tensor.name, hasRank=True)
+    entry = s.TensorT(list(tensor.shape), name=tensor.name.encode(), hasRank=True)
     entry.type = getattr(s.TensorType, tensor.dtype.name.upper())
     if tensor.batched:
         entry.shapeSignature = [-1, *tensor.shape[1:]]

@@ -194,7 +194,7 @@ class Op:
             terms.append(self(*operands[:i], tangent, *operands[i + 1 :], **params))
         return result, sum(terms[1:], terms[0]) if terms else None
 
-    def _jvp(self, operands: Any, tangents: Any, *, vmaps: Vmaps = (), **params: Any) -> Any:
+    def _jvp(self, operands: Any, tangents: Any, /, *, vmaps: Vmaps = (), **params: Any) -> Any:
         def jvp(*pairs: tuple[Array, Array | None]) -> Any:
             result, tangent = self._jvp_rule(*zip(*pairs, strict=True), **params)
             if not self._multiple:
@@ -211,7 +211,7 @@ class Op:
             return result, _or_zero(tangent, result)
         return list(result), [_or_zero(t, r) for t, r in zip(tangent, result, strict=True)]
 
-    def _transpose(self, cotangent: Any, *operands: Any, vmaps: Vmaps = (), **params: Any) -> Any:
+    def _transpose(self, cotangent: Any, /, *operands: Any, vmaps: Vmaps = (), **params: Any) -> Any:
         linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
         if len(linear) != 1 or linear[0] not in self._transpose_rules:
             raise NotImplementedError(f"{self._name}: the op is not linear in operands {linear}.")
@@ -235,7 +235,7 @@ class Op:
         cotangents[i] = (pulled.sum(shared) if shared else pulled).astype(aval.dtype)
         return cotangents
 
-    def _batch(self, _: Any, operands: Any, axes: Any, **params: Any) -> Any:
+    def _batch(self, _: Any, operands: Any, axes: Any, /, **params: Any) -> Any:
         mapped = tuple(axis is not None for axis in axes)
         operands = [
             x if axis is None else jnp.moveaxis(x, axis, 0)

@@ -85,7 +85,7 @@ def test_equinox_channels_first_under_vmap(tmp_path):
         ]
     )
     x = batch(3, 10, 10)
-    _, state = jax.jit(jax.vmap(net, (0, None), (0, None), "batch").__call__)(x, state)
+    _, state = jax.jit(lambda x: jax.vmap(net, (0, None), (0, None), "batch")(x, state))(x)
     net = eqx.nn.inference_mode(net)
     assert convert(jax.vmap(lambda x: net(x, state)[0]), x, tmp_path) == (
         "TRANSPOSE CONV_2D+relu PAD MAX_POOL_2D CONV_2D TANH AVERAGE_POOL_2D AVERAGE_POOL_2D "
