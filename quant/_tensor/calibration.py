@@ -70,7 +70,7 @@ def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Arra
         tail = partial(_lower_tail, options=options, loop=loop)
         if options.symmetric:
             return low, -tail(-x)
-        signs = np.float32([1, -1])
+        signs = np.array([1, -1], np.float32)
         _, tails = lax.scan(lambda _, sign: (None, tail(sign * x)), None, signs, unroll=not loop)
         return tails[0], -tails[1]
     step = ranges.cover(low, high, options).scale
@@ -96,7 +96,7 @@ def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
         return (first + passed.sum(-1, jnp.int32), rank), None
 
     start = jnp.zeros_like(count), rank.astype(jnp.int32)
-    (key, rank), _ = lax.scan(select, start, np.int32([24, 16, 8, 0]), unroll=not loop)
+    (key, rank), _ = lax.scan(select, start, np.array([24, 16, 8, 0], np.int32), unroll=not loop)
     repeats = per_channel(jnp.sum, keys == key, options.axis, dtype=jnp.int32) > rank + 1
     above = per_channel(jnp.min, jnp.where(keys > key, keys, 0x7F800000), options.axis)
     at, after = (
