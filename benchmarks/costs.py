@@ -59,13 +59,20 @@ def rows():
         ("histogram", lambda x: xops.histogram(x, bins), (400_000,)),
         ("remainder", lambda x: xops.remainder(x, 0.3), (400_000,)),
         ("avg_pool", lambda x: xops.avg_pool(x, (3, 3), 2), (2, 56, 56, 64)),
-        ("max_pool gradient", jax.grad(lambda x: jnp.sum(xops.max_pool(x, (3, 3), 2) ** 2)), (2, 56, 56, 64)),
+        (
+            "max_pool gradient",
+            jax.grad(lambda x: jnp.sum(xops.max_pool(x, (3, 3), 2) ** 2)),
+            (2, 56, 56, 64),
+        ),
     ]:
         inputs = [normal(n * shape[0], *shape[1:]) for n in (1, 10)]
         race = Race(name, {len(x): jitted(f, x) for x in inputs}, unlike={len(inputs[1])})
         small, large = measure(race, rounds=5).values()
         less, more = (peak_bytes(f, x) for x in inputs)
-        yield f"{name} at ten times the input", f"{large / small:.1f}x time, {more / less:.1f}x memory"
+        yield (
+            f"{name} at ten times the input",
+            f"{large / small:.1f}x time, {more / less:.1f}x memory",
+        )
 
 
 def peak_bytes(f, x):

@@ -17,7 +17,9 @@ def race(name, ours, stock):
 
         return run
 
-    return Race(f"100 eager calls of {name}", {"xops": repeated(ours), "JAX": repeated(stock)}, 1e-6)
+    return Race(
+        f"100 eager calls of {name}", {"xops": repeated(ours), "JAX": repeated(stock)}, 1e-6
+    )
 
 
 def races():

@@ -53,7 +53,9 @@ def inference(label, name, batch):
     ]:
         model = quant.tflite.load(path(name), runtime)
         (port,) = model.inputs
-        codes = np.random.default_rng(0).integers(0, 256, (batch, *port.shape[1:])).astype(port.dtype)
+        codes = (
+            np.random.default_rng(0).integers(0, 256, (batch, *port.shape[1:])).astype(port.dtype)
+        )
         contenders = {"xops": jitted(lambda x, model=model: model(x).values, codes)}
         if litert := peer("ai_edge_litert.interpreter"):
             contenders[rival] = interpreter(litert, path(name), kernels, codes)

@@ -81,6 +81,9 @@ def races():
         x, kernel = x.permute(0, 3, 1, 2), kernel.permute(2, 3, 0, 1)
         return torch.nn.functional.conv2d(x, kernel, padding=1, groups=64).permute(0, 2, 3, 1)
 
-    ours, args = partial(xops.depthwise_conv, padding="same"), [normal(8, 56, 56, 64), normal(3, 3, 64, 1)]
+    ours, args = (
+        partial(xops.depthwise_conv, padding="same"),
+        [normal(8, 56, 56, 64), normal(3, 3, 64, 1)],
+    )
     for gradient in (False, True):
         yield race("depthwise conv 3x3, 8x56x56x64", ours, stock, theirs, args, gradient)

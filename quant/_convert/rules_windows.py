@@ -163,9 +163,9 @@ def _xops_resize(node: Node, view: Views) -> View:
 def _resize_layer(node: Node, view: Views) -> View | None:
     """RESIZE_NEAREST_NEIGHBOR of a loaded float model."""
     x: View | None = view(node.inputs[0])
-    for axis in node.params["spatial"]:
+    for axis in node.params["grid"]:
         weights = np.eye(axis.size)[axis.nearest_by_multiplying()]
-        x = x and _resample(x, len(node.shape) + axis.dim, weights)
+        x = x and _resample(x, len(node.params.get("vmaps", ())) + axis.dim, weights)
     return x
 
 

@@ -48,7 +48,9 @@ class View:
         for axis in axes:
             if axis not in order:
                 # A spare unit axis in its natural place saves a reshape.
-                after = 1 + max((i for i, a in enumerate(order) if a is not None and a < axis), default=0)
+                after = 1 + max(
+                    (i for i, a in enumerate(order) if a is not None and a < axis), default=0
+                )
                 slot = after if order[after : after + 1] == [None] else len(order)
                 order[slot : slot + 1] = [axis]
         return order

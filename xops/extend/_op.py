@@ -211,7 +211,9 @@ class Op:
             return result, _or_zero(tangent, result)
         return list(result), [_or_zero(t, r) for t, r in zip(tangent, result, strict=True)]
 
-    def _transpose(self, cotangent: Any, /, *operands: Any, vmaps: Vmaps = (), **params: Any) -> Any:
+    def _transpose(
+        self, cotangent: Any, /, *operands: Any, vmaps: Vmaps = (), **params: Any
+    ) -> Any:
         linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
         if len(linear) != 1 or linear[0] not in self._transpose_rules:
             raise NotImplementedError(f"{self._name}: the op is not linear in operands {linear}.")
