@@ -1,7 +1,7 @@
 """`a * b / c` for float32 scales, in each form that a runtime keeps it in.
 
-Each function gives NumPy arrays if the scales are known. Otherwise its result lies behind a
-barrier, so that XLA computes it once a channel and not once an element.
+Each function gives NumPy arrays if the scales are known. Otherwise its result is stored, so that
+XLA computes it once a channel and not once an element.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point.words import same_rank, wide_multiply
+from quant._fixed_point.words import same_rank, stored, wide_multiply
 from xops import extend
 
 
@@ -41,7 +41,7 @@ def ratio32(a: Any, b: Any, c: Any) -> Any:
 def ratio64(a: Any, b: Any, c: Any) -> Float64:
     """`a * b / c` in float64."""
     xp, scales = _scales(a, b, c)
-    return _on_host(*scales) if xp is np else lax.optimization_barrier(Float64(*_ratio(*scales)))
+    return _on_host(*scales) if xp is np else Float64(*map(stored, _ratio(*scales)))
 
 
 def multiplier(a: Any, b: Any, c: Any) -> Multiplier:
@@ -57,7 +57,7 @@ def multiplier(a: Any, b: Any, c: Any) -> Multiplier:
     exponent = ((high >> 20) + carry).astype(np.int32) - 1022
     parts = (mantissa >> carry).astype(np.int32), exponent
     result = Multiplier(*(xp.where(exponent < -31, 0, part) for part in parts))
-    return result if xp is np else lax.optimization_barrier(result)
+    return result if xp is np else Multiplier(*map(stored, result))
 
 
 def _scales(*scales: Any) -> tuple[Any, list[Any]]:

@@ -151,14 +151,14 @@ def _convolve(
     pk = constant_along(op, "kernel", kernel, range(len(summed)))
 
     def vector(leaf: Any) -> Any:
+        leaf = leaf.squeeze(tuple(range(len(summed))))
         if leaf.size != 1:
-            leaf = operands.namespace(leaf).broadcast_to(leaf, (1,) * len(summed) + channels)
+            leaf = operands.namespace(leaf).broadcast_to(leaf, channels)
         return leaf.ravel()
 
     pk = map_leaves(vector, pk)
     shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
-    weights = operands.on_host(kernel.values).reshape(shape)
-    total = convolve(x.values, px.zero_point, weights, pk.zero_point, window)
+    total = convolve(x.values, px.zero_point, kernel.values, pk.zero_point, shape, window)
     sums = Accumulator(total, prod(summed), px.scale, pk.scale)
     twin = partial(float_conv, shape=shape, window=window)
     return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from quant._fixed_point.words import stored
 from quant._scaled.integer_matmul import dot, dot_on_cpu, is_zero, signed
-from quant._scaled.operands import on_host
+from quant._scaled.operands import namespace, on_host
 from xops import extend
 from xops.extend import Window
 
@@ -23,16 +24,24 @@ _PATCH_BYTES = 256
 Method = Callable[[Array, Array, Window], Array]
 
 
-def convolve(x: Any, x_zero: Any, kernel: Any, kernel_zero: Any, window: Window) -> Array:
+def convolve(
+    x: Any, x_zero: Any, kernel: Any, kernel_zero: Any, shape: tuple[int, ...], window: Window
+) -> Array:
     """The int32 convolution of `x - x_zero` with `kernel - kernel_zero`, padded with real zeros.
 
-    The kernel is `(*window, in // groups, out)`, and its zero point a vector.
+    The kernel is read as `shape`, `(*window, in // groups, out)`. Its zero point is a vector.
     """
     (x, x_zero), (kernel, kernel_zero) = signed(x, x_zero), signed(on_host(kernel), kernel_zero)
-    sums = kernel.sum(tuple(range(kernel.ndim - 1)), np.int32)
-    sums -= prod(kernel.shape[:-1]) * kernel_zero
-    total = _conv(x, kernel, x_zero, kernel_zero, window=window, offset=not is_zero(kernel_zero))
+    on_the_host = namespace(kernel, kernel_zero) is np
+    sums = (_sum_taps if on_the_host else _traced_sum_taps)(kernel, kernel_zero, shape=shape)
+    offset = not is_zero(kernel_zero)
+    total = _conv(x, kernel, x_zero, kernel_zero, shape=shape, window=window, offset=offset)
     return total - x_zero * sums
+
+
+def _sum_taps(kernel: Any, zero_point: Any, *, shape: tuple[int, ...]) -> Any:
+    taps = prod(shape[:-1])
+    return kernel.reshape(taps, shape[-1]).sum(0, np.int32) - taps * zero_point
 
 
 def _body(
@@ -43,17 +52,19 @@ def _body(
     x_zero: Array,
     kernel_zero: Array,
     *,
+    shape: tuple[int, ...],
     window: Window,
     offset: bool,
 ) -> Array:
     """The convolution of `x`, padded with its zero point, with `kernel - kernel_zero`."""
-    result = _zeros(x, kernel, window=window)
+    kernel = kernel.reshape(shape)
+    result = _zeros(x, shape=shape, window=window)
     if 0 in (*result.shape, *kernel.shape):
         return result
     *cells, inputs, outputs = kernel.shape
     groups = x.shape[-1] // inputs
     if inputs == 1 and groups > 1:
-        weights = lax.optimization_barrier((kernel - kernel_zero).astype(jnp.int16))
+        weights = (kernel - kernel_zero).astype(jnp.int16)
         x = _pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
         return depthwise(x, weights.reshape(-1, outputs), window)
 
@@ -73,8 +84,8 @@ def _body(
     return total.reshape(result.shape)
 
 
-def _zeros(x: Array, kernel: Array, *_: Array, window: Window, **__: Any) -> Array:
-    return jnp.zeros((*batch_shape(x, window), *window.output, kernel.shape[-1]), jnp.int32)
+def _zeros(x: Array, *_: Array, shape: tuple[int, ...], window: Window, **__: Any) -> Array:
+    return jnp.zeros((*batch_shape(x, window), *window.output, shape[-1]), jnp.int32)
 
 
 def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
@@ -83,12 +94,12 @@ def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
 
 
 def _pad(x: Array, zero_point: Array, window: Window) -> Array:
-    """Barriers keep whatever computes `x` from being repeated for each cell of the window."""
+    """Stored, or whatever computes `x` would be repeated for each cell of the window."""
     if np.any(window.padding):
         code = zero_point.astype(jnp.int8)
         widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
-        x = jnp.pad(lax.optimization_barrier(x ^ code), widths) ^ code
-    return lax.optimization_barrier(x)
+        x = jnp.pad(stored(x ^ code), widths) ^ code
+    return stored(x) if prod(window.shape) > 1 else x
 
 
 def cell_corners(window: Window) -> np.ndarray:
@@ -118,7 +129,7 @@ def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
     grid = jnp.indices(window.output, jnp.int32, sparse=True)
     origins = sum(i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True))
     offsets = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
-    starts = lax.optimization_barrier((origins[..., None] + offsets).reshape(-1, 1))
+    starts = stored((origins[..., None] + offsets).reshape(-1, 1))
     rank = len(batch)
     axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
     flat = x.reshape(*batch, prod(sizes))
@@ -176,6 +187,7 @@ def _sum_in_a_loop(term: Any, corners: np.ndarray, weights: Array, unroll: int) 
     return lax.scan(step, first, (corners[1:], weights[1:]), unroll=unroll)[0]
 
 
+_traced_sum_taps = extend.Op("sum_taps", _sum_taps)
 _conv = extend.Op("integer_conv", partial(_body, partial(_dense, dot), _depthwise))
 _conv.def_lowering("cpu")(partial(_body, _dense_on_cpu, _depthwise_on_cpu))
 _conv.def_shape(_zeros)

@@ -1,6 +1,7 @@
 """Fixed-point arithmetic, against Python's integers and floats."""
 
 import math
+import re
 from fractions import Fraction
 
 import jax
@@ -99,6 +100,7 @@ def test_a_traced_ratio_is_not_recomputed_for_each_element(rule):
 
     x, channels, one = np.zeros((64, 24), np.int32), np.ones(24, np.float32), np.float32(1)
     text = jax.jit(f).lower(x, one, channels, one).compile().as_text()
-    dividing = [part for part in text.split("\n\n") if " divide(" in part]
-    assert dividing
-    assert not any("[64,24]" in part for part in dividing if "ENTRY" not in part)
+    # On a whole array there is only arithmetic. The ratio's bits are picked apart elsewhere.
+    fusions = [part for part in text.split("\n\n") if "[64,24]" in part and "ENTRY" not in part]
+    assert fusions
+    assert not re.search(r" divide\(|constant\(-?1022\)", "".join(fusions))
