@@ -80,11 +80,12 @@ def _remove_padding(x: Any, mask: Any, size: int) -> tuple[Array, Array, Array]:
 def _coordinates(mask: Array, size: int) -> Array:
     """The coordinates of the first `size` true elements, then rows of -1."""
     unused = jnp.full((size, mask.ndim), -1, jnp.int32)
-    if size == 0:
+    if size == 0 or mask.size == 0:
         return unused
-    real = mask.ravel()
-    token = jnp.arange(real.size, dtype=jnp.int32)
-    row = jnp.where(real, jnp.cumsum(real, dtype=jnp.int32) - 1, ~token)
+    real, n = mask.ravel(), mask.size
+    # A running sum. The cuda lowering of `jnp.cumsum` aborts the CPU's compiler in JAX 0.12.
+    seen = lax.reduce_window(real.astype(jnp.int32), np.int32(0), lax.add, [n], [1], [(n - 1, 0)])
+    row = jnp.where(real, seen - 1, ~jnp.arange(n, dtype=jnp.int32))
     axes = [lax.broadcasted_iota(jnp.int32, mask.shape, axis).ravel() for axis in range(mask.ndim)]
     return unused.at[row].set(
         jnp.stack(axes, -1), mode="drop", unique_indices=True, wrap_negative_indices=False
