@@ -127,7 +127,9 @@ def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
     sizes = x.shape[len(batch) :]
     pitches = [prod(sizes[i + 1 :]) for i in range(len(window.shape))]
     grid = jnp.indices(window.output, jnp.int32, sparse=True)
-    origins = sum(i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True))
+    origins: Any = sum(
+        i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True)
+    )
     offsets = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
     starts = stored((origins[..., None] + offsets).reshape(-1, 1))
     rank = len(batch)
@@ -179,7 +181,7 @@ def _depthwise_on_cpu(x: Array, weights: Array, window: Window) -> Array:
     return _sum_in_a_loop(partial(_shifted, x, window), cell_corners(window), weights, 4)
 
 
-def _sum_in_a_loop(term: Any, corners: np.ndarray, weights: Array, unroll: int) -> Array:
+def _sum_in_a_loop(term: Any, corners: Any, weights: Array, unroll: int) -> Array:
     def step(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         return total + term(*pair), None
 
