@@ -71,7 +71,7 @@ def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Arra
         if options.symmetric:
             return low, -tail(-x)
         signs = np.array([1, -1], np.float32)
-        _, tails = lax.scan(lambda _, sign: (None, tail(sign * x)), None, signs, unroll=not loop)
+        _, tails = lax.scan(lambda _, sign: (None, tail(x * sign)), None, signs, unroll=not loop)
         return tails[0], -tails[1]
     step = ranges.cover(low, high, options).scale
     error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
