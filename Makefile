@@ -3,8 +3,9 @@ PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 VENV := .venv-$(TAG)
 BIN := $(VENV)/bin
+OUT ?= build/notebooks
 
-.PHONY: demo test test-peers lint bench docs wheel accelerator clean
+.PHONY: demo test test-peers lint bench docs notebooks wheel accelerator clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +20,25 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Other libraries join in where they are installed; `make test-peers` installs PyTorch.
+bench: $(VENV)/.test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# In the current environment, whose JAX finds the accelerator.
+accelerator:
+	$(PYTHON) -m pytest -q
+	$(PYTHON) -m benchmarks
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
+
+notebooks: $(VENV)/.notebooks
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m nbconvert --to notebook --execute \
+		--ExecutePreprocessor.record_timing=False --output-dir $(OUT) notebooks/*.ipynb
+
+wheel:
+	$(PYTHON) tests/installation.py
 
 clean:
 	rm -rf .venv-* build dist site

@@ -23,6 +23,15 @@ def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, quant=quant, xops=xops, xops_grad=xops_grad)
 
 
+@pytest.fixture(autouse=True)
+def _manual_pages(request):
+    """The examples on a page run in an empty folder, since some save files."""
+    if request.node.path.suffix == ".md":
+        if "quant.tflite.save(" in request.node.path.read_text(encoding="utf-8"):
+            pytest.importorskip("ai_edge_litert")
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

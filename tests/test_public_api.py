@@ -1,0 +1,102 @@
+"""What users can reach, which must keep working in every later release."""
+
+import ast
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import quant
+import xops
+import xops_grad
+from tests.table import ENTRIES
+from tests.table.mapping import LOOPS
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = [xops, xops.extend, xops_grad, quant, quant.tflite]
+# Public, but not functions of arrays. Each has tests of its own.
+NOT_OPS = {
+    "xops.output_spec",
+    "xops_grad.check_gradients",
+    "xops_grad.check_op",
+    "xops_grad.straight_through",
+    "xops_grad.surrogate",
+    "quant.assert_close",
+    "quant.convert",
+}
+
+
+def signature(f):
+    parameters = inspect.signature(f).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def described(name, value):
+    if inspect.ismodule(value) or not (inspect.isclass(value) or inspect.isfunction(value)):
+        return [name]
+    lines = [name + signature(value)]
+    members = {**getattr(value, "__annotations__", {}), **vars(value)} if inspect.isclass(value) else {}
+    for member in sorted(m for m in members if not m.startswith(("_", "tree_"))):
+        method = getattr(value, member, None)
+        lines.append(f"{name}.{member}" + (signature(method) if inspect.isroutine(method) else ""))
+    return lines
+
+
+def surface():
+    return [
+        line
+        for package in PACKAGES
+        for name in sorted(package.__all__)
+        for line in described(f"{package.__name__}.{name}", getattr(package, name))
+    ]
+
+
+def test_names_and_signatures_are_pinned():
+    assert surface() == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+@pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.__name__)
+def test_nothing_is_public_by_accident(package):
+    modules = {module.name for module in pkgutil.iter_modules(package.__path__)}
+    reachable = {name for name in {*vars(package), *modules} if not name.startswith("_")}
+    assert reachable == set(package.__all__)
+
+
+def test_every_public_op_is_in_the_table():
+    functions = {
+        f"{package.__name__}.{name}"
+        for package in (xops, xops_grad, quant)
+        for name in package.__all__
+        if inspect.isfunction(getattr(package, name))
+    }
+    assert functions - NOT_OPS == {entry.name for entry in [*ENTRIES, *LOOPS]}
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [("xops", ("xops_grad", "quant")), ("xops_grad", ("quant", "xops._")), ("quant", ("xops._", "xops_grad._"))],
+)
+def test_imports_run_one_way_and_use_public_names(package, forbidden):
+    private = ("jax._", *["xops.extend._"] * (package != "xops"))
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                names = [prefix + alias.name for alias in node.names]
+                assert not [name for name in names if name.startswith(forbidden + private)], path
+
+
+def test_importing_changes_no_configuration_and_loads_no_extra():
+    script = """
+import sys, jax
+before, loaded = dict(jax.config.values), set(sys.modules)
+import quant, xops, xops_grad
+assert jax.config.values == before
+added = {name.partition(".")[0] for name in set(sys.modules) - loaded}
+assert added - sys.stdlib_module_names - {"jax", "jaxlib", "numpy"} == {"quant", "xops", "xops_grad"}
+jax.config.update("jax_num_cpu_devices", 2)  # Refused once anything has been computed.
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)
