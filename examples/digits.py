@@ -82,9 +82,8 @@ def main(path, steps=1500):
 
     model = quant.convert(lambda x: forward(params, x), np.split(images[:512], 4))
     print(f"\n{model}\n\nEach layer against float:\n{model.report(test_images)}")
-    print(
-        f"\nDequantized logits against the float net:\n{quant.compare(model(test_images), logits)}\n"
-    )
+    comparison = quant.compare(model(test_images), logits)
+    print(f"\nDequantized logits against the float net:\n{comparison}\n")
 
     def exact(weights, images):
         return model.with_weights(weights)(images).dequantize()

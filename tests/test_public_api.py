@@ -38,7 +38,9 @@ def described(name, value):
     if inspect.ismodule(value) or not (inspect.isclass(value) or inspect.isfunction(value)):
         return [name]
     lines = [name + signature(value)]
-    members = {**getattr(value, "__annotations__", {}), **vars(value)} if inspect.isclass(value) else {}
+    members = (
+        {**getattr(value, "__annotations__", {}), **vars(value)} if inspect.isclass(value) else {}
+    )
     for member in sorted(m for m in members if not m.startswith(("_", "tree_"))):
         method = getattr(value, member, None)
         lines.append(f"{name}.{member}" + (signature(method) if inspect.isroutine(method) else ""))
@@ -77,7 +79,11 @@ def test_every_public_op_is_in_the_table():
 
 @pytest.mark.parametrize(
     ("package", "forbidden"),
-    [("xops", ("xops_grad", "quant")), ("xops_grad", ("quant", "xops._")), ("quant", ("xops._", "xops_grad._"))],
+    [
+        ("xops", ("xops_grad", "quant")),
+        ("xops_grad", ("quant", "xops._")),
+        ("quant", ("xops._", "xops_grad._")),
+    ],
 )
 def test_imports_run_one_way_and_use_public_names(package, forbidden):
     private = ("jax._", *["xops.extend._"] * (package != "xops"))
@@ -96,7 +102,8 @@ before, loaded = dict(jax.config.values), set(sys.modules)
 import quant, xops, xops_grad
 assert jax.config.values == before
 added = {name.partition(".")[0] for name in set(sys.modules) - loaded}
-assert added - sys.stdlib_module_names - {"jax", "jaxlib", "numpy"} == {"quant", "xops", "xops_grad"}
+added -= {*sys.stdlib_module_names, "jax", "jaxlib", "numpy"}
+assert added == {"quant", "xops", "xops_grad"}
 jax.config.update("jax_num_cpu_devices", 2)  # Refused once anything has been computed.
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)

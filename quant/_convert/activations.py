@@ -45,7 +45,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
-_CURVES = {
+_CURVES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "LOGISTIC": _sigmoid,
     "TANH": np.tanh,
     "HARD_SWISH": lambda x: x * np.clip(x + 3, 0, 6) / 6,
@@ -75,20 +75,16 @@ def _runs(node: Node) -> Iterator[tuple[Node, list[Node]]]:
             return
         run.append(latest)
         frontier = frontier - {latest} | {x for x in latest.inputs if not x.is_constant}
-        if len(frontier) == 1 and (source := next(iter(frontier))).dtype != bool:
-            if source.shape == node.shape:
-                yield source, run[::-1]
+        source, *others = frontier
+        if not others and source.dtype != bool and source.shape == node.shape:
+            yield source, run[::-1]
 
 
 def _is_elementwise(node: Node, shape: tuple[int, ...]) -> bool:
     if node.op == "convert_element_type":  # As in `x * (x > 0)`.
         return node.inputs[0].dtype == bool and node.shape == shape
-    scalars = all(
-        compact(np.asarray(x.value)).size == 1
-        for x in node.inputs
-        if x.is_constant and node.op in _PRIMITIVES
-    )
-    return node.op in _PRIMITIVES and node.shape == shape and scalars
+    scalars = (compact(np.asarray(x.value)).size == 1 for x in node.inputs if x.is_constant)
+    return node.op in _PRIMITIVES and node.shape == shape and all(scalars)
 
 
 def _scalar(node: Node) -> float:

@@ -92,4 +92,4 @@ def _fixed_params(step: Step) -> tuple[float, int] | None:
         if isinstance(fixed := LAYER_TYPES[step.kind].output, tuple):
             return fixed
         step = step.inputs[0]
-    return step.pinned and (float(step.pinned.scale), int(step.pinned.zero_point))
+    return (float(step.pinned.scale), int(step.pinned.zero_point)) if step.pinned else None

@@ -128,7 +128,7 @@ def _check(model: FloatModel, fn: Callable[..., Any], sample: Sequence[Any], los
         elif jnp.issubdtype(pair[0].dtype, jnp.integer):
             error = np.mean(got != want) / 10  # A near tie may fall either way.
         else:
-            error = np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
+            error = float(np.linalg.norm(got - want) / (np.linalg.norm(want) + 1e-30))
         # Where `fn` itself rounds, a last-bit difference can flip a whole step.
         if not error <= (5e-2 if lossy else 1e-3):
             raise ValueError(

@@ -10,7 +10,6 @@ import numpy as np
 from quant._model.graph import Shape
 from quant._tensor.params import QParams
 
-
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
 

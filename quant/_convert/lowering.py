@@ -21,9 +21,9 @@ def affine(step: Step, _: Sole) -> Step | None:
     by_channel = len(x.shape) == 4 and all(prod(v.shape[:-1]) == 1 for v in (scale, offset))
     if by_channel and x.shape == step.shape and scales and (shifts or scale.size > 1):
         # One layer for two, and its constants are not rounded to a shared 8-bit scale.
-        options = {"strides": (1, 1), "dilation": (1, 1), "padding": "valid", "activation": None}
+        options: dict[str, Any] = {"strides": (1, 1), "dilation": (1, 1), "padding": "valid"}
+        options |= {"activation": None, "depth_multiplier": 1}
         weights, bias = (np.broadcast_to(v.ravel(), x.shape[3:]) for v in (scale, offset))
-        options["depth_multiplier"] = 1  # type: ignore[assignment]
         return Step("DEPTHWISE_CONV_2D", [x], x.shape, options, weights[:, None, None, None], bias)
 
     def apply(kind: str, x: Step, value: np.ndarray) -> Step:

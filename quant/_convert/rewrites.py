@@ -5,6 +5,7 @@ Each rule takes a step and returns an equal one to replace it, or `None`.
 
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,7 @@ def _merge(step: Step, sole: Sole) -> Step | None:
     if not sole(x):
         return None
     first, second = x.options, step.options
+    options: dict[str, Any]
     if step.kind == "PAD":
         return draft.pad(x.inputs[0], np.add(first["widths"], second["widths"]).tolist())
     if step.kind == "MEAN":

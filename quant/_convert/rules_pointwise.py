@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,8 +27,8 @@ def _with_constant(node: Node, view: Views) -> View | None:
     if value.shape[x.batch] > 1:
         raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
     with np.errstate(divide="ignore"):
-        subtracted = (1, -value) if b.is_constant else (-1, value)
-        terms = {"ADD": (1, value), "SUB": subtracted, "MUL": (value, 0), "DIV": (1 / value, 0)}
+        terms: dict[str, Any] = {"ADD": (1, value), "MUL": (value, 0), "DIV": (1 / value, 0)}
+    terms["SUB"] = (1, -value) if b.is_constant else (-1, value)
     if not all(np.isfinite(term).all() for term in terms[kind]):
         raise Unsupported("its constant gives NaN or infinity")
     order = x.order_with(i for i, n in enumerate(value.shape) if n > 1)

@@ -127,7 +127,7 @@ def _is_half(x: Any) -> bool:
 def _constant(value: Any, steps: np.ndarray | None = None) -> Node:
     if isinstance(value, jax.core.Tracer):
         raise TypeError("convert: `fn` closes over a traced value. Convert outside jit and grad.")
-    aval = jax.typeof(value)
+    aval: Any = jax.typeof(value)
     return Node("constant", aval.shape, aval.dtype, value=value, steps=steps)
 
 

@@ -16,9 +16,9 @@ from jax import Array, lax
 import xops
 from quant import _kernels, _scaled
 from quant._kernels.layout import concatenation_layer
+from quant._model.activation import clamp
 from quant._model.graph import Shape
 from quant._model.shapes import positive_axes
-from quant._model.activation import clamp
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 from quant._tensor.quantization import quantize
@@ -111,7 +111,7 @@ def softmax(x: Array, *, beta: float) -> Array:
 
 
 def arg_max(x: Any, *, axis: Any) -> Array:
-    return lax.argmax(x.values if isinstance(x, QArray) else x, *_axes(axis, x), jnp.int32)
+    return lax.argmax(x.values if isinstance(x, QArray) else x, _axes(axis, x)[0], jnp.int32)
 
 
 def reshaping(rule: Callable[..., Shape]) -> Callable[..., Any]:

@@ -78,11 +78,11 @@ def bias_scale(x: Tensor, weights: Tensor) -> np.ndarray:
 
 
 def _scale(tensor: Tensor) -> np.ndarray:
-    return along_channels(tensor, np.float32(tensor.scale))
+    return along_channels(tensor, np.array(tensor.scale, np.float32))
 
 
 def _real(tensor: Tensor, codes: Array) -> Array:
     if not tensor.scale:
         return codes
-    steps = codes.astype(jnp.int32) - along_channels(tensor, np.int32(tensor.zero_point))
+    steps = codes.astype(jnp.int32) - along_channels(tensor, np.array(tensor.zero_point, np.int32))
     return extend.exact_multiply(steps.astype(jnp.float32), _scale(tensor))

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from quant._model.dtypes import check_types
 from quant._model.graph import Graph, Layer, Shape, Tensor, is_8_bit
 from quant._model.layers import LAYER_TYPES
 from quant._model.model import Model
-from quant._model.dtypes import check_types
 from quant._model.weights import bias_scale
 from quant._runtimes import RUNTIMES
 from quant.tflite import _container
@@ -194,9 +194,8 @@ class _Reader:
         for sizes in (shape, declared):
             if len(sizes) > 8 or min(sizes, default=1) < 1 or prod(sizes) >= 2**31:
                 raise ValueError(f"tensor {name!r} has the absurd shape {list(sizes[:9])}")
-        if declared and declared != shape and -1 not in signature[1:]:
-            if declared[1:] != shape[1:]:
-                raise ValueError(f"tensor {name!r} has shape {shape}, but claims {declared}")
+        if declared and declared[1:] != shape[1:] and -1 not in signature[1:]:
+            raise ValueError(f"tensor {name!r} has shape {shape}, but claims {declared}")
         tensor = Tensor(name, shape, np.dtype(self._dtype(index)), batched=signature[:1] == (-1,))
         self.tensors[name] = _quantized(tensor, entry.quantization) if is_8_bit(tensor) else tensor
         return name

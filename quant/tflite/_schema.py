@@ -71,7 +71,8 @@ def read_options(kind: str, table: Any) -> dict[str, Any]:
     for field in ("weightsFormat", "quantSpec"):
         if getattr(table, field, None) is not None and np.any(getattr(table, field)):
             raise NotImplementedError(f"{kind} with {field}")
-    options = {}
+    options: dict[str, Any] = {}
+    value: Any
     for name in layer_type.options:
         field = _field(name)
         if isinstance(field, tuple):
@@ -95,7 +96,7 @@ def write_options(kind: str, options: Mapping[str, Any]) -> tuple[int, Any]:
     table = getattr(schema(), f"{layer_type.table}OptionsT")()
     for name in layer_type.options:
         field = _field(name)
-        value = _ENUMS[name].index(options[name]) if name in _ENUMS else options[name]
+        value: Any = _ENUMS[name].index(options[name]) if name in _ENUMS else options[name]
         vars(table).update(
             zip(field, value, strict=True) if isinstance(field, tuple) else {field: value}
         )
