@@ -184,4 +184,7 @@ def _float32(codes: Array, params: QParams, out: QParams) -> Array:
 
 
 # Each kernel, and the dtypes for which it rescales.
-_RULES = {"affine": (_affine, [np.uint8]), "float32": (_float32, [np.int8, np.uint8])}
+_RULES: dict[str, Any] = {
+    "affine": (_affine, [np.uint8]),
+    "float32": (_float32, [np.int8, np.uint8]),
+}

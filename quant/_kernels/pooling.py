@@ -109,7 +109,7 @@ def max_pool(
     """
     geometry: dict[str, Any] = {"ceil_mode": ceil_mode, "channels_first": channels_first}
     params, _ = _lay_out("max_pool", x, window, strides, padding, dilation, **geometry)
-    pool = partial(
+    pool: Callable[..., Any] = partial(
         xops.max_pool,
         window=window,
         strides=strides,

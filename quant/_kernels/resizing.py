@@ -112,7 +112,11 @@ def _nearest(x: QArray, axes: Axes) -> QArray:
     return finish(sample(x.values).astype(jnp.int32), x.params, sample, x)
 
 
-_NEAREST = {"multiply": Axis.nearest_by_multiplying, "divide": Axis.nearest_by_dividing}
+_NEAREST = {
+    "multiply": Axis.nearest_by_multiplying,
+    "divide": Axis.nearest_by_dividing,
+    "16_bit_step": Axis.nearest_by_sixteen_bit_step,
+}
 
 
 @extend.op("sample_nearest")

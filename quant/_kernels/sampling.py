@@ -50,6 +50,11 @@ class Axis:
         positions = self._multiplied(_HALF * self.half_pixel).astype(np.float64)
         return self._cells(positions + 0.5 * self.align_corners)
 
+    def nearest_by_sixteen_bit_step(self) -> np.ndarray:
+        if self.align_corners or self.half_pixel:
+            return self.nearest_by_multiplying()
+        return self._cells(np.arange(self.output) * ((self.size << 16) // self.output + 1) >> 16)
+
     def nearest_by_dividing(self) -> np.ndarray:
         positions = self._divided().astype(np.float64)
         return self._cells(positions + 0.5 * (self.align_corners or self.half_pixel))

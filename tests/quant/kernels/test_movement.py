@@ -55,6 +55,14 @@ def test_resize_is_exact_in_onnxruntime(method, runtime, dtype, rng):
         helpers.assert_same(actual, expected)
 
 
+@pytest.mark.parametrize("runtime", TFLITE)
+def test_nearest_resize_is_exact_where_the_step_rounds_badly(runtime):
+    x, size = live.every_code("int8")[:, :242].reshape(1, 2, 121, 1), (82, 571)
+    expected = live.tflite(runtime, "RESIZE_NEAREST_NEIGHBOR", x, GRID, GRID, (1, *size, 1), [size])
+    actual = quant.resize(live.qarray(runtime, x, GRID), size, method="nearest")
+    helpers.assert_same(actual.values, expected)
+
+
 def test_bilinear_layer_refuses_both_options_as_litert_does():
     with pytest.raises(ValueError, match="exclude each other"):
         resize_bilinear(quant.quantize(np.ones((1, 2, 2, 1))), (3, 3), True, True)
