@@ -71,9 +71,9 @@ class Tracing:
         nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
         def read(atom: Any) -> Node:
-            if isinstance(atom, core.Literal):
-                return _constant(np.asarray(atom.val, atom.aval.dtype))
-            return nodes[atom]
+            if isinstance(atom, core.Var):
+                return nodes[atom]
+            return _constant(np.asarray(atom.val, atom.aval.dtype))
 
         for equation in jaxpr.eqns:
             # JAX caches the jaxpr of a library function, with the lines of its first caller.

@@ -135,7 +135,8 @@ LAYER_TYPES: dict[str, LayerType] = {
     "TANH": _elementwise(jnp.tanh, activations.tanh, output=(1 / 128, 0)),
     "HARD_SWISH": _elementwise(jax.nn.hard_swish, activations.hard_swish, version=1),
     "RELU": _elementwise(jax.nn.relu, activations.relu),
-    "RELU6": _elementwise(jax.nn.relu6, activations.relu6),
+    # TFLite Micro's kernel only clamps, whatever the output's parameters are.
+    "RELU6": _elementwise(jax.nn.relu6, activations.relu6, output="shared"),
     "LEAKY_RELU": _elementwise(
         lambda x, alpha: jax.nn.leaky_relu(x, alpha),
         activations.leaky_relu,

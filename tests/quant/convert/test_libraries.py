@@ -60,7 +60,7 @@ def test_flax_linen_in_one_dimension(tmp_path):
 
     x = batch(12, 2)
     variables = shaken(jax.jit(Net().init)(jax.random.key(0), x))
-    expected = "RESHAPE PAD CONV_2D+relu6 AVERAGE_POOL_2D CONV_2D HARD_SWISH MEAN FULLY_CONNECTED"
+    expected = "PAD RESHAPE CONV_2D+relu6 AVERAGE_POOL_2D CONV_2D HARD_SWISH MEAN FULLY_CONNECTED"
     assert (
         convert(lambda x: Net().apply(variables, x), x, tmp_path, runtime="tflite_micro")
         == expected
