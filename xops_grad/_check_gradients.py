@@ -112,8 +112,8 @@ def _check_order(
             mask = np.zeros(pulled.shape, bool)
             mask[index] = True
             expected = slopes(mask)[1] / tangent[i][index]
-            what = f"element {list(index)} is {pulled[index]:.8g}, expected {expected:.8g}"
-            raise fail("reverse", names[i], what)
+            what = f"element {list(index)} is {pulled[index] + 0:.6g}, expected {expected:.6g}"
+            raise fail("reverse", names[i], f"{what}, for a random cotangent")
 
     pushed = forward_mode(f, point, tangent)
     for i, expected in enumerate(difference(tangent) if pushed is not None else []):

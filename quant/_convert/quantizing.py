@@ -10,7 +10,7 @@ import numpy as np
 from quant._convert.building import FloatModel
 from quant._model.graph import along_channels
 from quant._model.layers import LAYER_TYPES
-from quant._model.model import Model
+from quant._model.model import Model, assemble_model
 from quant._model.weights import BIAS_LIMIT, bias_scale
 from quant._tensor.calibration import calibrate
 from quant._tensor.params import QParams
@@ -51,7 +51,7 @@ def quantize_model(model: FloatModel, activations: Mapping[str, QParams]) -> Mod
                 tensors[layer.output].scale if blank else params.scale,
                 params.zero_point,
             )
-    return Model(replace(model.graph, tensors=tensors), jax.device_put(stored))
+    return assemble_model(replace(model.graph, tensors=tensors), jax.device_put(stored))
 
 
 def _weight_scale(model: FloatModel, weights: str, bias: str, axis: int, x_scale: float) -> Any:

@@ -40,12 +40,12 @@ class Model:
     batch may have any size: the result is that of running each example alone.
     """
 
-    def __init__(
-        self, graph: Graph, stored: Mapping[str, Any], carriers: Mapping[str, Any] | None = None
-    ):
-        if not isinstance(graph, Graph):
-            raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
-        self._graph, self._stored, self._carriers = graph, stored, carriers or {}
+    _graph: Graph
+    _stored: Mapping[str, Array]
+    _carriers: Mapping[str, Array]
+
+    def __init__(self) -> None:
+        raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
 
     @property
     def runtime(self) -> str:
@@ -111,7 +111,7 @@ class Model:
 
     @classmethod
     def tree_unflatten(cls, graph: Graph, leaves: Any) -> "Model":
-        return cls(graph, *leaves)
+        return assemble_model(graph, *leaves)
 
     def _evaluate(self, inputs: Sequence[Any], names: tuple[str, ...]) -> list[Any]:
         arrays = batches.check_inputs(self._graph, inputs)
@@ -124,7 +124,7 @@ class Model:
         differentiable = carries_gradient(list(new.values()))
         codes, carriers = weights.encode(self._graph, self._stored, new, differentiable)
         kept = {name: carrier for name, carrier in self._carriers.items() if name not in new}
-        return Model(self._graph, {**self._stored, **codes}, kept | carriers)
+        return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers)
 
     def _check_weight(self, name: str, given: Any) -> Array:
         if name not in self._stored:
@@ -167,6 +167,13 @@ class Model:
             label = " + ".join(filter(None, [layer.kind, layer.options.get("activation")]))
             rows.append(row(label, layer.output, self._count(layer.inputs)))
         return rows
+
+
+def assemble_model(graph: Graph, stored: Any, carriers: Any = None) -> Model:
+    """A model from its constants as LiteRT stores them, and the carriers of their gradients."""
+    model = object.__new__(Model)
+    model._graph, model._stored, model._carriers = graph, stored, carriers or {}
+    return model
 
 
 def _run(model: Model, inputs: Sequence[Any]) -> dict[str, Any]:

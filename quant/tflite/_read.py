@@ -12,7 +12,7 @@ import numpy as np
 from quant._model.dtypes import check_types
 from quant._model.graph import Graph, Layer, Shape, Tensor, is_8_bit
 from quant._model.layers import LAYER_TYPES
-from quant._model.model import Model
+from quant._model.model import Model, assemble_model
 from quant._model.weights import bias_scale
 from quant._runtimes import RUNTIMES
 from quant.tflite import _container
@@ -56,7 +56,7 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, runtime: str = "litert_r
     except ValueError as error:
         raise ValueError(f"load: {label} is corrupt: {error}.") from None
     with jax.ensure_compile_time_eval():
-        return Model(graph, jax.device_put(reader.constants))
+        return assemble_model(graph, jax.device_put(reader.constants))
 
 
 class _Reader:

@@ -130,10 +130,11 @@ def test_xla_does_not_rewrite_exact_arithmetic(rng):
             multiply(divide(x, seven), three),
             multiply(multiply(x, seven), three),
             multiply(x, x) + three,
+            multiply((x * 32).astype(jnp.int8), three) + three,
         ]
 
     expected = [x / seven, x / seven, x / x[:, :1], x / seven / three, x / seven * three]
-    expected += [x * seven * three, x * x + three]
+    expected += [x * seven * three, x * x + three, (x * 32).astype(np.int8) * three + three]
     helpers.assert_same(jax.jit(f)(x), expected)
     helpers.assert_same(jax.jit(lambda: f(x))(), expected)
 

@@ -53,7 +53,10 @@ def _narrow(x: Array, dtype: Any) -> Array:
 
 @op("exact_multiply")
 def _multiply(x: Array, y: Array) -> Array:
-    return _narrow(_opaque(_opaque(_widen(x)) * _opaque(_widen(y))), x.dtype)
+    product = _opaque(_widen(x)) * _opaque(_widen(y))
+    # LLVM can prove that some products are never NaN, but not that they are never subnormal.
+    product = jnp.where(abs(product) < jnp.finfo(product.dtype).tiny, product * 0, product)
+    return _narrow(product, x.dtype)
 
 
 @_multiply.def_jvp
