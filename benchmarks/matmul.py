@@ -25,6 +25,7 @@ def onnx_runtime(onnx, ort, a, b, out):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     options = ort.SessionOptions()
     options.intra_op_num_threads = 2
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Not into our turn.
     session, fed = ort.InferenceSession(model.SerializeToString(), options), unsigned(a.values)
     return lambda: (session.run(None, {"a": fed})[0] ^ 128).view(np.int8)
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point.words import same_rank, stored, wide_multiply
+from quant._fixed_point.words import same_rank, wide_multiply
 from xops import extend
+from xops.extend import materialize
 
 
 class Multiplier(NamedTuple):
@@ -41,7 +42,7 @@ def ratio32(a: Any, b: Any, c: Any) -> Any:
 def ratio64(a: Any, b: Any, c: Any) -> Float64:
     """`a * b / c` in float64."""
     xp, scales = _scales(a, b, c)
-    return _on_host(*scales) if xp is np else Float64(*map(stored, _ratio(*scales)))
+    return _on_host(*scales) if xp is np else Float64(*map(materialize, _ratio(*scales)))
 
 
 def multiplier(a: Any, b: Any, c: Any) -> Multiplier:
@@ -57,7 +58,7 @@ def multiplier(a: Any, b: Any, c: Any) -> Multiplier:
     exponent = ((high >> 20) + carry).astype(np.int32) - 1022
     parts = (mantissa >> carry).astype(np.int32), exponent
     result = Multiplier(*(xp.where(exponent < -31, 0, part) for part in parts))
-    return result if xp is np else Multiplier(*map(stored, result))
+    return result if xp is np else Multiplier(*map(materialize, result))
 
 
 def _scales(*scales: Any) -> tuple[Any, list[Any]]:

@@ -49,19 +49,9 @@ def _high_multiply(a: Array, b: Array) -> Array:
 @_high_multiply.def_lowering("cpu")
 def _high_multiply_in_int64(a: Array, b: Array) -> Array:
     with jax.enable_x64(True):
+        # Left a constant, `b` is widened ahead of time, and the product takes three multiplies.
+        b = lax.optimization_barrier(b)
         return ((a.astype(jnp.int64) * b.astype(jnp.int64) + 2**30) >> 31).astype(jnp.int32)
 
 
 _high_multiply.def_shape(jnp.multiply)
-
-
-@extend.op("stored")
-def stored(x: Array) -> Array:
-    """Integers that are computed once and kept in memory, however often they are read."""
-    return lax.optimization_barrier(x)
-
-
-@stored.def_lowering("cpu")
-def _stored_on_cpu(x: Array) -> Array:
-    # Older XLA fuses through a barrier, but not through a branch that it cannot predict.
-    return lax.cond(lax.optimization_barrier(jnp.array(True)), lambda x: x, lax.bitwise_not, x)

@@ -15,7 +15,6 @@ from quant._kernels.common import (
     fit_output,
     nearest_even,
     params_of,
-    stored,
 )
 from quant._kernels.rules import KERNELS
 from quant._tensor.calibration import calibrate
@@ -23,7 +22,7 @@ from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray
-from xops.extend import exact_divide, exact_multiply
+from xops.extend import exact_divide, exact_multiply, materialize
 
 _MOST_CELLS = (2**31 - 1) // 255
 
@@ -102,7 +101,7 @@ def _fixed_point(sums: Array, count: Array, params: QParams, out: QParams) -> Ar
         bits = jnp.clip(shift - done, 0, 8).astype(jnp.uint32)
         digit, rest = jnp.divmod(rest << bits, divisor)
         quotient = (quotient << bits) + digit
-    by = Multiplier(stored(quotient.astype(jnp.int32)), stored(exponent - shift))
+    by = Multiplier(materialize(quotient.astype(jnp.int32)), materialize(exponent - shift))
     steps = round_twice(sums - count * params.zero_point, by)
     return jnp.clip(steps, -LIMIT, LIMIT) + out.zero_point
 

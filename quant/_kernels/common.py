@@ -13,6 +13,7 @@ from quant._fixed_point import LIMIT
 from quant._tensor.params import QParams, common_runtime, fit
 from quant._tensor.qarray import QArray
 from xops import extend
+from xops.extend import materialize
 
 
 def params_of(op: str, x: Any, name: str = "x") -> QParams:
@@ -78,16 +79,6 @@ def nearest_away(x: Array) -> Array:
     return lax.round(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
 
 
-def stored(x: Array) -> Array:
-    """32-bit `x`, computed once and not again by every element that reads it.
-
-    Older XLA fuses through a barrier, but not through a division. This one is by 1.
-    """
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    bits = lax.optimization_barrier(lax.div(bits, (bits | 1) & 1))
-    return lax.bitcast_convert_type(bits, x.dtype)
-
-
 def tabulate(f: Callable[..., Array], index: Array, start: int, *params: Any) -> Array:
     """`f(index, *params)`, for an elementwise `f` and int32 indices in `[start, start + 256)`.
 
@@ -96,7 +87,7 @@ def tabulate(f: Callable[..., Array], index: Array, start: int, *params: Any) ->
     if any(n != 1 for leaf in jax.tree.leaves(params) for n in leaf.shape):
         return f(index, *params)
     scalars = jax.tree.map(operator.methodcaller("reshape", ()), params)
-    table = stored(f(lax.iota(jnp.int32, 256) + start, *scalars))
+    table = materialize(f(lax.iota(jnp.int32, 256) + start, *scalars))
     # XLA sees that a broadcast reads each entry many times, but not that a gather does.
     table = jnp.broadcast_to(table, (2, 256)).reshape(-1)
     return table.at[index - start].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -19,7 +19,6 @@ from quant._kernels.common import (
     nearest_away,
     nearest_even,
     params_of,
-    stored,
     tabulate,
 )
 from quant._kernels.ordered_sum import ordered_sum
@@ -29,7 +28,7 @@ from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend
-from xops.extend import Window, exact_divide, exact_multiply
+from xops.extend import Window, exact_divide, exact_multiply, materialize
 
 
 def softmax(x: QArray, axis: int = -1) -> QArray:
@@ -106,7 +105,7 @@ def _fixed_point(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
     headroom = lax.clz(total)
     inverse = jnp.where(flat, 0, gemmlowp.one_over_one_plus(total << headroom & gemmlowp.ONE))
     shift = jnp.minimum(35 - headroom, 31)
-    return rounding_shift(high_multiply(powers, stored(inverse)), shift) + lowest(out)
+    return rounding_shift(high_multiply(powers, materialize(inverse)), shift) + lowest(out)
 
 
 def _reciprocal(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
@@ -115,7 +114,7 @@ def _reciprocal(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
 
     powers = tabulate(power, gaps, 0, scale)
     inverse = exact_divide(1.0, exact_multiply(_sum_rows(powers), out.scale))
-    shares = exact_multiply(powers, stored(inverse))
+    shares = exact_multiply(powers, materialize(inverse))
     if out.dtype == np.uint8:
         return nearest_even(jnp.floor(shares + 0.5))
     return nearest_away(shares) + out.zero_point

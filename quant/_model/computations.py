@@ -24,6 +24,11 @@ from quant._tensor.qarray import QArray, assemble
 from quant._tensor.quantization import quantize
 
 
+def _constant(weights: QArray) -> QArray:
+    """`weights[0]`, with parameters that stay on the host, where multipliers are worked out."""
+    return weights.reshape(weights.shape[1:])
+
+
 def _add_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + bias.ravel()
 
@@ -46,7 +51,7 @@ def conv(
 
 def integer_conv(x: QArray, weights: QArray, bias: Any = None, **options: Any) -> QArray:
     groups = x.shape[-1] // weights.shape[-1]
-    return _scaled.conv(x, weights[0].transpose(1, 2, 3, 0), bias, groups=groups, **options)
+    return _scaled.conv(x, _constant(weights).transpose(1, 2, 3, 0), bias, groups=groups, **options)
 
 
 def _depthwise_kernel(x: Any, weights: Any) -> Any:
@@ -78,7 +83,9 @@ def dense(x: Array, weights: Array, bias: Any = None, *, keep_num_dims: bool) ->
 def integer_dense(
     x: QArray, weights: QArray, bias: Any = None, *, keep_num_dims: bool, **options: Any
 ) -> QArray:
-    return _scaled.matmul(_rows(x, weights, keep_num_dims), weights[0].transpose(), bias, **options)
+    return _scaled.matmul(
+        _rows(x, weights, keep_num_dims), _constant(weights).transpose(), bias, **options
+    )
 
 
 def broadcasting(f: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,8 +16,8 @@ from quant._model.activation import activate
 from quant._model.graph import Graph, Layer, is_8_bit
 from quant._model.layers import LAYER_TYPES
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray
+from quant._tensor.params import QParams, fit
+from quant._tensor.qarray import QArray, assemble
 
 
 def run(graph: Graph, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,11 +58,16 @@ def _as_declared(graph: Graph, layer: Layer, operands: Sequence[Any]) -> Any:
         return _in_float(layer, operands).astype(jax.dtypes.canonicalize_dtype(result.dtype))
     out = graph.params(layer.output)
     if kind.output != "input's":
-        return (kind.integer or kind.real)(*operands, out=out, **layer.options)
+        return _known((kind.integer or kind.real)(*operands, out=out, **layer.options), out)
     before = graph.tensors[source]
     if (before.scale, before.zero_point) != (result.scale, result.zero_point):
         operands = [_relabel(operands[0], out, result.scale[0] / before.scale[0])]
-    return (kind.integer or kind.real)(*operands, **layer.options)
+    return _known((kind.integer or kind.real)(*operands, **layer.options), out)
+
+
+def _known(q: QArray, params: QParams) -> QArray:
+    """`q` with the graph's own parameters, in place of the traced copy that an op may return."""
+    return assemble(q.values, fit("Model", params, q.shape), q._carrier)
 
 
 def _relabel(q: QArray, out: QParams, ratio: float) -> QArray:

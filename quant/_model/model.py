@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-from quant._model import batches, execution, tables, weights
+from quant._model import batches, chunks, execution, tables, weights
 from quant._model.graph import Graph, is_8_bit
 from quant._model.report import Report
 from quant._tensor.comparison import compare
@@ -176,19 +176,22 @@ def assemble_model(graph: Graph, stored: Any, carriers: Any = None) -> Model:
     return model
 
 
-def _run(model: Model, inputs: Sequence[Any]) -> dict[str, Any]:
-    graph = model._graph
-    constants = weights.operands(graph, model._stored, model._carriers)
-    return execution.run(graph, constants | batches.split(graph, inputs))
-
-
 @partial(jax.jit, static_argnames=["names", "differentiable"])
 def _evaluate(
     model: Model, inputs: Sequence[Any], names: tuple[str, ...], differentiable: bool
 ) -> list[Any]:
-    values = _run(model, inputs)
-    results = [batches.join(model._graph, name, values[name], inputs) for name in names]
-    return [y.detach() if isinstance(y, QArray) and not differentiable else y for y in results]
+    graph = model._graph
+    constants = weights.operands(graph, model._stored, model._carriers)
+
+    def run(given: Mapping[str, Any]) -> list[Any]:
+        values = execution.run(graph, constants | given)
+        results = [values[name] for name in names]
+        return [y.detach() if isinstance(y, QArray) and not differentiable else y for y in results]
+
+    given = batches.split(graph, inputs)
+    inferring = names == graph.outputs and not model._carriers
+    results = chunks.run_in_chunks(graph, run, given) if inferring else run(given)
+    return [batches.join(graph, name, y, inputs) for name, y in zip(names, results, strict=True)]
 
 
 @partial(jax.jit, static_argnames="names")
@@ -196,7 +199,8 @@ def _compare(model: Model, inputs: Sequence[Any], names: tuple[str, ...]) -> lis
     graph = model._graph
     constants = {name: weight[None] for name, weight in model.weights().items()}
     reals = execution.run_in_float(graph, constants | batches.split_real(graph, inputs))
-    runs = _run(model, inputs), reals
+    actual = _evaluate(model, inputs, names, False)
     return [
-        compare(*[batches.join(graph, name, run[name], inputs) for run in runs]) for name in names
+        compare(y, batches.join(graph, n, reals[n], inputs))
+        for n, y in zip(names, actual, strict=True)
     ]

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._fixed_point.words import stored
 from quant._runtimes import RUNTIMES
 from quant._scaled.operands import namespace, on_host
 from quant._tensor.qarray import QArray
 from xops import extend
+from xops.extend import materialize
 
 _MIN, _MAX = -(2**31), 2**31 - 1
 
@@ -34,7 +34,7 @@ def quantize_bias(real: Any, a_scale: Any, b_scale: Any, runtime: str) -> Array:
     ratio = extend.exact_divide(real, extend.exact_multiply(a_scale, b_scale))
     ratio = xops.round(jnp.where(ratio == ratio, ratio, 0), mode=RUNTIMES[runtime].tie)
     codes = jnp.clip(ratio, -(2.0**31), 2.0**31 - 128).astype(jnp.int32)
-    return stored(jnp.where(ratio < 2.0**31, codes, _MAX))
+    return materialize(jnp.where(ratio < 2.0**31, codes, _MAX))
 
 
 def split_bias(op: str, bias: Any) -> Bias:

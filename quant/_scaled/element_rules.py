@@ -41,9 +41,7 @@ class Operand(NamedTuple):
 
 
 def _times(whole: Array, factor: Any) -> Array:
-    """A float32 product that is not fused with the next sum, even if `factor` is a constant."""
-    product = extend.exact_multiply(whole.astype(jnp.float32), factor)
-    return jnp.clip(product, -(2.0**127), 2.0**127)
+    return extend.exact_multiply(whole.astype(jnp.float32), factor)
 
 
 def _sum_rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point.words import stored
 from quant._scaled.integer_matmul import dot, dot_on_cpu, is_zero, signed
 from quant._scaled.operands import namespace, on_host
 from xops import extend
-from xops.extend import Window
+from xops.extend import Window, materialize
 
 # Up to this many cells, a window is unrolled or copied whole. Past it the CPU loops over the
 # window, so that neither compile time nor memory grows with it.
@@ -98,8 +97,8 @@ def _pad(x: Array, zero_point: Array, window: Window) -> Array:
     if np.any(window.padding):
         code = zero_point.astype(jnp.int8)
         widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
-        x = jnp.pad(stored(x ^ code), widths) ^ code
-    return stored(x) if prod(window.shape) > 1 else x
+        x = jnp.pad(materialize(x ^ code), widths) ^ code
+    return materialize(x) if prod(window.shape) > 1 else x
 
 
 def cell_corners(window: Window) -> np.ndarray:
@@ -131,7 +130,7 @@ def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
         i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True)
     )
     offsets = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
-    starts = stored((origins[..., None] + offsets).reshape(-1, 1))
+    starts = materialize((origins[..., None] + offsets).reshape(-1, 1))
     rank = len(batch)
     axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
     flat = x.reshape(*batch, prod(sizes))

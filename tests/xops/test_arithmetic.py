@@ -61,6 +61,18 @@ def test_float_division_equals_numpy_at_any_ratio(rng, dtype, platform):
         assert_same(run_lowering(divisions, platform, x, y), numpy_divisions(x, y))
 
 
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_normal_results_survive_a_subnormal_step(rng, platform):
+    x, y = (
+        rng.uniform(1, 64, (2, 10_000)) * rng.choice([-1, 1], (2, 10_000)) * [[32], [1]]
+    ).astype("f4") * 2.0**-125
+    for got, want in zip(
+        run_lowering(divisions, platform, x, y), numpy_divisions(x, y), strict=True
+    ):
+        normal = abs(want) >= np.finfo(np.float32).tiny
+        assert_same(got[normal], want[normal])
+
+
 def test_a_constant_divisor_changes_nothing(rng):
     x = (rng.normal(size=10_000) * 1e7).astype(np.float32)
     for y in map(np.float32, [7, -0.1, 0]):

@@ -144,6 +144,11 @@ def test_exact_arithmetic_obeys_the_laws(f, x):
     check_op(f, x, np.float32(0.7))
 
 
+def test_materialize_is_the_identity(x):
+    helpers.assert_same(extend.materialize(x), x)
+    check_op(extend.materialize, x)
+
+
 def test_public_functions_name_a_bad_argument():
     with pytest.raises(TypeError, match="floor: `x` must be a numeric array"):
         xops.floor("three")

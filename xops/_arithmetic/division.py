@@ -12,6 +12,8 @@ from xops._arithmetic import float_modulo
 from xops.extend import ArrayLike
 
 Binary = Callable[[Array, Array], Array]
+Rem = Callable[[Array, Array, Array], Array]
+"""A remainder of `x` and `y` that has the sign of `x`, or else of the third argument."""
 
 
 @extend.public("x", "y")
@@ -91,18 +93,25 @@ def _crosses_zero(rest: Array, y: Array) -> Array:
     return (rest != 0) & ((rest < 0) != (y < 0))
 
 
-def _truncated_rest(rem: Binary, x: Array, y: Array) -> Array:
-    return rem(x, y) if _is_float(x) else jnp.where(y == 0, 0, rem(x, y))
+def _native_rem(x: Array, y: Array, like: Array) -> Array:
+    return lax.rem(x, y) if _is_float(x) else jnp.where(y == 0, 0, lax.rem(x, y))
 
 
-def _floored_rest(rem: Binary, x: Array, y: Array) -> Array:
-    rest = _truncated_rest(rem, x, y)
+def _truncated_rest(rem: Rem, x: Array, y: Array) -> Array:
+    return rem(x, y, x)
+
+
+def _floored_rest(rem: Rem, x: Array, y: Array) -> Array:
+    rest = rem(x, y, y)
     rest = jnp.where(_crosses_zero(rest, y), rest + y, rest)
     return jnp.copysign(rest, y) if _is_float(x) else rest
 
 
-def _floored_quotient(rem: Binary, x: Array, y: Array) -> Array:
-    rest = rem(x, y)
+def _floored_quotient(rem: Rem, x: Array, y: Array) -> Array:
+    if _is_float(x):  # Under a tiny divisor, the remainder could flush to zero.
+        tiny = (abs(y) < 2.0**54 * float(jnp.finfo(y.dtype).tiny)) & (abs(x) < 2.0**64)
+        x, y = jnp.where(tiny, x * 2.0**54, x), jnp.where(tiny, y * 2.0**54, y)
+    rest = rem(x, y, x)
     borrow = _crosses_zero(rest, y).astype(x.dtype)
     if not _is_float(x):
         return jnp.where(y == 0, 0, lax.div(x, y) - borrow)
@@ -114,18 +123,18 @@ def _floored_quotient(rem: Binary, x: Array, y: Array) -> Array:
     return jnp.where(y == 0, x * jnp.copysign(jnp.inf, y), jnp.copysign(whole, sign))
 
 
-def _division(name: str, formula: Callable[[Binary, Array, Array], Array]) -> extend.Op:
-    """An op that computes `formula` from the best truncated remainder that each platform has."""
+def _division(name: str, formula: Callable[[Rem, Array, Array], Array]) -> extend.Op:
+    """An op that computes `formula` from the best remainder that each platform has."""
 
-    def body(float32_rem: Binary, x: Array, y: Array) -> Array:
+    def body(float32_rem: Rem, x: Array, y: Array) -> Array:
         if not _is_float(x) or x.itemsize > 4:
-            return formula(lax.rem, *jnp.broadcast_arrays(x, y))
+            return formula(_native_rem, *jnp.broadcast_arrays(x, y))
         wide = jnp.broadcast_arrays(x.astype(jnp.float32), y.astype(jnp.float32))
         return formula(float32_rem, *wide).astype(x.dtype)
 
     division = extend.Op(name, partial(body, float_modulo.by_int32))
     division.def_lowering("cpu")(partial(body, float_modulo.by_float64))
-    division.def_lowering("cuda")(partial(body, lax.rem))
+    division.def_lowering("cuda")(partial(body, _native_rem))
     division.def_shape(jnp.add)
     return division
 

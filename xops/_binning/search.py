@@ -1,17 +1,18 @@
 """Finding where values fall among sorted edges."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from xops import extend
 from xops._binning import order
 from xops._binning.checks import check_values
 from xops.extend import ArrayLike
+
+_SHORT = 32
 
 
 def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
@@ -97,7 +98,6 @@ def operands(op: str, x: ArrayLike, name: str, edges: ArrayLike) -> tuple[Array,
 
 
 def _search(
-    count: Callable[[Array, Array], Array],
     x: Array,
     edges: Array,
     *,
@@ -118,7 +118,7 @@ def _search(
     """
     if along:
         rest = tuple(axis - 1 for axis in along[1:])
-        row = partial(_search, count, ties=ties, along=rest, may_fall=may_fall)
+        row = partial(_search, ties=ties, along=rest, may_fall=may_fall)
         return jax.vmap(row, (along[0], 0), along[0])(x, edges)
     (n,) = edges.shape
     if n == 0:
@@ -128,32 +128,32 @@ def _search(
     inclusive = np.arange(n) < n - 1 if ties == "inside" else ties == "above"
     rising = jnp.where(falling, edges[::-1], edges)
     keys, thresholds, least = order.comparable(x, rising, inclusive)
-    passed = count(keys, lax.optimization_barrier(thresholds))
+    passed = _count_below(keys, extend.materialize(thresholds))
     if least is not None:
         passed = jnp.maximum(passed, least)
     return jnp.where(falling, n - passed, passed)
 
 
-def _count_below(keys: Array, thresholds: Array, *, comparisons: int) -> Array:
+def _count_below(keys: Array, thresholds: Array) -> Array:
     """How many of the sorted thresholds are below each key, without a branch or a loop.
 
-    Adding up `comparisons` with fixed thresholds, which vectorizes, finds a block of the table
-    or, if it is short, the answer. Each halving of the block then takes one gather.
+    Adding up comparisons with fixed thresholds, which vectorizes, finds the answer in a short
+    table, and a sixteenth of a long one. Each halving of that block then takes one gather. Every
+    level has a table of its own, so the compiler can see that the index is in range.
     """
     (n,) = thresholds.shape
-    block = 1 << (n // (comparisons + 1)).bit_length()
-    start = jnp.zeros(keys.shape, jnp.int32)
-    for i in range(block - 1, n, block):
-        start += (keys > thresholds[i]).astype(jnp.int32)
-    start = jnp.minimum(start * block, n + 1 - block)
-    while block := block // 2:
-        pivot = thresholds.at[start + (block - 1)].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        start += (keys > pivot).astype(jnp.int32) * block
-    return start
+    block = 1 if n <= _SHORT else 1 << n.bit_length() - 4
+    if block > 1:
+        highest = np.array(np.iinfo(thresholds.dtype).max, thresholds.dtype)
+        thresholds = jnp.pad(thresholds, (0, 16 * block - 1 - n), constant_values=highest)
+    fixed = extend.materialize(thresholds[block - 1 :: block])
+    index = sum((keys > fixed[i]).astype(jnp.uint32) for i in range(len(fixed)))
+    while block > 1:
+        pivots = extend.materialize(thresholds[block // 2 - 1 :: block])
+        pivot = pivots.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        index, block = 2 * index + (keys > pivot), block // 2
+    return jnp.asarray(index, jnp.int32)
 
 
-search = extend.Op("search", partial(_search, partial(_count_below, comparisons=64)))
-search.def_lowering("cpu")(partial(_search, partial(_count_below, comparisons=32)))
+search = extend.Op("search", _search)
 search.def_shape(lambda x, edges, **_: jnp.zeros(x.shape, jnp.int32))

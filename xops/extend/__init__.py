@@ -2,6 +2,7 @@
 
 from xops.extend._arguments import ArrayLike, check_choice, check_real, known, promote, public
 from xops.extend._exact import exact_divide, exact_multiply
+from xops.extend._materialize import materialize
 from xops.extend._op import Op, op
 from xops.extend._window import Window
 
@@ -14,6 +15,7 @@ __all__ = [
     "exact_divide",
     "exact_multiply",
     "known",
+    "materialize",
     "op",
     "promote",
     "public",
