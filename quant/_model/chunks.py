@@ -1,6 +1,5 @@
 """Running a large batch a few examples at a time, so that activations stay in a CPU's cache."""
 
-import os
 from collections.abc import Callable, Mapping
 from math import ceil, prod
 from typing import Any
@@ -13,7 +12,7 @@ from quant._model.graph import Graph, is_8_bit
 from quant._tensor.params import fit
 from quant._tensor.qarray import QArray, assemble
 
-_ELEMENTS = int(os.environ.get("EL", 2**20))
+_ELEMENTS = 2**20
 """How large a chunk's largest tensor may be."""
 
 

@@ -94,11 +94,24 @@ def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
 
 def _pad(x: Array, zero_point: Array, window: Window) -> Array:
     """Stored, or whatever computes `x` would be repeated for each cell of the window."""
-    if np.any(window.padding):
-        code = zero_point.astype(jnp.int8)
-        widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
-        x = jnp.pad(materialize(x ^ code), widths) ^ code
-    return materialize(x) if prod(window.shape) > 1 else x
+    if not np.any(window.padding):
+        return materialize(x) if prod(window.shape) > 1 else x
+    widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
+    return _padded(x, zero_point.astype(jnp.int8), widths=tuple(widths))
+
+
+def _pad_with(x: Array, code: Array, *, widths: Any) -> Array:
+    return jnp.pad(x ^ code, widths) ^ code
+
+
+_padded = extend.Op("padded", lambda *xs, widths: materialize(_pad_with(*xs, widths=widths)))
+
+
+@_padded.def_lowering("cpu")
+def _padded_on_cpu(x: Array, code: Array, *, widths: Any) -> Array:
+    """Padding inside the branch that `materialize` would use spares its copies."""
+    pad = partial(_pad_with, widths=widths)
+    return lax.cond(lax.optimization_barrier(jnp.array(True)), pad, lambda *xs: ~pad(*xs), x, code)
 
 
 def cell_corners(window: Window) -> np.ndarray:
