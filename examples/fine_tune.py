@@ -24,10 +24,11 @@ def accuracy(model, images, labels):
     return float(np.mean(model(images).values.argmax(-1) == labels))
 
 
-def fine_tune(model, images, steps=150, batch_size=16):
+def fine_tune(model, images, steps=60, batch_size=16, rate=0.01):
     """Train the model to see in dark images the features that it saw in bright ones."""
     features = list(model.trace(images[:batch_size]))[-5]  # The last one before pooling.
-    optimizer = optax.adam(optax.cosine_decay_schedule(1e-3, steps))
+    # Layers differ in size a thousandfold, so each steps by a share of its own weights.
+    optimizer = optax.lamb(optax.cosine_decay_schedule(rate, steps))
 
     def loss(weights, bright):
         student = model.with_weights(weights).trace(darken(bright))[features]
