@@ -17,33 +17,34 @@ import quant
 
 
 def darken(images):
-    return images * 0.3
+    return images * 0.2
 
 
 def accuracy(model, images, labels):
     return float(np.mean(model(images).values.argmax(-1) == labels))
 
 
-def fine_tune(model, images, steps=60, batch_size=16, rate=0.01):
+def fine_tune(model, images, steps=200, batch_size=16):
     """Train the model to see in dark images the features that it saw in bright ones."""
-    features = list(model.trace(images[:batch_size]))[-5]  # The last one before pooling.
-    # Layers differ in size a thousandfold, so each steps by a share of its own weights.
-    optimizer = optax.lamb(optax.cosine_decay_schedule(rate, steps))
+    images = np.concatenate([images, images[:, :, ::-1]])
+    name, targets = list(model.trace(images).items())[-5]  # The last tensor before pooling.
+    # Layers differ in size a hundredfold, so each steps by a share of its own weights.
+    optimizer = optax.lamb(1e-3)
 
-    def loss(weights, bright):
-        student = model.with_weights(weights).trace(darken(bright))[features]
-        teacher = model.trace(bright)[features]
-        return jnp.mean((student.dequantize() - teacher.dequantize()) ** 2)
+    def loss(weights, dark, targets):
+        features = model.with_weights(weights).trace(dark)[name]
+        return jnp.mean((features.dequantize() - targets.dequantize()) ** 2)
 
     @jax.jit
-    def step(weights, state, bright):
-        updates, state = optimizer.update(jax.grad(loss)(weights, bright), state)
+    def step(weights, state, *batch):
+        updates, state = optimizer.update(jax.grad(loss)(weights, *batch), state, weights)
         return optax.apply_updates(weights, updates), state
 
     rng, weights = np.random.default_rng(0), model.weights()
-    state, images = optimizer.init(weights), np.concatenate([images, images[:, :, ::-1]])
+    state = optimizer.init(weights)
     for _ in range(steps):
-        weights, state = step(weights, state, rng.choice(images, batch_size, replace=False))
+        chosen = rng.choice(len(images), batch_size, replace=False)
+        weights, state = step(weights, state, darken(images[chosen]), targets[chosen])
     return model.with_weights(weights)
 
 
