@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 class Runtime:
     """The rounding rules of one runtime.
 
-    An op multiplies an integer by a ratio of scales in one of these ways:
+    Each field but the first three is a key of an op's table of rules. Where a runtime has no
+    kernel for an op or a dtype, it is given the nearest that exists.
+
+    The ops from `matmul` to `requantize` multiply an integer by a ratio of scales in these ways:
 
     - `"double"`: by a 31-bit multiplier, rounding the product and then the shift after it.
     - `"single"`: by a short multiplier, rounding once with ties up.
@@ -38,6 +41,17 @@ class Runtime:
     sub: str
     mul: str
     requantize: str
+    mean: str
+    softmax: str
+    avg_pool: str
+    bilinear: str
+    nearest: str
+    concatenate: str
+    logistic: str
+    tanh: str
+    hard_swish: str
+    leaky_relu: str
+    relu6: str
 
 
 _REFERENCE = Runtime(
@@ -50,6 +64,17 @@ _REFERENCE = Runtime(
     sub="double",
     mul="double",
     requantize="double",
+    mean="fixed_point",
+    softmax="fixed_point",
+    avg_pool="integer",
+    bilinear="10_bit_step",
+    nearest="multiply",
+    concatenate="affine",
+    logistic="libm",
+    tanh="libm",
+    hard_swish="float32_ratios",
+    leaky_relu="fixed_point",
+    relu6="rescale",
 )
 
 RUNTIMES = {
@@ -64,8 +89,26 @@ RUNTIMES = {
         sub="single",
         mul="float32",
         requantize="single",
+        mean="affine",
+        softmax="reciprocal",
+        avg_pool="integer",
+        bilinear="11_bit_weights",
+        nearest="16_bit_step",
+        concatenate="affine",
+        logistic="float64",
+        tanh="libm_shifted",
+        hard_swish="float32_ratios",
+        leaky_relu="8_bit_slopes",
+        relu6="rescale",
     ),
-    "tflite_micro": replace(_REFERENCE, matmul="double"),
+    "tflite_micro": replace(
+        _REFERENCE,
+        matmul="double",
+        logistic="fixed_point",
+        tanh="fixed_point",
+        hard_swish="float64_ratios",
+        relu6="clamp",
+    ),
     "onnxruntime": Runtime(
         tie="half_even",
         reciprocal=False,
@@ -76,5 +119,16 @@ RUNTIMES = {
         sub="real",
         mul="offset",
         requantize="real",
+        mean="float32",
+        softmax="divide",
+        avg_pool="float32",
+        bilinear="10_bit_weights",
+        nearest="divide",
+        concatenate="float32",
+        logistic="rational",
+        tanh="libm",
+        hard_swish="float32_ratios",
+        leaky_relu="float32",
+        relu6="rescale",
     ),
 }

@@ -1,11 +1,19 @@
-"""Multiplying int32 by a ratio of scales, with the exact rounding of each runtime.
+"""The exact integer and float32 arithmetic that the runtimes' rules are made of.
 
 Scales are positive, normal float32 values. Known scales are worked out on the host, so they add
 nothing to a graph. Nothing here has a derivative.
 """
 
 from quant._fixed_point.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
-from quant._fixed_point.rescaling import LIMIT, RULES, Factor, rescale, round_twice
+from quant._fixed_point.rescaling import (
+    LIMIT,
+    RULES,
+    Factor,
+    nearest_away,
+    nearest_even,
+    rescale,
+    round_twice,
+)
 from quant._fixed_point.words import high_multiply, rounding_shift
 
 __all__ = [
@@ -16,6 +24,8 @@ __all__ = [
     "Multiplier",
     "high_multiply",
     "multiplier",
+    "nearest_away",
+    "nearest_even",
     "ratio32",
     "ratio64",
     "rescale",

@@ -36,8 +36,17 @@ def rescale(x: Array, factor: Factor) -> Array:
         return y if _known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
-    product = x.astype(jnp.float32) * jnp.minimum(factor, LIMIT)
-    return jnp.rint(jnp.clip(product, -LIMIT, LIMIT)).astype(jnp.int32)
+    return nearest_even(x.astype(jnp.float32) * jnp.minimum(factor, LIMIT))
+
+
+def nearest_even(x: Array) -> Array:
+    """Round float32 to int32, saturating at `LIMIT`."""
+    return jnp.rint(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
+
+
+def nearest_away(x: Array) -> Array:
+    """`nearest_even`, with ties away from zero."""
+    return lax.round(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
 
 
 def round_twice(x: Array, by: Multiplier) -> Array:
@@ -80,7 +89,7 @@ def _times_float64_in_hardware(x: Array, high: Array, low: Array) -> Array:
     with jax.enable_x64(True):
         bits = high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
         product = x.astype(jnp.float64) * lax.bitcast_convert_type(bits, jnp.float64)
-        return lax.round(jnp.clip(product, -LIMIT, LIMIT)).astype(jnp.int32)
+        return nearest_away(product)
 
 
 _times_float64.def_shape(lambda x, high, low: x + (high | low).astype(jnp.int32))

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import Multiplier, multiplier, ratio32, rescale, round_twice, rounding_shift
-from quant._kernels import gemmlowp, libm
-from quant._kernels.common import (
-    elementwise,
-    fit_output,
-    lowest,
+from quant._fixed_point import (
+    Multiplier,
+    multiplier,
     nearest_away,
     nearest_even,
-    params_of,
-    steps,
+    ratio32,
+    rescale,
+    round_twice,
+    rounding_shift,
 )
-from quant._kernels.rules import KERNELS, Kernels
+from quant._kernels import gemmlowp, libm
+from quant._kernels.common import elementwise, fit_output, lowest, params_of, steps
+from quant._runtimes import RUNTIMES, Runtime
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.gradient import finish
@@ -33,32 +34,32 @@ from xops.extend import exact_divide, exact_multiply
 @public("x", "out")
 def logistic(x: QArray, out: QParams) -> QArray:
     """LOGISTIC. TFLite Micro assumes that `out` spans `[0, 1)`."""
-    kernels, out = _prepare("logistic", x, out)
-    return finish(elementwise(_LOGISTIC[kernels.logistic], x, out), out, jax.nn.sigmoid, x)
+    rules, out = _prepare("logistic", x, out)
+    return finish(elementwise(_LOGISTIC[rules.logistic], x, out), out, jax.nn.sigmoid, x)
 
 
 @public("x", "out")
 def tanh(x: QArray, out: QParams) -> QArray:
     """TANH. TFLite Micro assumes that `out` spans `[-1, 1)`."""
-    kernels, out = _prepare("tanh", x, out)
-    return finish(elementwise(_TANH[kernels.tanh], x, out), out, jnp.tanh, x)
+    rules, out = _prepare("tanh", x, out)
+    return finish(elementwise(_TANH[rules.tanh], x, out), out, jnp.tanh, x)
 
 
 @public("x", "out")
 def hard_swish(x: QArray, out: QParams) -> QArray:
     """HARD_SWISH: `x * relu6(x + 3) / 6`."""
-    kernels, out = _prepare("hard_swish", x, out)
-    codes = elementwise(_hard_swish, x, out, _HARD_SWISH[kernels.hard_swish])
+    rules, out = _prepare("hard_swish", x, out)
+    codes = elementwise(_hard_swish, x, out, _HARD_SWISH[rules.hard_swish])
     return finish(codes, out, jax.nn.hard_swish, x)
 
 
 @public("x", "out")
 def leaky_relu(x: QArray, alpha: float, out: QParams) -> QArray:
     """LEAKY_RELU: `x`, or `alpha * x` below zero."""
-    kernels, out = _prepare("leaky_relu", x, out)
+    rules, out = _prepare("leaky_relu", x, out)
     if not math.isfinite(alpha):
         raise ValueError(f"leaky_relu: `alpha` must be finite, got {alpha}.")
-    codes = elementwise(_LEAKY_RELU[kernels.leaky_relu], x, out, np.float32(alpha))
+    codes = elementwise(_LEAKY_RELU[rules.leaky_relu], x, out, np.float32(alpha))
     return finish(codes, out, partial(jax.nn.leaky_relu, negative_slope=alpha), x)
 
 
@@ -72,13 +73,13 @@ def relu(x: QArray, out: QParams) -> QArray:
 @public("x", "out")
 def relu6(x: QArray, out: QParams) -> QArray:
     """RELU6 as a layer of its own. TFLite Micro assumes that `out` is the parameters of `x`."""
-    kernels, out = _prepare("relu6", x, out)
-    return finish(elementwise(_RELU6[kernels.relu6], x, out), out, jax.nn.relu6, x)
+    rules, out = _prepare("relu6", x, out)
+    return finish(elementwise(_RELU6[rules.relu6], x, out), out, jax.nn.relu6, x)
 
 
-def _prepare(op: str, x: QArray, out: QParams) -> tuple[Kernels, QParams]:
+def _prepare(op: str, x: QArray, out: QParams) -> tuple[Runtime, QParams]:
     out = fit_output(op, params_of(op, x), out, np.shape(x))
-    return KERNELS[out.runtime], out
+    return RUNTIMES[out.runtime], out
 
 
 # Every rule below maps int32 codes, their parameters and the result's to unclamped codes.

@@ -8,19 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import LIMIT, Multiplier, multiplier, round_twice
-from quant._kernels.common import (
-    axis_index,
-    check_shared,
-    fit_output,
-    nearest_even,
-    params_of,
-)
-from quant._kernels.rules import KERNELS
+from quant._fixed_point import LIMIT, Multiplier, multiplier, nearest_even, round_twice
+from quant._kernels.common import axis_index, fit_output, params_of
+from quant._runtimes import RUNTIMES
 from quant._tensor.calibration import calibrate
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, map_leaves
+from quant._tensor.params import QParams, check_shared, map_leaves
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide, exact_multiply, materialize
 
@@ -86,7 +80,7 @@ def sum_codes(op: str, values: Array, axes: Sequence[int], keepdims: bool) -> tu
 
 def mean_codes(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     """The unclamped codes of a mean, from the sums of `count` codes."""
-    rule = _RULES[KERNELS[params.runtime].mean]
+    rule = _RULES[RUNTIMES[params.runtime].mean]
     sums = jnp.where(count > 0, sums, params.zero_point)
     return rule(sums, jnp.maximum(count, 1), *lax.stop_gradient((params, out)))
 

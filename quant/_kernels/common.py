@@ -1,7 +1,7 @@
-"""What the kernels share: argument checks, tables and float32 rounding."""
+"""What the kernels share: argument checks and tables."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,39 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import LIMIT
-from quant._tensor.params import QParams, common_runtime, fit
-from quant._tensor.qarray import QArray
+from quant._tensor.params import QParams, check_params, common_runtime, fit
+from quant._tensor.qarray import QArray, check_quantized
 from xops import extend
 from xops.extend import materialize
 
 
 def params_of(op: str, x: Any, name: str = "x") -> QParams:
     """The parameters of the argument `name`, at the rank of its values."""
-    if not isinstance(x, QArray):
-        raise TypeError(
-            f"{op}: `{name}` must be a QArray, got an array that is not quantized. Make one with "
-            "`quant.quantize`."
-        )
+    check_quantized(op, name, x)
     return fit(op, x.params, x.shape)
 
 
 def fit_output(op: str, params: QParams, out: Any, shape: tuple[int, ...]) -> QParams:
     """`out` at the rank of the result, checked against the input's parameters."""
-    if not isinstance(out, QParams):
-        raise TypeError(f"{op}: `out` must be a QParams. Make one with `quant.QParams`.")
+    check_params(op, "out", out)
     common_runtime(op, params, out)
     return fit(op, out, shape)
-
-
-def check_shared(op: str, params: QParams, axes: Iterable[int]) -> None:
-    """Refuse parameters that vary along an axis whose cells the op combines."""
-    for axis in axes:
-        if params.scale.shape[axis] != 1:
-            raise ValueError(
-                f"{op}: the parameters must be the same all along axis {axis}, got parameters of "
-                f"shape {params.scale.shape}. Use `quant.requantize` first."
-            )
 
 
 def axis_index(op: str, axis: Any, rank: int) -> int:
@@ -67,16 +51,6 @@ def lowest(params: QParams) -> int:
 def steps(codes: Array, params: QParams) -> Array:
     """How far each code is from the zero point, in int32."""
     return codes.astype(jnp.int32) - params.zero_point
-
-
-def nearest_even(x: Array) -> Array:
-    """Round float32 to int32, saturating far outside any code."""
-    return jnp.rint(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
-
-
-def nearest_away(x: Array) -> Array:
-    """`nearest_even`, with ties away from zero."""
-    return lax.round(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
 
 
 def tabulate(f: Callable[..., Array], index: Array, start: int, *params: Any) -> Array:

@@ -8,20 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._kernels.common import (
-    axis_index,
-    check_shared,
-    elementwise,
-    fit_output,
-    nearest_away,
-    params_of,
-)
-from quant._kernels.rules import KERNELS
+from quant._fixed_point import nearest_away
+from quant._kernels.common import axis_index, elementwise, fit_output, params_of
+from quant._runtimes import RUNTIMES
 from quant._scaled import requantize
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray, decode
 from xops import extend
 from xops.extend import ArrayLike, exact_divide, exact_multiply
@@ -157,7 +151,7 @@ def _concatenate(arrays: list[QArray], out: QParams, axis: int, same: tuple[bool
             f"{[x.shape for x in arrays]}."
         )
     out = fit_output("concatenate", arrays[0].params, out, arrays[0].shape)
-    check_shared("concatenate", out, [axis])
+    check_shared("concatenate", out, [axis], "arrays[0]")
     parts = []
     for x, unchanged in zip(arrays, same, strict=True):
         fit_output("concatenate", x.params, out, x.shape)
@@ -167,7 +161,7 @@ def _concatenate(arrays: list[QArray], out: QParams, axis: int, same: tuple[bool
 
 
 def _rescale(x: QArray, out: QParams) -> QArray:
-    rule, dtypes = _RULES[KERNELS[out.runtime].concatenate]
+    rule, dtypes = _RULES[RUNTIMES[out.runtime].concatenate]
     if x.params.dtype != out.dtype or out.dtype not in dtypes:
         return requantize(x, out)
     return finish(elementwise(rule, x, out), out, jnp.asarray, x)

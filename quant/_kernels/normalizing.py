@@ -9,23 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import high_multiply, multiplier, round_twice, rounding_shift
-from quant._kernels import gemmlowp, libm, pairs
-from quant._kernels.common import (
-    axis_index,
-    check_shared,
-    fit_output,
-    lowest,
+from quant._fixed_point import (
+    high_multiply,
+    multiplier,
     nearest_away,
     nearest_even,
-    params_of,
-    tabulate,
+    pairs,
+    round_twice,
+    rounding_shift,
 )
+from quant._kernels import gemmlowp, libm
+from quant._kernels.common import axis_index, fit_output, lowest, params_of, tabulate
 from quant._kernels.ordered_sum import ordered_sum
-from quant._kernels.rules import KERNELS
+from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import Window, exact_divide, exact_multiply, materialize
@@ -82,7 +81,7 @@ def _codes(values: Array, *leaves: Array, tree: Any, axis: int, beta: float) -> 
     values, *rows = (jnp.moveaxis(x, axis, -1) for x in (values, *leaves))
     scale, out = tree.unflatten(rows)
     gaps = values.max(-1, keepdims=True).astype(jnp.int32) - values.astype(jnp.int32)
-    codes = _RULES[KERNELS[out.runtime].softmax](gaps, scale, np.float32(beta), out)
+    codes = _RULES[RUNTIMES[out.runtime].softmax](gaps, scale, np.float32(beta), out)
     return jnp.moveaxis(codes, -1, axis)
 
 

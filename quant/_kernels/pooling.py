@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array, lax
 
 import xops
+from quant._fixed_point import nearest_even
 from quant._kernels.averaging import mean_codes, sum_codes
-from quant._kernels.common import check_shared, nearest_even, params_of, spatial_axes
+from quant._kernels.common import params_of, spatial_axes
 from quant._kernels.layout import pad_with_zero_point
 from quant._kernels.ordered_sum import ordered_sum, padding_to_fit
-from quant._kernels.rules import KERNELS
+from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, map_leaves
+from quant._tensor.params import QParams, check_shared, map_leaves
 from quant._tensor.qarray import QArray, decode
 from xops.extend import Window, check_choice, exact_divide
 
@@ -63,7 +64,7 @@ def avg_pool(
         count_include_pad=count_include_pad,
         **geometry,
     )
-    rule = _RULES[KERNELS[params.runtime].avg_pool]
+    rule = _RULES[RUNTIMES[params.runtime].avg_pool]
     if rounding is not None or 0 in layout.size:
         rule = partial(_integer, rounding=rounding or "half_away")
 

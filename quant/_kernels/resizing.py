@@ -11,12 +11,13 @@ from jax import Array, lax
 
 import xops
 from quant._fixed_point import rounding_shift
-from quant._kernels.common import check_shared, params_of, spatial_axes
-from quant._kernels.rules import KERNELS
+from quant._kernels.common import params_of, spatial_axes
 from quant._kernels.sampling import Axis, Taps
+from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.gradient import finish
+from quant._tensor.params import check_shared
 from quant._tensor.qarray import QArray, decode
 from xops import extend
 from xops.extend import exact_multiply
@@ -73,7 +74,7 @@ def resize(
     if whole and method == "nearest":
         return _nearest(x, axes)
     if whole and method == "linear" and len(axes) <= 2 and not antialias:
-        codes = _bilinear(x.values, grid=axes, rule=KERNELS[params.runtime].bilinear)
+        codes = _bilinear(x.values, grid=axes, rule=RUNTIMES[params.runtime].bilinear)
     else:
         codes = encode(twin(decode(x.values, params)), params)
     return finish(codes, params, twin, x)
@@ -108,7 +109,7 @@ def resize_nearest(
 
 def _nearest(x: QArray, axes: Axes) -> QArray:
     # The twin must pick the very cells that the runtime does, or gradients would go astray.
-    sample = partial(_sample, grid=axes, rule=KERNELS[x.params.runtime].nearest)
+    sample = partial(_sample, grid=axes, rule=RUNTIMES[x.params.runtime].nearest)
     return finish(sample(x.values).astype(jnp.int32), x.params, sample, x)
 
 

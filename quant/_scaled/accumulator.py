@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 
 import xops_grad
-from quant import _fixed_point as fixed
+from quant._fixed_point import RULES, rescaling
 from quant._scaled import operands
 from quant._scaled.bias import Bias, add_bias, complete_bias
 from quant._scaled.output import produce
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray
 from xops import extend
 
@@ -44,7 +44,7 @@ def rescale(
         total = add_bias(total, bias.codes, terms)
 
     def encode(out: QParams) -> Array:
-        return fixed.rescale(total, fixed.RULES[rule](a_scale, b_scale, out.scale)) + out.zero_point
+        return rescaling.rescale(total, RULES[rule](a_scale, b_scale, out.scale)) + out.zero_point
 
     def twin(a: Array, b: Array, real: Any, total: Array, a_scale: Any, b_scale: Any) -> Array:
         # The value comes from the accumulator, so training runs no float product forward.
@@ -77,10 +77,5 @@ def check_length(op: str, terms: Any, a: QArray, b: QArray) -> None:
 def constant_along(op: str, name: str, q: QArray, axes: Sequence[int]) -> QParams:
     """The parameters of `q`, which must not vary along `axes`."""
     params = operands.parameters(op, q)
-    if varying := [axis for axis in axes if params.scale.shape[axis] != 1]:
-        raise ValueError(
-            f"{op}: the parameters of `{name}` must not vary along axis {varying[0]}, got shape "
-            f"{params.scale.shape} for values of shape {q.shape}. An integer sum has one scale: "
-            "quantize per tensor, or weights per output channel."
-        )
+    check_shared(op, params, axes, name)
     return params

@@ -10,6 +10,7 @@ from jax import Array, lax
 import xops
 from quant._runtimes import RUNTIMES
 from quant._scaled.operands import namespace, on_host
+from quant._tensor.params import broadcasts_to
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import materialize
@@ -66,8 +67,7 @@ def split_bias(op: str, bias: Any) -> Bias:
 def complete_bias(op: str, bias: Bias, shape: tuple[int, ...], *scales_and_runtime: Any) -> Bias:
     """Check a bias against the shape of the result, and quantize it if it has no codes."""
     for own in (np.shape(part) for part in bias if part is not None):
-        aligned = zip(own[::-1], shape[::-1], strict=False)
-        if len(own) > len(shape) or any(m not in (1, n) for m, n in aligned):
+        if not broadcasts_to(own, shape):
             raise ValueError(
                 f"{op}: `bias` must broadcast to the shape of the result, got shapes {own} and "
                 f"{shape}. Give it one value for each output channel."

@@ -12,6 +12,7 @@ from quant._scaled.accumulator import Accumulator, check_length, constant_along,
 from quant._scaled.bias import Bias, split_bias
 from quant._scaled.float_conv import float_conv
 from quant._scaled.integer_conv import convolve
+from quant._tensor.dispatch import public
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, Window
@@ -87,7 +88,7 @@ def depthwise_conv(
     return _depthwise_conv(x, kernel, *split_bias("depthwise_conv", bias), out, activation, *layout)
 
 
-@operands.public("x", "kernel", "codes", "real", "out")
+@public("x", "kernel", "codes", "real", "out", sees_constants=True)
 def _conv(
     x: QArray,
     kernel: QArray,
@@ -112,7 +113,7 @@ def _conv(
     return _convolve("conv", x, kernel, channels, Bias(codes, real), window, activation, out)
 
 
-@operands.public("x", "kernel", "codes", "real", "out")
+@public("x", "kernel", "codes", "real", "out", sees_constants=True)
 def _depthwise_conv(
     x: QArray,
     kernel: QArray,

@@ -11,6 +11,7 @@ from quant._scaled import operands
 from quant._scaled.accumulator import Accumulator, check_length, constant_along, rescale
 from quant._scaled.bias import Bias, split_bias
 from quant._scaled.integer_matmul import multiply
+from quant._tensor.dispatch import public
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike
@@ -51,7 +52,7 @@ def matmul(
     return _matmul(a, b, *split_bias("matmul", bias), out, activation)
 
 
-@operands.public("a", "b", "codes", "real", "out")
+@public("a", "b", "codes", "real", "out", sees_constants=True)
 def _matmul(a: QArray, b: QArray, codes: Any, real: Any, out: Any, activation: Any) -> QArray:
     rule = operands.rules("matmul", out, a, b).matmul
     _check_matrices(a.shape, b.shape)

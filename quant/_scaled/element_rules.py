@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant import _fixed_point as fixed
-from quant._scaled.fused import fused_multiply_add
+from quant._fixed_point import (
+    LIMIT,
+    RULES,
+    high_multiply,
+    multiplier,
+    nearest_even,
+    ratio32,
+    rescale,
+    round_twice,
+)
+from quant._fixed_point.pairs import multiply_add
 from quant._scaled.operands import namespace, parameters
 from quant._tensor.encoding import encode
 from quant._tensor.params import QParams
@@ -49,15 +58,15 @@ def _sum_rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
 
     def align(x: Operand) -> Array:
-        return fixed.round_twice(x.steps << 20, fixed.multiplier(x.scale, 0.5, larger))
+        return round_twice(x.steps << 20, multiplier(x.scale, 0.5, larger))
 
     total = combine(align(a), align(b))
-    return fixed.rescale(total, fixed.multiplier(larger, 2.0**-19, out.scale)) + out.zero_point
+    return rescale(total, multiplier(larger, 2.0**-19, out.scale)) + out.zero_point
 
 
 def _sum_rounded_once(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
     """Two multipliers of up to 21 bits share one shift, which sends ties up."""
-    ratios = [fixed.ratio32(x.scale, 1, out.scale) for x in (a, b)]
+    ratios = [ratio32(x.scale, 1, out.scale) for x in (a, b)]
     xp = namespace(*ratios)
     larger = xp.maximum(*ratios)
 
@@ -76,11 +85,11 @@ def _sum_fused(_: Combine, a: Operand, b: Operand, out: QParams) -> Array:
     """Two fused multiply-adds in float32, on the raw codes. There is no such difference."""
     if _repeats_first(a.codes.shape, b.codes.shape):
         a, b = b, a
-    ra, rb = (jnp.minimum(fixed.ratio32(x.scale, 1, out.scale), 2.0**100) for x in (a, b))
+    ra, rb = (jnp.minimum(ratio32(x.scale, 1, out.scale), 2.0**100) for x in (a, b))
     za, zb, zero_point = (jnp.asarray(x.zero_point, jnp.float32) for x in (a, b, out))
-    offset = zero_point - fused_multiply_add(za, ra, extend.exact_multiply(zb, rb))
-    partial_sum = fused_multiply_add(b.codes, rb, lax.optimization_barrier(offset))
-    return _nearest(fused_multiply_add(a.codes, ra, partial_sum))
+    offset = zero_point - multiply_add(za, ra, extend.exact_multiply(zb, rb))
+    partial_sum = multiply_add(b.codes, rb, lax.optimization_barrier(offset))
+    return nearest_even(multiply_add(a.codes, ra, partial_sum))
 
 
 def _repeats_first(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
@@ -96,32 +105,32 @@ def _sum_of_reals(combine: Combine, a: Operand, b: Operand, out: QParams) -> Arr
 
 
 def _product(rule: str, a: Operand, b: Operand, out: QParams) -> Array:
-    factor = fixed.RULES[rule](a.scale, b.scale, out.scale)
-    return fixed.rescale(a.steps * b.steps, factor) + out.zero_point
+    factor = RULES[rule](a.scale, b.scale, out.scale)
+    return rescale(a.steps * b.steps, factor) + out.zero_point
 
 
 def _product_with_offset(a: Operand, b: Operand, out: QParams) -> Array:
     """In float32, with the zero point added before rounding."""
-    factor = jnp.minimum(fixed.ratio32(a.scale, b.scale, out.scale), fixed.LIMIT)
-    return _nearest(_times(a.steps * b.steps, factor) + out.zero_point.astype(jnp.float32))
+    factor = jnp.minimum(ratio32(a.scale, b.scale, out.scale), LIMIT)
+    return nearest_even(_times(a.steps * b.steps, factor) + out.zero_point.astype(jnp.float32))
 
 
 def _convert_rounded_twice(x: Operand, out: QParams) -> Array:
-    return fixed.rescale(x.steps, fixed.multiplier(x.scale, 1, out.scale)) + out.zero_point
+    return rescale(x.steps, multiplier(x.scale, 1, out.scale)) + out.zero_point
 
 
 def _convert_rounded_once(x: Operand, out: QParams) -> Array:
     """A multiplier with only 8 fractional bits, and ties up."""
-    ratio = fixed.ratio32(x.scale, 1, out.scale)
+    ratio = ratio32(x.scale, 1, out.scale)
     xp = namespace(ratio)
 
     def rounded_once() -> Array:
         return (x.steps * xp.rint(256 * xp.minimum(ratio, 128)).astype(np.int32) + 128) >> 8
 
     def rounded_twice_up() -> Array:
-        mantissa, exponent = fixed.multiplier(x.scale, 1, out.scale)
+        mantissa, exponent = multiplier(x.scale, 1, out.scale)
         left, right = xp.clip(exponent, 0, 20), xp.clip(-exponent, 0, 30)
-        high = fixed.high_multiply(x.steps << left, mantissa)
+        high = high_multiply(x.steps << left, mantissa)
         return (high + ((1 << right) >> 1)) >> right
 
     supported = (ratio >= 2.0**-8) & (ratio < 128) if x.codes.dtype == out.dtype else np.False_
@@ -135,10 +144,6 @@ def _delegate(supported: Any, kernel: Callable[[], Array], fallback: Callable[[]
     return jnp.where(supported, kernel(), fallback())
 
 
-def _nearest(x: Array) -> Array:
-    return jnp.rint(jnp.clip(x, -fixed.LIMIT, fixed.LIMIT)).astype(jnp.int32)
-
-
 SUMS: dict[str, Callable[[Combine, Operand, Operand, QParams], Array]] = {
     "double": _sum_rounded_twice,
     "single": _sum_rounded_once,
@@ -146,7 +151,7 @@ SUMS: dict[str, Callable[[Combine, Operand, Operand, QParams], Array]] = {
     "real": _sum_of_reals,
 }
 PRODUCTS: dict[str, Callable[[Operand, Operand, QParams], Array]] = {
-    **{rule: partial(_product, rule) for rule in fixed.RULES},
+    **{rule: partial(_product, rule) for rule in RULES},
     "offset": _product_with_offset,
 }
 CONVERSIONS: dict[str, Callable[[Operand, QParams], Array]] = {

@@ -10,6 +10,7 @@ from jax import Array
 
 from quant._scaled import element_rules, operands
 from quant._scaled.output import produce
+from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -81,25 +82,25 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
     return _requantize(x, out)
 
 
-@operands.public("a", "b", "out")
+@public("a", "b", "out", sees_constants=True)
 def _add(a: QArray, b: QArray, out: Any, activation: Any) -> QArray:
     rule = element_rules.SUMS[operands.rules("add", out, a, b).add]
     return _binary("add", partial(rule, operator.add), operator.add, a, b, activation, out)
 
 
-@operands.public("a", "b", "out")
+@public("a", "b", "out", sees_constants=True)
 def _sub(a: QArray, b: QArray, out: Any, activation: Any) -> QArray:
     rule = element_rules.SUMS[operands.rules("sub", out, a, b).sub]
     return _binary("sub", partial(rule, operator.sub), operator.sub, a, b, activation, out)
 
 
-@operands.public("a", "b", "out")
+@public("a", "b", "out", sees_constants=True)
 def _mul(a: QArray, b: QArray, out: Any, activation: Any) -> QArray:
     rule = element_rules.PRODUCTS[operands.rules("mul", out, a, b).mul]
     return _binary("mul", rule, operator.mul, a, b, activation, out)
 
 
-@operands.public("x", "out")
+@public("x", "out", sees_constants=True)
 def _requantize(x: QArray, out: Any) -> QArray:
     rule = element_rules.CONVERSIONS[operands.rules("requantize", out, x).requantize]
     encode = partial(rule, element_rules.Operand.of("requantize", x))

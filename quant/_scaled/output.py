@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant import _fixed_point as fixed
+from quant._fixed_point import ratio32
 from quant._runtimes import RUNTIMES
 from quant._scaled.operands import frozen, namespace, on_host
 from quant._tensor import gradient
@@ -75,7 +75,7 @@ def _bound(value: float, out: QParams) -> Any:
     xp = namespace(out.scale, out.zero_point)
     if value == 0:
         return xp.maximum(out.zero_point, out.qmin)
-    ratio = xp.clip(fixed.ratio32(value, 1, out.scale), -1024, 1024)
+    ratio = xp.clip(ratio32(value, 1, out.scale), -1024, 1024)
     code = _BOUNDS[RUNTIMES[out.runtime].bound](xp, ratio, out.zero_point.astype(np.float32))
     return xp.clip(code, out.qmin, out.qmax).astype(np.int32)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, is_qarray
@@ -17,13 +17,18 @@ from quant._tensor.qarray import QArray, is_qarray
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def public(*operands: str, reals: Sequence[str] = ()) -> Callable[[Function], Function]:
+def public(
+    *operands: str, reals: Sequence[str] = (), sees_constants: bool = False
+) -> Callable[[Function], Function]:
     """Jit a function whose arguments named in `operands` are traced, and the others static.
 
     An operand is a `QArray`, a sequence of them, a `QParams`, `None` or anything like an array.
     Inside the jit every float looks as if it might be differentiated, so this wrapper decides
     from outside: if no operand can carry a gradient, the result has the stored form.
     `reals` names further operands, whose integers stand for floats.
+
+    A nested `jit` hides which operands are constants. With `sees_constants` there is none, so
+    multipliers and sums can be worked out on the host, and zero terms never enter the graph.
     """
     operands = (*operands, *reals)
 
@@ -36,7 +41,8 @@ def public(*operands: str, reals: Sequence[str] = ()) -> Callable[[Function], Fu
             return jax.tree.map(_detach, results, is_leaf=is_qarray)
 
         static = [name for name in names if name not in operands]
-        jitted = [jax.jit(g, static_argnames=static, inline=True) for g in (stored, f)]
+        plain: list[Callable[..., Any]] = [stored, f]
+        jitted = [jax.jit(g, static_argnames=static, inline=True) for g in plain]
 
         @functools.wraps(f)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +52,9 @@ def public(*operands: str, reals: Sequence[str] = ()) -> Callable[[Function], Fu
             for name, value in given.items():
                 convert = real_operand if name in reals else _operand
                 given[name] = (convert if name in operands else _static)(op, name, value)
-            return jitted[any(carries_gradient(given.get(name)) for name in operands)](**given)
+            arrays = [given.get(name) for name in operands]
+            unwrapped = sees_constants and is_traced(arrays) and _in_jit()
+            return (plain if unwrapped else jitted)[carries_gradient(arrays)](**given)
 
         return cast(Function, call)
 
@@ -59,6 +67,15 @@ def carries_gradient(x: Any) -> bool:
         return any(map(carries_gradient, x))
     x = x._carrier if isinstance(x, QArray) else x.scale if isinstance(x, QParams) else x
     return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _in_jit() -> bool:
+    """Whether even an operation without arguments is being recorded."""
+    return is_traced(lax.iota(jnp.int32, 1))
 
 
 def real_operand(op: str, name: str, x: Any) -> Any:

@@ -1,14 +1,13 @@
-"""Python's operators on a `QArray`. They find the ops when called, since the ops need the class."""
+"""Python's operators on a `QArray`. They import the ops late, since the ops need the class."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-import quant
 
 Method = Callable[..., Any]
 
@@ -19,15 +18,15 @@ def arithmetic(on_floats: Method, integer_op: str | None = None) -> tuple[Method
     def method(a: Any, b: Any) -> Any:
         if not (_is_operand(a) and _is_operand(b)):
             return NotImplemented
-        if integer_op and isinstance(a, quant.QArray) and isinstance(b, quant.QArray):
-            return getattr(quant, integer_op)(a, b)
-        return quant.apply(lambda a, b: on_floats(jnp.asarray(a), jnp.asarray(b)), a, b)
+        if integer_op and _is_qarray(a) and _is_qarray(b):
+            return getattr(import_module("quant._scaled"), integer_op)(a, b)
+        return _apply(lambda a, b: on_floats(jnp.asarray(a), jnp.asarray(b)), a, b)
 
     return method, lambda b, a: method(a, b)
 
 
 def unary(on_floats: Method) -> Method:
-    return lambda q: quant.apply(on_floats, q)
+    return lambda q: _apply(on_floats, q)
 
 
 def comparison(on_floats: Method) -> Method:
@@ -43,5 +42,20 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
 
+def _apply(f: Method, *operands: Any) -> Any:
+    """`apply` for an `f` that closes over nothing, so that stored operands give the stored form."""
+    from quant._tensor.dispatch import carries_gradient
+    from quant._tensor.quantization import apply
+
+    result = apply(f, *operands)
+    return result if carries_gradient(operands) else result.detach()
+
+
+def _is_qarray(x: Any) -> bool:
+    from quant._tensor.qarray import QArray
+
+    return isinstance(x, QArray)
+
+
 def _is_operand(x: Any) -> bool:
-    return isinstance(x, quant.QArray | Array | np.ndarray | np.generic | int | float | list)
+    return _is_qarray(x) or isinstance(x, Array | np.ndarray | np.generic | int | float | list)

@@ -1,6 +1,6 @@
 """`QParams`: the affine map between codes and real values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -132,19 +132,44 @@ def common_runtime(op: str, *params: QParams | None) -> str:
     return names[0] if names else "litert_reference"
 
 
-def check_fit(op: str, params: QParams, shape: Sequence[Any]) -> None:
-    """Raise unless `params` broadcast to `shape`."""
+def check_params(op: str, name: str, params: Any) -> None:
+    """Raise a `TypeError` unless the argument `name` is a `QParams`."""
     if not isinstance(params, QParams):
         raise TypeError(
-            f"{op}: the parameters must be a QParams, got {type(params).__name__}. Make one with "
+            f"{op}: `{name}` must be a QParams, got {kind(params)}. Make one with "
             "`quant.QParams` or `quant.calibrate`."
         )
+
+
+def kind(x: Any) -> str:
+    """What an argument is. A jit makes tracers of arrays and numbers alike."""
+    return "a plain array or number" if isinstance(x, jax.Array | np.ndarray) else type(x).__name__
+
+
+def check_fit(op: str, params: QParams, shape: Sequence[Any]) -> None:
+    """Raise unless `params` broadcast to `shape`."""
+    check_params(op, "params", params)
     for own in map(np.shape, (params.scale, params.zero_point)):
-        pairs = zip(reversed(own), reversed(shape), strict=False)
-        if len(own) > len(shape) or any(m not in (1, n) for m, n in pairs):
+        if not broadcasts_to(own, shape):
             raise ValueError(
                 f"{op}: the parameters must broadcast to the shape of the values, got shapes "
                 f"{own} and {tuple(shape)}. Give them size 1 on every axis but the channels'."
+            )
+
+
+def broadcasts_to(own: Sequence[Any], shape: Sequence[Any]) -> bool:
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(m in (1, n) for m, n in pairs)
+
+
+def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x") -> None:
+    """Refuse parameters, at the rank of `name`, that vary along an axis that the op combines."""
+    for axis in axes:
+        if params.scale.shape[axis] != 1:
+            raise ValueError(
+                f"{op}: the parameters of `{name}` must not vary along axis {axis}, got shape "
+                f"{params.scale.shape}. Quantize per tensor or along another axis, or use "
+                "`quant.requantize` first."
             )
 
 
@@ -222,7 +247,7 @@ def show(leaf: Any) -> str:
 def _numbers(name: str, x: ArrayLike) -> Any:
     value = extend.known(x)
     array = jnp.asarray(x) if value is None else value
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
+    if not any(jnp.issubdtype(array.dtype, base) for base in (jnp.integer, jnp.floating)):
         raise TypeError(f"QParams: `{name}` must hold real numbers, got dtype {array.dtype}.")
     return array
 

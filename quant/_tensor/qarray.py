@@ -13,7 +13,7 @@ from jax.tree_util import GetAttrKey
 import xops
 import xops_grad
 from quant._tensor import layout, operators
-from quant._tensor.params import QParams, describe, fit, map_leaves, rebuilds, to_host
+from quant._tensor.params import QParams, describe, fit, kind, map_leaves, rebuilds, to_host
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -220,11 +220,7 @@ def dequantize(q: QArray) -> Array:
         >>> quant.dequantize(quant.QArray([-1, 0, 3], quant.QParams(0.5, -1)))
         Array([0. , 0.5, 2. ], dtype=float32)
     """
-    if not isinstance(q, QArray):
-        raise TypeError(
-            f"dequantize: `q` must be a QArray, got {type(q).__name__}. Pair codes with their "
-            "parameters by `quant.QArray(values, params)`."
-        )
+    check_quantized("dequantize", "q", q)
     return _dequantize(q)
 
 
@@ -237,6 +233,15 @@ def assemble(values: Array, params: QParams, carrier: Array | None) -> QArray:
 
 def is_qarray(x: Any) -> bool:
     return isinstance(x, QArray)
+
+
+def check_quantized(op: str, name: str, x: Any) -> None:
+    """Raise a `TypeError` unless the argument `name` is a `QArray`."""
+    if not isinstance(x, QArray):
+        raise TypeError(
+            f"{op}: `{name}` must be a QArray, got {kind(x)}. Use `quant.quantize` on real "
+            "values, or `quant.QArray(values, params)` on codes."
+        )
 
 
 def reals(tree: Any) -> Any:

@@ -12,7 +12,7 @@ from quant._tensor.calibration import calibrate
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode, real_array
 from quant._tensor.gradient import finish, step_size_slope
-from quant._tensor.params import QParams, check_fit, common_runtime, fit
+from quant._tensor.params import QParams, check_fit, check_params, common_runtime, fit
 from quant._tensor.qarray import QArray, decode, is_qarray, reals
 from quant._tensor.ranges import Options
 from xops import extend
@@ -134,8 +134,8 @@ def apply(f: Callable[..., Any], *args: Any, out: QParams | None = None) -> Any:
         >>> quant.apply(jnp.exp, q, out=quant.QParams(0.25, 0)).dequantize()
         Array([1.  , 2.75, 7.5 ], dtype=float32)
     """
-    if not isinstance(out, QParams | None):
-        raise TypeError(f"apply: `out` must be a QParams or None, got {type(out).__name__}.")
+    if out is not None:
+        check_params("apply", "out", out)
     given = [x._params for x in jax.tree.leaves(args, is_leaf=is_qarray) if is_qarray(x)]
     options = {"runtime": common_runtime("apply", *given, out)}
     if given:

@@ -119,7 +119,7 @@ def _concatenated(codes, axis):
 
 
 def _varying(**options):
-    return Raises(ValueError, "same all along axis 0", Case(_draw(2, 3), params=PER_ROW, **options))
+    return Raises(ValueError, "not vary along axis 0", Case(_draw(2, 3), params=PER_ROW, **options))
 
 
 POOLS = [

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quant
+from quant._fixed_point.pairs import multiply_add
 from quant._scaled.bias import Bias, quantize_bias
-from quant._scaled.fused import fused_multiply_add
 from tests import helpers
 from tests.quant.scaled import exact
 
@@ -119,13 +119,13 @@ def test_a_calibrated_result_is_within_a_step_of_the_float_op(seed):
 
 
 def test_fused_multiply_add_rounds_once(rng):
-    code = rng.integers(-128, 256, 3000)
+    code = np.float32(rng.uniform(-128, 256, 3000))
     factor = np.float32(rng.uniform(0.5, 1, 3000) * 2.0 ** rng.integers(-8, 8, 3000))
     addend = np.float32(rng.normal(size=3000) * 2.0 ** rng.integers(-60, 12, 3000))
     code[::2] = 3  # The product is then often a tie, which a tiny addend must break.
-    results = np.asarray(jax.jit(fused_multiply_add)(code, factor, addend))
+    results = np.asarray(jax.jit(multiply_add)(code, factor, addend))
     for y, n, r, c in zip(results, code, factor, addend, strict=True):
-        true = int(n) * Fraction(float(r)) + Fraction(float(c))
+        true = Fraction(float(n)) * Fraction(float(r)) + Fraction(float(c))
         near = [y, *np.nextafter(y, np.float32([-np.inf, np.inf]))]
         own, *others = (abs(Fraction(float(value)) - true) for value in near)
         assert own <= min(others)

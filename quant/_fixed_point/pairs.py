@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from xops.extend import exact_divide, exact_multiply
+from quant._fixed_point.words import same_rank
+from xops.extend import exact_divide, exact_multiply, op
 
 
 class Pair(NamedTuple):
@@ -58,10 +59,24 @@ def divide(a: Pair, b: Pair) -> Array:
 
 
 def multiply_add(a: Any, b: Any, c: Any) -> Array:
-    """`a * b + c`, rounded to float32 only at the end."""
+    """`a * b + c` in float32, rounded once, which XLA neither offers nor promises."""
+    return _multiply_add(*same_rank(*(jnp.asarray(x, jnp.float32) for x in (a, b, c))))
+
+
+@op("fused_multiply_add")
+def _multiply_add(a: Array, b: Array, c: Array) -> Array:
+    """Boldo and Melquiond's sum of three floats, which rounds the small part to odd."""
+    # XLA regroups sums with constants, which would cancel the error terms.
+    b, c = lax.optimization_barrier((b, c))
     product = exact_product(a, b)
-    high, low = exact_sum(product.high, c)
-    return high + (low + product.low)
+    total = exact_sum(c, product.high)
+    rest, lost = exact_sum(total.low, product.low)
+    inward = ((lost < 0) != (rest < 0)).astype(jnp.int32)
+    odd = ((rest.view(jnp.int32) - inward) | 1).view(jnp.float32)
+    return total.high + jnp.where(lost == 0, rest, odd)
+
+
+_multiply_add.def_shape(lambda a, b, c: a * b + c)
 
 
 def _halves(x: Any) -> tuple[Array, Array]:
