@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from quant._scaled.operands import frozen
 from quant._tensor.params import QParams, check_params, common_runtime, fit
 from quant._tensor.qarray import QArray, check_quantized
 from xops import extend
@@ -16,9 +17,9 @@ from xops.extend import materialize
 
 
 def params_of(op: str, x: Any, name: str = "x") -> QParams:
-    """The parameters of the argument `name`, at the rank of its values."""
+    """The parameters of the argument `name`, at its rank. Those of a stored one are frozen."""
     check_quantized(op, name, x)
-    return fit(op, x.params, x.shape)
+    return fit(op, frozen(x.params) if x._carrier is None else x.params, x.shape)
 
 
 def fit_output(op: str, params: QParams, out: Any, shape: tuple[int, ...]) -> QParams:

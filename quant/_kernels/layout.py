@@ -120,12 +120,13 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
         params_of("concatenate", x, f"arrays[{i}]")
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
-    return concatenation_layer(arrays, axis, arrays[0]._params)
+    return concatenation_layer(arrays, axis, None)
 
 
-def concatenation_layer(arrays: Sequence[QArray], axis: int, out: QParams) -> QArray:
-    """LiteRT's CONCATENATION: rescale each array to `out`, and join them."""
-    return _concatenate(list(arrays), out, axis, tuple(_same(x._params, out) for x in arrays))
+def concatenation_layer(arrays: Sequence[QArray], axis: int, out: QParams | None) -> QArray:
+    """LiteRT's CONCATENATION: rescale each array to `out` or like the first, and join them."""
+    target = arrays[0]._params if out is None else out
+    return _concatenate(list(arrays), out, axis, tuple(_same(x._params, target) for x in arrays))
 
 
 def _same(a: QParams, b: QParams) -> bool:
@@ -143,14 +144,15 @@ def _same(a: QParams, b: QParams) -> bool:
 
 
 @public("arrays", "out")
-def _concatenate(arrays: list[QArray], out: QParams, axis: int, same: tuple[bool, ...]) -> QArray:
+def _concatenate(arrays: list[QArray], out: Any, axis: int, same: tuple[bool, ...]) -> QArray:
     axis = axis_index("concatenate", axis, arrays[0].ndim)
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
         raise ValueError(
             f"concatenate: the shapes must differ only along axis {axis}, got "
             f"{[x.shape for x in arrays]}."
         )
-    out = fit_output("concatenate", arrays[0].params, out, arrays[0].shape)
+    first = params_of("concatenate", arrays[0])
+    out = fit_output("concatenate", first, first if out is None else out, arrays[0].shape)
     check_shared("concatenate", out, [axis], "arrays[0]")
     parts = []
     for x, unchanged in zip(arrays, same, strict=True):

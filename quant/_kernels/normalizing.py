@@ -124,7 +124,8 @@ def _divide(gaps: Array, scale: Array, beta: Any, out: QParams) -> Array:
     room = float(np.float32(math.log(np.finfo(np.float32).max / np.float32(gaps.shape[-1])))) - 5
 
     def power(gap: Array, scale: Array) -> Array:
-        exponent = pairs.exact_product(gap.astype(jnp.float32), exact_multiply(scale, -beta))
+        slope = jnp.maximum(exact_multiply(scale, -beta), -(2.0**64))  # Or the product overflows.
+        exponent = pairs.exact_product(gap.astype(jnp.float32), slope)
         return libm.exp(pairs.add(exponent, pairs.constant(room % math.log(2)))).high
 
     powers = tabulate(power, gaps, 0, scale)

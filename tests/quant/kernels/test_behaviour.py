@@ -100,6 +100,11 @@ def test_avg_pool_of_only_padding_is_real_zero_and_rounding_can_be_chosen():
     assert pooled.values[:, 0].tolist() == [10, 1, 5]
 
 
+def test_softmax_of_enormous_steps_is_one_hot():
+    x = quant.QArray([-128, 126, 127], quant.QParams(1e37, 0, runtime="onnxruntime"))
+    assert quant.softmax(x).values.tolist() == [-128, -128, 127]
+
+
 def test_max_pool_returns_indices():
     x = quant.QArray([[1, 7, 7, 2, 3]], quant.QParams(0.5, 10))
     pooled, indices = quant.max_pool(x, (3,), 2, return_indices=True, channels_first=True)

@@ -122,6 +122,24 @@ def test_a_stored_array_is_frozen():
     assert detached(0.3, 0.25) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda q, x: quant.concatenate([q, quant.quantize(x[None], PARAMS)]),
+        lambda q, x: quant.pad(q, 1, constant_values=x),
+    ],
+)
+def test_a_stored_array_is_frozen_beside_a_trained_one_that_it_clips(join):
+    gradient = jax.grad(lambda q, x: jnp.sum(join(q, x)), allow_int=True)
+    assert jax.jit(gradient)(quant.quantize([1.0, 2.0]), jnp.float32(20)).scale == 0
+
+
+@pytest.mark.parametrize("f", [lambda q: quant.concatenate([q, q]), lambda q: -q / 2 % q])
+def test_stored_operands_give_the_stored_form_under_jit(f):
+    q = quant.QArray([1, 2], PARAMS)
+    assert [len(jax.tree.leaves(jax.eval_shape(f, x))) for x in (q, q.attach())] == [3, 4]
+
+
 def test_gradient_crosses_jit_scan_cond_and_remat():
     def step(carry, x):
         product = quant.apply(jnp.multiply, carry, x, out=PARAMS)
