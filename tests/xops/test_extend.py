@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import xops
 from tests import helpers
 from xops import extend
-from xops_grad import check_op
+from xops_grad import check_gradients, check_op
 
 
 @extend.op("test_outer")
@@ -52,6 +52,59 @@ def test_transposes_alone_define_a_bilinear_op(x):
 
 def test_a_vjp_gives_forward_mode_and_higher_orders(x):
     check_op(lambda x: softplus(x, beta=2.0), x)
+
+
+def test_a_vjp_may_call_the_op_itself(x):
+    flip = extend.Op("test_own_vjp", jnp.flip)
+    flip.def_vjp(lambda cotangent, x: flip(cotangent))
+    check_gradients(lambda x: jnp.sin(flip(x)), x)
+
+
+def test_a_vjp_with_several_operands_and_an_integer_result(x):
+    calls = []
+    peak = extend.Op("test_peak", lambda x, y: (x * y, x.argmax()), multiple_results=True)
+
+    @peak.def_vjp
+    def _(cotangents, x, y):
+        calls.append(cotangents[1])
+        return cotangents[0] * y, (cotangents[0] * x).sum()
+
+    jax.make_jaxpr(jax.grad(lambda x, y: peak(x, y)[0].sum(), (0, 1)))(x, 0.7)
+    assert calls == [None]
+    check_op(peak, x, np.float32(0.7))
+
+
+def test_reverse_mode_runs_a_vjp_that_cannot_be_transposed():
+    clipped = extend.Op("test_clipped", lambda x: x)
+    clipped.def_vjp(lambda cotangent, x: jnp.clip(cotangent, -1, 1))
+    assert jax.grad(lambda x: 5 * clipped(x))(2.0) == 1
+
+
+def test_a_vjp_must_undo_broadcasting(x):
+    add = extend.Op("test_add", jnp.add)
+    add.def_vjp(lambda cotangent, x, y: (cotangent, cotangent))
+    with pytest.raises(ValueError, match="test_add: the VJP rule must return"):
+        jax.grad(lambda y: add(x, y).sum())(1.0)
+
+
+def test_a_bilinear_op_with_several_results():
+    both = extend.Op("test_both", lambda x, y: (x * y, 2 * x * y), multiple_results=True)
+    both.def_transpose(0)(lambda cts, x, y: (cts[0] + 2 * cts[1]) * y)
+    both.def_transpose(1)(lambda cts, x, y: (cts[0] + 2 * cts[1]) * x)
+    assert jax.grad(lambda x: both(x, x)[1])(3.0) == 12
+
+
+def test_a_tuple_needs_multiple_results(x):
+    with pytest.raises(TypeError, match="test_pair: the body must return one array, got 2"):
+        extend.Op("test_pair", lambda x: (x, x))(x)
+
+
+def test_a_body_may_loop_from_a_constant_inside_shard_map(x):
+    total = extend.Op("test_total", lambda x: jax.lax.scan(lambda c, v: (c + v,) * 2, 0.0, x)[1])
+    f = jax.shard_map(total, mesh=helpers.mesh(rows=2), in_specs=P("rows"), out_specs=P("rows"))
+    with jax.set_mesh(helpers.mesh(rows=2)):
+        actual = jax.jit(f)(jax.device_put(x, P("rows")))
+    helpers.assert_near(actual, x.reshape(2, 2).cumsum(1).ravel())
 
 
 def test_several_results(x):

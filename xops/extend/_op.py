@@ -11,7 +11,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
-from xops.extend._sharding import explicit_mesh, follow_operands, vary_together
+from xops.extend._sharding import (
+    explicit_mesh,
+    follow_operands,
+    unvarying,
+    vary_like,
+    vary_together,
+)
+from xops.extend._vjp import jvp_from_vjp
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -51,6 +58,7 @@ class Op:
         self._batch_rule: Callable[..., Any] | None = None
         self._jvp_rule: Callable[..., Any] = self._multilinear_jvp
         self._transpose_rules: dict[int, Callable[..., Array]] = {}
+        self._joint_transpose: Callable[..., Any] | None = None  # Linear in several at once.
 
         self._primitive = primitive = Primitive(f"xops_{name}")
         primitive.multiple_results = multiple_results
@@ -123,24 +131,10 @@ class Op:
     def def_vjp(self, rule: Rule) -> Rule:
         """Differentiate by `rule(cotangent, *operands, **params)`, a cotangent for each operand.
 
-        `None` stands for zero. Forward mode transposes the rule, so it works too.
+        `None` stands for zero, and for the cotangent of an integer result. Forward mode works
+        too, if the rule is linear in `cotangent` and JAX can differentiate it.
         """
-
-        def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-            def pull(cotangent: Any) -> list[Array]:
-                pulled = rule(cotangent, *operands, **params)
-                pulled = pulled if isinstance(pulled, tuple | list) else [pulled]
-                return [
-                    jnp.zeros_like(t) if ct is None else ct
-                    for ct, t in zip(pulled, tangents, strict=True)
-                    if t is not None
-                ]
-
-            result = self(*operands, **params)
-            push = jax.linear_transpose(pull, result)
-            return result, push([t for t in tangents if t is not None])[0]
-
-        self._jvp_rule = jvp
+        self._jvp_rule = jvp_from_vjp(self, rule)
         return rule
 
     def def_batch(self, rule: Rule) -> Rule:
@@ -169,14 +163,21 @@ class Op:
         def mapped_body(*operands: Array, vmaps: Vmaps = (), **params: Any) -> Any:
             return _vmap(partial(body, **params), vmaps)(*operands)
 
-        return mlir.lower_fun(mapped_body, multiple_results=self._multiple)
+        def lower(context: Any, *operands: Any, **params: Any) -> Any:
+            context = context.replace(avals_in=unvarying(context.avals_in))
+            return mlir.lower_fun(mapped_body, self._multiple)(context, *operands, **params)
+
+        return lower
 
     def _abstract_eval(self, *types: Any, vmaps: Vmaps = (), **params: Any) -> Any:
-        def typed(*operands: Array) -> Any:
-            results = _vmap(partial(self._shape_rule, **params), vmaps)(*operands)
-            return vary_together([*operands, *jax.tree.leaves(results)])[len(operands) :]
-
-        results = jax.make_jaxpr(typed)(*types).out_avals
+        shape_rule = _vmap(partial(self._shape_rule, **params), vmaps)
+        results = jax.make_jaxpr(shape_rule)(*unvarying(types)).out_avals
+        if not self._multiple and len(results) != 1:
+            raise TypeError(
+                f"{self._name}: the body must return one array, got {len(results)}. For a tuple, "
+                "pass `multiple_results=True`."
+            )
+        results = [vary_like(result, types) for result in results]
         return results if self._multiple else results[0]
 
     def _multilinear_jvp(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
@@ -192,7 +193,7 @@ class Op:
                     "def_jvp, def_vjp or def_transpose, or use lax.stop_gradient."
                 )
             terms.append(self(*operands[:i], tangent, *operands[i + 1 :], **params))
-        return result, sum(terms[1:], terms[0]) if terms else None
+        return result, jax.tree.map(lambda t, *ts: sum(ts, t), *terms) if terms else None
 
     def _jvp(self, operands: Any, tangents: Any, /, *, vmaps: Vmaps = (), **params: Any) -> Any:
         def jvp(*pairs: tuple[Array, Array | None]) -> Any:
@@ -215,26 +216,31 @@ class Op:
         self, cotangent: Any, /, *operands: Any, vmaps: Vmaps = (), **params: Any
     ) -> Any:
         linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
-        if len(linear) != 1 or linear[0] not in self._transpose_rules:
+        rule = self._joint_transpose
+        if rule is None and (len(linear) != 1 or linear[0] not in self._transpose_rules):
             raise NotImplementedError(f"{self._name}: the op is not linear in operands {linear}.")
-        (i,) = linear
         cotangents: list[Array | None] = [None] * len(operands)
         if type(cotangent) is ad.Zero:
             return cotangents
         if self._multiple:
             cotangent = tuple(map(ad.instantiate_zeros, cotangent))
 
-        aval = operands[i].aval
-        shape = aval.shape[sum(mapped[i] for mapped in vmaps) :]
+        def unbatched(i: int) -> jax.ShapeDtypeStruct:
+            aval = operands[i].aval
+            return jax.ShapeDtypeStruct(aval.shape[sum(m[i] for m in vmaps) :], aval.dtype)
 
-        def transpose(cotangent: Any, *others: Array) -> Array:
-            operand = jax.ShapeDtypeStruct(shape, aval.dtype)
-            return self._transpose_rules[i](cotangent, *others[:i], operand, *others[i:], **params)
+        def transpose(cotangent: Any, *others: Array | None) -> list[Array]:
+            args = [unbatched(i) if x is None else x for i, x in enumerate(others)]
+            if rule is None:
+                return [self._transpose_rules[linear[0]](cotangent, *args, **params)]
+            pulled = rule(cotangent, *args, **params)
+            return [pulled[i] for i in linear]
 
-        levels = tuple((True, *mapped[:i], *mapped[i + 1 :]) for mapped in vmaps)
-        pulled = _vmap(transpose, levels)(cotangent, *operands[:i], *operands[i + 1 :])
-        shared = [axis for axis, mapped in enumerate(vmaps) if not mapped[i]]
-        cotangents[i] = (pulled.sum(shared) if shared else pulled).astype(aval.dtype)
+        others = [None if i in linear else x for i, x in enumerate(operands)]
+        pulled = _vmap(transpose, tuple((True, *mapped) for mapped in vmaps))(cotangent, *others)
+        for i, ct in zip(linear, pulled, strict=True):
+            shared = [axis for axis, mapped in enumerate(vmaps) if not mapped[i]]
+            cotangents[i] = (ct.sum(shared) if shared else ct).astype(operands[i].aval.dtype)
         return cotangents
 
     def _batch(self, _: Any, operands: Any, axes: Any, /, **params: Any) -> Any:

@@ -41,3 +41,20 @@ def vary_together(arrays: Sequence[Array]) -> list[Array]:
         x if own == union else lax.pcast(x, tuple(sorted(union - own)), to="varying")
         for x, own in zip(arrays, varying, strict=True)
     ]
+
+
+def unvarying(types: Sequence[Any]) -> list[Any]:
+    """Types as a body sees them inside `shard_map`, where a loop may then start from a constant."""
+    return [_varying(t, frozenset()) for t in types]
+
+
+def vary_like(result: Any, types: Sequence[Any]) -> Any:
+    """The type `result`, varying along every axis that any of `types` does."""
+    return _varying(
+        result, frozenset().union(*[t.manual_axis_type.varying for t in (result, *types)])
+    )
+
+
+def _varying(t: Any, axes: frozenset[Any]) -> Any:
+    kind = t.manual_axis_type
+    return t if kind.varying == axes else t.update(manual_axis_type=kind.update(varying=axes))
