@@ -1,5 +1,6 @@
 """Derivatives against finite differences."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,13 +11,17 @@ from jax import Array
 
 from xops_grad._probe import Flat, flatten, float_part, inner, is_float, random_like, worst_element
 
+_NARROWING = re.compile(r"convert .*f64>\) -> tensor<(?:\d+x)*(f32|f16|bf16)>")
+_DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
+
 
 def check_gradients(f: Callable[..., Any], *args: Any, order: int = 2) -> None:
     """Check the derivatives of `f` at `args` against central differences in float64.
 
     Reverse mode is checked with a random cotangent, and forward mode, where `f` has it, with a
     random tangent. Each further order checks the gradient of the one before. `args` should lie
-    away from jumps and kinks, and straight-through gradients fail by design.
+    away from jumps and kinks, and straight-through gradients fail by design. If `f` rounds to a
+    narrower dtype, or takes only that of `args`, the step and the tolerance follow that dtype.
 
     Args:
         f: A function that `jit` can trace, from pytrees to a pytree.
@@ -34,23 +39,46 @@ def check_gradients(f: Callable[..., Any], *args: Any, order: int = 2) -> None:
     """
     if not isinstance(order, int | np.integer) or order < 1:
         raise ValueError(f"check_gradients: `order` must be a positive integer, got {order!r}.")
+    flat, arrays, names = flatten(f, args)
+    names = [name for name, x in zip(names, arrays, strict=True) if is_float(x)]
+    if not names:
+        raise TypeError("check_gradients: `args` must hold a float to differentiate in, got none.")
     with jax.enable_x64(True):
-        flat, arrays, names = flatten(f, args)
-        names = [name for name, x in zip(names, arrays, strict=True) if is_float(x)]
-        if not names:
-            raise TypeError(
-                "check_gradients: `args` must hold a float to differentiate in, got none."
-            )
-        function, floats = float_part(flat, arrays)
+        function, floats = float_part(*flatten(f, args)[:2])
         point = [np.asarray(x, np.float64) for x in floats]
-        rng = np.random.default_rng(0)
-        eps = 0.0
+        try:
+            program = jax.jit(function).lower(*point).as_text()
+        except (TypeError, ValueError):  # `f` insists on its dtypes.
+            pass
+        else:
+            try:
+                return _check_orders(function, point, names, order, [])
+            except AssertionError:
+                if not (narrow := [_DTYPES[name] for name in _NARROWING.findall(program)]):
+                    raise
+            return _check_orders(function, point, names, order, narrow)
+    function, floats = float_part(flat, arrays)
+    _check_orders(function, list(map(np.asarray, floats)), names, order, [x.dtype for x in floats])
+
+
+def _check_orders(
+    f: Flat, point: Sequence[np.ndarray], names: Sequence[str], order: int, dtypes: list[Any]
+) -> None:
+    """Check each order, as finely as the results and the `dtypes` that `f` rounds to allow."""
+    rng = np.random.default_rng(0)
+    f = without_infinities(f, point)
+    if results := jax.eval_shape(f, *point):
+        eps = max(float(jnp.finfo(dtype).eps) for dtype in [*dtypes, *(y.dtype for y in results)])
         for n in range(1, order + 1):
-            results = jax.eval_shape(function, *point)
-            eps = max([eps, *(float(jnp.finfo(y.dtype).eps) for y in results)])
-            if not results:
-                return
-            function = _check_order(function, point, names, n, eps, rng)
+            f = _check_order(f, point, names, n, eps, rng)
+
+
+def without_infinities(f: Flat, point: Sequence[Any]) -> Flat:
+    """`f`, with zero for the results that are infinite at `point`, as masked logits are."""
+    masks = [np.isinf(np.asarray(y, np.float64)) for y in jax.jit(f)(*point)]
+    if not any(mask.any() for mask in masks):
+        return f
+    return lambda *xs: [jnp.where(mask, 0, y) for mask, y in zip(masks, f(*xs), strict=True)]
 
 
 def _check_order(
@@ -73,7 +101,7 @@ def _check_order(
 
     def difference(direction: Sequence[np.ndarray]) -> list[np.ndarray]:
         ahead, behind = (
-            compiled(*[x + h * t for x, t in zip(point, direction, strict=True)])
+            compiled(*[(x + h * t).astype(x.dtype) for x, t in zip(point, direction, strict=True)])
             for h in (step, -step)
         )
         return [
@@ -91,11 +119,10 @@ def _check_order(
         raise AssertionError(
             f"check_gradients: the derivative of order {order - 1} is not finite at `args`."
         )
-    noise = [8 * eps / step * (abs(y) + abs(y).mean() if y.size else y) for y in values]
+    noise = [8 * eps / step * _magnitude(y, eps) for y in values]
     total_noise = sum(float(np.square(n).sum()) for n in noise) ** 0.5
-    # Large coordinates take a larger step, which their last bit would otherwise swallow.
     tangent = [
-        t * np.maximum(1, abs(np.nan_to_num(x, posinf=0, neginf=0)) / 100)
+        np.asarray(t * _reach(x), x.dtype)
         for x, t in zip(point, random_like(rng, point), strict=True)
     ]
 
@@ -121,6 +148,19 @@ def _check_order(
         if pushed and (worst := worst_element(pushed[i], expected, allowed + noise[i])):
             raise fail("forward", f"result {i}", worst)
     return gradient
+
+
+def _magnitude(y: np.ndarray, eps: float) -> np.ndarray:
+    """The size of the terms that made `y`. A result that is all rounding error has cancelled."""
+    if abs(y).max(initial=0) < 64 * min(eps, 1e-7):
+        return np.ones_like(y)
+    return abs(y) + abs(y).sum() / max(y.size, 1)
+
+
+def _reach(x: np.ndarray) -> np.ndarray:
+    """How far to step: past a large coordinate's last bit, and well short of a small one's zero."""
+    size = abs(np.nan_to_num(np.asarray(x, np.float64), posinf=0, neginf=0))
+    return np.where(size < 1e-12, 1, np.minimum(1, size * 1e4) * np.maximum(1, size / 100))
 
 
 def forward_mode(f: Flat, point: Sequence[Any], tangent: Sequence[Any]) -> list[Array] | None:

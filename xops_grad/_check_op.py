@@ -13,7 +13,7 @@ from jax import Array, export
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import xops
-from xops_grad._check_gradients import check_gradients, forward_mode
+from xops_grad._check_gradients import check_gradients, forward_mode, without_infinities
 from xops_grad._probe import (
     Flat,
     flatten,
@@ -28,6 +28,7 @@ from xops_grad._probe import (
 _COLLECTIVE = re.compile(
     r"(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\S*\("
 )
+_LIBRARY_CALL = re.compile(r"custom_call @(cu|tpu_|Lu|Qr|Eigh|ProductOf|__gpu|mosaic)")
 
 
 def check_op(f: Callable[..., Any], *args: Any) -> None:
@@ -41,7 +42,7 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     - A batch of calls runs on Auto and Explicit meshes and inside `shard_map`, with no
       collective. This is strongest with two devices; see `jax_num_cpu_devices`.
     - A batch of symbolic size exports for cpu, cuda and tpu, and the cuda and tpu lowerings,
-      run on the CPU, give the same answer.
+      run on the CPU, give the same answer, unless they call a vendor's library.
 
     Batches are made by shrinking `args`, which keeps signs, order and indices valid.
 
@@ -60,8 +61,8 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
         raise TypeError("check_op: `args` must hold an array, got none.")
     compiled = jax.jit(flat)
     expected = flat(*arrays)
-    _agree("jit equals eager", lambda: compiled(*arrays), expected)
-    _agree("jit with constants equals eager", jax.jit(lambda: flat(*arrays)), expected)
+    _agree("jit equals eager", lambda: compiled(*arrays), expected, arrays)
+    _agree("jit with constants equals eager", jax.jit(lambda: flat(*arrays)), expected, arrays)
     predicted = [(spec.shape, spec.dtype) for spec in xops.output_spec(flat, *arrays)]
     if predicted != (returned := [(y.shape, y.dtype) for y in expected]):
         raise AssertionError(f"check_op: output_spec gives {predicted}, but f gives {returned}.")
@@ -69,15 +70,18 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     batch = [np.stack([np.asarray(x), _shrink(np.asarray(x))]) for x in arrays]
     _check_vmap(compiled, batch)
     _check_export(compiled, batch)
-    if any(map(is_float, arrays)) and any(map(is_float, expected)):
-        _check_adjoint(*float_part(compiled, arrays))
+    part, floats = float_part(compiled, arrays)
+    if floats and (results := jax.eval_shape(part, *floats)):
+        _check_adjoint(part, floats)
         if "xops_surrogate" not in str(jax.make_jaxpr(compiled)(*arrays)):
             check_gradients(f, *args)
-        compiled = jax.jit(_with_gradient(compiled, expected))
+        compiled = jax.jit(_with_gradient(compiled, results))
     _check_meshes(compiled, batch)
 
 
-def _agree(law: str, compute: Callable[[], Sequence[Any]], expected: Sequence[Any]) -> None:
+def _agree(
+    law: str, compute: Callable[[], Sequence[Any]], expected: Sequence[Any], inputs: Sequence[Any]
+) -> None:
     try:
         actual = [np.asarray(y) for y in compute()]
     except Exception as error:
@@ -85,11 +89,21 @@ def _agree(law: str, compute: Callable[[], Sequence[Any]], expected: Sequence[An
     for i, (got, want) in enumerate(zip(actual, map(np.asarray, expected), strict=True)):
         what: str | None = f"it is {got.dtype}{got.shape}, expected {want.dtype}{want.shape}"
         if (got.shape, got.dtype) == (want.shape, want.dtype):
-            size = abs(np.nan_to_num(want.astype(np.complex128), posinf=0, neginf=0))
-            allowed = rounding_error(want.real) * (size + size.sum() / max(size.size, 1))
+            size = _size(want)
+            rounding = rounding_error(want.real, *inputs) if is_float(want.real) else 0
+            allowed = rounding * (size + size.sum() / max(size.size, 1) + _unit(inputs))
             what = worst_element(got, want, allowed)
         if what:
             raise AssertionError(f"check_op: '{law}' fails in result {i}: {what}.")
+
+
+def _size(x: Any) -> np.ndarray:
+    return abs(np.nan_to_num(np.asarray(x).astype(np.complex128), posinf=0, neginf=0))
+
+
+def _unit(inputs: Sequence[Any]) -> float:
+    """The size of terms that may have cancelled, leaving a result that is all rounding error."""
+    return min(1, max((_size(x).max(initial=0) for x in inputs if is_float(x)), default=0))
 
 
 def _shrink(x: np.ndarray) -> np.ndarray:
@@ -117,6 +131,7 @@ def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> None:
             f"vmap with in_axes={axes} equals a loop",
             lambda axes=axes, inputs=inputs: jax.jit(jax.vmap(f, axes))(*inputs),  # type: ignore[misc]
             _loop(f, batch, mapped),
+            batch,
         )
 
 
@@ -130,21 +145,26 @@ def _check_export(f: Flat, batch: Sequence[np.ndarray]) -> None:
             exporter = export.export(
                 jax.jit(jax.vmap(f)), platforms=[platform], disabled_checks=anywhere
             )
-            return exporter(*specs).call(*batch)
+            exported = exporter(*specs)
+            if platform != "cpu" and _LIBRARY_CALL.search(exported.mlir_module()):
+                return _loop(f, batch)  # It exports, but only its own platform can run it.
+            return exported.call(*batch)
 
     for platform in ("cpu", "cuda", "tpu"):
         law = f"the {platform} export with a symbolic batch equals a loop"
-        _agree(law, functools.partial(run, platform), _loop(f, batch))
+        _agree(law, functools.partial(run, platform), _loop(f, batch), batch)
 
 
 def _check_adjoint(f: Flat, point: Sequence[Array]) -> None:
-    rng = np.random.default_rng(0)
+    rng, f = np.random.default_rng(0), without_infinities(f, point)
     tangent, cotangent = random_like(rng, point), random_like(rng, jax.eval_shape(f, *point))
     if (pushed := forward_mode(f, point, tangent)) is None:
         return
     pulled = jax.jit(lambda xs, cts: jax.vjp(f, *xs)[1](cts))(point, cotangent)
     (forward, size), (reverse, other_size) = inner(pushed, cotangent), inner(tangent, pulled)
-    if not abs(forward - reverse) <= rounding_error(*point, *pushed) * max(size, other_size):
+    if not abs(forward - reverse) <= rounding_error(*point, *pushed) * max(
+        size, other_size, _unit(point)
+    ):
         raise AssertionError(
             "check_op: 'forward and reverse mode are adjoint' fails: a random tangent and "
             f"cotangent give {forward:.8g} forward and {reverse:.8g} in reverse."
@@ -153,7 +173,7 @@ def _check_adjoint(f: Flat, point: Sequence[Array]) -> None:
 
 def _with_gradient(f: Flat, results: Sequence[Array]) -> Flat:
     """`f`, also returning its gradient against a fixed random cotangent."""
-    weights = random_like(np.random.default_rng(0), [y for y in results if is_float(y)])
+    weights = random_like(np.random.default_rng(0), results)
 
     def both(*args: Array) -> list[Array]:
         part, floats = float_part(f, args)
@@ -180,10 +200,12 @@ def _check_meshes(f: Flat, batch: Sequence[np.ndarray]) -> None:
             return executable(*inputs)
 
     expected = _loop(f, batch)
-    _agree("vmap equals a loop, gradient included", lambda: jax.jit(mapped)(*batch), expected)
+    _agree(
+        "vmap equals a loop, gradient included", lambda: jax.jit(mapped)(*batch), expected, batch
+    )
     for law, kind, manual in [
         ("a split batch on an Auto mesh", AxisType.Auto, False),
         ("a split batch on an Explicit mesh", AxisType.Explicit, False),
         ("a split batch inside shard_map", AxisType.Explicit, True),
     ]:
-        _agree(f"{law} equals a loop", functools.partial(run, kind, manual), expected)
+        _agree(f"{law} equals a loop", functools.partial(run, kind, manual), expected, batch)

@@ -15,6 +15,7 @@ def flatten(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Flat, list[Arra
     """`f` from arrays to a list of arrays, with those arguments and their names.
 
     Arrays and Python floats are the arguments. Integers, strings and the like stay static.
+    Random keys go in and out as their data, which NumPy can hold.
     """
     entries, structure = jax.tree.flatten_with_path(tuple(args))
     leaves = [leaf for _, leaf in entries]
@@ -25,12 +26,24 @@ def flatten(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Flat, list[Arra
     ]
 
     def flat(*arrays: Array) -> list[Array]:
-        given = dict(zip(slots, arrays, strict=True))
+        given = {i: _wrap_like(x, leaves[i]) for i, x in zip(slots, arrays, strict=True)}
         filled = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
-        return [jnp.asarray(y) for y in jax.tree.leaves(f(*jax.tree.unflatten(structure, filled)))]
+        return [_unwrap(y) for y in jax.tree.leaves(f(*jax.tree.unflatten(structure, filled)))]
 
     names = [f"args{jax.tree_util.keystr(entries[i][0])}" for i in slots]
-    return flat, [jnp.asarray(leaves[i]) for i in slots], names
+    return flat, [_unwrap(leaves[i]) for i in slots], names
+
+
+def _is_key(x: Any) -> bool:
+    return isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _unwrap(x: Any) -> Array:
+    return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
+
+
+def _wrap_like(x: Array, like: Any) -> Array:
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x
 
 
 def is_float(x: Any) -> bool:
@@ -38,11 +51,16 @@ def is_float(x: Any) -> bool:
 
 
 def float_part(f: Flat, args: Sequence[Array]) -> tuple[Flat, list[Array]]:
-    """The float results of `f` as a function of its float arguments, and those arguments."""
+    """The float results of `f` as a function of its float arguments, and those arguments.
+
+    A complex result counts as its real and its imaginary part.
+    """
 
     def part(*floats: Array) -> list[Array]:
         remaining = iter(floats)
-        return [y for y in f(*[next(remaining) if is_float(x) else x for x in args]) if is_float(y)]
+        results = f(*[next(remaining) if is_float(x) else x for x in args])
+        parts = [p for y in results for p in ([y.real, y.imag] if jnp.iscomplexobj(y) else [y])]
+        return [y for y in parts if is_float(y)]
 
     return part, [x for x in args if is_float(x)]
 
@@ -66,7 +84,7 @@ def inner(xs: Sequence[Any], ys: Sequence[Any]) -> tuple[float, float]:
 def rounding_error(*arrays: Any) -> float:
     """The relative error that a reordered sum may show in the coarsest of these float arrays."""
     eps = max((float(jnp.finfo(x.dtype).eps) for x in arrays if is_float(x)), default=0.0)
-    return eps * (2 if eps > 1e-4 else 64)
+    return eps * (4 if eps > 1e-4 else 64)
 
 
 def worst_element(actual: Any, expected: Any, allowed: Any) -> str | None:

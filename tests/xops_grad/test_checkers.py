@@ -52,6 +52,41 @@ def test_a_custom_vjp_is_checked_in_reverse_mode():
         check_gradients(reversal(lambda cotangent: cotangent), X)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        pytest.param(lambda x: jnp.tanh(jax.lax.mul(x, X)), id="takes only float32"),
+        pytest.param(lambda x: jnp.sin(x.astype("float32")).astype(x.dtype), id="rounds inside"),
+        pytest.param(lambda x: jax.nn.softmax(x).sum(), id="has no gradient"),
+        pytest.param(lambda x: jnp.where(X > 1, jnp.sin(x), -jnp.inf), id="gives infinities"),
+    ],
+)
+def test_no_false_alarm_on_a_function_that(f):
+    check_gradients(f, X)
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_gradients(lambda x: f(x) + x - jax.lax.stop_gradient(x) * 0.9, X)
+
+
+def test_steps_stay_short_of_zero():
+    check_gradients(jnp.log, np.float32([1e-8, 1e-5, 0.3]))
+
+
+def test_complex_results_are_checked():
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_gradients(lambda x: 1j * jax.lax.stop_gradient(x), X)
+
+
+def test_check_op_takes_keys_and_results_that_cancel():
+    def f(key, x):
+        return jax.random.split(key), jax.nn.standardize(x).mean()
+
+    check_op(f, jax.random.key(0), X)
+
+
+def test_check_op_exports_a_library_call_without_running_it():
+    check_op(lambda n: jnp.linalg.cholesky(n * jnp.eye(2)), np.array(4))
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="must hold a float"):
         check_gradients(jnp.sin, np.arange(3))
