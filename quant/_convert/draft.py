@@ -72,6 +72,12 @@ def compact(x: np.ndarray, rtol: float = 0.0) -> np.ndarray:
     return x
 
 
+def has_outliers(values: np.ndarray) -> bool:
+    """Whether the largest would leave most of the others few bits of a shared 8-bit scale."""
+    sizes = abs(values[values != 0])
+    return bool(sizes.size) and sizes.max() > 8 * np.quantile(sizes, 0.5, method="lower")
+
+
 def in_order(outputs: Sequence[Step]) -> list[Step]:
     """The steps that `outputs` need, each after its inputs."""
     done: dict[Step, None] = {}

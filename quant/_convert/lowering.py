@@ -18,13 +18,15 @@ def affine(step: Step, _: Sole) -> Step | None:
         return None
     (x,), scale, offset = step.inputs, step.weights, step.bias
     scales, shifts = not np.allclose(scale, 1, rtol=0, atol=2e-7), offset.any()
-    by_channel = len(x.shape) == 4 and all(prod(v.shape[:-1]) == 1 for v in (scale, offset))
-    if by_channel and x.shape == step.shape and scales and (shifts or scale.size > 1):
-        # One layer for two, and its constants are not rounded to a shared 8-bit scale.
-        options: dict[str, Any] = {"strides": (1, 1), "dilation": (1, 1), "padding": "valid"}
-        options |= {"activation": None, "depth_multiplier": 1}
-        weights, bias = (np.broadcast_to(v.ravel(), x.shape[3:]) for v in (scale, offset))
-        return Step("DEPTHWISE_CONV_2D", [x], x.shape, options, weights[:, None, None, None], bias)
+    by_channel = all(prod(v.shape[:-1]) == 1 for v in (scale, offset))
+    if x.shape == step.shape and scales:
+        if by_channel and len(x.shape) == 4 and (shifts or scale.size > 1):
+            return _depthwise(x, scale, offset)
+        if draft.has_outliers(scale):
+            channels = x.shape[-1:] if by_channel else x.shape[1:]
+            terms = (v * np.ones(channels) for v in (scale, offset))
+            images = (x.shape[0], 1, prod(x.shape[1:]) // prod(channels), prod(channels))
+            return draft.reshape(_depthwise(draft.reshape(x, images), *terms), x.shape)
 
     def apply(kind: str, x: Step, value: np.ndarray) -> Step:
         constant = Step("constant", [], value.shape, weights=value)
@@ -34,6 +36,14 @@ def affine(step: Step, _: Sole) -> Step | None:
 
     x = apply("MUL", x, scale) if scales else x
     return apply("ADD", x, offset) if shifts else x
+
+
+def _depthwise(x: Step, scale: np.ndarray, offset: np.ndarray) -> Step:
+    """One layer for two, whose constants are not rounded to a shared 8-bit scale."""
+    options: dict[str, Any] = {"strides": (1, 1), "dilation": (1, 1), "padding": "valid"}
+    options |= {"activation": None, "depth_multiplier": 1}
+    weights, bias = (np.broadcast_to(v.ravel(), x.shape[3:]) for v in (scale, offset))
+    return Step("DEPTHWISE_CONV_2D", [x], x.shape, options, weights[:, None, None, None], bias)
 
 
 def resize(step: Step, _: Sole) -> Step | None:

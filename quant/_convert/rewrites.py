@@ -151,10 +151,13 @@ def _fold_forward(step: Step, sole: Sole) -> Step | None:
     else:
         return None
 
+    if width > 1 and draft.has_outliers(scale):
+        return None  # As batch norm gives a dead channel, whose weights would swamp the rest.
+
     source = x.inputs[0]
     if np.any(step.options.get("pads", 0)) and offset.any():
         # Padding is zero after the offset, so that one addition has to stay.
-        if _is_one(scale) or not scale.all() or not sole(x):
+        if _is_one(scale) or not scale.all() or draft.has_outliers(1 / scale) or not sole(x):
             return None
         source, offset = affine(source, 1, offset / scale), 0 * offset
 

@@ -41,9 +41,10 @@ def _dot(node: Node, view: Views) -> View:
 
     free = [i for i in range(len(x.shape)) if i not in summed]
     row_start, column_start = (0, len(free)) if left else (len(columns), 0)
-    order = [row_start + free.index(i) for i in rows if i is not None]
-    order += range(column_start, column_start + len(columns))
-    return View(draft.reshape(step, [*units, *sizes]), order, node.shape)
+    order: list[int | None] = [row_start + free.index(i) for i in rows if i is not None]
+    # A product with a vector keeps its one channel, so that a bias can still fold.
+    order += range(column_start, column_start + len(columns)) or [None]
+    return View(draft.reshape(step, [*units, *(sizes or [1])]), order, node.shape)
 
 
 def _conv(node: Node, view: Views) -> View:

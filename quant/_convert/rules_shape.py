@@ -1,6 +1,7 @@
 """Rules for primitives that only move values."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from quant._convert.activations import Views
 from quant._convert.draft import Step, Unsupported
 from quant._convert.tracing import Node
 from quant._convert.views import View, spread
+from quant._model.graph import Shape
 
 
 def _transpose(node: Node, view: Views) -> View:
@@ -52,17 +54,28 @@ def _pad(node: Node, view: Views) -> View:
 
 
 def _concatenate(node: Node, view: Views) -> View:
-    return _join([view(x) for x in node.inputs], node.params["dimension"], node)
+    return _join([view(x) for x in node.inputs], node.params["dimension"], node.shape)
 
 
 def _stack(node: Node, view: Views) -> View:
     axis, rank = node.params["axis"], len(node.shape) - 1
     axes = {i: i + (i >= axis) for i in range(rank)}
     shape = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
-    return _join([view(x).renamed(axes, shape) for x in node.inputs], axis, node)
+    return _join([view(x).renamed(axes, shape) for x in node.inputs], axis, node.shape)
 
 
-def _join(parts: Sequence[View], axis: int, node: Node) -> View:
+def _tile(node: Node, view: Views) -> View:
+    x = view(node.inputs[0])
+    for axis, count in enumerate(node.params["reps"]):
+        shape = (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :])
+        if x.shape[axis] == 1:
+            x = replace(x, shape=shape)
+        elif count > 1:
+            x = _join([x] * count, axis, shape)
+    return x
+
+
+def _join(parts: Sequence[View], axis: int, joined: Shape) -> View:
     parts = [part.dense() for part in parts]
     parts[0].off_batch([axis], "joins along")
     order = parts[0].order_with([axis])
@@ -70,7 +83,7 @@ def _join(parts: Sequence[View], axis: int, node: Node) -> View:
     shape = list(steps[0].shape)
     shape[position] = int(np.sum([step.shape[position] for step in steps]))
     options = {"axis": position, "activation": None}
-    return View(Step("CONCATENATION", steps, tuple(shape), options), order, node.shape)
+    return View(Step("CONCATENATION", steps, tuple(shape), options), order, joined)
 
 
 def _same_values(node: Node, view: Views) -> View | None:
@@ -88,5 +101,6 @@ RULES = [
     ({"pad"}, _pad),
     ({"concatenate"}, _concatenate),
     ({"stack"}, _stack),
+    ({"tile"}, _tile),
     ({"slice", "convert_element_type"}, _same_values),
 ]

@@ -1,14 +1,16 @@
 """Rules for pools and resizes."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import numpy as np
+from jax.extend import core
 
 from quant._convert.activations import Views
 from quant._convert.draft import Step, Unsupported, affine
-from quant._convert.tracing import Node
+from quant._convert.tracing import Node, Tracing
 from quant._convert.views import Order, View, constant_in
 from quant._kernels.sampling import Axis
 
@@ -77,6 +79,20 @@ def _reduce_window(node: Node, view: Views) -> View:
     if node.op == "reduce_window_max":
         return _pool("MAX_POOL_2D", x, geometry, node.shape)
     return _window_sum(x, geometry, node.shape)
+
+
+def _reduce_window_by_function(node: Node, view: Views) -> View | None:
+    """JAX has primitives for `lax.add` and `lax.max`, but not for `jnp.maximum` or a lambda."""
+    if len(node.inputs) != 2 or not node.inputs[1].is_constant:
+        return None
+    body = Tracing(core.ClosedJaxpr(node.params["jaxpr"], node.params["consts"]))
+    (result,) = body.outputs
+    name = {("add", 0): "sum", ("max", -np.inf): "max"}.get(
+        (result.op, float(node.inputs[1].value))
+    )
+    if name is None or set(result.inputs) != set(body.inputs):
+        return None
+    return _reduce_window(replace(node, op=f"reduce_window_{name}"), view)
 
 
 def _xops_pool(node: Node, view: Views) -> View:
@@ -227,6 +243,7 @@ def _resize_by_repeat(node: Node, view: Views) -> View | None:
 
 RULES = [
     ({"reduce_window_sum", "reduce_window_max"}, _reduce_window),
+    ({"reduce_window"}, _reduce_window_by_function),
     ({"xops_avg_pool", "xops_max_pool"}, _xops_pool),
     ({"reduce_sum", "reduce_max"}, _blocks),
     ({"reduce_max"}, _global_max),

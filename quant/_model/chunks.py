@@ -31,7 +31,8 @@ def run_in_chunks(
     meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(first).sharding.mesh]
     quantized = any(map(is_8_bit, flowing)) and all(graph.tensors[y].batched for y in graph.outputs)
     large = isinstance(count, int) and count >= 2 * most
-    if not (quantized and large and all(mesh.empty for mesh in meshes)):
+    alike = all(x.shape[0] == count for x in given.values())  # An input may have no batch axis.
+    if not (quantized and large and alike and all(mesh.empty for mesh in meshes)):
         return run(given)
     steps = next((n for n in range(count // most, 2 * count // most) if count % n == 0), None)
     steps = steps or ceil(count / most)

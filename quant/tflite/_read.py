@@ -250,11 +250,11 @@ def _quantized(tensor: Tensor, table: Any) -> Tensor:
     zero_point = zero_point * len(scale) if len(zero_point) == 1 else zero_point
     if len(zero_point) != len(scale) or len(scale) not in (1, *tensor.shape[axis:][:1]) or axis < 0:
         raise ValueError(f"the scales of tensor {tensor.name!r} do not fit its shape")
-    if not all(0 < s < np.inf for s in scale):
+    if not all(0 <= s < np.inf for s in scale) or not any(scale):
         raise ValueError(f"tensor {tensor.name!r} has a scale that is not positive and finite")
     if not all(info.min <= z <= info.max for z in zero_point):
         raise ValueError(f"tensor {tensor.name!r} has a zero point outside {tensor.dtype}")
-    # A dead channel can have a subnormal scale, which XLA would read as zero.
+    # A dead channel can have a scale of zero, or a subnormal one that XLA would read as zero.
     return replace(
         tensor, scale=tuple(max(s, _TINY) for s in scale), zero_point=zero_point, axis=axis
     )

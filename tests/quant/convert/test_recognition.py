@@ -92,6 +92,7 @@ FOLDING = [
     (lambda x: (y := conv(x)) * 2 + nn.relu(y), "CONV_2D MUL RELU ADD"),
     (lambda x: jax.checkpoint(jax.jit(conv))(lax.stop_gradient(x)), "CONV_2D"),
     (lambda x: lax.cond(True, conv, lambda x: -conv(x), x), "CONV_2D"),
+    (lambda x: flat(x) @ weights(192) / 9 + 0.5, "FULLY_CONNECTED RESHAPE"),
     (lambda x: 1 - x, "DEPTHWISE_CONV_2D"),
 ]
 LINEAR = [
@@ -119,6 +120,8 @@ WINDOWS = [
     (lambda x: x.reshape(-1, 4, 2, 2, 4, 3).mean((2, 4)), "AVERAGE_POOL_2D"),
     (lambda x: largest(nn.relu(x), 3, 2, (1, 1)), "RELU PAD MAX_POOL_2D"),
     (lambda x: largest(x, 3, 2, (1, 1)), "MAX_POOL_2D MAX_POOL_2D"),
+    (lambda x: window(x, jnp.maximum, -jnp.inf, 2, 2, "VALID"), "MAX_POOL_2D"),
+    (lambda x: window(x, lambda a, b: a + b, 0.0, 2, 2, "VALID") / 4, "AVERAGE_POOL_2D"),
     (lambda x: x.max((1, 2)), "MAX_POOL_2D RESHAPE"),
     (lambda x: xops.avg_pool(x, (3, 3), 2, 1), "AVERAGE_POOL_2D AVERAGE_POOL_2D"),
     (lambda x: xops.max_pool(x, (3, 3), 2, ceil_mode=True), "MAX_POOL_2D"),
@@ -143,6 +146,7 @@ SHAPES = [
     (lambda x: jnp.concatenate([conv(x), jnp.tanh(x)], -1), "CONV_2D TANH QUANTIZE CONCATENATION"),
     (lambda x: jnp.stack([y := x.mean(1), nn.relu(y)], 1), "MEAN RELU CONCATENATION"),
     (lambda x: jnp.broadcast_to(x.mean(1, keepdims=True), x.shape), "MEAN ADD"),
+    (lambda x: x + jnp.tile(x.mean((1, 2), keepdims=True), (8, 8, 1)), "MEAN ADD"),
     (lambda x: conv(x).argmax(-1), "CONV_2D ARG_MAX"),
 ]
 GROUPS = {"activations": ACTIVATIONS, "folding": FOLDING, "linear": LINEAR}
@@ -171,3 +175,29 @@ def test_spellings(group, tmp_path):
     for runtime in ("litert_xnnpack", "tflite_micro"):
         for got, want in zip(run_tflite(path.read_bytes(), codes, runtime), reference, strict=True):
             assert np.mean(abs(got.astype(int) - want) <= 2) > 0.98
+
+
+def test_a_dead_channel_of_batch_norm_does_not_swamp_the_others(tmp_path):
+    """Its scale is 1 / sqrt(epsilon) if nothing reaches it, or tiny if its gain has decayed."""
+    starved, decayed = np.float32([316, 1, 1.2, 0.8]), np.float32([1e-5, 1, 1.2, 0.8])
+
+    def fn(x):
+        y = nn.relu(conv(x) - np.float32([100, 0, 0, 0]))
+        return (
+            conv(y * starved + 0.3, padding="VALID"),
+            conv(y * decayed + 0.3),
+            dense(flat(y * starved + 0.3)),
+            dense(y.mean(1) * starved + 0.3),
+            nn.relu(flat(y) * np.tile(starved, 64) - 0.3),
+        )
+
+    inputs = (batch(8, 8, 3),)
+    assert_faithful(quant.convert(fn, [inputs]), fn, inputs, tmp_path / "model.tflite", 28)
+
+
+def test_tiling(tmp_path):
+    def fn(x):
+        return jnp.tile(x, (2, 3))
+
+    inputs = (batch(4, 1),)
+    assert_faithful(quant.convert(fn, [inputs]), fn, inputs, tmp_path / "model.tflite")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import quant
-from tests.quant.models import Builder, every_layer, random_inputs, small_network
-from tests.quant.oracles import Tensor, constant
+from tests.quant.models import Builder, every_layer, random_inputs, raw, small_network
+from tests.quant.oracles import Tensor, constant, run_tflite
 from tests.quant.tflite.editing import edited, with_labels
 
 
@@ -177,3 +177,14 @@ def test_bad_arguments(data):
         quant.tflite.load(data, "litert")
     with pytest.raises(TypeError, match="a path or bytes"):
         quant.tflite.load(3)
+
+
+def test_a_channel_of_zeros_may_have_scale_zero():
+    """As older converters wrote it."""
+    b = small_network()
+    _, weights, bias = b.ops[0].inputs
+    weights.data[1] = bias.data[1] = weights.scale[1] = bias.scale[1] = 0
+    model = quant.tflite.load(b.build())
+    inputs = random_inputs(model, 1)
+    for version in (model, model.with_weights(model.weights())):
+        np.testing.assert_array_equal(raw(version(*inputs)), run_tflite(b.build(), inputs)[0])

@@ -1,0 +1,66 @@
+"""A large batch runs in chunks on a CPU, and nothing else changes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quant
+from quant._model import chunks
+from tests import helpers
+from tests.quant.models import Builder, random_inputs, raw
+from tests.quant.oracles import Tensor, constant, run_tflite
+
+
+@pytest.fixture(autouse=True)
+def chunks_of_three_examples(monkeypatch):
+    monkeypatch.setattr(chunks, "_ELEMENTS", 3 * 5)
+
+
+@pytest.fixture(scope="module")
+def data():
+    """Two inputs, and outputs of codes, floats and indices."""
+    b = Builder(np.int8)
+    x = b.weighted("FULLY_CONNECTED", b.tensor((1, 5)), (4, 5), (1, 4))
+    y = b.add("MUL", [x, b.tensor((1, 4))], b.tensor((1, 4), 0.2))
+    real = b.add("DEQUANTIZE", [y], Tensor((1, 4), np.float32))
+    index = b.add("ARG_MAX", [y, constant(1)], Tensor((1,), np.int32), outputType="INT32")
+    return b.build(outputs=[y, real, index])
+
+
+@pytest.mark.parametrize("count", [8, 11], ids=["divided", "padded"])
+def test_codes_and_floats_give_the_runtimes_bits(data, count):
+    model = quant.tflite.load(data)
+    codes = random_inputs(model, count)
+    floats = [
+        quant.QArray(x, p.params).dequantize() for x, p in zip(codes, model.inputs, strict=True)
+    ]
+    assert "scan" in str(jax.make_jaxpr(model)(*codes))
+    expected = run_tflite(data, codes, one_by_one=True)
+    for outputs in (model(*codes), jax.jit(model)(*floats)):
+        for got, want in zip(outputs, expected, strict=True):
+            np.testing.assert_array_equal(raw(got), want, strict=True)
+
+
+def test_gradients_are_those_of_each_example_alone(data, rng):
+    model = quant.tflite.load(data)
+    x, y, cotangent = (rng.normal(size=(11, n)).astype(np.float32) for n in (5, 4, 4))
+
+    def loss(x, y, cotangent):
+        codes, real, _ = model(x, y)
+        return jnp.sum((codes.dequantize() + real**2) * cotangent)
+
+    gradient = jax.grad(loss, (0, 1))
+    assert "scan" in str(jax.make_jaxpr(gradient)(x, y, cotangent))
+    alone = jax.jit(jax.vmap(gradient))(x[:, None], y[:, None], cotangent[:, None])
+    assert all(np.any(g) for g in alone)
+    helpers.assert_near(jax.jit(gradient)(x, y, cotangent), tuple(g[:, 0] for g in alone))
+
+
+def test_an_input_without_a_batch_axis_goes_to_every_example():
+    b = Builder(np.int8)
+    b.add("ADD", [b.tensor((1, 4)), b.tensor((4,))], b.tensor((1, 4)))
+    model = quant.tflite.load(b.build())
+    x, y = np.arange(44, dtype=np.int8).reshape(11, 4), np.int8([9, -3, 50, 0])
+    expected = [run_tflite(b.build(), [row[None], y])[0][0] for row in x]
+    np.testing.assert_array_equal(raw(model(x, y)), expected)
