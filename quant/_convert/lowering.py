@@ -1,6 +1,7 @@
 """Rewrites that turn a draft's own kinds and options into a model's."""
 
 from dataclasses import replace
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -52,6 +53,29 @@ def resize(step: Step, _: Sole) -> Step | None:
     kind, (aligned, centered) = min(step.options["matches"], key=lambda m: "NEAREST" not in m[0])
     options = {"size": step.shape[1:3], "align_corners": aligned, "half_pixel_centers": centered}
     return replace(step, kind=kind, options=options)
+
+
+def transpose(step: Step, _: Sole) -> Step | None:
+    """TFLite Micro transposes at most five axes, so join two that move together."""
+    if step.kind != "TRANSPOSE" or len(step.shape) <= 5:
+        return None
+    (x,), permutation = step.inputs, step.options["permutation"]
+    axis = next((a for a, b in pairwise(permutation[1:]) if b == a + 1), None)
+    if axis is None:
+        return None
+    x = draft.reshape(x, (*x.shape[:axis], prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :]))
+    permutation = tuple(a - (a > axis) for a in permutation if a != axis + 1)
+    shape = tuple(x.shape[a] for a in permutation)
+    return draft.reshape(Step("TRANSPOSE", [x], shape, {"permutation": permutation}), step.shape)
+
+
+def concatenation(step: Step, _: Sole) -> Step | None:
+    """TFLite Micro joins at most ten tensors."""
+    if step.kind != "CONCATENATION" or len(step.inputs) <= 10:
+        return None
+    parts, rest = step.inputs[:10], step.inputs[10:]
+    shape = LAYER_TYPES[step.kind].shape(*(x.shape for x in parts), **step.options)
+    return replace(step, inputs=[replace(step, inputs=parts, shape=shape), *rest])
 
 
 def padding(step: Step, _: Sole) -> Step | None:

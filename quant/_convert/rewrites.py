@@ -19,7 +19,8 @@ _POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
 def simplify(outputs: list[Step]) -> list[Step]:
     """The same function in few layers, all of them a model's."""
     folds = _merge, _absorb_pad, _fold_back, _skip_padding, _sink_affine, _fold_forward
-    outputs = draft.rewrite(outputs, _drop_identity, *folds, _absorb_layout)
+    limits = lowering.transpose, lowering.concatenation
+    outputs = draft.rewrite(outputs, _drop_identity, *folds, _absorb_layout, *limits)
     outputs = draft.rewrite(outputs, lowering.affine, _fuse_activation, _hoist_activation)
     return draft.rewrite(outputs, lowering.resize, lowering.padding, _drop_identity, _pin)
 

@@ -147,6 +147,11 @@ SHAPES = [
     (lambda x: jnp.stack([y := x.mean(1), nn.relu(y)], 1), "MEAN RELU CONCATENATION"),
     (lambda x: jnp.broadcast_to(x.mean(1, keepdims=True), x.shape), "MEAN ADD"),
     (lambda x: x + jnp.tile(x.mean((1, 2), keepdims=True), (8, 8, 1)), "MEAN ADD"),
+    (lambda x: jnp.concatenate([x] * 12, 2), "CONCATENATION CONCATENATION"),
+    (
+        lambda x: flat(x.reshape(-1, 4, 2, 4, 2, 3).transpose(0, 1, 3, 2, 4, 5)),
+        "RESHAPE TRANSPOSE RESHAPE",
+    ),
     (lambda x: conv(x).argmax(-1), "CONV_2D ARG_MAX"),
 ]
 GROUPS = {"activations": ACTIVATIONS, "folding": FOLDING, "linear": LINEAR}
