@@ -3,17 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from quant._tensor.params import broadcast
 
 
-def repeat(leaf: Any, shape: Sequence[int], axis: int) -> Any:
-    """`leaf` at the values' full size along `axis`."""
-    repeated = list(leaf.shape)
-    repeated[axis] = shape[axis]
-    return broadcast(leaf, repeated)
+def repeat(leaf: Any, values: Any, axis: int) -> Any:
+    """`leaf` at the values' full size along `axis`, and split as they are on an Explicit mesh."""
+    shape = list(leaf.shape)
+    shape[axis] = values.shape[axis]
+    leaf, sharding = broadcast(leaf, shape), jax.typeof(values).sharding
+    if sharding.spec[axis] is None:
+        return leaf
+    spec = PartitionSpec(
+        *(None if n == 1 else s for n, s in zip(shape, sharding.spec, strict=True))
+    )
+    if isinstance(values, jax.core.Tracer):
+        return jax.sharding.reshard(leaf, sharding.update(spec=spec))
+    return jax.device_put(leaf, values.sharding.update(spec=spec))
 
 
 def reshape(leaf: Any, old: Sequence[int], new: Sequence[int]) -> Any:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import xops_grad
+
 Method = Callable[..., Any]
 
 
@@ -36,6 +38,14 @@ def comparison(on_floats: Method) -> Method:
         return on_floats(q.dequantize(), jnp.asarray(other))
 
     return method
+
+
+def dividing(f: Method) -> Method:
+    """`f`, with a finite derivative where the divisor is zero, as quantizing often makes it.
+
+    Such a result is clipped, and its zero cotangent times an infinite derivative would be NaN.
+    """
+    return lambda *xs: xops_grad.surrogate(f, lambda a, b: f(a, jnp.where(b == 0, 1, b)))(*xs)
 
 
 def matmul(a: Array, b: Array) -> Array:

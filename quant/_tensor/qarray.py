@@ -109,7 +109,7 @@ class QArray:
                 f"batched: `axis` must be an axis of the array, got axis={axis} and shape "
                 f"{self.shape}."
             )
-        return self._rearrange(lambda x: x, lambda leaf: layout.repeat(leaf, self.shape, axis))
+        return self._rearrange(lambda x: x, lambda leaf: layout.repeat(leaf, self._values, axis))
 
     def reshape(self, *shape: Any, **numpy_options: Any) -> Any:
         """Reshape, unless that would merge a channel axis with an axis of another kind."""
@@ -149,8 +149,8 @@ class QArray:
     __sub__, __rsub__ = operators.arithmetic(jnp.subtract, "sub")
     __mul__, __rmul__ = operators.arithmetic(jnp.multiply, "mul")
     __matmul__, __rmatmul__ = operators.arithmetic(operators.matmul, "matmul")
-    __truediv__, __rtruediv__ = operators.arithmetic(extend.exact_divide)
-    __mod__, __rmod__ = operators.arithmetic(xops.remainder)
+    __truediv__, __rtruediv__ = operators.arithmetic(operators.dividing(extend.exact_divide))
+    __mod__, __rmod__ = operators.arithmetic(operators.dividing(xops.remainder))
     __neg__, __abs__ = operators.unary(jnp.negative), operators.unary(jnp.abs)
     __eq__, __ne__ = operators.comparison(jnp.equal), operators.comparison(jnp.not_equal)
     __lt__, __le__ = operators.comparison(jnp.less), operators.comparison(jnp.less_equal)

@@ -140,6 +140,15 @@ def test_stored_operands_give_the_stored_form_under_jit(f):
     assert [len(jax.tree.leaves(jax.eval_shape(f, x))) for x in (q, q.attach())] == [3, 4]
 
 
+def test_a_divisor_that_rounds_to_zero_gets_no_gradient():
+    def f(a, b):
+        a, b = quant.quantize(a, PARAMS), quant.quantize(b, PARAMS)
+        return jnp.sum(a / b) + jnp.sum(a % b)
+
+    gradients = jax.jit(jax.grad(f, (0, 1)))(jnp.float32([0, 3, 3]), jnp.float32([0.01, 0.01, 2]))
+    assert_near(gradients, (np.float32([0, 0, 1.5]), np.float32([0, 0, -1.75])))
+
+
 def test_gradient_crosses_jit_scan_cond_and_remat():
     def step(carry, x):
         product = quant.apply(jnp.multiply, carry, x, out=PARAMS)

@@ -11,6 +11,7 @@ import pytest
 import quant
 import xops
 from quant import QArray, QParams
+from tests import helpers
 from tests.helpers import assert_same
 from tests.table.quant_tensors import real
 
@@ -157,3 +158,15 @@ def test_repr_of_large_traced_and_abstract_arrays():
     texts = []
     jax.eval_shape(lambda q: texts.append(repr(q)), q)
     assert "int8[100,100]" in texts[0]
+
+
+def test_batched_parameters_are_split_like_the_values_on_an_explicit_mesh():
+    def f(q):
+        return jax.vmap(quant.dequantize)(q.batched())
+
+    mesh, codes = helpers.mesh(batch=2), np.arange(8, dtype=np.int8).reshape(4, 2)
+    split = jax.device_put(codes, jax.NamedSharding(mesh, jax.P("batch")))
+    q = QArray(split, QParams([0.5, 2.0], 0))
+    with jax.set_mesh(mesh):
+        for result in f(q), jax.jit(f)(q):
+            np.testing.assert_array_equal(result, codes * [0.5, 2.0])
