@@ -18,6 +18,7 @@ from quant._convert.tracing import Tracing
 from quant._model import batches
 from quant._model.model import Model
 from quant._runtimes import RUNTIMES
+from quant._tensor.qarray import QArray
 from xops import extend
 
 
@@ -95,6 +96,10 @@ def _trace(fn: Callable[..., Any], batch: Sequence[Any]) -> tuple[Tracing, Any, 
         if not closed.out_avals:
             raise ValueError("convert: `fn` must return at least one array, got none.")
         return Tracing(closed), _flat(candidate), sample
+    errors[0].add_note(
+        f"`fn` was called on arrays of shapes {[x.shape for x in batch]}, the first calibration "
+        "batch. A batch of several inputs is a tuple."
+    )
     raise errors[0]
 
 
@@ -105,7 +110,16 @@ def _on_host(x: Any) -> np.ndarray:
 
 
 def _flat(fn: Callable[..., Any]) -> Callable[..., list[Any]]:
-    return lambda *inputs: jax.tree.leaves(fn(*inputs))
+    def flat(*inputs: Any) -> list[Any]:
+        outputs = jax.tree.leaves(fn(*inputs), lambda y: isinstance(y, QArray))
+        if any(isinstance(y, QArray) for y in outputs):
+            raise TypeError(
+                "convert: `fn` must compute in floats, got a QArray among its outputs. Mark "
+                "learned parameters with `fake_quantize`."
+            )
+        return outputs
+
+    return flat
 
 
 def _check(model: FloatModel, fn: Callable[..., Any], sample: Sequence[Any], lossy: bool) -> None:

@@ -184,7 +184,7 @@ def _evaluate(
     constants = weights.operands(graph, model._stored, model._carriers)
 
     def run(given: Mapping[str, Any]) -> list[Any]:
-        values = execution.run(graph, constants | given)
+        values = execution.run(graph, {**constants, **given})
         results = [values[name] for name in names]
         return [y.detach() if isinstance(y, QArray) and not differentiable else y for y in results]
 

@@ -21,6 +21,7 @@ from xops import extend
 
 _DTYPES = ("float32", "int8", "uint8", "int32", "int64")
 _TINY = float(np.finfo(np.float32).tiny)
+_TO_SCALAR = ("RESHAPE", (0,))  # Its shape is a constant, and has no bytes.
 
 
 def load(path_or_bytes: str | os.PathLike[str] | bytes, runtime: str = "litert_reference") -> Model:
@@ -116,7 +117,7 @@ class _Reader:
             missing += [
                 f"{kind} with a computed {n}"
                 for n, i in settings.items()
-                if not self._bytes(i).size
+                if not self._bytes(i).size and (kind, freeze(self._entry(i).shape)) != _TO_SCALAR
             ]
         for index in used:
             entry = self._entry(index)

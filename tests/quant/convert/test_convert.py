@@ -176,3 +176,11 @@ def test_a_misread_graph_is_caught(monkeypatch):
 def test_bad_calibration_data(calibration, error, match):
     with pytest.raises(error, match=match):
         quant.convert(mlp, calibration)
+
+
+def test_misuse_says_what_to_do():
+    x = np.ones((2, 3), np.float32)
+    with pytest.raises(TypeError, match="must compute in floats, got a QArray"):
+        quant.convert(quant.quantize, [x])
+    with pytest.raises(TypeError, match="several inputs is a tuple"):
+        quant.convert(lambda a, b: a + b, [[x, x]])

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
 from quant._model import chunks
@@ -64,3 +65,12 @@ def test_an_input_without_a_batch_axis_goes_to_every_example():
     x, y = np.arange(44, dtype=np.int8).reshape(11, 4), np.int8([9, -3, 50, 0])
     expected = [run_tflite(b.build(), [row[None], y])[0][0] for row in x]
     np.testing.assert_array_equal(raw(model(x, y)), expected)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_split_batch_stays_on_its_devices(data, kind):
+    model = quant.tflite.load(data)
+    codes = random_inputs(model, 20)
+    sharding = NamedSharding(helpers.mesh(kind, data=4), PartitionSpec("data"))
+    forward = jax.jit(lambda *xs: model(*xs)[0].values, in_shardings=sharding)
+    assert helpers.collectives(forward.lower(*jax.device_put(codes, sharding)).compile()) == []

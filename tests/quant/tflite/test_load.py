@@ -188,3 +188,11 @@ def test_a_channel_of_zeros_may_have_scale_zero():
     inputs = random_inputs(model, 1)
     for version in (model, model.with_weights(model.weights())):
         np.testing.assert_array_equal(raw(version(*inputs)), run_tflite(b.build(), inputs)[0])
+
+
+def test_a_reshape_to_a_scalar_has_an_empty_constant():
+    b = Builder(np.int8)
+    x = b.tensor((1, 1))
+    b.add("RESHAPE", [x, constant(np.zeros(0, np.int32))], b.like(x, ()))
+    y = quant.tflite.load(b.build())(np.int8([[7]]))
+    np.testing.assert_array_equal(raw(y), np.int8(7), strict=True)
