@@ -105,7 +105,7 @@ def _average(op: str, x: Array, spatial: Axes, include_pad: bool, rounding: str)
         return jnp.zeros(geometry.output_shape(x, spatial), x.dtype)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         return _avg_pool(x, spatial=spatial, include_pad=include_pad)
-    if _digit_bits(spatial) < 1:
+    if all(isinstance(axis.size, int) for axis in spatial) and _digit_bits(spatial) < 1:
         raise ValueError(
             f"{op}: a window of integers must hold at most 2**29 cells, got "
             f"{geometry.cells(spatial)}. Convert `x` to a float dtype."

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 
 from xops import extend
 
@@ -128,7 +128,7 @@ def adaptive(op: str, x: Array, size: Any, channels_first: bool) -> Axes:
 def checked_dims(op: str, x: Array, size: Any, channels_first: bool) -> range:
     """The spatial axes of `x`, given a `size` that a user passed."""
     sized = isinstance(size, tuple) and 1 <= len(size) <= 3
-    if not sized or not all(type(n) is int and n > 0 for n in size):
+    if not sized or not all(export.is_symbolic_dim(n) or (type(n) is int and n > 0) for n in size):
         raise ValueError(
             f"{op}: `size` must be a tuple of 1 to 3 positive integers, one for each spatial "
             f"axis, got {size!r}. Write (7, 7) for a 7x7 result."

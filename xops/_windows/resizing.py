@@ -5,7 +5,7 @@ from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, export, lax
 
 from xops import extend
 from xops._windows import geometry
@@ -82,7 +82,8 @@ def resize(
         for dim, n, factor in zip(dims, size, scale or [None] * len(size), strict=True)
     ]
     # Shrinking comes first, so that no step is larger than both the input and the result.
-    spatial.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
+    if all(isinstance(axis.output - axis.size, int) for axis in spatial):
+        spatial.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
     return _resize(x, spatial=tuple(axis for axis in spatial if not axis.copies))
 
 
@@ -95,12 +96,25 @@ def _scaled_size(x: Array, scale: Any, channels_first: bool) -> tuple[int, ...]:
         )
     geometry.check_rank("resize", x, len(scale))
     dims = geometry.spatial_dims(len(scale), channels_first)
-    size = tuple(math.floor(x.shape[dim] * s) for dim, s in zip(dims, scale, strict=True))
+    size = tuple(_scaled(x.shape[dim], s) for dim, s in zip(dims, scale, strict=True))
     if 0 in size:
         raise ValueError(
             f"resize: `scale` must leave a cell on each axis, got {scale=} for x.shape={x.shape}."
         )
     return size
+
+
+def _scaled(n: Any, scale: float) -> Any:
+    """`floor(n * scale)`. For a symbolic `n`, the product must be one that no float rounds."""
+    if not export.is_symbolic_dim(n):
+        return math.floor(n * scale)
+    numerator, denominator = float(scale).as_integer_ratio()
+    if denominator > 1024:
+        raise ValueError(
+            f"resize: `scale` must be a multiple of 1/1024 along an axis of unknown size, got "
+            f"{scale}. Pass `size`."
+        )
+    return n * numerator // denominator
 
 
 def _mix(x: Array, table: Table, dim: int) -> Array:

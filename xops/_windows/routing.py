@@ -69,7 +69,7 @@ def _max_unpool(x: ArrayLike, indices: ArrayLike, size: Any, channels_first: boo
 
 
 def check_indexable(op: str, size: Any) -> None:
-    if prod(size) >= 2**31:
+    if isinstance(cells := prod(size), int) and cells >= 2**31:
         raise ValueError(
             f"{op}: int32 indices must reach every cell, got spatial size {tuple(size)}. Split "
             "the array along a spatial axis."

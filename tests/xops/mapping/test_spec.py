@@ -103,3 +103,24 @@ def test_every_op_takes_a_named_batch(entry):
             y.shape,
             y.dtype,
         )
+
+
+@pytest.mark.parametrize(
+    ("f", "spatial"),
+    [
+        (lambda x: xops.max_pool(x, (2, 2), 1), ("h - 1", "w - 1")),
+        (lambda x: xops.adaptive_max_pool(x, (2, 2)), (2, 2)),
+        (lambda x: xops.adaptive_avg_pool(x, (1, 2)), (1, 2)),
+        (lambda x: xops.max_unpool(x, x, x.shape[1:3]), ("h", "w")),
+        (lambda x: xops.resize(x, scale=(2, 0.5), method="nearest"), ("2*h", "floordiv(w, 2)")),
+        (lambda x: xops.resize(x[:, ::2, ::2], x.shape[1:3], method="nearest"), ("h", "w")),
+    ],
+)
+def test_images_of_unknown_size(f, spatial):
+    image = xops.Spec((None, "h", "w", 3), "int8")
+    assert xops.output_spec(f, image) == xops.Spec((None, *spatial, 3), "int8")
+
+
+def test_a_scale_that_floats_round_needs_a_known_size():
+    with pytest.raises(ValueError, match="resize: `scale` must be a multiple of 1/1024"):
+        xops.output_spec(xops.resize, xops.Spec(("t", 3), "float32"), scale=(0.7,))
