@@ -121,6 +121,8 @@ def _check_order(
         )
     noise = [8 * eps / step * _magnitude(y, eps) for y in values]
     total_noise = sum(float(np.square(n).sum()) for n in noise) ** 0.5
+    if order > 1:  # The parts of a gradient share their terms, so a small one is as noisy as any.
+        noise = [n + total_noise for n in noise]
     tangent = [
         np.asarray(t * _reach(x), x.dtype)
         for x, t in zip(point, random_like(rng, point), strict=True)

@@ -44,7 +44,8 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     - A batch of symbolic size exports for cpu, cuda and tpu, and the cuda and tpu lowerings,
       run on the CPU, give the same answer, unless they call a vendor's library.
 
-    Batches are made by shrinking `args`, which keeps signs, order and indices valid.
+    Batches are made by shrinking `args`, which keeps signs, order and indices valid. If `f`
+    holds a `lax` convolution, the exported batch has a fixed size and meshes are left out.
 
     Args:
         f: A function from pytrees to a pytree.
@@ -69,14 +70,20 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
 
     batch = [np.stack([np.asarray(x), _shrink(np.asarray(x))]) for x in arrays]
     _check_vmap(compiled, batch)
-    _check_export(compiled, batch)
+    jaxpr = str(jax.make_jaxpr(compiled)(*arrays))
+    # JAX can neither export nor split a convolution that has a kernel for each example.
+    batches = "conv_general_dilated" not in jaxpr
+    _check_export(compiled, batch, symbolic=batches)
     part, floats = float_part(compiled, arrays)
     if floats and (results := jax.eval_shape(part, *floats)):
         _check_adjoint(part, floats)
-        if "xops_surrogate" not in str(jax.make_jaxpr(compiled)(*arrays)):
+        if "xops_surrogate" not in jaxpr:
             check_gradients(f, *args)
         compiled = jax.jit(_with_gradient(compiled, results))
-    _check_meshes(compiled, batch)
+    law = "vmap equals a loop, gradient included"
+    _agree(law, lambda: jax.jit(jax.vmap(compiled))(*batch), _loop(compiled, batch), batch)
+    if batches:
+        _check_meshes(compiled, batch)
 
 
 def _agree(
@@ -135,8 +142,8 @@ def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> None:
         )
 
 
-def _check_export(f: Flat, batch: Sequence[np.ndarray]) -> None:
-    (size,) = export.symbolic_shape("batch")
+def _check_export(f: Flat, batch: Sequence[np.ndarray], symbolic: bool) -> None:
+    (size,) = export.symbolic_shape("batch" if symbolic else "2")
     specs = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in batch]
     anywhere = [export.DisabledSafetyCheck.platform()]
 
@@ -178,10 +185,10 @@ def _with_gradient(f: Flat, results: Sequence[Array]) -> Flat:
     def both(*args: Array) -> list[Array]:
         part, floats = float_part(f, args)
 
-        def loss(*xs: Array) -> Any:
+        def loss(xs: list[Array]) -> Any:
             return sum((y * w).sum() for y, w in zip(part(*xs), weights, strict=True))
 
-        return [*f(*args), *jax.grad(loss, range(len(floats)))(*floats)]
+        return [*f(*args), *jax.grad(loss)(floats)]
 
     return both
 
@@ -200,9 +207,6 @@ def _check_meshes(f: Flat, batch: Sequence[np.ndarray]) -> None:
             return executable(*inputs)
 
     expected = _loop(f, batch)
-    _agree(
-        "vmap equals a loop, gradient included", lambda: jax.jit(mapped)(*batch), expected, batch
-    )
     for law, kind, manual in [
         ("a split batch on an Auto mesh", AxisType.Auto, False),
         ("a split batch on an Explicit mesh", AxisType.Explicit, False),

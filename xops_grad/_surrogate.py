@@ -34,6 +34,8 @@ def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any
     def combined(*args: Any, **kwargs: Any) -> Any:
         frozen_args, frozen_kwargs = jax.tree.map(_freeze, (args, kwargs))
         values, sources = f(*frozen_args, **frozen_kwargs), g(*args, **kwargs)
+        if isinstance(values, Array) and isinstance(sources, list):
+            sources = jnp.asarray(sources)  # A list of numbers that `g` passed through.
         structures: list[Any] = [jax.tree.structure(values), jax.tree.structure(sources)]
         if structures[0] != structures[1]:
             raise ValueError(

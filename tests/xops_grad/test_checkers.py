@@ -67,6 +67,10 @@ def test_no_false_alarm_on_a_function_that(f):
         check_gradients(lambda x: f(x) + x - jax.lax.stop_gradient(x) * 0.9, X)
 
 
+def test_a_small_part_of_a_gradient_may_be_noisy():
+    check_gradients(lambda x, b: jax.nn.softmax(x + b) + 1e-7 * b**2, X, 0.3)
+
+
 def test_steps_stay_short_of_zero():
     check_gradients(jnp.log, np.float32([1e-8, 1e-5, 0.3]))
 
@@ -85,6 +89,10 @@ def test_check_op_takes_keys_and_results_that_cancel():
 
 def test_check_op_exports_a_library_call_without_running_it():
     check_op(lambda n: jnp.linalg.cholesky(n * jnp.eye(2)), np.array(4))
+
+
+def test_check_op_takes_a_convolution_with_its_kernel():
+    check_op(lambda x, kernel: jax.lax.conv(x, kernel, (1,), "SAME"), X[None], np.stack([X, -X]))
 
 
 def test_bad_arguments():

@@ -58,3 +58,7 @@ def test_obeys_the_laws():
 def test_mismatched_results_raise(f, error, match):
     with pytest.raises(error, match=match):
         xops_grad.straight_through(f)(jnp.ones(3))
+
+
+def test_straight_through_takes_a_list_of_numbers():
+    assert xops_grad.straight_through(xops_grad.round)([1.5, 2.5]).tolist() == [2, 2]
