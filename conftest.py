@@ -1,5 +1,7 @@
 """Settings that the tests and the docstring examples share."""
 
+import gc
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ import xops
 import xops_grad
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few of them are garbage.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25

@@ -1,5 +1,7 @@
 """Every entry of the op table, through every law."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,22 +65,20 @@ def test_matches_the_reference_and_output_spec(entry, x64):
 
 
 @each(ENTRIES)
-@pytest.mark.parametrize("platform", helpers.ACCELERATORS)
-def test_accelerator_lowering_matches_the_reference(entry, platform):
+def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
     f, cases, inputs = all_at_once(entry, x64=False)
-    results = helpers.run_lowering(f, platform, inputs)
-    for result, case, arrays in zip(results, cases, inputs, strict=True):
-        assert_matches(entry, result, case, arrays)
-
-
-@each(ENTRIES)
-@pytest.mark.parametrize("platform", helpers.ACCELERATORS)
-def test_value_and_gradient_lower_to_what_accelerators_run_well(entry, platform):
-    f, _, inputs = all_at_once(entry, x64=False)
-    helpers.assert_fits_accelerators(helpers.exported(f, platform, inputs).mlir_module())
-    g, arrays = first_call(entry)
-    gradient = helpers.exported(lambda *xs: pull_back(g, xs), platform, *arrays)
-    helpers.assert_fits_accelerators(gradient.mlir_module())
+    g, first = first_call(entry)
+    f, gradient, distinct = jax.jit(f), jax.jit(lambda *xs: pull_back(g, xs)), {}
+    for platform in helpers.ACCELERATORS:
+        helpers.assert_fits_accelerators(helpers.exported(gradient, platform, *first).mlir_module())
+        lowering = helpers.exported(f, platform, inputs)
+        helpers.assert_fits_accelerators(module := lowering.mlir_module())
+        distinct[re.sub(r"^#loc.*\n| ?loc\([^ ]*\)", "", module, flags=re.MULTILINE)] = lowering
+    for lowering in distinct.values():
+        with jax.default_device(jax.devices("cpu")[0]):
+            results = lowering.call(inputs)
+        for result, case, arrays in zip(results, cases, inputs, strict=True):
+            assert_matches(entry, result, case, arrays)
 
 
 @each(ENTRIES)
