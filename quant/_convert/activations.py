@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from quant._convert.draft import Step, affine, compact
+from quant._convert.draft import Step, Unsupported, affine, compact
 from quant._convert.tracing import Node
 from quant._convert.views import View
 
 Views = Callable[[Node], View]
 
 _LONGEST = 12
+_FARTHEST = 8
 _GRID = np.concatenate([np.linspace(0, 8, 161), np.geomspace(1e-6, 1e30, 181)])
 
 
@@ -124,6 +125,8 @@ def _clip(x: Step, low: float, high: float) -> Step:
         return x
     kind = "RELU6" if np.isfinite(high - low) else "RELU"
     origin, scale = (high, -1.0) if np.isinf(low) else (low, 1.0)
+    if abs(origin) > _FARTHEST:
+        raise Unsupported(f"a clip at {origin:g} would spend the codes on the way there. Drop it")
     scale = 6 / (high - low) if kind == "RELU6" else scale
     clipped = Step(kind, [affine(x, scale, -origin * scale)], x.shape)
     return affine(clipped, 1 / scale, origin)

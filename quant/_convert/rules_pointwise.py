@@ -1,5 +1,6 @@
 """Rules for arithmetic, softmax, reductions and `fake_quantize`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -70,7 +71,7 @@ def _square(node: Node, view: Views) -> View | None:
 
 def _softmax(node: Node, view: Views) -> View | None:
     """`e / sum(e)` for `e = exp(x)` or `exp(x - max(x))`."""
-    exponential, total = node.inputs
+    exponential, total = node.inputs if node.op == "div" else _as_quotient(node)
     if exponential.op != "exp" or (found := _reduction(total, "reduce_sum")) is None:
         return None
     (logits,), (summed, axis) = exponential.inputs, found
@@ -86,6 +87,16 @@ def _softmax(node: Node, view: Views) -> View | None:
     order = [*(i for i in x.order if i != axis), axis]
     step = x.arranged(order)
     return View(Step("SOFTMAX", [step], step.shape, {"beta": 1.0}), order, node.shape)
+
+
+def _as_quotient(product: Node) -> Sequence[Node]:
+    """`a` and `b` if the product is `a * (1 / b)`, and otherwise the product itself twice."""
+    for a, inverse in (product.inputs, product.inputs[::-1]):
+        if inverse.op == "integer_pow" and inverse.params["y"] == -1:
+            return a, inverse.inputs[0]
+        if inverse.op == "div" and np.all(inverse.inputs[0].value == 1):
+            return a, inverse.inputs[1]
+    return product, product
 
 
 def _reduction(node: Node, op: str) -> tuple[Node, int] | None:
@@ -138,7 +149,7 @@ def _fake_quantize(node: Node, view: Views) -> View:
 
 
 RULES = [
-    ({"div"}, _softmax),
+    ({"div", "mul"}, _softmax),
     (_KINDS, _with_constant),
     (_KINDS, _of_two),
     ({"neg"}, _negate),

@@ -130,6 +130,7 @@ REFUSED = [
     (lambda x: nn.elu(x), "`expm1`"),
     (lambda x: nn.standardize(x), "`rsqrt`.*stored statistics"),
     (lambda x: x[:, :3], "`slice`"),
+    (lambda x: jnp.clip(x, -100, 100), "a clip at -100"),
     (lambda x: x - x.mean(0), "reduces the batch axis"),
     (lambda x: nn.softmax(x, 0), "batch axis"),
     (lambda x: x.T.reshape(x.shape), "mixes the batch"),

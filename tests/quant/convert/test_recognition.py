@@ -76,6 +76,7 @@ ACTIVATIONS = [
     (lambda x: jnp.maximum(x, 0.2 * x), "LEAKY_RELU"),
     (nn.silu, "LOGISTIC MUL"),
     (nn.softmax, "SOFTMAX"),
+    (lambda x: (e := jnp.exp(x)) * (1 / e.sum(-1, keepdims=True)), "SOFTMAX"),
     (lambda x: softmax(x, 1), "TRANSPOSE SOFTMAX TRANSPOSE"),
     (lambda x: jnp.exp(x) / jnp.exp(x).sum(-1)[..., None], "SOFTMAX"),
 ]
