@@ -3,25 +3,28 @@ PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 VENV := .venv-$(TAG)
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 OUT ?= build/notebooks
 
-.PHONY: demo test test-peers lint bench docs notebooks wheel accelerator clean
+.PHONY: demo test test-slow peers lint bench docs notebooks wheel accelerator clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-# The whole suite, with the comparisons against PyTorch.
-test-peers: $(VENV)/.peers test
+test-slow: $(VENV)/.test
+	$(PYTEST) -m slow $(ARGS)
+
+# Installs PyTorch, so that the tests and benchmarks that compare with it run.
+peers: $(VENV)/.peers
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Other libraries join in where they are installed; `make test-peers` installs PyTorch.
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -15,8 +15,13 @@ from tests import helpers
 from tests.table import ENTRIES
 
 
-def each(entries):
-    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
+def each(entries, slow=()):
+    """`slow` is a prefix of the names whose test is marked so."""
+    params = [
+        pytest.param(e, id=e.name, marks=[pytest.mark.slow] * e.name.startswith(slow))
+        for e in entries
+    ]
+    return pytest.mark.parametrize("entry", params)
 
 
 def first_call(entry):
@@ -81,7 +86,7 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
             assert_matches(entry, result, case, arrays)
 
 
-@each(ENTRIES)
+@each(ENTRIES, slow="quant.")
 def test_obeys_the_laws_of_transformations(entry):
     for case in law_cases(entry):
         xops_grad.check_op(entry.bind(case), *case.arrays(entry.dtypes[0]))
@@ -108,7 +113,7 @@ def test_chosen_gradient_is_the_stated_one(entry):
         helpers.assert_near(gradient(entry.bind(case), arrays), expected)
 
 
-@each([entry for entry in ENTRIES if entry.batch])
+@each([entry for entry in ENTRIES if entry.batch], slow="quant.")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_split_batch_axis_needs_no_collective(entry, kind):
     f, arrays = first_call(entry)

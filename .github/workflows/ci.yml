@@ -17,9 +17,9 @@ jobs:
       matrix:
         include:
           - python: "3.11" # The oldest JAX.
-            targets: lint test-peers
+            targets: lint peers test test-slow
           - python: "3.13" # The newest.
-            targets: test demo docs notebooks wheel
+            targets: test test-slow demo docs notebooks wheel
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -160,6 +160,7 @@ GROUPS |= {"windows": WINDOWS, "shapes": SHAPES}
 
 
 @pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.slow
 def test_spellings(group, tmp_path):
     """One model with an input and an output for each case, which compiles faster than many."""
     cases, path = GROUPS[group], tmp_path / "model.tflite"

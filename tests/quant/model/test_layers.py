@@ -30,6 +30,7 @@ def test_every_tensor_matches_litert(dtype):
             np.testing.assert_array_equal(raw(actual[name]), want, err_msg=name)
 
 
+@pytest.mark.slow
 def test_every_layer_and_its_gradient_lower_for_accelerators():
     model = quant.tflite.load(every_layer(np.int8).build())
     inputs = [x.astype(np.float32) / 30 for x in random_inputs(model, batch=2)]

@@ -53,6 +53,7 @@ def test_is_a_pytree_under_jit_and_vmap(data, model, x):
     assert model(x[:0]).shape == (0, 3)
 
 
+@pytest.mark.slow
 def test_obeys_the_laws(model, x):
     xops_grad.check_op(lambda x: model(x).dequantize(), x)
     spec = xops.output_spec(lambda x: model(x).values, xops.Spec((None, 8, 8, 2), jnp.float32))

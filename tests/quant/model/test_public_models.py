@@ -23,7 +23,7 @@ def inputs_for(model, batch):
     return [(pixels - 128 * (port.dtype == np.int8)).astype(port.dtype)]
 
 
-@pytest.mark.parametrize("name", TINY + SMALL + LARGE)
+@pytest.mark.parametrize("name", TINY + SMALL + [pytest.param(name, marks=pytest.mark.slow) for name in LARGE])
 def test_every_tensor_has_the_reference_bits(name, tmp_path):
     path = public_file(f"{name}.tflite")
     model = quant.tflite.load(path)
@@ -59,6 +59,7 @@ def test_hybrid_weights_are_refused():
 
 
 @pytest.mark.parametrize("name", ["vww_96_int8", "tf2_mobilenet_v2_1.0_224_ptq"])
+@pytest.mark.slow
 def test_weights_round_trip_without_changing_a_bit(name):
     model = quant.tflite.load(public_file(f"{name}.tflite"))
     for got, want in zip(
@@ -67,6 +68,7 @@ def test_weights_round_trip_without_changing_a_bit(name):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+@pytest.mark.slow
 def test_fine_tuning_recovers_accuracy_on_darkened_images(tmp_path):
     pytest.importorskip("optax")
     from examples.fine_tune import accuracy, darken, fine_tune
