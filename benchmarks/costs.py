@@ -1,5 +1,6 @@
 """What has no rival: importing, compiling, and growth with the input."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -31,7 +32,10 @@ def compile_seconds(f, *args):
 
 def rows():
     """Pairs of a description and a figure."""
-    imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
+    # With cached bytecode, as an installed package has.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", IMPORT]
+    imports = [float(subprocess.check_output(command, env=environment)) for _ in range(5)]
     yield "importing all three packages after JAX", f"{statistics.median(imports) * 1e3:.0f} ms"
 
     images, values = normal(1, 256, 256, 8), normal(100_000)
