@@ -23,7 +23,9 @@ def inputs_for(model, batch):
     return [(pixels - 128 * (port.dtype == np.int8)).astype(port.dtype)]
 
 
-@pytest.mark.parametrize("name", TINY + SMALL + [pytest.param(name, marks=pytest.mark.slow) for name in LARGE])
+@pytest.mark.parametrize(
+    "name", TINY + SMALL + [pytest.param(name, marks=pytest.mark.slow) for name in LARGE]
+)
 def test_every_tensor_has_the_reference_bits(name, tmp_path):
     path = public_file(f"{name}.tflite")
     model = quant.tflite.load(path)
