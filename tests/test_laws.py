@@ -69,7 +69,7 @@ def test_matches_the_reference_and_output_spec(entry, x64):
     assert specs == jax.tree.map(lambda y: xops.Spec(y.shape, y.dtype), results)
 
 
-@each(ENTRIES)
+@each(ENTRIES, slow="quant.")
 def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
     f, cases, inputs = all_at_once(entry, x64=False)
     g, first = first_call(entry)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_EXPONENT, _FRACTION = 0x7F800000, 0x7FFFFF
+_SIGN, _EXPONENT, _FRACTION = -(2**31), 0x7F800000, 0x7FFFFF
 
 
 def by_float64(x: Array, y: Array, like: Array) -> Array:
@@ -28,11 +28,12 @@ def _remainder(x: Array, y: Array, like: Array, residue: Callable[..., Array]) -
     """`residue(a, gap, m)` is congruent to `a * 2**gap`, of either sign, in units of `2**23`."""
     x_bits, y_bits = x.view(jnp.int32), y.view(jnp.int32)
     gap = ((x_bits & _EXPONENT) - (y_bits & _EXPONENT)) >> 23
-    a, m = _with_exponent(x_bits, 23), _with_exponent(y_bits & _FRACTION, 23)
+    sign = like.view(jnp.int32) & _SIGN
+    a, m = _with_exponent(x_bits ^ sign, 23), _with_exponent(y_bits & _FRACTION, 23)
     # The sign is settled before scaling, after which a small residue could flush to zero.
-    rest = residue(jnp.where(like < 0, -a, a), gap, m)
+    rest = residue(a, gap, m)
     rest = jnp.where(rest < 0, rest + _with_exponent(y_bits & _FRACTION, 0), rest)
-    rest = jnp.copysign(rest * (y_bits & _EXPONENT).view(jnp.float32), like)
+    rest = abs(rest) * (y_bits & _EXPONENT | sign).view(jnp.float32)
     return jnp.where(
         (abs(x) < jnp.inf) & (abs(y) > 0), jnp.where(abs(x) < abs(y), x, rest), jnp.nan
     )

@@ -27,7 +27,6 @@ def layers(model):
 
 def assert_faithful(model, fn, inputs, path, sqnr_db=22):
     """The model is close to `fn`, and the saved file has its bits, at another batch size too."""
-    pytest.importorskip("ai_edge_litert")
     outputs = model(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     for got, want in zip(outputs, jax.tree.leaves(jax.jit(fn)(*inputs)), strict=True):
@@ -35,6 +34,7 @@ def assert_faithful(model, fn, inputs, path, sqnr_db=22):
             assert quant.compare(got, want).sqnr_db > sqnr_db
         else:
             assert np.mean(got == want) > 0.9
+    pytest.importorskip("ai_edge_litert")
     quant.tflite.save(model, path)
     codes = [raw(quant.quantize(x, p.params)) for x, p in zip(inputs, model.inputs, strict=True)]
     for got, want in zip(outputs, run_tflite(path.read_bytes(), codes, model.runtime), strict=True):

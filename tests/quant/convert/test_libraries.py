@@ -9,6 +9,8 @@ import quant
 from tests.quant.convert.checking import assert_faithful, batch, layers
 from tests.quant.models import cifar10, every_layer, public_file
 
+pytestmark = pytest.mark.slow
+
 
 def shaken(tree):
     """Without the zeros and ones that biases and batch norms start from."""
@@ -93,7 +95,6 @@ def test_equinox_channels_first_under_vmap(tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_loaded_float_model_of_every_layer(tmp_path):
     b = every_layer(np.float32)
     skipped = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION")  # The last joins a constant.
@@ -102,7 +103,6 @@ def test_a_loaded_float_model_of_every_layer(tmp_path):
     assert_faithful(quant.convert(floats, [inputs]), floats, inputs, tmp_path / "model.tflite", 18)
 
 
-@pytest.mark.slow
 def test_resnet_8_converts_as_well_as_its_published_file(tmp_path):
     floats = quant.tflite.load(public_file("pretrainedResnet.tflite"))
     published = quant.tflite.load(public_file("pretrainedResnet_quant.tflite"))

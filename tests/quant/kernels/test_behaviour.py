@@ -32,6 +32,7 @@ def every_op(x):
 
 
 @pytest.mark.parametrize("runtime", ["litert_reference", "litert_xnnpack", "onnxruntime"])
+@pytest.mark.slow
 def test_channels_with_their_own_parameters_equal_a_loop_on_every_platform(runtime, rng):
     codes = live.random_codes(rng, (2, 6, 20, 2), "int8")
 
@@ -47,6 +48,7 @@ def test_channels_with_their_own_parameters_equal_a_loop_on_every_platform(runti
 
 
 @pytest.mark.parametrize("runtime", ["litert_xnnpack", "onnxruntime"])
+@pytest.mark.slow
 def test_float_kernels_shard_and_export_and_ignore_x64(runtime, rng):
     codes, params = live.random_codes(rng, (2, 6, 20, 2), "uint8"), live.Grid(0.05, 99)
 

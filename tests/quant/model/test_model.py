@@ -118,6 +118,7 @@ def test_a_large_bias_keeps_its_bits_beside_one_that_changes():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_runs_and_trains_data_parallel(model, x, kind):
     mesh, weights = helpers.mesh(kind, data=4), model.weights()
     expected = raw(model(x)), jax.grad(loss)(weights, model, x)

@@ -8,6 +8,8 @@ import quant
 from tests.quant.models import cifar10, public_file, random_inputs, raw
 from tests.quant.oracles import run_tflite, trace_tflite
 
+pytestmark = pytest.mark.slow
+
 TINY = ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "vww_96_int8"]
 SMALL = ["hello_world_int8", "micro_speech_quantized", "person_detect"]
 LARGE = ["tf2_mobilenet_v2_1.0_224_ptq", "deeplabv3_mnv2_dm05_pascal_quant"]
@@ -23,9 +25,7 @@ def inputs_for(model, batch):
     return [(pixels - 128 * (port.dtype == np.int8)).astype(port.dtype)]
 
 
-@pytest.mark.parametrize(
-    "name", TINY + SMALL + [pytest.param(name, marks=pytest.mark.slow) for name in LARGE]
-)
+@pytest.mark.parametrize("name", TINY + SMALL + LARGE)
 def test_every_tensor_has_the_reference_bits(name, tmp_path):
     path = public_file(f"{name}.tflite")
     model = quant.tflite.load(path)
@@ -61,7 +61,6 @@ def test_hybrid_weights_are_refused():
 
 
 @pytest.mark.parametrize("name", ["vww_96_int8", "tf2_mobilenet_v2_1.0_224_ptq"])
-@pytest.mark.slow
 def test_weights_round_trip_without_changing_a_bit(name):
     model = quant.tflite.load(public_file(f"{name}.tflite"))
     for got, want in zip(
@@ -70,7 +69,6 @@ def test_weights_round_trip_without_changing_a_bit(name):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
-@pytest.mark.slow
 def test_fine_tuning_recovers_accuracy_on_darkened_images(tmp_path):
     pytest.importorskip("optax")
     from examples.fine_tune import accuracy, darken, fine_tune
