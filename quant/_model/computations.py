@@ -16,9 +16,9 @@ from jax import Array, lax
 import xops
 from quant import _kernels, _scaled
 from quant._kernels.layout import concatenation_layer
-from quant._model.activation import clamp
 from quant._model.graph import Shape
 from quant._model.shapes import positive_axes
+from quant._scaled.output import produce
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 from quant._tensor.quantization import quantize
@@ -99,9 +99,16 @@ def broadcasting(f: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
+def _clamp(q: QArray, activation: str | None) -> QArray:
+    if activation is None:
+        return q
+    codes = q.values.astype(jnp.int32)
+    return produce("Model", lambda _: codes, lambda x: x, (q,), q.shape, activation, q.params)
+
+
 def activated(f: Callable[..., QArray]) -> Callable[..., QArray]:
     """An integer op that has no fused activation of its own."""
-    return lambda *xs, activation, **options: clamp(f(*xs, **options), activation)
+    return lambda *xs, activation, **options: _clamp(f(*xs, **options), activation)
 
 
 def _axes(axes: Any, x: Any) -> tuple[int, ...]:

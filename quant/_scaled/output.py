@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from quant._fixed_point import ratio32
 from quant._runtimes import RUNTIMES
@@ -47,7 +47,7 @@ def produce(
     extend.check_choice(op, "activation", activation, ACTIVATIONS)
 
     def activated(*inputs: Any) -> Array:
-        return _activate(twin(*inputs), *ACTIVATIONS[activation])
+        return activate(twin(*inputs), activation)
 
     calibrated = out is None
     if out is None:
@@ -62,12 +62,11 @@ def produce(
     return gradient.finish(codes, out, activated, *inputs, low=low, high=high)
 
 
-def _activate(x: Array, low: float | None, high: float | None) -> Array:
+def activate(x: Array, activation: str | None) -> Array:
     """Clip, with derivative zero at the bounds as well, like `jax.nn.relu6`."""
-    if low is None:
-        return x
-    inside = x > low if high is None else (x > low) & (x < high)
-    return jnp.where(inside, x, lax.stop_gradient(jnp.clip(x, low, high)))
+    low, high = ACTIVATIONS[activation]
+    x = x if low is None else jnp.where(x <= low, low, x)
+    return x if high is None else jnp.where(x >= high, high, x)
 
 
 def _bound(value: float, out: QParams) -> Any:
