@@ -36,7 +36,8 @@ def rescale(x: Array, factor: Factor) -> Array:
         return y if _known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
-    return nearest_even(x.astype(jnp.float32) * jnp.minimum(factor, LIMIT))
+    product = x.astype(jnp.float32) * jnp.minimum(factor, LIMIT)
+    return _round_by_adding(jnp.clip(product, -LIMIT, LIMIT))
 
 
 def nearest_even(x: Array) -> Array:
@@ -47,6 +48,15 @@ def nearest_even(x: Array) -> Array:
 def nearest_away(x: Array) -> Array:
     """`nearest_even`, with ties away from zero."""
     return lax.round(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
+
+
+def _round_by_adding(x: Array) -> Array:
+    """`nearest_even` in half the time, for floats within `LIMIT` that are not NaN.
+
+    Near `anchor` the floats are one apart, so adding it rounds, and the bits hold the integer.
+    """
+    anchor, bits = np.array(1.5 * 2 ** jnp.finfo(x.dtype).nmant, x.dtype), f"i{x.dtype.itemsize}"
+    return ((x + anchor).view(bits) - anchor.view(bits)).astype(jnp.int32)
 
 
 def round_twice(x: Array, by: Multiplier) -> Array:
@@ -89,7 +99,9 @@ def _times_float64_in_hardware(x: Array, high: Array, low: Array) -> Array:
     with jax.enable_x64(True):
         bits = high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
         product = x.astype(jnp.float64) * lax.bitcast_convert_type(bits, jnp.float64)
-        return nearest_away(product)
+        # A tie ends in a zero bit, so setting that bit moves it away from zero.
+        nudged = jnp.clip(product, -LIMIT, LIMIT).view(jnp.int64) | 1
+        return _round_by_adding(nudged.view(jnp.float64))
 
 
 _times_float64.def_shape(lambda x, high, low: x + (high | low).astype(jnp.int32))

@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops import extend
 
-
+@jax.jit
 def high_multiply(a: Any, b: Any) -> Array:
     """`floor((a * b + 2**30) / 2**31)` for int32 `a` and `b`, not both `-2**31`.
 
-    This is gemmlowp's `SaturatingRoundingDoublingHighMul`.
+    This is gemmlowp's `SaturatingRoundingDoublingHighMul`. Products of 16-bit halves need no
+    int64, and fill a vector twice as well.
     """
-    return _high_multiply(*same_rank(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32)))
+    a, b = jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32)
+    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a1 * b0 + (a0 * b0 >> 16 & 0xFFFF)
+    return a1 * (2 * b1) + (middle >> 15) + ((a0 * b1 + (middle & 0x7FFF) + 2**14) >> 15)
 
 
 def rounding_shift(x: Array, n: Any) -> Array:
@@ -37,21 +40,3 @@ def wide_multiply(a: Array, b: Array) -> tuple[Array, Array]:
     a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a1 * b0 + (a0 * b0 >> 16)
     return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16), a * b
-
-
-@extend.op("high_multiply")
-def _high_multiply(a: Array, b: Array) -> Array:
-    high, low = wide_multiply(a.astype(jnp.uint32), b.astype(jnp.uint32))
-    signed = high.astype(jnp.int32) - (a >> 31 & b) - (b >> 31 & a)
-    return 2 * signed + (((low >> 30) + 1) >> 1).astype(jnp.int32)
-
-
-@_high_multiply.def_lowering("cpu")
-def _high_multiply_in_int64(a: Array, b: Array) -> Array:
-    with jax.enable_x64(True):
-        # Left a constant, `b` is widened ahead of time, and the product takes three multiplies.
-        b = lax.optimization_barrier(b)
-        return ((a.astype(jnp.int64) * b.astype(jnp.int64) + 2**30) >> 31).astype(jnp.int32)
-
-
-_high_multiply.def_shape(jnp.multiply)

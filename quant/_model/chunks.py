@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._model.graph import Graph, is_8_bit
+from quant._model.graph import Graph, Layer, is_8_bit
 from quant._tensor.params import fit
 from quant._tensor.qarray import QArray, assemble
 
-_ELEMENTS = 2**20
-"""How large a chunk's largest tensor may be."""
+_BYTES = 12 * 2**20
+"""How much memory a layer may use on a chunk. Much less would leave threads idle."""
 
 
 def run_in_chunks(
@@ -26,16 +26,16 @@ def run_in_chunks(
     arrays = {name: _arrays(x) for name, x in given.items()}
     first = arrays[graph.inputs[0]][0]
     flowing = [graph.tensors[name] for name in (*graph.inputs, *(x.output for x in graph.layers))]
-    largest = max(prod(tensor.shape) for tensor in flowing)
-    count, most = first.shape[0], max(_ELEMENTS // largest, 1)
+    largest = max([1, *(_working_bytes(graph, layer) for layer in graph.layers)])
+    count, most = first.shape[0], max(_BYTES // largest, 1)
     meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(first).sharding.mesh]
     quantized = any(map(is_8_bit, flowing)) and all(graph.tensors[y].batched for y in graph.outputs)
-    large = isinstance(count, int) and count >= 2 * most
+    large = isinstance(count, int) and count > most
     alike = all(x.shape[0] == count for x in given.values())  # An input may have no batch axis.
     if not (quantized and large and alike and all(mesh.empty for mesh in meshes)):
         return run(given)
-    steps = next((n for n in range(count // most, 2 * count // most) if count % n == 0), None)
-    steps = steps or ceil(count / most)
+    fewest = ceil(count / most)
+    steps = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
     size = ceil(count / steps)
 
     def whole(arrays: Mapping[str, Any]) -> list[Any]:
@@ -44,14 +44,24 @@ def run_in_chunks(
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, steps * size - count)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(steps, size, *x.shape[1:])
+        return x.reshape(steps, -1)  # Flat, so that XLA cannot pick a layout that costs a copy.
+
+    def one_chunk(flat: Mapping[str, Any]) -> list[Any]:
+        return whole(jax.tree.map(lambda x, like: x.reshape(size, *like.shape[1:]), flat, arrays))
 
     def chunked(arrays: Mapping[str, Any]) -> list[Any]:
-        results = lax.map(whole, jax.tree.map(split, arrays))
+        results = lax.map(one_chunk, jax.tree.map(split, arrays))
         return jax.tree.map(lambda y: y.reshape(steps * size, *y.shape[2:])[:count], results)
 
     results = lax.platform_dependent(arrays, cpu=chunked, default=whole)
     return [_value(graph, name, parts) for name, parts in zip(graph.outputs, results, strict=True)]
+
+
+def _working_bytes(graph: Graph, layer: Layer) -> int:
+    """What one run of a layer holds at once: its int32 sums, and a convolution's patches."""
+    shape = graph.tensors[layer.output].shape
+    patch = prod(graph.tensors[layer.inputs[1]].shape[1:]) if layer.kind == "CONV_2D" else 0
+    return 4 * prod(shape) + patch * prod(shape[:-1])
 
 
 def _arrays(value: Any) -> tuple[Array, Array | None]:

@@ -1,8 +1,10 @@
 """Exact convolution of 8-bit codes, as integer dots over patches or as shifted slices."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from math import prod
+from itertools import product
+from math import ceil, prod
 from typing import Any
 
 import jax
@@ -10,15 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._scaled.integer_matmul import dot, dot_on_cpu, is_zero, signed
+from quant._scaled.integer_matmul import Dot, dot, dot_on_cpu, is_zero, signed
 from quant._scaled.operands import namespace, on_host
+from quant._scaled.patches import (
+    SMALL_WINDOW,
+    batch_shape,
+    cell,
+    cell_corners,
+    pad,
+    patches,
+    whole_patches,
+)
 from xops import extend
 from xops.extend import Window, materialize
 
-# Up to this many cells, a window is unrolled or copied whole. Past it the CPU loops over the
-# window, so that neither compile time nor memory grows with it.
-SMALL_WINDOW = 49
+_FEW_WEIGHTS = 256
+"""Up to this many weights, a CPU multiplies slices faster than it gathers patches for a dot."""
+
 _PATCH_BYTES = 256
+"""How much of a large window a CPU gathers at a time."""
+
+_BAND_BYTES = 8 * 2**20
+"""How large the patches on a CPU may grow, unless those of a single row of windows are larger."""
 
 Method = Callable[[Array, Array, Window], Array]
 
@@ -64,13 +79,13 @@ def _body(
     groups = x.shape[-1] // inputs
     if inputs == 1 and groups > 1:
         weights = (kernel - kernel_zero).astype(jnp.int16)
-        x = _pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
+        x = pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
         return depthwise(x, weights.reshape(-1, outputs), window)
 
     def group(x: Array, kernel: Array) -> Array:
         if offset:  # A channel of ones sums each patch.
             kernel = jnp.concatenate([kernel, jnp.ones_like(kernel[..., :1])], -1)
-        return dense(_pad(x, x_zero, window), kernel.reshape(-1, kernel.shape[-1]), window)
+        return dense(pad(x, x_zero, window), kernel.reshape(-1, kernel.shape[-1]), window)
 
     if groups == 1:
         total = group(x, kernel)
@@ -87,91 +102,47 @@ def _zeros(x: Array, *_: Array, shape: tuple[int, ...], window: Window, **__: An
     return jnp.zeros((*batch_shape(x, window), *window.output, shape[-1]), jnp.int32)
 
 
-def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
-    """The axes of `x` before the spatial ones."""
-    return x.shape[: -len(window.shape) - 1]
-
-
-def _pad(x: Array, zero_point: Array, window: Window) -> Array:
-    """Stored, or whatever computes `x` would be repeated for each cell of the window."""
-    if not np.any(window.padding):
-        return materialize(x) if prod(window.shape) > 1 else x
-    widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
-    return _padded(x, zero_point.astype(jnp.int8), widths=tuple(widths))
-
-
-def _pad_with(x: Array, code: Array, *, widths: Any) -> Array:
-    return jnp.pad(x ^ code, widths) ^ code
-
-
-_padded = extend.Op("padded", lambda *xs, widths: materialize(_pad_with(*xs, widths=widths)))
-
-
-@_padded.def_lowering("cpu")
-def _padded_on_cpu(x: Array, code: Array, *, widths: Any) -> Array:
-    """Padding inside the branch that `materialize` would use spares its copies."""
-    pad = partial(_pad_with, widths=widths)
-    return lax.cond(lax.optimization_barrier(jnp.array(True)), pad, lambda *xs: ~pad(*xs), x, code)
-
-
-def cell_corners(window: Window) -> np.ndarray:
-    """Where each cell of the first window lies, as a row of coordinates."""
-    cells = np.indices(window.shape).reshape(len(window.shape), -1).T
-    return (cells * window.dilation).astype(np.int32)
-
-
-def cell(x: Array, corner: Any, window: Window) -> Array:
-    """One cell of every window."""
-    first = len(batch_shape(x, window))
-    for i, (count, stride) in enumerate(zip(window.output, window.strides, strict=True)):
-        span = (count - 1) * stride + 1
-        if isinstance(corner, np.ndarray):
-            x = lax.slice_in_dim(x, int(corner[i]), int(corner[i]) + span, stride, first + i)
-        else:
-            x = lax.dynamic_slice_in_dim(x, corner[i], span, first + i)
-            x = lax.slice_in_dim(x, 0, span, stride, first + i)
-    return x
-
-
-def _patches(x: Array, corners: Any, run: int, window: Window) -> Array:
-    """For every window, the `run` consecutive elements from each corner, all on the last axis."""
-    batch = batch_shape(x, window)
-    sizes = x.shape[len(batch) :]
-    pitches = [prod(sizes[i + 1 :]) for i in range(len(window.shape))]
-    grid = jnp.indices(window.output, jnp.int32, sparse=True)
-    origins: Any = sum(
-        i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True)
-    )
-    offsets = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
-    starts = materialize((origins[..., None] + offsets).reshape(-1, 1))
-    rank = len(batch)
-    axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
-    flat = x.reshape(*batch, prod(sizes))
-    runs = lax.gather(flat, starts, axes, (*batch, run), mode="promise_in_bounds")
-    return runs.reshape(*batch, *window.output, len(corners) * run)
-
-
-def _dense(dot: Any, x: Array, matrix: Array, window: Window) -> Array:
-    corners = cell_corners(window)
-    if len(corners) == 1:
-        return dot(cell(x, corners[0], window), matrix)
-    adjacent = window.shape[-1] if window.dilation[-1] == 1 else 1
-    return dot(_patches(x, corners[::adjacent], adjacent * x.shape[-1], window), matrix)
+def _dense(dot: Dot, x: Array, matrix: Array, window: Window) -> Array:
+    rows = whole_patches(x, window)
+    return dot(rows, jnp.pad(matrix, [(0, rows.shape[-1] - len(matrix)), (0, 0)]))
 
 
 def _dense_on_cpu(x: Array, matrix: Array, window: Window) -> Array:
     corners, channels = cell_corners(window), x.shape[-1]
+    if len(corners) > 1 and len(matrix) <= SMALL_WINDOW and matrix.size <= _FEW_WEIGHTS:
+        taps = zip(product(corners, range(channels)), matrix, strict=True)
+        terms = [_shifted(x[..., c, None], window, corner, row) for (corner, c), row in taps]
+        return sum(terms[1:], terms[0])
     if len(corners) <= SMALL_WINDOW or len(matrix) <= _PATCH_BYTES:
-        return _dense(dot_on_cpu, x, matrix, window)
+        return _dense_in_bands(x, matrix, window)
     block = max(_PATCH_BYTES // channels, 8)
     spare = -len(corners) % block
     corners = np.pad(corners, [(0, spare), (0, 0)]).reshape(-1, block, len(window.shape))
     matrices = jnp.pad(matrix, [(0, spare * channels), (0, 0)])
 
     def term(corners: Any, matrix: Array) -> Array:
-        return dot_on_cpu(_patches(x, corners, channels, window), matrix)
+        return dot_on_cpu(patches(x, corners, channels, window), matrix)
 
     return _sum_in_a_loop(term, corners, matrices.reshape(len(corners), block * channels, -1), 1)
+
+
+def _dense_in_bands(x: Array, matrix: Array, window: Window) -> Array:
+    """`_dense`, along the first spatial axis a band at a time, which leaves a split batch alone."""
+    batch, (rows, *rest), stride = batch_shape(x, window), window.output, window.strides[0]
+    size = prod((*batch, *window.output, len(matrix)))
+    if prod(window.shape) == 1 or not isinstance(size, int) or size <= _BAND_BYTES:
+        return _dense(dot_on_cpu, x, matrix, window)
+    height = ceil(rows / ceil(size / _BAND_BYTES))
+    span = (height - 1) * stride + (window.shape[0] - 1) * window.dilation[0] + 1
+
+    def step(i: Array, total: Array) -> Array:
+        first = jnp.minimum(i * height, rows - height)
+        part = materialize(lax.dynamic_slice_in_dim(x, first * stride, span, len(batch)))
+        band = _dense(dot_on_cpu, part, matrix, replace(window, output=(height, *rest)))
+        return lax.dynamic_update_slice_in_dim(total, band, first, len(batch))
+
+    total = _zeros(x, shape=matrix.shape, window=window)
+    return lax.fori_loop(0, ceil(rows / height), step, total)
 
 
 def _shifted(x: Array, window: Window, corner: Any, weights: Array) -> Array:
@@ -183,8 +154,8 @@ def _depthwise(x: Array, weights: Array, window: Window) -> Array:
     if len(corners) <= SMALL_WINDOW:
         terms = [_shifted(x, window, corner, weights[i]) for i, corner in enumerate(corners)]
         return sum(terms[1:], terms[0])
-    patches = _patches(x, corners, x.shape[-1], window).astype(jnp.int32)
-    return (patches.reshape(*patches.shape[:-1], *weights.shape) * weights).sum(-2, jnp.int32)
+    rows = patches(x, corners, x.shape[-1], window).astype(jnp.int32)
+    return (rows.reshape(*rows.shape[:-1], *weights.shape) * weights).sum(-2, jnp.int32)
 
 
 def _depthwise_on_cpu(x: Array, weights: Array, window: Window) -> Array:

@@ -22,6 +22,8 @@ Dot = Callable[[Array, Array], Array]
 
 # Up to this many rows, a dot on the CPU costs little more than reading the other operand.
 _FEW_ROWS = 16
+# Up to this many weights, a sum is as fast as a dot with ones, and XLA folds it if they are known.
+_FEW_WEIGHTS = 2**17
 
 
 def signed(codes: Any, zero_point: Any) -> tuple[Any, Any]:
@@ -56,7 +58,9 @@ def dot_on_cpu(a: Array, b: Array) -> Array:
     if b.shape[-1] == 1:
         return dot_on_cpu(a, lax.optimization_barrier(jnp.concatenate([b, b], -1)))[..., :1]
     if _rows(a, b) == 1:
-        return dot(lax.optimization_barrier(jnp.concatenate([a, a], -2)), b)[..., :1, :]
+        return dot_on_cpu(lax.optimization_barrier(jnp.concatenate([a, a], -2)), b)[..., :1, :]
+    if a.ndim == b.ndim == 2:  # Between plain matrices, XLA would copy a transposed `b`.
+        return dot(a[None], b)[0]
     return dot(a, b)
 
 
@@ -74,6 +78,8 @@ def _expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Seque
         pair = jnp.stack(jnp.broadcast_arrays(a, za.astype(jnp.int8)))
         both = dot(lax.optimization_barrier(pair), b)
         total = both[0] - both[1]
+    elif isinstance(b.size, int) and b.size <= _FEW_WEIGHTS:
+        total = dot(a, b) - za * b.sum(-2, jnp.int32, keepdims=True)
     else:
         total = dot(a, b) - za * dot(jnp.ones((1, terms), jnp.int8), b)
     if offset[1]:

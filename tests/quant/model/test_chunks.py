@@ -15,7 +15,7 @@ from tests.quant.oracles import Tensor, constant, run_tflite
 
 @pytest.fixture(autouse=True)
 def chunks_of_three_examples(monkeypatch):
-    monkeypatch.setattr(chunks, "_ELEMENTS", 3 * 5)
+    monkeypatch.setattr(chunks, "_BYTES", 3 * 4 * 4)
 
 
 @pytest.fixture(scope="module")

@@ -46,17 +46,18 @@ def scales(rng, n):
     return np.hstack([random, whole, [1 + step, 1 - step, np.ones(n)]]).astype(np.float32)
 
 
-@lowerings
-def test_products_and_shifts(rng, platform):
+def test_products_and_shifts(rng):
     a, b = rng.integers(-(2**31), 2**31, (2, 2000), np.int32)
     a[:42], b[:42] = np.repeat(EXTREMES, 6), np.tile(EXTREMES[:6], 7)
     n = rng.integers(0, 32, a.size, np.int32)
     n[:42], a[1000:] = 31, (a[1000:] >> n[1000:] << 1 | 1) << np.maximum(n[1000:] - 1, 0)
 
-    def both(a, b, n):
-        return fixed.high_multiply(a, b), fixed.rounding_shift(a, n)
+    halves = np.array([0, 1, 0x3FFF, 0x4000, 0x7FFF, 0x8000, 0xFFFF], np.uint32)
+    words = (halves[:, None] << 16 | halves).view(np.int32).ravel()
+    x, y = words[:, None], words[words > -(2**31)]
+    np.testing.assert_array_equal(fixed.high_multiply(x, y), (x.astype(np.int64) * y + 2**30) >> 31)
 
-    high, shifted = helpers.run_lowering(both, platform, a, b, n)
+    high, shifted = fixed.high_multiply(a, b), jax.jit(fixed.rounding_shift)(a, n)
     np.testing.assert_array_equal(high, (a.astype(np.int64) * b + 2**30) >> 31)
     expected = [away(Fraction(int(x), 2 ** int(k))) for x, k in zip(a, n, strict=True)]
     np.testing.assert_array_equal(shifted, expected)

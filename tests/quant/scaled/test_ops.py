@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
 from quant._fixed_point.pairs import multiply_add
+from quant._scaled import integer_conv
 from quant._scaled.bias import Bias, quantize_bias
 from tests import helpers
 from tests.quant.scaled import exact
@@ -44,6 +46,7 @@ def assert_accumulates(op, a, b, expected, platform):
     [
         ((70,), (70, 33), "uint8"),
         ((40, 70), (70,), "int8"),
+        ((17, 400), (400, 330), "int8"),
         ((2, 1, 20, 9), (3, 9, 5), "uint8"),
         ((3, 1, 9), (3, 9, 5), "int8"),
     ],
@@ -60,6 +63,11 @@ def test_matmul_accumulates_exactly(rng, a, b, dtype):
         ("conv", (2, 7, 7, 3), (1, 1, 3, 1), {"strides": 2, "padding": 1}, "cpu"),
         ("conv", (2, 20, 12, 5), (9, 7, 5, 3), {"strides": (2, 3), "dilation": (2, 1)}, "cpu"),
         ("conv", (2, 20, 12, 5), (9, 7, 5, 3), {"strides": (2, 3), "dilation": (2, 1)}, "cuda"),
+        ("conv", (2, 7, 6, 3), (3, 3, 3, 7), {"strides": 2, "padding": "same"}, "cpu"),
+        ("conv", (2, 7, 6, 3), (3, 3, 3, 16), {"strides": 2, "padding": "same"}, "cpu"),
+        ("conv", (2, 7, 6, 3), (3, 3, 3, 16), {"dilation": 2, "padding": "same"}, "cuda"),
+        ("conv", (2, 3, 5, 6, 16), (3, 3, 16, 4), {"padding": "same"}, "cpu"),
+        ("conv", (3, 1, 5, 6, 64), (2, 3, 32, 4), {"groups": 2, "padding": "same"}, "cpu"),
         ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "cpu"),
         ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "cuda"),
         ("depthwise_conv", (2, 9, 1), (4, 1, 8), {"padding": [(3, 0)]}, "cpu"),
@@ -70,6 +78,37 @@ def test_convolution_accumulates_exactly(rng, name, x, kernel, options, platform
     x, kernel = codes(rng, x, "uint8", [-len(x)]), codes(rng, kernel, "int8", [-1])
     expected = getattr(exact, name)(exact.steps(x), exact.steps(kernel), **options)
     assert_accumulates(partial(getattr(quant, name), **options), x, kernel, expected, platform)
+
+
+@pytest.mark.parametrize("bands", [2, 3, 11])
+def test_a_convolution_in_bands_accumulates_exactly(rng, monkeypatch, bands):
+    monkeypatch.setattr(integer_conv, "_BAND_BYTES", 2 * 11 * 5 * 72 // bands + 1)
+    x, kernel = codes(rng, (2, 22, 5, 8), "uint8", [-4]), codes(rng, (3, 3, 8, bands + 4))
+    options = {"strides": (2, 1), "padding": "same", "dilation": (2, 1)}
+    expected = exact.conv(exact.steps(x), exact.steps(kernel), **options)
+    assert_accumulates(partial(quant.conv, **options), x, kernel, expected, "cpu")
+
+
+def test_a_large_convolution_holds_no_patch_for_every_window(rng):
+    x, kernel = codes(rng, (8, 256, 256, 16)), codes(rng, (5, 5, 16, 4))
+    compiled = jax.jit(partial(quant.conv, padding="same", out=UNIT)).lower(x, kernel).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 5 * x.size
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(("channels", "size"), [(3, 6), (16, 6), (32, 6), (32, 96)])
+def test_patches_of_a_split_batch_stay_on_their_devices(rng, kind, channels, size):
+    x, kernel = codes(rng, (2, 4, size, size, channels)), codes(rng, (3, 3, channels, 12))
+    out, mesh = quant.QParams(4096, 0), helpers.mesh(kind, a=2, b=2)
+
+    @jax.jit
+    def layer(values):
+        return quant.conv(quant.QArray(values, x.params), kernel, padding="same", out=out).values
+
+    split = jax.device_put(x.values, NamedSharding(mesh, PartitionSpec("a", "b")))
+    compiled = layer.lower(split).compile()
+    assert helpers.collectives(compiled) == []
+    helpers.assert_same(compiled(split), layer(x.values))
 
 
 def test_the_longest_sum_is_exact_and_one_more_term_is_refused():
