@@ -62,6 +62,14 @@ def test_float_division_equals_numpy_at_any_ratio(rng, dtype, platform):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_exact_multiples_leave_a_zero_of_the_right_sign(rng, platform):
+    whole, powers = rng.integers(-4096, 4096, (2, 20_000)), rng.integers(0, 100, (2, 20_000))
+    y = np.ldexp(whole[0] >> powers[0] % 12 | 1, -powers[0]).astype(np.float32)
+    x = np.ldexp(y * whole[1], powers[1]).astype(np.float32)
+    assert_same(run_lowering(divisions, platform, x, y), numpy_divisions(x, y))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_normal_results_survive_a_subnormal_step(rng, platform):
     x, y = (
         rng.uniform(1, 64, (2, 10_000)) * rng.choice([-1, 1], (2, 10_000)) * [[32], [1]]

@@ -12,8 +12,8 @@ from xops._arithmetic import float_modulo
 from xops.extend import ArrayLike
 
 Binary = Callable[[Array, Array], Array]
-Rem = Callable[[Array, Array, Array], Array]
-"""A remainder of `x` and `y` that has the sign of `x`, or else of the third argument."""
+Rem = Callable[[Array, Array, bool], Array]
+"""The remainder of `x` by `y`, which has the sign of `y` if the flag is set and else of `x`."""
 
 
 @extend.public("x", "y")
@@ -93,16 +93,10 @@ def _crosses_zero(rest: Array, y: Array) -> Array:
     return (rest != 0) & ((rest < 0) != (y < 0))
 
 
-def _native_rem(x: Array, y: Array, like: Array) -> Array:
-    return lax.rem(x, y) if _is_float(x) else jnp.where(y == 0, 0, lax.rem(x, y))
-
-
-def _truncated_rest(rem: Rem, x: Array, y: Array) -> Array:
-    return rem(x, y, x)
-
-
-def _floored_rest(rem: Rem, x: Array, y: Array) -> Array:
-    rest = rem(x, y, y)
+def _native_rem(x: Array, y: Array, floored: bool) -> Array:
+    rest = lax.rem(x, y) if _is_float(x) else jnp.where(y == 0, 0, lax.rem(x, y))
+    if not floored:
+        return rest
     rest = jnp.where(_crosses_zero(rest, y), rest + y, rest)
     return jnp.copysign(rest, y) if _is_float(x) else rest
 
@@ -111,7 +105,7 @@ def _floored_quotient(rem: Rem, x: Array, y: Array) -> Array:
     if _is_float(x):  # Under a tiny divisor, the remainder could flush to zero.
         tiny = (abs(y) < 2.0**54 * float(jnp.finfo(y.dtype).tiny)) & (abs(x) < 2.0**64)
         x, y = jnp.where(tiny, x * 2.0**54, x), jnp.where(tiny, y * 2.0**54, y)
-    rest = rem(x, y, x)
+    rest = rem(x, y, False)
     borrow = _crosses_zero(rest, y).astype(x.dtype)
     if not _is_float(x):
         return jnp.where(y == 0, 0, lax.div(x, y) - borrow)
@@ -139,8 +133,8 @@ def _division(name: str, formula: Callable[[Rem, Array, Array], Array]) -> exten
     return division
 
 
-_remainder = _division("remainder", _floored_rest)
-_fmod = _division("fmod", _truncated_rest)
+_remainder = _division("remainder", lambda rem, x, y: rem(x, y, True))
+_fmod = _division("fmod", lambda rem, x, y: rem(x, y, False))
 _floor_divide = _division("floor_divide", _floored_quotient)
 
 
