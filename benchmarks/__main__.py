@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import costs, eager, matmul, models, ops, windows
-from benchmarks.harness import measure
+from benchmarks.harness import keep_freed_memory, measure
 
 GROUPS = {"ops": ops, "windows": windows, "matmul": matmul, "models": models, "eager": eager}
 
@@ -53,6 +53,7 @@ def main():
     if unknown := set(groups) - {*GROUPS, "costs"}:
         parser.error(f"no such group: {', '.join(unknown)}")
 
+    keep_freed_memory()
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}, {os.cpu_count()} {platform.machine()} cores\n")
     print("| Work | xops, ms | Others, ms (and how many times as fast xops is) |\n|---|--:|---|")

@@ -1,6 +1,8 @@
 """Timing contenders against each other."""
 
+import ctypes
 import importlib
+import platform
 import statistics
 import time
 from collections.abc import Callable
@@ -22,6 +24,17 @@ class Race:
     contenders: dict[str, Callable]
     tolerance: float = 0.0
     unlike: set[str] = field(default_factory=set)
+
+
+def keep_freed_memory():
+    """Stop glibc from returning freed blocks, whose page faults would fall on a random contender.
+
+    Blocks over 32 MB are still mapped afresh on every call.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in [(trim_threshold, 2**30), (mmap_threshold, 2**25), (arena_max, 1)]:
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def peer(module):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xops import extend
 from xops._indexing.arguments import per_slice, widen
 from xops._indexing.indices import in_range, indexed_sizes, slice_shape
 from xops._indexing.runs import Runs
@@ -29,6 +30,7 @@ _COMBINE: dict[str, Any] = {
     "max": jnp.maximum,
 }
 REDUCTIONS = tuple(_SCATTERS)
+_UNROLLED_WIDTHS = range(32, 80)
 
 
 def identity(reduce: str, dtype: Any) -> np.ndarray:
@@ -47,6 +49,24 @@ def gather(x: Array, indices: Array, batch_dims: int) -> Array:
     values = _take(x, indices, batch_dims)
     valid = in_range(indices, indexed_sizes(x.shape, indices, batch_dims))
     return jnp.where(per_slice(valid, values), values, np.zeros((), x.dtype))
+
+
+def gather_on_cpu(x: Array, indices: Array, batch_dims: int) -> Array:
+    """`gather`, with a test for each column where that keeps the copy of a row vectorized.
+
+    LLVM unrolls a cheap loop over such a row into scalar moves, which take twice as long.
+    """
+    width = x.shape[-1] if slice_shape(x.shape, indices, batch_dims) else 0
+    if not isinstance(width, int) or width not in _UNROLLED_WIDTHS:
+        return gather(x, indices, batch_dims)
+    values = _take(x, indices, batch_dims)
+    valid = in_range(indices, indexed_sizes(x.shape, indices, batch_dims))
+    valid, shape = per_slice(valid.astype(jnp.int32), values), (1,) * (values.ndim - 1) + (width,)
+    below, above, zero = (
+        extend.materialize(np.full(shape, value))
+        for value in (np.int32(0), np.int32(2), np.zeros((), x.dtype))
+    )
+    return jnp.where((below < valid) & (valid < above), values, zero)
 
 
 def _take(x: Array, indices: Array, batch_dims: int, unique: bool = False) -> Array:

@@ -18,11 +18,14 @@ from xops._indexing.indices import in_range, indexed_sizes
 from xops._indexing.sharding import Split, gather_by_shard, update_by_shard
 
 
-@extend.op("gather_nd")
-def gather(
-    x: Array, indices: Array, *, batch_dims: int, split: Split, deterministic: bool
+def _gather(
+    kernel: Callable[..., Array], x: Array, indices: Array, *, deterministic: bool, **params: Any
 ) -> Array:
-    return gather_by_shard(x, indices, batch_dims, split)
+    return gather_by_shard(kernel, x, indices, **params)
+
+
+gather = extend.Op("gather_nd", partial(_gather, kernels.gather))
+gather.def_lowering("cpu")(partial(_gather, kernels.gather_on_cpu))
 
 
 @gather.def_shape

@@ -12,7 +12,6 @@ from jax import Array, export, lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from xops._indexing import kernels
 from xops._indexing.indices import indexed_sizes
 
 OutSharding: TypeAlias = P | NamedSharding | None
@@ -123,13 +122,15 @@ def _check_spec(op: str, spec: Any, shape: Sequence[Any], mesh: Any) -> Split:
     return split
 
 
-def gather_by_shard(x: Array, indices: Array, batch_dims: int, split: Split) -> Array:
+def gather_by_shard(
+    kernel: Callable[..., Array], x: Array, indices: Array, batch_dims: int, split: Split
+) -> Array:
     """Gather from each shard of `x` the slices that it holds, and add up the results."""
     if not any(split[batch_dims:]) or 0 in (*x.shape, *indices.shape):
-        return kernels.gather(x, _whole_coordinates(indices), batch_dims)
+        return kernel(x, _whole_coordinates(indices), batch_dims)
 
     def local(x: Array, indices: Array) -> Array:
-        return kernels.gather(x, indices, batch_dims)[None]
+        return kernel(x, indices, batch_dims)[None]
 
     rows = _names(indexed_sizes(split, indices, batch_dims))
     stacked = (rows, *_values_split(indices, batch_dims, split))

@@ -192,12 +192,15 @@ def _correlate(x: Array, y: Array, *, spatial: Axes) -> Array:
 
 @_correlate.def_lowering("cpu")
 def _correlate_on_cpu(x: Array, y: Array, *, spatial: Axes) -> Array:
-    # XLA stores a product before it sums it. In a loop, every tap uses the same buffer.
-    padded, taps = (
-        geometry.pad_to_reach(x, spatial, 0),
-        lax.iota(jnp.int32, geometry.cells(spatial)),
-    )
-    sums = lax.map(lambda n: _sum_by_channel(_read_nth_tap(padded, spatial, n) * y, spatial), taps)
+    padded = geometry.pad_to_reach(x, spatial, 0)
+
+    # XLA stores what it sums. So the product is folded first, and all taps share one buffer.
+    def tap(n: Array) -> Array:
+        product = _read_nth_tap(padded, spatial, n) * y
+        folded = folding.shorten(product, spatial[0].dim, np.zeros((), x.dtype), lax.add)
+        return _sum_by_channel(folded, spatial)
+
+    sums = lax.map(tap, lax.iota(jnp.int32, geometry.cells(spatial)))
     return sums.reshape(_kernel_shape(x, spatial))
 
 

@@ -17,8 +17,8 @@ from xops._windows.geometry import Adaptive, Axes, Axis, Sliding
 UNROLL = 27
 """The most terms that one fused loop spells out. Compile time grows with it."""
 
-BRANCHES = 16
-"""The most terms in each level of a tree. At most `UNROLL`."""
+BRANCHES = 8
+"""The most terms in each level of a tree. More streams than this crowd a CPU's cache."""
 
 Combine = Callable[[Any, Any], Any]
 Fold = Callable[[Array, Axes, Any, Combine], Array]
@@ -76,13 +76,18 @@ def by_slices(x: Array, spatial: Axes, identity: Any, combine: Combine) -> Array
     (axis,) = spatial
     if isinstance(axis, Sliding) and not axis.tiled:
         return by_reduction(x, spatial, identity, combine)
-    # A tree: each level cuts every window into equal parts, and folds those onto one another.
     x = _split(x, axis, identity)
-    while (width := x.shape[axis.dim]) > 1:
-        length = -(-width // BRANCHES)
-        parts = Sliding(axis.dim, width, length, width=-(-width // length), dilation=length)
-        x = by_slices(x, (parts,), identity, combine)
+    while x.shape[axis.dim] > 1:
+        x = shorten(x, axis.dim, identity, combine)
     return x.squeeze(axis.dim)
+
+
+def shorten(x: Array, dim: int, identity: Any, combine: Combine) -> Array:
+    """One level of a tree: cut an axis into equal parts, and fold those onto one another."""
+    size = x.shape[dim]
+    length = -(-size // BRANCHES)
+    parts = Sliding(dim, size, length, width=-(-size // length), dilation=length)
+    return by_slices(x, (parts,), identity, combine)
 
 
 def spread(y: Array, spatial: Axes, fold: Fold) -> Array:

@@ -126,19 +126,11 @@ def _max_pool_jvp(operands: Sequence[Array], tangents: Any, *, spatial: Axes) ->
 def _argmax_pool(x: Array, y: Array, *, spatial: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
     if folding.has_few_taps(spatial):
-        return _stored(_search_taps(x, y, spatial))
+        # Stored, or each cell of the gradient would search the windows that hold it again.
+        return extend.materialize(_search_taps(x, y, spatial))
     positions = jnp.broadcast_to(routing.positions(spatial, x.ndim), x.shape)
-    return folding.by_reduction((x, positions), spatial, (_lowest(x.dtype), np.int32(-1)), _better)[
-        1
-    ]
-
-
-def _stored(indices: Array) -> Array:
-    """`indices`, computed once rather than again for each cell of the gradient that reads them.
-
-    Older XLA fuses through a barrier but not through a division. LLVM removes this one, by 1.
-    """
-    return lax.optimization_barrier(lax.div(indices, (indices | 1) & 1))
+    nothing = _lowest(x.dtype), np.int32(-1)
+    return folding.by_reduction((x, positions), spatial, nothing, _better)[1]
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
