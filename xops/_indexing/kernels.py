@@ -60,13 +60,16 @@ def gather_on_cpu(x: Array, indices: Array, batch_dims: int) -> Array:
     if not isinstance(width, int) or width not in _UNROLLED_WIDTHS:
         return gather(x, indices, batch_dims)
     values = _take(x, indices, batch_dims)
+
+    def columns(value: Any) -> Array:
+        return extend.materialize(lax.broadcast_to_rank(jnp.full(width, value), values.ndim))
+
     valid = in_range(indices, indexed_sizes(x.shape, indices, batch_dims))
-    valid, shape = per_slice(valid.astype(jnp.int32), values), (1,) * (values.ndim - 1) + (width,)
-    below, above, zero = (
-        extend.materialize(np.full(shape, value))
-        for value in (np.int32(0), np.int32(2), np.zeros((), x.dtype))
-    )
-    return jnp.where((below < valid) & (valid < above), values, zero)
+    flag = per_slice(valid.astype(jnp.int32), values)
+    keep = flag > columns(np.int32(0))
+    if width < 48:  # The shorter the row, the more work it takes to stop that.
+        keep &= flag < columns(np.int32(2))
+    return jnp.where(keep, values, columns(np.zeros((), x.dtype)))
 
 
 def _take(x: Array, indices: Array, batch_dims: int, unique: bool = False) -> Array:

@@ -178,3 +178,15 @@ def test_padding_of_a_split_batch(kind):
     arrays = X.reshape(4, 11, 4), X[:, 0].reshape(4, 11) > 0
     results, _ = run(f, helpers.mesh(kind, a=2, b=2), [P("a", None, "b"), P("a")], arrays)
     helpers.assert_near(results, jax.jit(f)(*arrays))
+
+
+@KINDS
+@pytest.mark.parametrize("width", [32, 64])
+def test_wide_rows_are_gathered_where_their_columns_lie(kind, width):
+    table = np.arange(ROWS * width, dtype=np.float32).reshape(ROWS, width)
+    mesh, specs = helpers.mesh(kind, a=2, b=2), [P(None, "a"), P("b")]
+    result, compiled = run(xops.gather_nd, mesh, specs, (table, INDICES))
+    helpers.assert_same(result, np.where(abs(INDICES) < ROWS, table[INDICES[:, 0] % ROWS], 0))
+    assert helpers.collectives(compiled) == []
+    by_row, _ = run(xops.gather_nd, mesh, [P("a"), P("b")], (table, INDICES))
+    helpers.assert_same(by_row, result)

@@ -209,3 +209,14 @@ def test_exports_with_a_symbolic_number_of_rows(rng):
     anywhere = [export.DisabledSafetyCheck.platform()]
     exported = export.export(jax.jit(f), platforms=["tpu"], disabled_checks=anywhere)(*specs)
     helpers.assert_near(exported.call(*args), jax.jit(f)(*args))
+
+
+@pytest.mark.parametrize("width", [32, 64])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.bool_, np.complex64])
+def test_rows_of_a_few_vectors_keep_their_bits(rng, width, dtype):
+    special = [-0.0, np.nan, np.inf, 1, -2] if jnp.issubdtype(dtype, jnp.floating) else [0, 1, 7]
+    table = rng.choice(special, (2, 5, 3, width)).astype(dtype)
+    rows = np.int32([[4, 5, -1, -6], [0, 2**31 - 1, 2, 2]])
+    expected = np.stack([table[0, [4, 0, 4, 0]], table[1, [0, 0, 2, 2]]])
+    expected[(rows >= 5) | (rows < -5)] = 0
+    helpers.assert_same(xops.gather_nd(table, rows[..., None], batch_dims=1), expected)
