@@ -29,14 +29,14 @@ def rescale(x: Array, factor: Factor) -> Array:
     """Multiply int32 `x` by a factor, and round to int32 by the rule that made the factor.
 
     A `Multiplier` rounds twice. A `Float64` product is rounded with ties away from zero, and a
-    float32 product with ties to even.
+    float32 product with ties to even. An infinite or NaN factor saturates all but zero.
     """
     if isinstance(factor, Multiplier):
         y = round_twice(x, factor)
         return y if _known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
-    product = x.astype(jnp.float32) * jnp.minimum(factor, LIMIT)
+    product = x.astype(jnp.float32) * jnp.where(factor < LIMIT, factor, LIMIT)
     return _round_by_adding(jnp.clip(product, -LIMIT, LIMIT))
 
 
@@ -97,7 +97,8 @@ def _times_float64(x: Array, high: Array, low: Array) -> Array:
 @_times_float64.def_lowering("cpu")
 def _times_float64_in_hardware(x: Array, high: Array, low: Array) -> Array:
     with jax.enable_x64(True):
-        bits = high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
+        finite = jnp.minimum(high, 1042 << 20)  # Twice `LIMIT`, which saturates anything.
+        bits = finite.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
         product = x.astype(jnp.float64) * lax.bitcast_convert_type(bits, jnp.float64)
         # A tie ends in a zero bit, so setting that bit moves it away from zero.
         nudged = jnp.clip(product, -LIMIT, LIMIT).view(jnp.int64) | 1

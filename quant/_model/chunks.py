@@ -58,10 +58,10 @@ def run_in_chunks(
 
 
 def _working_bytes(graph: Graph, layer: Layer) -> int:
-    """What one run of a layer holds at once: its int32 sums, and a convolution's patches."""
-    shape = graph.tensors[layer.output].shape
+    """What one run of a layer holds at once: its input or output in int32, and any patches."""
+    source, shape = (graph.tensors[name].shape for name in (layer.inputs[0], layer.output))
     patch = prod(graph.tensors[layer.inputs[1]].shape[1:]) if layer.kind == "CONV_2D" else 0
-    return 4 * prod(shape) + patch * prod(shape[:-1])
+    return 4 * max(prod(source), prod(shape)) + patch * prod(shape[:-1])
 
 
 def _arrays(value: Any) -> tuple[Array, Array | None]:

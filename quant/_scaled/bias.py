@@ -9,7 +9,7 @@ from jax import Array, lax
 
 import xops
 from quant._runtimes import RUNTIMES
-from quant._scaled.operands import namespace, on_host
+from quant._scaled.operands import at_rank, namespace, on_host
 from quant._tensor.params import broadcasts_to
 from quant._tensor.qarray import QArray
 from xops import extend
@@ -72,6 +72,7 @@ def complete_bias(op: str, bias: Bias, shape: tuple[int, ...], *scales_and_runti
                 f"{op}: `bias` must broadcast to the shape of the result, got shapes {own} and "
                 f"{shape}. Give it one value for each output channel."
             )
+    bias = jax.tree.map(lambda part: at_rank(on_host(part), len(shape)), bias)
     if bias.codes is not None or bias.real is None:
         return bias
     codes = quantize_bias(bias.real, *scales_and_runtime)

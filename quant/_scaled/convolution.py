@@ -160,7 +160,7 @@ def _convolve(
     pk = map_leaves(vector, pk)
     shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
     total = convolve(x.values, px.zero_point, kernel.values, pk.zero_point, shape, window)
-    sums = Accumulator(total, prod(summed), px.scale, pk.scale)
+    sums = Accumulator(total, prod(summed), px.scale, operands.at_rank(pk.scale, total.ndim))
     twin = partial(float_conv, shape=shape, window=window)
     return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)
 

@@ -61,8 +61,7 @@ def _matmul(a: QArray, b: QArray, codes: Any, real: Any, out: Any, activation: A
     rank = max(a.ndim, b.ndim, 2)
 
     def lift(x: Any, column: bool = False) -> Any:
-        x = x[:, None] if column else x
-        return x[(None,) * (rank - x.ndim)]
+        return operands.at_rank(x[:, None] if column else x, rank)
 
     def drop(x: Any) -> Any:
         return x.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))

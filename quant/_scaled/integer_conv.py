@@ -1,6 +1,6 @@
 """Exact convolution of 8-bit codes, as integer dots over patches or as shifted slices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant._scaled.integer_matmul import Dot, dot, dot_on_cpu, is_zero, signed
-from quant._scaled.operands import namespace, on_host
+from quant._scaled.operands import at_rank, namespace, on_host
 from quant._scaled.patches import (
     SMALL_WINDOW,
     batch_shape,
@@ -26,16 +26,16 @@ from quant._scaled.patches import (
 from xops import extend
 from xops.extend import Window, materialize
 
-_FEW_WEIGHTS = 256
+_SMALL_KERNEL = 256
 """Up to this many weights, a CPU multiplies slices faster than it gathers patches for a dot."""
 
 _PATCH_BYTES = 256
 """How much of a large window a CPU gathers at a time."""
 
 _BAND_BYTES = 8 * 2**20
-"""How large the patches on a CPU may grow, unless those of a single row of windows are larger."""
+"""About how many bytes of patches a CPU gathers at a time, in whole rows of windows."""
 
-Method = Callable[[Array, Array, Window], Array]
+Method = Callable[..., Array]
 
 
 def convolve(
@@ -50,7 +50,7 @@ def convolve(
     sums = (_sum_taps if on_the_host else _traced_sum_taps)(kernel, kernel_zero, shape=shape)
     offset = not is_zero(kernel_zero)
     total = _conv(x, kernel, x_zero, kernel_zero, shape=shape, window=window, offset=offset)
-    return total - x_zero * sums
+    return total - x_zero * at_rank(sums, total.ndim)
 
 
 def _sum_taps(kernel: Any, zero_point: Any, *, shape: tuple[int, ...]) -> Any:
@@ -78,14 +78,14 @@ def _body(
     *cells, inputs, outputs = kernel.shape
     groups = x.shape[-1] // inputs
     if inputs == 1 and groups > 1:
-        weights = (kernel - kernel_zero).astype(jnp.int16)
+        weights = kernel.reshape(-1, outputs).astype(jnp.int32) - kernel_zero[None]
         x = pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
-        return depthwise(x, weights.reshape(-1, outputs), window)
+        return depthwise(x, weights.astype(jnp.int16), window)
 
     def group(x: Array, kernel: Array) -> Array:
         if offset:  # A channel of ones sums each patch.
             kernel = jnp.concatenate([kernel, jnp.ones_like(kernel[..., :1])], -1)
-        return dense(pad(x, x_zero, window), kernel.reshape(-1, kernel.shape[-1]), window)
+        return dense(pad(x, x_zero, window), kernel.reshape(-1, kernel.shape[-1]), window, groups)
 
     if groups == 1:
         total = group(x, kernel)
@@ -94,7 +94,7 @@ def _body(
         total = jax.vmap(group, -2, -2)(x, kernel.reshape(*cells, inputs, groups, -1))
         kernel_zero = jnp.broadcast_to(kernel_zero, (outputs,)).reshape(groups, -1)
     if offset:
-        total = total[..., :-1] - kernel_zero * total[..., -1:]
+        total = total[..., :-1] - at_rank(kernel_zero, total.ndim) * total[..., -1:]
     return total.reshape(result.shape)
 
 
@@ -102,19 +102,20 @@ def _zeros(x: Array, *_: Array, shape: tuple[int, ...], window: Window, **__: An
     return jnp.zeros((*batch_shape(x, window), *window.output, shape[-1]), jnp.int32)
 
 
-def _dense(dot: Dot, x: Array, matrix: Array, window: Window) -> Array:
+def _dense(dot: Dot, x: Array, matrix: Array, window: Window, *_: int) -> Array:
     rows = whole_patches(x, window)
     return dot(rows, jnp.pad(matrix, [(0, rows.shape[-1] - len(matrix)), (0, 0)]))
 
 
-def _dense_on_cpu(x: Array, matrix: Array, window: Window) -> Array:
+def _dense_on_cpu(x: Array, matrix: Array, window: Window, groups: int) -> Array:
+    """One of so many `groups`, which all run at once."""
     corners, channels = cell_corners(window), x.shape[-1]
-    if len(corners) > 1 and len(matrix) <= SMALL_WINDOW and matrix.size <= _FEW_WEIGHTS:
+    if len(corners) > 1 and len(matrix) <= SMALL_WINDOW and matrix.size <= _SMALL_KERNEL:
         taps = zip(product(corners, range(channels)), matrix, strict=True)
         terms = [_shifted(x[..., c, None], window, corner, row) for (corner, c), row in taps]
         return sum(terms[1:], terms[0])
     if len(corners) <= SMALL_WINDOW or len(matrix) <= _PATCH_BYTES:
-        return _dense_in_bands(x, matrix, window)
+        return _dense_in_bands(x, matrix, window, groups)
     block = max(_PATCH_BYTES // channels, 8)
     spare = -len(corners) % block
     corners = np.pad(corners, [(0, spare), (0, 0)]).reshape(-1, block, len(window.shape))
@@ -126,10 +127,10 @@ def _dense_on_cpu(x: Array, matrix: Array, window: Window) -> Array:
     return _sum_in_a_loop(term, corners, matrices.reshape(len(corners), block * channels, -1), 1)
 
 
-def _dense_in_bands(x: Array, matrix: Array, window: Window) -> Array:
+def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Array:
     """`_dense`, along the first spatial axis a band at a time, which leaves a split batch alone."""
     batch, (rows, *rest), stride = batch_shape(x, window), window.output, window.strides[0]
-    size = prod((*batch, *window.output, len(matrix)))
+    size = prod((*batch, *window.output, groups, len(matrix)))
     if prod(window.shape) == 1 or not isinstance(size, int) or size <= _BAND_BYTES:
         return _dense(dot_on_cpu, x, matrix, window)
     height = ceil(rows / ceil(size / _BAND_BYTES))
@@ -146,7 +147,7 @@ def _dense_in_bands(x: Array, matrix: Array, window: Window) -> Array:
 
 
 def _shifted(x: Array, window: Window, corner: Any, weights: Array) -> Array:
-    return cell(x, corner, window).astype(jnp.int32) * weights.astype(jnp.int32)
+    return cell(x, corner, window).astype(jnp.int32) * at_rank(weights, x.ndim).astype(jnp.int32)
 
 
 def _depthwise(x: Array, weights: Array, window: Window) -> Array:
@@ -155,7 +156,8 @@ def _depthwise(x: Array, weights: Array, window: Window) -> Array:
         terms = [_shifted(x, window, corner, weights[i]) for i, corner in enumerate(corners)]
         return sum(terms[1:], terms[0])
     rows = patches(x, corners, x.shape[-1], window).astype(jnp.int32)
-    return (rows.reshape(*rows.shape[:-1], *weights.shape) * weights).sum(-2, jnp.int32)
+    rows = rows.reshape(*rows.shape[:-1], *weights.shape)
+    return (rows * at_rank(weights, rows.ndim).astype(jnp.int32)).sum(-2, jnp.int32)
 
 
 def _depthwise_on_cpu(x: Array, weights: Array, window: Window) -> Array:
@@ -173,6 +175,20 @@ def _sum_in_a_loop(term: Any, corners: Any, weights: Array, unroll: int) -> Arra
 
 
 _traced_sum_taps = extend.Op("sum_taps", _sum_taps)
-_conv = extend.Op("integer_conv", partial(_body, partial(_dense, dot), _depthwise))
-_conv.def_lowering("cpu")(partial(_body, _dense_on_cpu, _depthwise_on_cpu))
-_conv.def_shape(_zeros)
+_conv, _conv_each = (
+    extend.Op(name, partial(_body, partial(_dense, dot), _depthwise))
+    for name in ("integer_conv", "integer_conv_each")
+)
+for _op in (_conv, _conv_each):
+    _op.def_lowering("cpu")(partial(_body, _dense_on_cpu, _depthwise_on_cpu))
+    _op.def_shape(_zeros)
+
+
+@_conv.def_batch
+def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
+    """With one kernel, it is one more batch axis, which the bands can then count."""
+    x, kernel, x_zero, kernel_zero = operands
+    if mapped[0] and not mapped[1] and not mapped[3]:
+        return _conv(x, kernel, x_zero if mapped[2] else x_zero[None], kernel_zero, **params)
+    axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+    return jax.vmap(partial(_conv_each, **params), axes)(*operands)

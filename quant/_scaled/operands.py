@@ -25,6 +25,11 @@ def namespace(*arrays: Any) -> Any:
     return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
 
 
+def at_rank(x: Any, rank: int) -> Any:
+    """`x` with leading axes of size 1, on the host if it was."""
+    return x[(None,) * (rank - x.ndim)]
+
+
 def parameters(op: str, q: QArray) -> QParams:
     """The `frozen` parameters of `q`, at its rank."""
     return fit(op, frozen(q._params), q.shape)

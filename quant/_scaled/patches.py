@@ -55,7 +55,7 @@ def cell(x: Array, corner: Any, window: Window) -> Array:
 
 
 def whole_patches(x: Array, window: Window) -> Array:
-    """The cells of every window, then any codes at all up to a multiple of 4, as dots prefer."""
+    """The cells of every window on the last axis, which may end in some spare codes."""
     corners, channels = cell_corners(window), x.shape[-1]
     if len(corners) == 1:
         return cell(x, corners[0], window)
@@ -63,8 +63,9 @@ def whole_patches(x: Array, window: Window) -> Array:
     if channels % _LANES == 0 and adjacent * channels < _LONG_RUN:
         adjacent = 1
     corners, run = corners[::adjacent], adjacent * channels
-    spare = next(n for n in range(4) if (len(corners) + n) * run % 4 == 0)
-    return patches(x, np.pad(corners, [(0, spare * (run < _LANES)), (0, 0)]), run, window)
+    while run < _LANES and len(corners) * run % 4:  # A dot is faster on a multiple of 4 terms.
+        corners = np.concatenate([corners, corners[:1]])
+    return patches(x, corners, run, window)
 
 
 def patches(x: Array, corners: Any, run: int, window: Window) -> Array:
@@ -76,8 +77,8 @@ def patches(x: Array, corners: Any, run: int, window: Window) -> Array:
     origins: Any = sum(
         i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True)
     )
-    offsets = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
-    starts = materialize((origins[..., None] + offsets).reshape(-1, 1))
+    offsets: Any = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
+    starts = materialize((origins.reshape(-1, 1) + offsets[None]).reshape(-1, 1))
     rank = len(batch)
     axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
     flat = x.reshape(*batch, prod(sizes))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -197,9 +198,13 @@ def test_exact_arithmetic_obeys_the_laws(f, x):
     check_op(f, x, np.float32(0.7))
 
 
-def test_materialize_is_the_identity(x):
+@pytest.mark.parametrize("shape", [(4, 3), (4, 1, 5000)], ids=["small", "large"])
+def test_materialize_is_the_identity(rng, shape):
+    x = rng.normal(size=shape).astype(np.float32)
     helpers.assert_same(extend.materialize(x), x)
     check_op(extend.materialize, x)
+    any_batch = jax.ShapeDtypeStruct((*export.symbolic_shape("b"), *shape[1:]), x.dtype)
+    helpers.assert_same(helpers.exported(extend.materialize, "cpu", any_batch).call(x), x)
 
 
 def test_public_functions_name_a_bad_argument():

@@ -134,12 +134,17 @@ def gather_by_shard(
 
     rows = _names(indexed_sizes(split, indices, batch_dims))
     stacked = (rows, *_values_split(indices, batch_dims, split))
-    parts = _on_shards(local, batch_dims, split, stacked, x, indices)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return parts.sum(0, dtype=x.dtype)
-    # All parts but one are zero. Adding bits keeps the sign of a negative zero.
-    bits = parts.view(f"uint{8 * x.dtype.itemsize}")
-    return bits.sum(0, dtype=bits.dtype).view(x.dtype)
+    return _merge_parts(_on_shards(local, batch_dims, split, stacked, x, indices))
+
+
+def _merge_parts(parts: Array) -> Array:
+    """Add up parts of which all but one are zero. Adding bits keeps the sign of a negative zero."""
+    if jnp.iscomplexobj(parts):
+        return lax.complex(_merge_parts(parts.real), _merge_parts(parts.imag))
+    if not jnp.issubdtype(parts.dtype, jnp.floating):
+        return parts.sum(0, dtype=parts.dtype)
+    bits = parts.view(f"uint{8 * parts.dtype.itemsize}")
+    return bits.sum(0, dtype=bits.dtype).view(parts.dtype)
 
 
 def update_by_shard(

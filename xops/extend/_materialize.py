@@ -6,6 +6,8 @@ from jax import Array, lax
 from xops.extend._arguments import ArrayLike
 from xops.extend._op import op
 
+_CHEAP_COPY = 2**16
+
 
 def materialize(x: ArrayLike) -> Array:
     """`x`, computed once and kept in memory, for tables and other values that are read often."""
@@ -19,10 +21,14 @@ def _materialize(x: Array) -> Array:
 
 @_materialize.def_lowering("cpu")
 def _materialize_on_cpu(x: Array) -> Array:
-    # Older XLA fuses through a barrier, but not through a loop, even one that never runs.
-    # Unlike a branch, a loop keeps its state in place.
+    # Older XLA fuses through a barrier, but not through control flow that it cannot predict.
+    never = lax.optimization_barrier(jnp.array(False))
     change = lax.neg if jnp.issubdtype(x.dtype, jnp.inexact) else lax.bitwise_not
-    state = lax.optimization_barrier(jnp.array(False)), x.squeeze()
+    if isinstance(x.size, int) and x.size * x.dtype.itemsize <= _CHEAP_COPY:
+        return lax.cond(never, change, lambda x: x, x)
+    # A branch copies its result. A loop keeps its state in place, unless axes of size 1 let XLA
+    # choose another layout for it.
+    state = never, x.reshape([n for n in x.shape if n != 1])
     _, stored = lax.while_loop(lambda s: s[0], lambda s: (~s[0], change(s[1])), state)
     return stored.reshape(x.shape)
 

@@ -15,7 +15,7 @@ from tests.quant.oracles import Tensor, constant, run_tflite
 
 @pytest.fixture(autouse=True)
 def chunks_of_three_examples(monkeypatch):
-    monkeypatch.setattr(chunks, "_BYTES", 3 * 4 * 4)
+    monkeypatch.setattr(chunks, "_BYTES", 3 * 4 * 5)
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +41,13 @@ def test_codes_and_floats_give_the_runtimes_bits(data, count):
     for outputs in (model(*codes), jax.jit(model)(*floats)):
         for got, want in zip(outputs, expected, strict=True):
             np.testing.assert_array_equal(raw(got), want, strict=True)
+
+
+def test_a_layer_that_shrinks_a_large_input_runs_in_chunks():
+    b = Builder(np.int8)
+    b.weighted("FULLY_CONNECTED", b.tensor((1, 15)), (1, 15), (1, 1))
+    model = quant.tflite.load(b.build())
+    assert "scan" in str(jax.make_jaxpr(model)(*random_inputs(model, 2)))
 
 
 def test_gradients_are_those_of_each_example_alone(data, rng):

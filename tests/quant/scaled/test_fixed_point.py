@@ -105,3 +105,14 @@ def test_a_traced_ratio_is_not_recomputed_for_each_element(rule):
     fusions = [part for part in text.split("\n\n") if "[64,24]" in part and "ENTRY" not in part]
     assert fusions
     assert not re.search(r" divide\(|constant\(-?1022\)", "".join(fusions))
+
+
+@lowerings
+@pytest.mark.parametrize("rule", ["float32", "float64"])
+def test_a_factor_that_is_not_finite_saturates_all_but_zero(rule, platform):
+    def f(x, scale):
+        return fixed.rescale(x, fixed.RULES[rule](scale, 1, 1))
+
+    x, scale = np.int32([-1, 0, 1]), np.float32([[np.inf], [np.nan]])
+    expected = [[-fixed.LIMIT, 0, fixed.LIMIT]] * 2
+    np.testing.assert_array_equal(helpers.run_lowering(f, platform, x, scale), expected)

@@ -89,10 +89,16 @@ def test_a_convolution_in_bands_accumulates_exactly(rng, monkeypatch, bands):
     assert_accumulates(partial(quant.conv, **options), x, kernel, expected, "cpu")
 
 
-def test_a_large_convolution_holds_no_patch_for_every_window(rng):
-    x, kernel = codes(rng, (8, 256, 256, 16)), codes(rng, (5, 5, 16, 4))
-    compiled = jax.jit(partial(quant.conv, padding="same", out=UNIT)).lower(x, kernel).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 5 * x.size
+@pytest.mark.parametrize(("mapped", "groups"), [(False, 1), (True, 1), (False, 4)])
+def test_a_large_convolution_holds_no_patch_for_every_window(rng, mapped, groups):
+    x, kernel = codes(rng, (32, 128, 128, 16)), codes(rng, (5, 5, 16 // groups, 4 * groups))
+
+    def layer(values):
+        q = quant.QArray(values, quant.QParams(1, 3))
+        return quant.conv(q, kernel, padding="same", groups=groups, out=UNIT).values
+
+    compiled = jax.jit(jax.vmap(layer) if mapped else layer).lower(x.values).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 25 * x.size / 2
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -259,6 +265,22 @@ def test_a_large_window_costs_no_more_code_or_memory(rng, name):
         return len(compiled.as_text().splitlines()), compiled.memory_analysis().temp_size_in_bytes
 
     assert np.less(cost(2001), 2 * np.array(cost(201))).all()
+
+
+@pytest.mark.parametrize("name", ["conv", "depthwise_conv", "matmul"])
+def test_linear_ops_train_under_strict_promotion(rng, name):
+    x, bias = np.float32(rng.normal(size=(2, 4, 8))), np.float32(rng.normal(size=24))
+    shape = {"conv": (3, 8, 24), "depthwise_conv": (3, 8, 3), "matmul": (8, 24)}[name]
+    kernel = np.float32(rng.normal(size=shape))
+
+    def loss(x, kernel, bias):
+        operands = quant.quantize(x), quant.quantize(kernel, axis=-1)
+        return getattr(quant, name)(*operands, bias, out=UNIT).dequantize().sum()
+
+    step = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        strictly = step(x, kernel, bias)
+    helpers.assert_same(strictly, step(x, kernel, bias))
 
 
 def test_bad_operands_are_named(rng):

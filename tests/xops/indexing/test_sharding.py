@@ -190,3 +190,9 @@ def test_wide_rows_are_gathered_where_their_columns_lie(kind, width):
     assert helpers.collectives(compiled) == []
     by_row, _ = run(xops.gather_nd, mesh, [P("a"), P("b")], (table, INDICES))
     helpers.assert_same(by_row, result)
+
+
+def test_a_complex_table_split_by_rows_keeps_negative_zeros():
+    table = np.float32([[-0.0, 1, 2, -0.0]] * ROWS).view(np.complex64)
+    result, _ = run(xops.gather_nd, helpers.mesh(a=4), [P("a"), P()], (table, INDICES[:3]))
+    helpers.assert_same(np.asarray(result).view(np.float32), table[:3].view(np.float32))
