@@ -46,7 +46,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}, costs; default all")
     parser.add_argument("--match", default="", help="run only the rows that hold this text")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.png"))
     arguments = parser.parse_args()
     groups = arguments.groups or [*GROUPS, "costs"]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from xops import extend
 from xops._windows import geometry
 from xops._windows.geometry import Adaptive, Axes, Axis, Sliding
 
@@ -18,7 +19,7 @@ UNROLL = 27
 """The most terms that one fused loop spells out. Compile time grows with it."""
 
 BRANCHES = 8
-"""The most terms in each level of a tree. More streams than this crowd a CPU's cache."""
+"""The most terms in each level of a tree. At most `UNROLL`."""
 
 Combine = Callable[[Any, Any], Any]
 Fold = Callable[[Array, Axes, Any, Combine], Array]
@@ -71,6 +72,9 @@ def by_slices(x: Array, spatial: Axes, identity: Any, combine: Combine) -> Array
         return reduce(
             combine, [geometry.read_tap(x, spatial, tap, identity) for tap in taps(spatial)]
         )
+    if stages := _in_blocks(spatial, x.shape[-1]):
+        blocks = extend.materialize(by_slices(x, stages[0], identity, combine))
+        return by_slices(blocks, stages[1], identity, combine)
     if len(spatial) > 1:
         return reduce(lambda x, axis: by_slices(x, (axis,), identity, combine), spatial, x)
     (axis,) = spatial
@@ -80,6 +84,26 @@ def by_slices(x: Array, spatial: Axes, identity: Any, combine: Combine) -> Array
     while x.shape[axis.dim] > 1:
         x = shorten(x, axis.dim, identity, combine)
     return x.squeeze(axis.dim)
+
+
+def _in_blocks(spatial: Axes, channels: Any) -> tuple[Axes, Axes] | None:
+    """Large tiles of an image as small tiles, and tiles of those, if that divides them.
+
+    A CPU then reads only a few rows at a time, which is faster if the channels fill its vectors.
+    """
+    if len(spatial) != 2 or not slides(spatial) or not all(axis.tiled for axis in spatial):
+        return None
+    if spatial[-1].dim == -1 or not isinstance(channels, int) or channels < 16:
+        return None
+    fine, coarse = [], []
+    for axis in spatial:
+        block = next((n for n in (4, 5) if axis.width % n == 0), None)
+        if block is None:
+            return None
+        rest = axis.width // block
+        fine.append(Sliding(axis.dim, axis.size, axis.output * rest, block, block, 1, axis.before))
+        coarse.append(Sliding(axis.dim, axis.output * rest, axis.output, rest, rest))
+    return tuple(fine), tuple(coarse)
 
 
 def shorten(x: Array, dim: int, identity: Any, combine: Combine) -> Array:

@@ -31,6 +31,22 @@ def test_worked_examples():
     assert gradient.tolist() == [[0], [0], [1], [1], [1]]
 
 
+@pytest.mark.parametrize("window", [(8, 10), (4, 20), (16, 32)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"padding": [(5, 1), (0, 9)], "ceil_mode": True}], ids=["cropped", "padded"]
+)
+def test_large_tiles_over_many_channels(rng, window, options):
+    codes = rng.integers(-128, 128, (19, 43, 16), np.int8)
+    reals = np.where(codes == 7, np.float32(rng.choice([np.nan] + [1] * 50, codes.shape)), codes)
+    for x in (codes, reals):
+        helpers.assert_same(
+            xops.max_pool(x, window, **options), oracle.max_pool(x, window, **options)
+        )
+        helpers.assert_near(
+            xops.avg_pool(x, window, **options), oracle.avg_pool(x, window, **options)
+        )
+
+
 def test_float_average_is_a_true_division():
     x = np.arange(1, 200, dtype=np.float32) * np.ones((41, 1), np.float32)
     assert (x.sum(0) * np.float32(1 / 41) != x[0]).any()
