@@ -65,7 +65,7 @@ def split_bias(op: str, bias: Any) -> Bias:
 
 
 def complete_bias(op: str, bias: Bias, shape: tuple[int, ...], *scales_and_runtime: Any) -> Bias:
-    """Check a bias against the shape of the result, and quantize it if it has no codes."""
+    """A checked bias at the result's rank, on the host if known, quantized if it has no codes."""
     for own in (np.shape(part) for part in bias if part is not None):
         if not broadcasts_to(own, shape):
             raise ValueError(
@@ -81,7 +81,6 @@ def complete_bias(op: str, bias: Bias, shape: tuple[int, ...], *scales_and_runti
 
 def add_bias(total: Array, codes: Any, terms: int) -> Array:
     """Add codes to a sum of that many products, saturating where int32 would wrap."""
-    codes = on_host(codes)
     xp = namespace(codes)
     if xp is jnp or abs(codes.astype(np.int64)).max(initial=0) + terms * 255**2 > _MAX:
         total = jnp.clip(total, _MIN - xp.minimum(codes, 0), _MAX - xp.maximum(codes, 0))

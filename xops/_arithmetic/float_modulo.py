@@ -32,10 +32,12 @@ def _remainder(x: Array, y: Array, floored: bool, residue: Callable[..., Array])
     rest = residue(_with_exponent(x_bits ^ sign, 23), gap, _with_exponent(y_bits & _FRACTION, 23))
     rest *= (y_bits & _EXPONENT | sign).view(jnp.float32)
     rest = jnp.where((abs(x) < jnp.inf) & (abs(y) > 0), rest, jnp.nan)
+    if not floored:
+        return jnp.where(abs(x) < abs(y), x, rest)
 
     small = (x_bits ^ sign).view(jnp.float32)
     small = abs(jnp.where(small < 0, small + abs(y), small)).view(jnp.int32) | sign
-    return jnp.where(abs(x) < abs(y), small.view(jnp.float32) if floored else x, rest)
+    return jnp.where(abs(x) < abs(y), small.view(jnp.float32), rest)
 
 
 def _with_exponent(bits: Array | int, exponent: Array | int) -> Array:
@@ -57,7 +59,8 @@ def _residue_by_float64(a: Array, gap: Array, m: Array) -> Array:
         first = quotient(power)
         power = power - first * top - first * (modulus - top)
         for _ in range(2):
-            power = power * power - quotient(power * power) * modulus
+            square = power * power
+            power = square - quotient(square) * modulus
         # The margin is more than the error of this quotient, and less than `1 / modulus`.
         n = power * factor
         residue = n - lax.floor(n * inverse + 2.0**-25) * modulus

@@ -67,7 +67,7 @@ def gather_on_cpu(x: Array, indices: Array, batch_dims: int) -> Array:
     valid = in_range(indices, indexed_sizes(x.shape, indices, batch_dims))
     flag = per_slice(valid.astype(jnp.int32), values)
     keep = flag > columns(np.int32(0))
-    if width < 48:  # This always holds, but a shorter row needs the extra work.
+    if width < 48:  # A shorter row needs more work, so it gets a test that always passes.
         keep &= flag < columns(np.int32(2))
     return jnp.where(keep, values, columns(np.zeros((), x.dtype)))
 

@@ -98,7 +98,7 @@ def test_a_large_convolution_holds_no_patch_for_every_window(rng, mapped, groups
         return quant.conv(q, kernel, padding="same", groups=groups, out=UNIT).values
 
     compiled = jax.jit(jax.vmap(layer) if mapped else layer).lower(x.values).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 25 * x.size / 2
+    assert compiled.memory_analysis().temp_size_in_bytes < (4 + groups) * x.size
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
