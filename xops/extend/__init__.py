@@ -1,6 +1,14 @@
 """Tools for defining an op that obeys the laws of every xops op."""
 
-from xops.extend._arguments import ArrayLike, check_choice, check_real, known, promote, public
+from xops.extend._arguments import (
+    ArrayLike,
+    check_choice,
+    check_fits,
+    check_real,
+    known,
+    promote,
+    public,
+)
 from xops.extend._exact import exact_divide, exact_multiply
 from xops.extend._materialize import materialize
 from xops.extend._op import Op, op
@@ -11,6 +19,7 @@ __all__ = [
     "Op",
     "Window",
     "check_choice",
+    "check_fits",
     "check_real",
     "exact_divide",
     "exact_multiply",

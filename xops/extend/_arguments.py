@@ -23,7 +23,8 @@ def public(*arrays: str) -> Callable[[Function], Function]:
 
     Those accept lists, scalars and anything with `__jax_array__`. All other arguments are
     static: lists become tuples, and NumPy scalars become Python's. The function is jitted, so
-    its checks run once for each signature and an eager call is one dispatch.
+    its checks run once for each signature and an eager call is one dispatch. An integer that
+    JAX would wrap is refused, by `check_fits`.
 
     Examples:
         >>> @xops.extend.public("x")
@@ -56,6 +57,7 @@ def public(*arrays: str) -> Callable[[Function], Function]:
 def _array(op: str, name: str, x: Any) -> Any:
     if x is None or isinstance(x, Array):
         return x
+    check_fits(op, name, x)
     if isinstance(x, int | float) or (type(x) is np.ndarray and x.dtype.kind in "biuf"):
         return x
     try:
@@ -109,6 +111,52 @@ def check_choice(op: str, name: str, value: Any, choices: Collection[Any]) -> No
     if value not in tuple(choices):
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{op}: `{name}` must be one of {listed}, got {value!r}.")
+
+
+def check_fits(op: str, name: str, x: object) -> None:
+    """Raise a `ValueError` if the argument `name` of `op` holds an integer that JAX would wrap.
+
+    With x64 off, JAX keeps the low 32 bits of a NumPy int64 or uint64 and says nothing. Call
+    this on the argument as it arrived, before `jnp.asarray` or `jit` has seen it.
+
+    Examples:
+        >>> xops.extend.check_fits("tile", "x", np.array([2**32]))
+        Traceback (most recent call last):
+        ValueError: tile: `x` must fit in int32 while x64 is off, got 4294967296. ...
+    """
+    if type(x) is float or (type(x) is int and -(2**31) <= x < 2**31):
+        return
+    integers = _wide_integers(x)
+    if integers is None or not integers.size:
+        return
+    dtype = jax.dtypes.canonicalize_dtype(np.uint64 if integers.dtype == np.uint64 else np.int64)
+    limits = np.iinfo(dtype)
+    for value in int(integers.min()), int(integers.max()):
+        if limits.min <= value <= limits.max:
+            continue
+        if dtype.itemsize == 8:
+            raise ValueError(
+                f"{op}: `{name}` must fit in {dtype}, got {value}. Convert it to floats."
+            )
+        raise ValueError(
+            f"{op}: `{name}` must fit in {dtype} while x64 is off, got {value}. Turn on "
+            "`jax_enable_x64`, or convert it to floats."
+        )
+
+
+def _wide_integers(x: object) -> np.ndarray | None:
+    """`x` as a NumPy array, if it is on the host and holds integers of more than 32 bits."""
+    if isinstance(x, Array) or hasattr(x, "__jax_array__"):
+        return None
+    try:
+        host = known(x)
+    except (TypeError, ValueError):  # It is no array at all, which converting it will report.
+        return None
+    if host is None:
+        return None
+    if host.dtype == object:  # How NumPy holds Python integers past 64 bits.
+        return host if all(isinstance(value, int) for value in host.flat) else None
+    return host if host.dtype.kind in "iu" and host.itemsize == 8 else None
 
 
 def check_real(op: str, name: str, x: Array) -> None:
