@@ -1,22 +1,29 @@
 """Affine int8 tensors that compute what a deployment runtime computes."""
 
 from quant import tflite
+from quant._calibration import Observer, calibrate
 from quant._convert import convert
-from quant._kernels import avg_pool, concatenate, max_pool, mean, pad, resize, softmax
 from quant._model import Model
-from quant._scaled import add, conv, depthwise_conv, matmul, mul, requantize, sub
-from quant._tensor import (
-    Observer,
-    QArray,
-    QParams,
+from quant._ops import (
+    add,
     apply,
-    assert_close,
-    calibrate,
-    compare,
-    dequantize,
+    avg_pool,
+    concatenate,
+    conv,
+    depthwise_conv,
     fake_quantize,
+    matmul,
+    max_pool,
+    mean,
+    mul,
+    pad,
     quantize,
+    requantize,
+    resize,
+    softmax,
+    sub,
 )
+from quant._tensor import QArray, QParams, assert_close, compare, dequantize
 
 __all__ = [
     "Model",

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from quant._calibration.observer import Observer
 from quant._convert.building import FloatModel
 from quant._model import batches, execution
 from quant._model.graph import Graph
 from quant._model.layers import LAYER_TYPES
-from quant._tensor.observer import Observer
+from quant._ops.quantization import fake_quantize
 from quant._tensor.params import QParams
-from quant._tensor.quantization import fake_quantize
 
 # Larger batches are run in parts, so that a deep network's activations stay within about 1 GB.
 _ACTIVATIONS_AT_ONCE = 2**28 // 4

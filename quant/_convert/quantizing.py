@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from quant._calibration.arrays import calibrate
 from quant._convert.building import FloatModel
 from quant._model.graph import along_channels
 from quant._model.layers import LAYER_TYPES
 from quant._model.model import Model, assemble_model
 from quant._model.weights import BIAS_LIMIT, bias_scale
-from quant._tensor.calibration import calibrate
 from quant._tensor.params import QParams
 
 _TINY = np.finfo(np.float32).tiny

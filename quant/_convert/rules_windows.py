@@ -12,7 +12,7 @@ from quant._convert.activations import Views
 from quant._convert.draft import Step, Unsupported, affine
 from quant._convert.tracing import Node, Tracing
 from quant._convert.views import Order, View, constant_in
-from quant._kernels.sampling import Axis
+from quant._ops.sampling import Axis
 
 Geometry = Mapping[int, tuple[int, int, int, tuple[int, int]]]
 """For each axis that a window slides along: its width, stride, dilation and padding."""

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from quant._model.graph import Graph, Tensor, is_8_bit
+from quant._ops.quantization import quantize
 from quant._tensor.params import common_runtime
 from quant._tensor.qarray import QArray
-from quant._tensor.quantization import quantize
 
 
 def check_inputs(graph: Graph, inputs: Sequence[Any]) -> list[Any]:

@@ -14,14 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import xops
-from quant import _kernels, _scaled
-from quant._kernels.layout import concatenation_layer
+from quant import _ops
 from quant._model.graph import Shape
 from quant._model.shapes import positive_axes
-from quant._scaled.output import produce
+from quant._ops.layout import concatenation_layer
+from quant._ops.quantization import quantize
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
-from quant._tensor.quantization import quantize
 
 
 def _constant(weights: QArray) -> QArray:
@@ -51,7 +50,7 @@ def conv(
 
 def integer_conv(x: QArray, weights: QArray, bias: Any = None, **options: Any) -> QArray:
     groups = x.shape[-1] // weights.shape[-1]
-    return _scaled.conv(x, _constant(weights).transpose(1, 2, 3, 0), bias, groups=groups, **options)
+    return _ops.conv(x, _constant(weights).transpose(1, 2, 3, 0), bias, groups=groups, **options)
 
 
 def _depthwise_kernel(x: Any, weights: Any) -> Any:
@@ -67,7 +66,7 @@ def depthwise(
 def integer_depthwise(
     x: QArray, weights: QArray, bias: Any = None, *, depth_multiplier: int, **options: Any
 ) -> QArray:
-    return _scaled.depthwise_conv(x, _depthwise_kernel(x, weights), bias, **options)
+    return _ops.depthwise_conv(x, _depthwise_kernel(x, weights), bias, **options)
 
 
 def _rows(x: Any, weights: Any, keep_num_dims: bool) -> Any:
@@ -83,7 +82,7 @@ def dense(x: Array, weights: Array, bias: Any = None, *, keep_num_dims: bool) ->
 def integer_dense(
     x: QArray, weights: QArray, bias: Any = None, *, keep_num_dims: bool, **options: Any
 ) -> QArray:
-    return _scaled.matmul(
+    return _ops.matmul(
         _rows(x, weights, keep_num_dims), _constant(weights).transpose(), bias, **options
     )
 
@@ -99,16 +98,9 @@ def broadcasting(f: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _clamp(q: QArray, activation: str | None) -> QArray:
-    if activation is None:
-        return q
-    codes = q.values.astype(jnp.int32)
-    return produce("Model", lambda _: codes, lambda x: x, (q,), q.shape, activation, q.params)
-
-
 def activated(f: Callable[..., QArray]) -> Callable[..., QArray]:
     """An integer op that has no fused activation of its own."""
-    return lambda *xs, activation, **options: _clamp(f(*xs, **options), activation)
+    return lambda *xs, activation, **options: _ops.clamp(f(*xs, **options), activation)
 
 
 def _axes(axes: Any, x: Any) -> tuple[int, ...]:
@@ -116,7 +108,7 @@ def _axes(axes: Any, x: Any) -> tuple[int, ...]:
 
 
 def mean(x: Any, *, axes: Any, keep_dims: bool, **out: Any) -> Any:
-    f: Any = _kernels.mean if out else jnp.mean
+    f: Any = _ops.mean if out else jnp.mean
     return f(x, _axes(axes, x), keepdims=keep_dims, **out)
 
 
@@ -137,7 +129,7 @@ def transpose(x: Any, *, permutation: Sequence[int]) -> Any:
 
 
 def pad(x: Any, *, widths: Any) -> Any:
-    f: Any = _kernels.pad if isinstance(x, QArray) else jnp.pad
+    f: Any = _ops.pad if isinstance(x, QArray) else jnp.pad
     return f(x, ((0, 0), *widths))
 
 
@@ -162,4 +154,4 @@ def resize_bilinear(x: Array, *, size: Any, align_corners: bool, half_pixel_cent
 
 
 def integer_quantize(x: Any, *, out: QParams) -> QArray:
-    return _scaled.requantize(x, out) if isinstance(x, QArray) else quantize(x, out)
+    return _ops.requantize(x, out) if isinstance(x, QArray) else quantize(x, out)

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 import xops
-from quant import _kernels, _scaled
-from quant._kernels import activations, normalizing, resizing
+from quant import _ops
 from quant._model import computations as compute
 from quant._model import shapes
 from quant._model.graph import Shape
+from quant._ops import activations, normalizing, resizing
 from quant._tensor.qarray import dequantize
 
 _CODES = ("int8", "uint8")
@@ -115,11 +115,11 @@ LAYER_TYPES: dict[str, LayerType] = {
         channel_axis=0,
         version=5,
     ),
-    "ADD": _binary(jnp.add, _scaled.add, "Add"),
-    "SUB": _binary(jnp.subtract, _scaled.sub, "Sub"),
-    "MUL": _binary(jnp.multiply, _scaled.mul, "Mul"),
-    "AVERAGE_POOL_2D": _pool(xops.avg_pool, _kernels.avg_pool),
-    "MAX_POOL_2D": _pool(xops.max_pool, _kernels.max_pool),
+    "ADD": _binary(jnp.add, _ops.add, "Add"),
+    "SUB": _binary(jnp.subtract, _ops.sub, "Sub"),
+    "MUL": _binary(jnp.multiply, _ops.mul, "Mul"),
+    "AVERAGE_POOL_2D": _pool(xops.avg_pool, _ops.avg_pool),
+    "MAX_POOL_2D": _pool(xops.max_pool, _ops.max_pool),
     "MEAN": LayerType(
         shapes.mean, compute.mean, compute.mean, "Reducer", ("keep_dims",), ("axes",)
     ),

@@ -12,10 +12,10 @@ from jax import Array
 import xops
 import xops_grad
 from quant._model.graph import Graph, Tensor, along_channels, is_8_bit
-from quant._scaled.bias import Bias
+from quant._ops.bias import Bias
+from quant._ops.quantization import fake_quantize, quantize
 from quant._tensor.params import fit
 from quant._tensor.qarray import assemble
-from quant._tensor.quantization import fake_quantize, quantize
 from xops import extend
 
 Arrays = Mapping[str, Array]

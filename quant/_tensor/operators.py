@@ -21,7 +21,7 @@ def arithmetic(on_floats: Method, integer_op: str | None = None) -> tuple[Method
         if not (_is_operand(a) and _is_operand(b)):
             return NotImplemented
         if integer_op and _is_qarray(a) and _is_qarray(b):
-            return getattr(import_module("quant._scaled"), integer_op)(a, b)
+            return getattr(import_module("quant._ops"), integer_op)(a, b)
         return _apply(lambda a, b: on_floats(jnp.asarray(a), jnp.asarray(b)), a, b)
 
     return method, lambda b, a: method(a, b)
@@ -54,8 +54,8 @@ def matmul(a: Array, b: Array) -> Array:
 
 def _apply(f: Method, *operands: Any) -> Any:
     """`apply` for an `f` that closes over nothing, so that stored operands give the stored form."""
+    from quant._ops.quantization import apply
     from quant._tensor.dispatch import carries_gradient
-    from quant._tensor.quantization import apply
 
     result = apply(f, *operands)
     return result if carries_gradient(operands) else result.detach()

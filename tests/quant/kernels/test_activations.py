@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import quant
-from quant._kernels import activations, libm
+from quant._arithmetic import libm
+from quant._ops import activations
 from tests import helpers
 from tests.quant.kernels import live
 from tests.quant.kernels.live import ALL, TFLITE, Grid, targets

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import quant
 import xops
-from quant._kernels import activations
+from quant._ops import activations
 from tests import helpers
 from tests.quant.kernels import live
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import quant
-from quant._kernels.layout import concatenation_layer
-from quant._kernels.resizing import resize_bilinear, resize_nearest
+from quant._ops.layout import concatenation_layer
+from quant._ops.resizing import resize_bilinear, resize_nearest
 from tests import helpers
 from tests.quant.kernels import live
 from tests.quant.kernels.live import ALL, LITERT, TFLITE, Grid, targets

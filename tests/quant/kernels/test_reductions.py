@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import quant
-from quant._kernels.normalizing import softmax_layer
+from quant._ops.normalizing import softmax_layer
 from tests import helpers
 from tests.quant.kernels import live
 from tests.quant.kernels.live import ALL, LITERT, Grid, targets

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from quant import _fixed_point as fixed
+from quant import _arithmetic as fixed
 from tests import helpers
 
 EXTREMES = [0, 1, -1, 2**30, -(2**30), 2**31 - 1, -(2**31)]

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
-from quant._fixed_point.pairs import multiply_add
-from quant._scaled import integer_conv
-from quant._scaled.bias import Bias, quantize_bias
+from quant._arithmetic.pairs import multiply_add
+from quant._ops import integer_conv
+from quant._ops.bias import Bias, quantize_bias
 from tests import helpers
 from tests.quant.scaled import exact
 

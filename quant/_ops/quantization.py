@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from quant._tensor.calibration import calibrate
+from quant._calibration.arrays import calibrate
+from quant._calibration.ranges import Options
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode, real_array
 from quant._tensor.gradient import finish, step_size_slope
 from quant._tensor.params import QParams, check_fit, check_params, common_runtime, fit
 from quant._tensor.qarray import QArray, decode, is_qarray, reals
-from quant._tensor.ranges import Options
 from xops import extend
 from xops.extend import ArrayLike
 

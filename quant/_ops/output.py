@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._fixed_point import ratio32
+from quant._arithmetic import ratio32
+from quant._calibration.arrays import calibrate
+from quant._ops.operands import frozen, namespace, on_host
 from quant._runtimes import RUNTIMES
-from quant._scaled.operands import frozen, namespace, on_host
 from quant._tensor import gradient
-from quant._tensor.calibration import calibrate
 from quant._tensor.params import QParams, fit, map_leaves
 from quant._tensor.qarray import QArray, reals
 from xops import extend
@@ -60,6 +60,14 @@ def produce(
     if calibrated:  # Rounding can push an extreme one code too far. That is no clipping.
         codes = jnp.clip(codes, out.qmin, out.qmax)
     return gradient.finish(codes, out, activated, *inputs, low=low, high=high)
+
+
+def clamp(q: QArray, activation: str | None) -> QArray:
+    """Apply a fused activation to the result of an op that has none of its own."""
+    if activation is None:
+        return q
+    codes = q.values.astype(jnp.int32)
+    return produce("clamp", lambda _: codes, lambda x: x, (q,), q.shape, activation, q.params)
 
 
 def activate(x: Array, activation: str | None) -> Array:

@@ -4,8 +4,8 @@ Scales are positive, normal float32 values. Known scales are worked out on the h
 nothing to a graph. Nothing here has a derivative.
 """
 
-from quant._fixed_point.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
-from quant._fixed_point.rescaling import (
+from quant._arithmetic.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
+from quant._arithmetic.rescaling import (
     LIMIT,
     RULES,
     Factor,
@@ -14,7 +14,7 @@ from quant._fixed_point.rescaling import (
     rescale,
     round_twice,
 )
-from quant._fixed_point.words import high_multiply, rounding_shift
+from quant._arithmetic.words import high_multiply, rounding_shift
 
 __all__ = [
     "LIMIT",

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 import xops
+from quant._ops.operands import at_rank, namespace, on_host
 from quant._runtimes import RUNTIMES
-from quant._scaled.operands import at_rank, namespace, on_host
 from quant._tensor.params import broadcasts_to
 from quant._tensor.qarray import QArray
 from xops import extend

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point.words import same_rank, wide_multiply
+from quant._arithmetic.words import same_rank, wide_multiply
 from xops import extend
 from xops.extend import materialize
 

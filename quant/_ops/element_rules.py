@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import (
+from quant._arithmetic import (
     LIMIT,
     RULES,
     high_multiply,
@@ -18,8 +18,8 @@ from quant._fixed_point import (
     rescale,
     round_twice,
 )
-from quant._fixed_point.pairs import multiply_add
-from quant._scaled.operands import namespace, parameters
+from quant._arithmetic.pairs import multiply_add
+from quant._ops.operands import namespace, parameters
 from quant._tensor.encoding import encode
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point.words import same_rank
+from quant._arithmetic.words import same_rank
 from xops.extend import exact_divide, exact_multiply, op
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._scaled.operands import frozen
+from quant._ops.operands import frozen
 from quant._tensor.params import QParams, check_params, common_runtime, fit
 from quant._tensor.qarray import QArray, check_quantized
 from xops import extend

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._scaled.integer_matmul import Dot, dot, dot_on_cpu, is_zero, signed
-from quant._scaled.operands import at_rank, namespace, on_host
-from quant._scaled.patches import (
+from quant._ops.integer_matmul import Dot, dot, dot_on_cpu, is_zero, signed
+from quant._ops.operands import at_rank, namespace, on_host
+from quant._ops.patches import (
     SMALL_WINDOW,
     batch_shape,
     cell,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import xops
-from quant._scaled.patches import SMALL_WINDOW, batch_shape, cell, cell_corners
+from quant._ops.patches import SMALL_WINDOW, batch_shape, cell, cell_corners
 from xops import extend
 from xops.extend import Window
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from quant._scaled import operands
-from quant._scaled.accumulator import Accumulator, check_length, constant_along, rescale
-from quant._scaled.bias import Bias, split_bias
-from quant._scaled.float_conv import float_conv
-from quant._scaled.integer_conv import convolve
+from quant._ops import operands
+from quant._ops.accumulator import Accumulator, check_length, constant_along, rescale
+from quant._ops.bias import Bias, split_bias
+from quant._ops.float_conv import float_conv
+from quant._ops.integer_conv import convolve
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from quant._scaled import element_rules, operands
-from quant._scaled.output import produce
+from quant._ops import element_rules, operands
+from quant._ops.output import produce
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 import xops_grad
-from quant._fixed_point import RULES, rescaling
-from quant._scaled import operands
-from quant._scaled.bias import Bias, add_bias, complete_bias
-from quant._scaled.output import produce
+from quant._arithmetic import RULES, rescaling
+from quant._ops import operands
+from quant._ops.bias import Bias, add_bias, complete_bias
+from quant._ops.output import produce
 from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray
 from xops import extend

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from quant._scaled.operands import on_host
+from quant._ops.operands import on_host
 from xops import extend
 
 Dot = Callable[[Array, Array], Array]

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from quant._tensor import ranges
+from quant._calibration import ranges
+from quant._calibration.ranges import Options, per_channel
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, decode
-from quant._tensor.ranges import Options, per_channel
 from xops import extend
 from xops.extend import ArrayLike
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import LIMIT, Multiplier, multiplier, nearest_even, round_twice
-from quant._kernels.common import axis_index, fit_output, params_of
+from quant._arithmetic import LIMIT, Multiplier, multiplier, nearest_even, round_twice
+from quant._calibration.arrays import calibrate
+from quant._ops.common import axis_index, fit_output, params_of
 from quant._runtimes import RUNTIMES
-from quant._tensor.calibration import calibrate
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared, map_leaves

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._fixed_point import nearest_away
-from quant._kernels.common import axis_index, elementwise, fit_output, params_of
+from quant._arithmetic import nearest_away
+from quant._ops.common import axis_index, elementwise, fit_output, params_of
+from quant._ops.elementwise import requantize
 from quant._runtimes import RUNTIMES
-from quant._scaled import requantize
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.gradient import finish

@@ -15,11 +15,11 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._tensor import ranges
+from quant._calibration import ranges
+from quant._calibration.ranges import Options
 from quant._tensor.dispatch import real_operand
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
-from quant._tensor.ranges import Options
 from xops import extend
 from xops.extend import ArrayLike
 

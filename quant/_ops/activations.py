@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import (
+from quant._arithmetic import (
     Multiplier,
+    gemmlowp,
+    libm,
     multiplier,
     nearest_away,
     nearest_even,
@@ -20,8 +22,7 @@ from quant._fixed_point import (
     round_twice,
     rounding_shift,
 )
-from quant._kernels import gemmlowp, libm
-from quant._kernels.common import elementwise, fit_output, lowest, params_of, steps
+from quant._ops.common import elementwise, fit_output, lowest, params_of, steps
 from quant._runtimes import RUNTIMES, Runtime
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode

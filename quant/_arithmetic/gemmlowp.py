@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from quant._fixed_point import Multiplier, high_multiply, rounding_shift
+from quant._arithmetic import Multiplier, high_multiply, rounding_shift
 
 ONE = 2**31 - 1
 """The closest to 1 with no integer bits."""

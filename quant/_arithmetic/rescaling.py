@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
-from quant._fixed_point.words import high_multiply, rounding_shift, same_rank, wide_multiply
+from quant._arithmetic.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
+from quant._arithmetic.words import high_multiply, rounding_shift, same_rank, wide_multiply
 from xops import extend
 
 Factor: TypeAlias = Multiplier | Float64 | Array | np.ndarray

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from quant._scaled import operands
-from quant._scaled.accumulator import Accumulator, check_length, constant_along, rescale
-from quant._scaled.bias import Bias, split_bias
-from quant._scaled.integer_matmul import multiply
+from quant._ops import operands
+from quant._ops.accumulator import Accumulator, check_length, constant_along, rescale
+from quant._ops.bias import Bias, split_bias
+from quant._ops.integer_matmul import multiply
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray

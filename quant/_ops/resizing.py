@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._fixed_point import rounding_shift
-from quant._kernels.common import params_of, spatial_axes
-from quant._kernels.sampling import Axis, Taps
+from quant._arithmetic import rounding_shift
+from quant._ops.common import params_of, spatial_axes
+from quant._ops.sampling import Axis, Taps
 from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode

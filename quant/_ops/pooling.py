@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._fixed_point import nearest_even
-from quant._kernels.averaging import mean_codes, sum_codes
-from quant._kernels.common import params_of, spatial_axes
-from quant._kernels.layout import pad_with_zero_point
-from quant._kernels.ordered_sum import ordered_sum, padding_to_fit
+from quant._arithmetic import nearest_even
+from quant._ops.averaging import mean_codes, sum_codes
+from quant._ops.common import params_of, spatial_axes
+from quant._ops.layout import pad_with_zero_point
+from quant._ops.ordered_sum import ordered_sum, padding_to_fit
 from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish

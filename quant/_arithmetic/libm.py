@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import pairs
-from quant._fixed_point.pairs import Pair, rounded
+from quant._arithmetic import pairs
+from quant._arithmetic.pairs import Pair, rounded
 from xops.extend import exact_divide, exact_multiply
 
 _LN2 = math.log(2)

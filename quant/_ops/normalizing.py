@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._fixed_point import (
+from quant._arithmetic import (
+    gemmlowp,
     high_multiply,
+    libm,
     multiplier,
     nearest_away,
     nearest_even,
@@ -18,9 +20,8 @@ from quant._fixed_point import (
     round_twice,
     rounding_shift,
 )
-from quant._kernels import gemmlowp, libm
-from quant._kernels.common import axis_index, fit_output, lowest, params_of, tabulate
-from quant._kernels.ordered_sum import ordered_sum
+from quant._ops.common import axis_index, fit_output, lowest, params_of, tabulate
+from quant._ops.ordered_sum import ordered_sum
 from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
