@@ -1,44 +1,49 @@
 # Each target makes its own virtual environment. Choose the interpreter with PYTHON=python3.13.
 PYTHON ?= python3
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
-VENV := .venv-$(TAG)
-BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
+# One environment has the newest JAX that this Python gets. The other has the JAX that Flax,
+# Equinox, Optax and Orbax are pinned to.
+NEWEST := .venv-$(TAG)
+PINNED := .venv-$(TAG)-pinned
+PYTEST := -m pytest -q -n auto --dist worksteal
 OUT ?= build/notebooks
 
-.PHONY: demo test test-slow peers lint bench docs notebooks wheel accelerator clean
+.PHONY: demo test test-slow test-frameworks peers lint bench docs notebooks wheel accelerator clean
 
-demo: $(VENV)/.demo
-	$(BIN)/python examples/digits.py
+demo: $(PINNED)/.demo
+	$(PINNED)/bin/python examples/digits.py
 
-test: $(VENV)/.test
-	$(PYTEST) -m 'not slow' $(ARGS)
+test: $(NEWEST)/.test
+	$(NEWEST)/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.test
-	$(PYTEST) -m slow $(ARGS)
+test-slow: $(NEWEST)/.test
+	$(NEWEST)/bin/python $(PYTEST) -m slow $(ARGS)
+
+test-frameworks: $(PINNED)/.frameworks $(PINNED)/.test
+	$(PINNED)/bin/python $(PYTEST) -m frameworks $(ARGS)
 
 # Installs PyTorch, so that the tests and benchmarks that compare with it run.
-peers: $(VENV)/.peers
+peers: $(NEWEST)/.peers
 
-lint: $(VENV)/.lint
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+lint: $(NEWEST)/.lint
+	$(NEWEST)/bin/ruff check .
+	$(NEWEST)/bin/ruff format --check .
+	$(NEWEST)/bin/mypy
 
-bench: $(VENV)/.test
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: $(NEWEST)/.test
+	$(NEWEST)/bin/python -m benchmarks $(ARGS)
 
 # In the current environment, whose JAX finds the accelerator.
 accelerator:
 	$(PYTHON) -m pytest -q
 	$(PYTHON) -m benchmarks
 
-docs: $(VENV)/.docs
-	$(BIN)/mkdocs build
+docs: $(NEWEST)/.docs
+	$(NEWEST)/bin/mkdocs build
 
-notebooks: $(VENV)/.notebooks
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m nbconvert --to notebook --execute \
-		--ExecutePreprocessor.record_timing=False --output-dir $(OUT) notebooks/*.ipynb
+notebooks: $(PINNED)/.notebooks
+	PATH="$(CURDIR)/$(PINNED)/bin:$$PATH" $(PINNED)/bin/python -m nbconvert --to notebook \
+		--execute --ExecutePreprocessor.record_timing=False --output-dir $(OUT) notebooks/*.ipynb
 
 wheel:
 	$(PYTHON) tests/installation.py
@@ -46,10 +51,14 @@ wheel:
 clean:
 	rm -rf .venv-* build dist site
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(NEWEST)/bin/python $(PINNED)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
 
-# A stamp for each extra that the environment holds.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[$*]'
-	@touch $@
+# A stamp for each extra that an environment holds.
+INSTALL = $(@D)/bin/python -m pip install -q -e '.[$*]' && touch $@
+
+$(NEWEST)/.%: pyproject.toml | $(NEWEST)/bin/python
+	$(INSTALL)
+
+$(PINNED)/.%: pyproject.toml | $(PINNED)/bin/python
+	$(INSTALL)

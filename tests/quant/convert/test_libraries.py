@@ -29,6 +29,7 @@ def convert(fn, x, tmp_path, **options):
     return layers(model)
 
 
+@pytest.mark.frameworks
 def test_flax_nnx(tmp_path):
     nnx = pytest.importorskip("flax.nnx")
     rngs = nnx.Rngs(0)
@@ -49,6 +50,7 @@ def test_flax_nnx(tmp_path):
     assert convert(net, batch(8, 8, 3), tmp_path, runtime="litert_xnnpack") == expected
 
 
+@pytest.mark.frameworks
 def test_flax_linen_in_one_dimension(tmp_path):
     nn = pytest.importorskip("flax.linen")
 
@@ -69,6 +71,7 @@ def test_flax_linen_in_one_dimension(tmp_path):
     )
 
 
+@pytest.mark.frameworks
 def test_equinox_channels_first_under_vmap(tmp_path):
     eqx = pytest.importorskip("equinox")
     keys = iter(jax.random.split(jax.random.key(0), 4))

@@ -69,6 +69,7 @@ def test_weights_round_trip_without_changing_a_bit(name):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
+@pytest.mark.frameworks
 def test_fine_tuning_recovers_accuracy_on_darkened_images(tmp_path):
     pytest.importorskip("optax")
     from examples.fine_tune import accuracy, darken, fine_tune
