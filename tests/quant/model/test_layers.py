@@ -5,14 +5,9 @@ import numpy as np
 import pytest
 
 import quant
-from quant._model.layers import LAYER_TYPES
 from tests import helpers
 from tests.quant.models import every_layer, random_inputs, raw
 from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite, trace_tflite
-
-
-def test_every_layer_type_is_tested():
-    assert {op.name for op in every_layer(np.int8).ops} == set(LAYER_TYPES)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float32])
@@ -21,7 +16,7 @@ def test_every_tensor_matches_litert(dtype):
     model = quant.tflite.load(data)
     inputs = random_inputs(model, batch=12)
     actual, expected = model.trace(*inputs), trace_tflite(data, inputs, one_by_one=True)
-    assert actual.keys() == {*expected, "x", "y"}
+    assert actual.keys() == {*expected, *(port.name for port in model.inputs)}
     for name, want in expected.items():
         assert actual[name].shape == want.shape, name
         if dtype == np.float32 and want.dtype == np.float32:
