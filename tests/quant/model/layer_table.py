@@ -154,7 +154,7 @@ OPERATORS = {
     ),
     "LEAKY_RELU": Operator(
         reference.leaky_relu,
-        [Case("narrow", [X], NARROW, alpha=0.2), Case("steep", [X], OTHER, alpha=1.5)],
+        [Case("narrow", [X], NARROW, alpha=0.2), Case("wide", [X], OTHER, alpha=0.6)],
     ),
     "RESHAPE": moving(
         reference.reshape,
