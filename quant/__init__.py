@@ -1,6 +1,6 @@
 """Affine int8 tensors that compute what a deployment runtime computes."""
 
-from quant import tflite
+from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
 from quant._calibration import Observer, calibrate
 from quant._convert import convert
 from quant._model import Model

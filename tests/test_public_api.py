@@ -77,6 +77,17 @@ def test_every_public_op_is_in_the_table():
     assert functions - NOT_OPS == {entry.name for entry in [*ENTRIES, *LOOPS]}
 
 
+def imported_names(path):
+    """The full name of everything that a file imports, inside functions too."""
+    names = []
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), path
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names += [prefix + alias.name for alias in node.names]
+    return names
+
+
 @pytest.mark.parametrize(
     ("package", "forbidden"),
     [
@@ -88,11 +99,37 @@ def test_every_public_op_is_in_the_table():
 def test_imports_run_one_way_and_use_public_names(package, forbidden):
     private = ("jax._", *["xops.extend._"] * (package != "xops"))
     for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names = [prefix + alias.name for alias in node.names]
-                assert not [name for name in names if name.startswith(forbidden + private)], path
+        names = imported_names(path)
+        assert not [name for name in names if name.startswith(forbidden + private)], path
+
+
+# quant's parts, each of which may import only those before it.
+QUANT_ORDER = [
+    "_runtimes",
+    "_arithmetic",
+    "_tensor",
+    "_calibration",
+    "_ops",
+    "_graph",
+    "_model",
+    "tflite",
+    "_jaxpr",
+    "_convert",
+    "_compat",
+    "__init__",
+]
+
+
+def test_each_part_of_quant_imports_only_earlier_ones():
+    for path in (ROOT / "quant").rglob("*.py"):
+        own = path.relative_to(ROOT / "quant").parts[0].removesuffix(".py")
+        allowed = QUANT_ORDER[: QUANT_ORDER.index(own) + 1]
+        names = imported_names(path)
+        assert not [name for name in names if name.startswith("importlib") and own != "tflite"], (
+            path
+        )
+        parts = {f"{name}.__init__".split(".")[1] for name in names if name.startswith("quant")}
+        assert parts <= set(allowed), path
 
 
 def test_importing_changes_no_configuration_and_loads_no_extra():

@@ -1,8 +1,4 @@
-"""From a float JAX function to an int8 `Model`.
-
-`tracing` flattens the function's jaxpr, `recognition` drafts float layers for it, `rewrites`
-folds and fuses them, and `quantizing` calibrates the result.
-"""
+"""From a float JAX function to an int8 `Model`. `conversion` lists the stages in order."""
 
 from quant._convert.conversion import convert
 

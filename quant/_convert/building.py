@@ -1,95 +1,120 @@
-"""From a finished draft to a float graph."""
+"""From a finished draft to a float graph, in which every tensor has a name."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.draft import WEIGHTED, Step, in_order
-from quant._convert.lowering import has_free_output
-from quant._model.graph import Graph, Layer, Tensor
-from quant._model.layers import LAYER_TYPES
+from quant._graph import draft, layers
+from quant._graph.draft import Operation, Value
+from quant._graph.graph import Graph, Node
+from quant._graph.target import Target
+from quant._graph.tensor import Tensor
 from quant._tensor.params import QParams
 
 
 class FloatModel(NamedTuple):
-    """A float graph, and what `fake_quantize` learned: activations' parameters, weights' scales."""
+    """A float graph with its constants, and what `fake_quantize` learned.
+
+    Attributes:
+        graph: The graph.
+        constants: The value of each constant.
+        pinned: The learned parameters of some activations.
+        learned_scales: The learned scales of some weights, one for each output channel.
+    """
 
     graph: Graph
     constants: dict[str, np.ndarray]
     pinned: dict[str, QParams]
-    weight_scales: dict[str, np.ndarray]
+    learned_scales: dict[str, np.ndarray]
 
 
-def build(inputs: Sequence[Step], outputs: Sequence[Step], runtime: str) -> FloatModel:
+def build(
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    pinned: Mapping[Value, QParams],
+    target: Target,
+    runtime: str,
+) -> FloatModel:
+    """Freeze a draft. Users know tensors by these names, so the way of naming never changes."""
     outputs = _distinct(outputs)
-    for step in in_order(outputs):
-        if step.kind == "CONCATENATION":
-            step.inputs = _free_to_share(step.inputs)
-    names = {step: f"input_{i}" for i, step in enumerate(inputs)}
-    names |= {step: f"output_{i}" for i, step in enumerate(outputs)}
-    tensors: dict[str, Tensor] = {}
-    layers, constants, weight_scales = [], {}, {}
+    for operation in draft.in_order(outputs):
+        if isinstance(operation.layer, layers.Concatenate):
+            _free_parts_to_share(operation, pinned, target)
+
+    names = {value: f"input_{i}" for i, value in enumerate(inputs)}
+    names |= {value: f"output_{i}" for i, value in enumerate(outputs)}
+    tensors = {names[x]: Tensor(names[x], x.shape, np.dtype(np.float32)) for x in inputs}
     counts: Counter[str] = Counter()
 
-    def constant(name: str, value: np.ndarray) -> str:
-        constants[name] = np.asarray(value, np.float32)
-        tensors[name] = Tensor(name, value.shape, np.dtype(np.float32), batched=False)
-        return name
+    def numbered(kind: str) -> str:
+        counts[kind] += 1
+        return f"{kind}_{counts[kind] - 1}"
 
-    for step in in_order([*inputs, *outputs]):
-        label = f"{step.kind.lower()}_{counts[step.kind]}"
-        counts[step.kind] += 1
-        name = names.setdefault(step, label)
-        if step.kind == "constant":
-            constant(name, step.weights)
-            continue
-        operands = [names[x] for x in step.inputs]
-        indices = step.kind == "ARG_MAX" or any(tensors[x].dtype == np.int32 for x in operands)
-        tensors[name] = Tensor(
-            name, tuple(map(int, step.shape)), np.dtype("i4" if indices else "f4")
+    def declare(value: Value, name: str, dtype: type = np.float32) -> None:
+        name = names.setdefault(value, name)
+        tensors[name] = Tensor(name, value.shape, np.dtype(dtype), batched=value.data is None)
+
+    nodes = []
+    for operation in draft.in_order(outputs):
+        label = numbered(operation.layer.label.lower())
+        constants = {role: x for role, x in operation.operands.items() if x.data is not None}
+        if not isinstance(operation.layer, layers.Weighted):
+            for value in constants.values():
+                declare(value, numbered("constant"))
+        read = [tensors[names[x]] for x in operation.operands.values() if x.data is None]
+        are_indices = isinstance(operation.layer, layers.ArgMax) or any(
+            tensor.dtype == np.int32 for tensor in read
         )
-        if step.kind in WEIGHTED:
-            weights = step.weights.swapaxes(0, LAYER_TYPES[step.kind].channel_axis)
-            operands += [
-                constant(f"{label}/weights", weights),
-                constant(f"{label}/bias", step.bias),
-            ]
-            if step.steps is not None:
-                weight_scales[operands[1]] = step.steps
-        if step.kind != "input":
-            layers.append(Layer(step.kind, tuple(operands), name, step.options))
+        for i, result in enumerate(operation.results):
+            declare(result, f"{label}:{i}" if i else label, np.int32 if are_indices else np.float32)
+        if isinstance(operation.layer, layers.Weighted):
+            for role, value in constants.items():
+                declare(value, f"{label}/{role}")
+        operands = {role: names[x] for role, x in operation.operands.items()}
+        nodes.append(Node(operation.layer, operands, tuple(names[y] for y in operation.results)))
 
-    ports = (tuple(names[step] for step in steps) for steps in (inputs, outputs))
-    pinned = {name: step.pinned for step, name in names.items() if step.pinned is not None}
-    graph = Graph(tensors, tuple(layers), next(ports), next(ports), runtime)
-    return FloatModel(graph, constants, pinned, weight_scales)
+    input_names, output_names = tuple(names[x] for x in inputs), tuple(names[y] for y in outputs)
+    return FloatModel(
+        Graph(tensors, tuple(nodes), input_names, output_names, runtime),
+        {name: np.asarray(x.data, np.float32) for x, name in names.items() if x.data is not None},
+        {name: pinned[x] for x, name in names.items() if x in pinned},
+        {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
+    )
 
 
-def _distinct(outputs: Sequence[Step]) -> list[Step]:
+def _distinct(outputs: Sequence[Value]) -> list[Value]:
     """Give each output a layer of its own, even if it is an input or another output."""
-    distinct: list[Step] = []
-    for step in outputs:
-        copy = Step("RESHAPE", [step], step.shape, {"new_shape": (-1, *step.shape[1:])})
-        distinct.append(copy if step.kind == "input" or step in distinct else step)
-    return distinct
+    distinct: dict[Value, None] = {}
+    for value in outputs:
+        if value.maker is None or value in distinct:
+            value = draft.apply(layers.Reshape((-1, *value.shape[1:])), x=value)
+        distinct[value] = None
+    return list(distinct)
 
 
-def _free_to_share(parts: Sequence[Step]) -> list[Step]:
+def _free_parts_to_share(
+    concatenation: Operation, pinned: Mapping[Value, QParams], target: Target
+) -> None:
     """Requantize the parts of a concatenation that cannot take the parameters of the whole."""
-    fixed = [_fixed_params(part) for part in parts]
-    if len(set(fixed)) == 1:
-        return list(parts)
-    return [
-        Step("QUANTIZE", [part], part.shape) if params else part
-        for part, params in zip(parts, fixed, strict=True)
-    ]
+    parts = concatenation.operands
+    fixed = {role: _fixed_params(part, pinned, target) for role, part in parts.items()}
+    if len(set(fixed.values())) > 1:
+        concatenation.operands = {
+            role: draft.apply(layers.Quantize(), x=part) if fixed[role] else part
+            for role, part in parts.items()
+        }
 
 
-def _fixed_params(step: Step) -> tuple[float, int] | None:
-    while step.pinned is None and not has_free_output(step):
-        if isinstance(fixed := LAYER_TYPES[step.kind].output, tuple):
-            return fixed
-        step = step.inputs[0]
-    return (float(step.pinned.scale), int(step.pinned.zero_point)) if step.pinned else None
+def _fixed_params(
+    value: Value, pinned: Mapping[Value, QParams], target: Target
+) -> tuple[float, int] | None:
+    """The scale and zero point that a value must have, if calibration may not choose them."""
+    while value not in pinned:
+        if value.maker is None:
+            return None
+        if not target.shares_params(value.maker.layer):
+            return target.fixed_params.get(type(value.maker.layer))
+        value = next(iter(value.maker.operands.values()))
+    return float(pinned[value].scale), int(pinned[value].zero_point)

@@ -1,24 +1,26 @@
-"""`convert`: trace, recognize, check, calibrate, quantize."""
+"""`convert`: trace, recognize, simplify, check, calibrate and quantize."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from quant._convert import calibrating
-from quant._convert.building import FloatModel, build
+from quant._convert.building import build
+from quant._convert.calibrating import calibrate_activations
+from quant._convert.checking import check_against
+from quant._convert.pinning import pin
 from quant._convert.quantizing import quantize_model
 from quant._convert.recognition import recognize
-from quant._convert.rewrites import simplify
-from quant._convert.stream import checked_batches
+from quant._convert.simplifying import simplify
+from quant._convert.stream import Batch, checked_batches
 from quant._convert.tracing import Tracing
-from quant._model import batches
 from quant._model.model import Model
 from quant._runtimes import RUNTIMES
 from quant._tensor.qarray import QArray
+from quant.tflite._target import LITERT
 from xops import extend
 
 
@@ -57,28 +59,37 @@ def convert(
     stream = checked_batches(calibration)
     first = next(stream)
     try:
-        traced, fn, sample = _trace(fn, first)
-        inputs, outputs = recognize(traced.inputs, traced.outputs)
+        tracing, flat_fn, sample = _trace(fn, first)
+        inputs, outputs = recognize(tracing.inputs, tracing.outputs)
     except (TypeError, ValueError) as error:
         if hasattr(calibration, "shape"):
             error.add_note(
                 "`calibration` is one array, so its rows were taken as batches: pass [x]."
             )
         raise
-    model = build(inputs, simplify(outputs), runtime)
-    _check(model, fn, sample, traced.lossy)
-    params = calibrating.calibrate_activations(model, itertools.chain([first], stream), method)
+    outputs, pinned = pin(simplify(outputs, LITERT), LITERT)
+    model = build(inputs, outputs, pinned, LITERT, runtime)
+    check_against(flat_fn, model, sample, tracing.lossy)
+    params = calibrate_activations(model, itertools.chain([first], stream), method, LITERT)
     converted = quantize_model(model, params)
     jax.eval_shape(converted, *sample)  # A sum too long for int32 is refused now, not later.
     return converted
 
 
-def _trace(fn: Callable[..., Any], batch: Sequence[Any]) -> tuple[Tracing, Any, list[Any]]:
+class _Trace(NamedTuple):
+    """The `tracing` of a `function`, which returns a list of arrays, on a `sample` of inputs."""
+
+    tracing: Tracing
+    function: Callable[..., list[Array]]
+    sample: list[np.ndarray]
+
+
+def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
     """Trace on a few examples. With two or more, the batch axis is no unit axis."""
     count = len(batch[0])
 
-    def one_by_one(*xs: Any) -> Any:
-        def single(*examples: Any) -> Any:
+    def one_by_one(*xs: Array) -> Any:
+        def single(*examples: Array) -> Any:
             return jax.tree.map(lambda y: y[0], fn(*[x[None] for x in examples]))
 
         return jax.vmap(single)(*xs)
@@ -95,7 +106,7 @@ def _trace(fn: Callable[..., Any], batch: Sequence[Any]) -> tuple[Tracing, Any, 
             continue
         if not closed.out_avals:
             raise ValueError("convert: `fn` must return at least one array, got none.")
-        return Tracing(closed), _flat(candidate), sample
+        return _Trace(Tracing(closed), _flat(candidate), sample)
     errors[0].add_note(
         f"`fn` was called on arrays of shapes {[x.shape for x in batch]}, the first calibration "
         "batch. A batch of several inputs is a tuple."
@@ -103,14 +114,17 @@ def _trace(fn: Callable[..., Any], batch: Sequence[Any]) -> tuple[Tracing, Any, 
     raise errors[0]
 
 
-def _on_host(x: Any) -> np.ndarray:
+def _on_host(x: Array | np.ndarray) -> np.ndarray:
     """A batch, or this process's share of one that spans several."""
-    value = extend.known(x)
-    return np.asarray(x.addressable_data(0)) if value is None else value
+    if isinstance(x, Array) and extend.known(x) is None:
+        return np.asarray(x.addressable_data(0))
+    return np.asarray(x)
 
 
-def _flat(fn: Callable[..., Any]) -> Callable[..., list[Any]]:
-    def flat(*inputs: Any) -> list[Any]:
+def _flat(fn: Callable[..., Any]) -> Callable[..., list[Array]]:
+    """`fn`, returning the leaves of its result."""
+
+    def flat(*inputs: Array) -> list[Array]:
         outputs = jax.tree.leaves(fn(*inputs), lambda y: isinstance(y, QArray))
         if any(isinstance(y, QArray) for y in outputs):
             raise TypeError(
@@ -120,33 +134,3 @@ def _flat(fn: Callable[..., Any]) -> Callable[..., list[Any]]:
         return outputs
 
     return flat
-
-
-def _check(model: FloatModel, fn: Callable[..., Any], sample: Sequence[Any], lossy: bool) -> None:
-    """Raise unless the float graph computes what `fn` does."""
-    graph = model.graph
-
-    @jax.jit
-    def recognized(constants: Any, inputs: Any) -> list[Any]:
-        values = calibrating.run(graph, constants, model.pinned, inputs)
-        return [batches.join(graph, name, values[name], inputs) for name in graph.outputs]
-
-    with jax.default_matmul_precision("highest"):
-        expected = fn(*map(jnp.asarray, sample))
-    for i, pair in enumerate(zip(recognized(model.constants, sample), expected, strict=True)):
-        got, want = (np.asarray(y, np.float64) for y in pair)
-        if not np.isfinite(want).all():
-            raise ValueError(f"convert: output {i} of `fn` is not finite on the first batch.")
-        if got.shape != want.shape:
-            error = np.inf
-        elif jnp.issubdtype(pair[0].dtype, jnp.integer):
-            error = np.mean(got != want) / 10  # A near tie may fall either way.
-        else:
-            error = float(np.linalg.norm(got - want) / (np.linalg.norm(want) + 1e-30))
-        # Where `fn` itself rounds, a last-bit difference can flip a whole step.
-        if not error <= (5e-2 if lossy else 1e-3):
-            raise ValueError(
-                f"convert: output {i} of the recognized graph differs from that of `fn` on the "
-                f"first batch (relative error {error:.2g}). If `fn` has a custom primitive or "
-                "depends on hidden state, rewrite it in plain operations."
-            )

@@ -2,15 +2,18 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+
+Batch: TypeAlias = list[Array | np.ndarray]
+"""Finite float32 examples for each input."""
 
 
-def checked_batches(calibration: Iterable[Any]) -> Iterator[list[Any]]:
-    """Each batch that has examples, as a list of finite float32 arrays."""
+def checked_batches(calibration: Iterable[Any]) -> Iterator[Batch]:
+    """Each batch that has examples."""
     if not isinstance(calibration, Iterable):
         raise TypeError(
             f"convert: `calibration` must be an iterable of batches, got "
@@ -38,8 +41,8 @@ def checked_batches(calibration: Iterable[Any]) -> Iterator[list[Any]]:
         raise ValueError("convert: `calibration` is empty. Pass at least one batch of inputs.")
 
 
-def _array(index: int, x: Any) -> Any:
-    x = x if isinstance(x, jax.Array) else np.asarray(x)
+def _array(index: int, x: Any) -> Array | np.ndarray:
+    x = x if isinstance(x, Array) else np.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"convert: calibration data must be the floats that `fn` takes, got dtype {x.dtype} "
@@ -47,7 +50,7 @@ def _array(index: int, x: Any) -> Any:
         )
     with np.errstate(over="ignore"):
         x = x.astype(np.float32)
-    if not (jnp if isinstance(x, jax.Array) else np).isfinite(x).all():
+    if not (jnp if isinstance(x, Array) else np).isfinite(x).all():
         raise ValueError(
             f"convert: calibration data must be finite, got NaN or infinity in batch {index}."
         )

@@ -1,4 +1,4 @@
-"""Whole models: one graph, which readers build and the executor and writers read."""
+"""`Model`, and what runs its graph on a batch."""
 
 from quant._model.model import Model
 

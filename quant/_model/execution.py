@@ -1,75 +1,64 @@
-"""Running a graph.
+"""Running a graph once, on tensors of the shapes that it declares."""
 
-Every value has the shape of its tensor after one extra leading axis, over separate runs of the
-model. That is how a graph written for one batch size takes any other. A value that depends on
-constants alone has size 1 there.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from quant._model.graph import Graph, Layer, is_8_bit
-from quant._model.layers import LAYER_TYPES
-from quant._ops.output import activate
-from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, fit
+from quant._graph.graph import Graph, Node
+from quant._graph.layers.base import Operand, Result
+from quant._tensor.params import fit
 from quant._tensor.qarray import QArray, assemble
 
-
-def run(graph: Graph, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Every tensor, from the inputs and constants, in the dtypes that the graph declares."""
-    return _run(graph, values, _as_declared)
+After = Callable[[str, Array], Array]
 
 
-def run_in_float(
-    graph: Graph, values: Mapping[str, Array], after: Callable[[str, Array], Array] | None = None
-) -> dict[str, Array]:
-    """Every tensor, from real inputs and constants. `after(name, value)` may replace each."""
-
-    def step(graph: Graph, layer: Layer, operands: Sequence[Array]) -> Array:
-        value = _in_float(layer, operands)
-        return after(layer.output, value) if after else value
-
-    return _run(graph, values, step)
-
-
-def _run(graph: Graph, given: Mapping[str, Any], step: Callable[..., Any]) -> dict[str, Any]:
+def run(graph: Graph, given: Mapping[str, Operand]) -> dict[str, Operand]:
+    """Every tensor in its declared dtype, from the inputs and the constants."""
     values = dict(given)
-    for layer in graph.layers:
-        values[layer.output] = step(graph, layer, [values[name] for name in layer.inputs])
+    for node in graph.nodes:
+        operands = {role: values[name] for role, name in node.operands.items()}
+        if any(
+            graph.tensors[name].is_quantized for name in (*node.operands.values(), *node.results)
+        ):
+            out = [graph.params(n) if graph.tensors[n].is_quantized else None for n in node.results]
+            out_argument = out if node.layer.multiple_results else out[0]
+            results = node.layer.in_integers(**operands, out=out_argument)
+        else:
+            results = node.layer.in_float(**operands)
+        for name, result in _named(node, results).items():
+            values[name] = _as_declared(graph, name, result)
     return values
 
 
-def _in_float(layer: Layer, operands: Sequence[Any]) -> Any:
-    options = dict(layer.options)
-    activation = options.pop("activation", None)
-    return activate(LAYER_TYPES[layer.kind].real(*operands, **options), activation)
+def run_in_float(graph: Graph, given: Mapping[str, Array], after: After) -> dict[str, Array]:
+    """Every tensor as real values, from those of the inputs and the constants.
+
+    `after(name, value)` takes each result of a layer, and returns what later layers read.
+    """
+    values = dict(given)
+    for node in graph.nodes:
+        operands = {role: values[name] for role, name in node.operands.items()}
+        for name, result in _named(node, node.layer.in_float(**operands)).items():
+            assert not isinstance(result, QArray)
+            values[name] = after(name, result)
+    return values
 
 
-def _as_declared(graph: Graph, layer: Layer, operands: Sequence[Any]) -> Any:
-    kind, source, result = LAYER_TYPES[layer.kind], layer.inputs[0], graph.tensors[layer.output]
-    if not is_8_bit(result):
-        if kind.integer and isinstance(operands[0], QArray):
-            return kind.integer(*operands, **layer.options)
-        return _in_float(layer, operands).astype(jax.dtypes.canonicalize_dtype(result.dtype))
-    out = graph.params(layer.output)
-    if kind.output != "input's":
-        return _known((kind.integer or kind.real)(*operands, out=out, **layer.options), out)
-    before = graph.tensors[source]
-    if (before.scale, before.zero_point) != (result.scale, result.zero_point):
-        operands = [_relabel(operands[0], out, result.scale[0] / before.scale[0])]
-    return _known((kind.integer or kind.real)(*operands, **layer.options), out)
+def with_params(graph: Graph, name: str, codes: Array, carrier: Array | None) -> QArray:
+    """Codes as the value of a tensor, with the graph's own parameters.
+
+    Those are on the host, where multipliers can be worked out while tracing.
+    """
+    return assemble(codes, fit("Model", graph.params(name), codes.shape), carrier)
 
 
-def _known(q: QArray, params: QParams) -> QArray:
-    """`q` with the graph's own parameters, in place of the traced copy that an op may return."""
-    return assemble(q.values, fit("Model", params, q.shape), q._carrier)
+def _named(node: Node, results: Result | list[Result]) -> dict[str, Result]:
+    listed = results if isinstance(results, list) else [results]
+    return dict(zip(node.results, listed, strict=True))
 
 
-def _relabel(q: QArray, out: QParams, ratio: float) -> QArray:
-    """The same codes under other parameters, as a kernel that only moves codes leaves them."""
-    return finish(q.values.astype(jnp.int32), out, lambda x: x * ratio, q)
+def _as_declared(graph: Graph, name: str, result: Result) -> Result:
+    if isinstance(result, QArray):  # An op may have returned a traced copy of the parameters.
+        return with_params(graph, name, result.values, result._carrier)
+    return result.astype(jax.dtypes.canonicalize_dtype(graph.tensors[name].dtype))

@@ -1,23 +1,29 @@
 """`Model`: a graph with its constants, as a JAX function."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.tree_util import GetAttrKey
 
-from quant._model import batches, chunks, execution, tables, weights
-from quant._model.graph import Graph, is_8_bit
+from quant._graph.graph import Graph
+from quant._graph.layers import Fusing
+from quant._graph.layers.base import Operand, Result
+from quant._model import batches, checkpoints, execution, runs, storage, tables, weights
 from quant._model.report import Report
-from quant._tensor.comparison import compare
+from quant._model.weights import Arrays
+from quant._tensor.comparison import Comparison, compare
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend
+from xops.extend import ArrayLike
 
 
 class Port(NamedTuple):
@@ -34,15 +40,16 @@ class Model:
     """A network that computes what its runtime computes, under `jit`, `vmap` and `grad`.
 
     Get one from `quant.tflite.load` or `quant.convert`. It is an immutable pytree whose leaves
-    are its stored constants, and it prints as a table of layers.
+    are its stored constants and a record of its scales, and it prints as a table of layers.
 
     An input is a float array, a `QArray`, or codes of exactly the input tensor's dtype. The
     batch may have any size: the result is that of running each example alone.
     """
 
     _graph: Graph
-    _stored: Mapping[str, Array]
-    _carriers: Mapping[str, Array]
+    _stored: Arrays
+    _carriers: Arrays
+    _scales: tuple[ArrayLike, ...]  # The leaf of `checkpoints.record`, if the model has one.
 
     def __init__(self) -> None:
         raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
@@ -62,31 +69,32 @@ class Model:
         """The `name`, `shape`, `dtype` and `params` of each output."""
         return tuple(map(self._port, self._graph.outputs))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: ArrayLike | QArray) -> Any:
         """The output, or a tuple of several. A quantized one is a `QArray`."""
         results = self._evaluate(inputs, self._graph.outputs)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def trace(self, *inputs: Any) -> dict[str, Any]:
+    def trace(self, *inputs: ArrayLike | QArray) -> dict[str, Any]:
         """The value of each input and of each layer's output, by tensor name."""
-        names = (*self._graph.inputs, *(layer.output for layer in self._graph.layers))
+        names = (*self._graph.inputs, *self._graph.computed)
         return dict(zip(names, self._evaluate(inputs, names), strict=True))
 
-    def report(self, *inputs: Any) -> Report:
+    def report(self, *inputs: ArrayLike | QArray) -> Report:
         """`quant.compare` of each layer's output against the same graph run in float.
 
         The float run uses the dequantized weights, so this shows the error that activations
         gather, up to and including each layer.
         """
-        kinds = {layer.output: layer.kind for layer in self._graph.layers}
+        labels = {name: node.layer.label for node in self._graph.nodes for name in node.results}
         arrays = batches.check_inputs(self._graph, inputs)
-        return Report(dict(zip(kinds, _compare(self, arrays, tuple(kinds)), strict=True)), kinds)
+        comparisons = _compare(self._graph, self._stored, self._carriers, arrays)
+        return Report(dict(zip(labels, comparisons, strict=True)), labels)
 
     def weights(self) -> dict[str, Array]:
         """The real value of each constant, by tensor name, in LiteRT's layout."""
         return weights.decode(self._graph, self._stored, self._carriers)
 
-    def with_weights(self, weights: Mapping[str, Any]) -> "Model":
+    def with_weights(self, weights: Mapping[str, ArrayLike]) -> "Model":
         """A model with these float weights, quantized at the scales that it already has.
 
         The gradient passes straight through, and is zero where a weight lies outside its range.
@@ -99,34 +107,64 @@ class Model:
             )
         return self._replace({name: self._check_weight(name, w) for name, w in weights.items()})
 
+    def in_format(self, version: int) -> "Model":
+        """The same model, with the leaves that checkpoints of a format version hold.
+
+        A checkpoint of version 1 has the codes and not their scales. Restore it into
+        `template.in_format(1)`, and call `in_format(2)` on the result. Nothing can check that the
+        template has the scales of the model that was saved.
+        """
+        extend.check_choice("in_format", "version", version, [1, 2])
+        scales = () if version == 1 else None
+        return assemble_model(self._graph, self._stored, self._carriers, scales)
+
     def __repr__(self) -> str:
         return f"{self._heading()}\n{tables.as_text(self._rows(), labels=3)}"
 
     def _repr_html_(self) -> str:
         return f"<p>{self._heading()}</p>{tables.as_html(self._rows(), labels=3)}"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Graph]:
-        leaves = (GetAttrKey("stored"), self._stored), (GetAttrKey("carriers"), self._carriers)
-        return leaves, self._graph
+    def __getstate__(self) -> storage.State:
+        return storage.to_state(self._graph, self._stored, self._carriers)
+
+    def __setstate__(self, state: storage.State) -> None:
+        vars(self).update(vars(assemble_model(*storage.from_state(state))))
+
+    def __copy__(self) -> "Model":
+        return assemble_model(self._graph, self._stored, self._carriers, self._scales)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Model":
+        leaves = copy.deepcopy((self._stored, self._carriers, self._scales), memo)
+        return assemble_model(self._graph, *leaves)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, object]], Graph]:
+        keys = map(GetAttrKey, ["stored", "carriers", "scales"])
+        children = self._stored, self._carriers, *self._scales
+        return list(zip(keys, children, strict=False)), self._graph
 
     @classmethod
-    def tree_unflatten(cls, graph: Graph, leaves: Any) -> "Model":
-        return assemble_model(graph, *leaves)
+    def tree_unflatten(cls, graph: Graph, children: Iterable[Any]) -> "Model":
+        stored, carriers, *scales = children
+        if scales:
+            graph = checkpoints.with_recorded_scales(graph, scales[0])
+        return assemble_model(graph, stored, carriers, tuple(scales))
 
-    def _evaluate(self, inputs: Sequence[Any], names: tuple[str, ...]) -> list[Any]:
+    def _evaluate(
+        self, inputs: Sequence[ArrayLike | QArray], names: tuple[str, ...]
+    ) -> list[Result]:
         arrays = batches.check_inputs(self._graph, inputs)
-        differentiable = carries_gradient([*arrays, *self._carriers.values()]) or (
-            carries_gradient(list(self._stored.values()))
+        differentiable = carries_gradient(
+            [*arrays, *self._carriers.values(), *self._stored.values()]
         )
-        return _evaluate(self, arrays, names, differentiable)
+        return _evaluate(self._graph, self._stored, self._carriers, arrays, names, differentiable)
 
     def _replace(self, new: dict[str, Array]) -> "Model":
         differentiable = carries_gradient(list(new.values()))
         codes, carriers = weights.encode(self._graph, self._stored, new, differentiable)
         kept = {name: carrier for name, carrier in self._carriers.items() if name not in new}
-        return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers)
+        return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers, self._scales)
 
-    def _check_weight(self, name: str, given: Any) -> Array:
+    def _check_weight(self, name: str, given: ArrayLike) -> Array:
         if name not in self._stored:
             raise ValueError(
                 f"with_weights: the model has no weight {name!r}. Use the names of `weights()`."
@@ -143,15 +181,15 @@ class Model:
 
     def _port(self, name: str) -> Port:
         tensor = self._graph.tensors[name]
-        params = self._graph.params(name) if is_8_bit(tensor) else None
+        params = self._graph.params(name) if tensor.is_quantized else None
         return Port(name, tensor.shape, tensor.dtype, params)
 
-    def _count(self, names: Any) -> int:
-        tensors = [self._graph.tensors[name] for name in names if name in self._stored]
-        return sum(int(np.prod(tensor.shape)) for tensor in tensors)
+    def _count(self, names: Iterable[str]) -> int:
+        """How many elements the constants among these tensors have."""
+        return sum(prod(self._graph.tensors[name].shape) for name in names if name in self._stored)
 
     def _heading(self) -> str:
-        layers = len(self._graph.layers)
+        layers = len(self._graph.nodes)
         return f"Model: {layers} layers, {self._count(self._stored):,} weights, {self.runtime}"
 
     def _rows(self) -> tables.Rows:
@@ -163,44 +201,71 @@ class Model:
 
         rows = [["layer", "tensor", "type", "scale", "zero point", "weights"]]
         rows += [row("input", name) for name in self._graph.inputs]
-        for layer in self._graph.layers:
-            label = " + ".join(filter(None, [layer.kind, layer.options.get("activation")]))
-            rows.append(row(label, layer.output, self._count(layer.inputs)))
+        for node in self._graph.nodes:
+            label = node.layer.label
+            if isinstance(node.layer, Fusing) and node.layer.activation:
+                label += f" + {node.layer.activation}"
+            first, *others = node.results
+            rows.append(row(label, first, self._count(node.operands.values())))
+            rows += [row("", name) for name in others]
         return rows
 
 
-def assemble_model(graph: Graph, stored: Any, carriers: Any = None) -> Model:
-    """A model from its constants as LiteRT stores them, and the carriers of their gradients."""
+Model.__module__ = "quant"  # Pickles name the class, and must outlive this file.
+export.register_pytree_node_serialization(
+    Model,
+    serialized_name="quant.Model",
+    serialize_auxdata=storage.to_bytes,
+    deserialize_auxdata=storage.from_bytes,
+)
+
+
+def assemble_model(
+    graph: Graph, stored: Arrays, carriers: Arrays, scales: tuple[ArrayLike, ...] | None = None
+) -> Model:
+    """A model from its parts.
+
+    Args:
+        graph: Its layers and scales.
+        stored: Its constants, as codes where they are quantized.
+        carriers: What carries the gradients of some of those.
+        scales: Its further leaves, by default those of the newest format.
+    """
     model = object.__new__(Model)
-    model._graph, model._stored, model._carriers = graph, stored, carriers or {}
+    model._graph, model._stored, model._carriers = graph, stored, carriers
+    model._scales = checkpoints.leaves(graph) if scales is None else scales
     return model
 
 
-@partial(jax.jit, static_argnames=["names", "differentiable"])
+@partial(jax.jit, static_argnames=["graph", "names", "differentiable"])
 def _evaluate(
-    model: Model, inputs: Sequence[Any], names: tuple[str, ...], differentiable: bool
-) -> list[Any]:
-    graph = model._graph
-    constants = weights.operands(graph, model._stored, model._carriers)
+    graph: Graph,
+    stored: Arrays,
+    carriers: Arrays,
+    inputs: Sequence[Result],
+    names: tuple[str, ...],
+    differentiable: bool,
+) -> list[Result]:
+    """Some tensors of a model, for a batch."""
+    constants = weights.operands(graph, stored, carriers)
 
-    def run(given: Mapping[str, Any]) -> list[Any]:
+    def run(given: Mapping[str, Result]) -> Mapping[str, Operand]:
         values = execution.run(graph, {**constants, **given})
-        results = [values[name] for name in names]
-        return [y.detach() if isinstance(y, QArray) and not differentiable else y for y in results]
+        if differentiable:
+            return values
+        return {name: y.detach() if isinstance(y, QArray) else y for name, y in values.items()}
 
-    given = batches.split(graph, inputs)
-    inferring = names == graph.outputs and not model._carriers
-    results = chunks.run_in_chunks(graph, run, given) if inferring else run(given)
+    inferring = names == graph.outputs and not carriers
+    results = runs.for_each(graph, run, batches.split(graph, inputs), names, in_chunks=inferring)
     return [batches.join(graph, name, y, inputs) for name, y in zip(names, results, strict=True)]
 
 
-@partial(jax.jit, static_argnames="names")
-def _compare(model: Model, inputs: Sequence[Any], names: tuple[str, ...]) -> list[Any]:
-    graph = model._graph
-    constants = {name: weight[None] for name, weight in model.weights().items()}
-    reals = execution.run_in_float(graph, constants | batches.split_real(graph, inputs))
-    actual = _evaluate(model, inputs, names, False)
-    return [
-        compare(y, batches.join(graph, n, reals[n], inputs))
-        for n, y in zip(names, actual, strict=True)
-    ]
+@partial(jax.jit, static_argnames="graph")
+def _compare(
+    graph: Graph, stored: Arrays, carriers: Arrays, inputs: Sequence[Result]
+) -> list[Comparison]:
+    """Compare each result of a layer with that of the same graph run in float."""
+    constants = weights.decode(graph, stored, carriers)
+    expected = runs.in_float(graph, constants, inputs, graph.computed)
+    actual = _evaluate(graph, stored, carriers, inputs, graph.computed, False)
+    return list(map(compare, actual, expected))

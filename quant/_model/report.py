@@ -1,21 +1,25 @@
 """`Report`: where error enters a model."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from quant._model import tables
+from quant._tensor.comparison import Comparison
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-class Report(Mapping[str, Any]):
+class Report(Mapping[str, Comparison]):
     """The result of `quant.compare` for each tensor of a model, by name and in running order.
 
     It prints as a table, in a notebook too.
     """
 
-    def __init__(self, comparisons: Mapping[str, Any], kinds: Mapping[str, str]):
+    def __init__(self, comparisons: Mapping[str, Comparison], kinds: Mapping[str, str]):
         self._comparisons, self._kinds = dict(comparisons), dict(kinds)
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Comparison:
         return self._comparisons[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -30,7 +34,7 @@ class Report(Mapping[str, Any]):
     def _repr_html_(self) -> str:
         return tables.as_html(self._rows(), labels=2)
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each layer's signal-to-noise ratio on Matplotlib axes, and return them."""
         if ax is None:
             try:

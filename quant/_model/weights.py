@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +10,27 @@ from jax import Array
 
 import xops
 import xops_grad
-from quant._model.graph import Graph, Tensor, along_channels, is_8_bit
-from quant._ops.bias import Bias
-from quant._ops.quantization import fake_quantize, quantize
-from quant._tensor.params import fit
-from quant._tensor.qarray import assemble
+from quant import _ops
+from quant._graph.graph import Graph
+from quant._graph.layers.base import Operand
+from quant._graph.tensor import Tensor
+from quant._model import execution
 from xops import extend
 
 Arrays = Mapping[str, Array]
 
 BIAS_LIMIT = 2**30
-"""A new bias stays within this many steps, which leaves half of int32 to the sum of products."""
+"""A new bias's codes stay below this, which leaves half of int32 to the sum of products."""
 
 
-def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Any]:
+def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operand]:
     """The constants as layers take them. A carrier's tangent is that of its real values."""
 
-    def operand(name: str) -> Any:
-        tensor, codes = graph.tensors[name], stored[name][None]
-        carrier = carriers[name][None] if name in carriers else None
-        if is_8_bit(tensor):
-            return assemble(codes, fit(name, graph.params(name), codes.shape), carrier)
-        return codes if carrier is None else Bias(codes, carrier)
+    def operand(name: str) -> Operand:
+        codes, carrier = stored[name], carriers.get(name)
+        if graph.tensors[name].is_quantized:
+            return execution.with_params(graph, name, codes, carrier)
+        return codes if carrier is None else _ops.Bias(codes, carrier)
 
     return {name: operand(name) for name in stored}
 
@@ -56,15 +54,15 @@ def encode(
         if not tensor.scale:
             codes[name] = real
             continue
-        if is_8_bit(tensor):
-            # LiteRT's optimized kernels count on symmetric int8 weights never being -128.
-            narrow = tensor.dtype == np.int8 and not any(tensor.zero_point)
-            new = quantize(real, graph.params(name, narrow)).values
-            carrier = fake_quantize(real, graph.params(name))
+        if tensor.is_quantized:
+            # LiteRT's optimized kernels count on symmetric weights avoiding the lowest code.
+            narrow = jnp.issubdtype(tensor.dtype, jnp.signedinteger) and not any(tensor.zero_point)
+            new = _ops.quantize(real, graph.params(name, narrow)).values
+            carrier = _ops.fake_quantize(real, graph.params(name))
         else:
-            steps = xops.round(extend.exact_divide(real, _scale(tensor)), mode="half_away")
+            rounded = xops.round(extend.exact_divide(real, _scale(tensor)), mode="half_away")
             limit = jnp.maximum(abs(stored[name].astype(jnp.float32)), BIAS_LIMIT)
-            new, carrier = jnp.clip(steps, -limit, limit).astype(jnp.int32), real
+            new, carrier = jnp.clip(rounded, -limit, limit).astype(jnp.int32), real
         # A float32 cannot name every int32 code, so a weight that has not moved keeps its own.
         codes[name] = jnp.where(real == _real(tensor, stored[name]), stored[name], new)
         carriers[name] = carrier
@@ -78,11 +76,12 @@ def bias_scale(x: Tensor, weights: Tensor) -> np.ndarray:
 
 
 def _scale(tensor: Tensor) -> np.ndarray:
-    return along_channels(tensor, np.array(tensor.scale, np.float32))
+    return tensor.along_channels(np.array(tensor.scale, np.float32))
 
 
 def _real(tensor: Tensor, codes: Array) -> Array:
+    """The real values of a stored constant."""
     if not tensor.scale:
         return codes
-    steps = codes.astype(jnp.int32) - along_channels(tensor, np.array(tensor.zero_point, np.int32))
+    steps = codes.astype(jnp.int32) - tensor.along_channels(np.array(tensor.zero_point, np.int32))
     return extend.exact_multiply(steps.astype(jnp.float32), _scale(tensor))

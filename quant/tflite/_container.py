@@ -3,6 +3,7 @@
 The generated code trusts its input, so everything that bounds its work is checked here.
 """
 
+import copy
 import io
 import struct
 import zipfile
@@ -10,19 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from quant.tflite._schema import schema
+from quant.tflite._schema import Table, schema
 
 _IDENTIFIER = b"TFL3"
+_MEMBER = b"PK\x03\x04"  # How each file in a zip archive starts.
+_MOST_ARCHIVED_BYTES = 2**28
 _LOOKALIKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`",
-    b"PK\x03\x04": "is a zip archive, not a TFLite file. Extract the model from it",
+    _MEMBER: "is a zip archive, not a TFLite file. Extract the model from it",
     b"\x1f\x8b": "is compressed with gzip, not a TFLite file. Decompress it",
     b"\x89HDF": "is an HDF5 file, not a TFLite file. Convert it to TFLite",
     b"<": "is HTML or XML, not a TFLite file. Download the raw file",
 }
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes) -> Table:
     """The file as the schema's objects, with all buffers inline."""
     if data[4:8] != _IDENTIFIER:
         found = (why for start, why in _LOOKALIKES.items() if data.lstrip().startswith(start))
@@ -36,15 +39,15 @@ def unpack(data: bytes) -> Any:
             if buffer.offset > 1:  # Stored after the flatbuffer, which cannot pass 2 GB.
                 buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
             buffer.offset = buffer.size = 0
-        _check_archive(data, model)
     except (struct.error, ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"is truncated or corrupt ({len(data)} bytes; {error})") from None
+    _check_archive(data, model)
     if model.version != 3:
         raise ValueError(f"is corrupt or too new: its schema version is {model.version}, not 3")
     return model
 
 
-def pack(model: Any, source: bytes | None) -> bytes:
+def pack(model: Table, source: bytes | None) -> bytes:
     """The file for the schema's objects, with any files that were appended to `source`."""
     import flatbuffers
 
@@ -52,11 +55,8 @@ def pack(model: Any, source: bytes | None) -> bytes:
     model.buffers = [_Aligned(buffer.data) for buffer in model.buffers]
     builder.Finish(model.Pack(builder), file_identifier=_IDENTIFIER)
     file = io.BytesIO(builder.Output())
-    if source is not None and (appended := _archive(source)):
-        with appended, zipfile.ZipFile(file, "a") as archive:  # Its offsets count from byte 0.
-            archive.comment = appended.comment
-            for member in appended.infolist():
-                archive.writestr(member, appended.read(member))
+    if source is not None and (archive := _archive(source)):
+        _append(archive, file)
     return file.getvalue()
 
 
@@ -86,7 +86,7 @@ class _Aligned:
         return schema().BufferT(self._data).Pack(builder)
 
 
-def _check_tables(data: bytes, root: Any) -> None:
+def _check_tables(data: bytes, root: Table) -> None:
     """Check each vector of tables before its length drives a loop."""
     # The slots are the fields' positions in the schema: operator codes, subgraphs, buffers,
     # metadata, signatures and external buffers; tensors and operators; inputs and outputs.
@@ -139,14 +139,41 @@ def _layout(data: bytes, table: int) -> tuple[int, ...]:
 def _archive(data: bytes) -> zipfile.ZipFile | None:
     try:
         return zipfile.ZipFile(io.BytesIO(data))
-    except (zipfile.BadZipFile, NotImplementedError):
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         return None
 
 
-def _check_archive(data: bytes, model: Any) -> None:
-    """An archive that starts and does not end would be lost silently on saving."""
-    starts = data.count(b"PK\x03\x04")
-    if starts and not _archive(data):
-        held = [buffer.data for buffer in model.buffers or [] if buffer.data is not None]
-        if starts > sum(buffer.tobytes().count(b"PK\x03\x04") for buffer in held):
-            raise ValueError("the archive of label files at its end is damaged")
+def _append(archive: zipfile.ZipFile, file: io.BytesIO) -> None:
+    """Write the members of an archive after what `file` holds, with offsets from its start."""
+    with zipfile.ZipFile(file, "a") as appended:
+        appended.comment = archive.comment
+        for member in archive.infolist():
+            appended.writestr(copy.copy(member), archive.read(member))
+
+
+def _check_archive(data: bytes, model: Table) -> None:
+    """Refuse an appended archive that saving could not copy whole."""
+    damaged = "is truncated or corrupt: the archive of label files at its end is damaged"
+    archive = _archive(data)
+    members = archive.infolist() if archive else []
+    if (size := sum(member.file_size for member in members)) > _MOST_ARCHIVED_BYTES:
+        raise ValueError(
+            f"has an archive of label files that claims {size:,} bytes, and the limit is "
+            f"{_MOST_ARCHIVED_BYTES:,}"
+        )
+    try:
+        if archive:
+            _append(archive, io.BytesIO())
+    except Exception as error:  # Each decompressor has an error type of its own.
+        raise ValueError(f"{damaged} ({error})") from None
+
+    # A member that starts in the file, and that the archive does not list, would be lost.
+    unlisted = data.count(_MEMBER)
+    for member in members:
+        header = 30 + len(member.filename) + len(member.extra)
+        end = member.header_offset + header + member.compress_size
+        unlisted -= data.count(_MEMBER, member.header_offset, end)
+    if unlisted > 0:
+        buffers = [buffer.data for buffer in model.buffers or [] if buffer.data is not None]
+        if unlisted > sum(buffer.tobytes().count(_MEMBER) for buffer in buffers):
+            raise ValueError(damaged)

@@ -1,27 +1,35 @@
 """From a `.tflite` file to a `Model`."""
 
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from quant._model.dtypes import check_types
-from quant._model.graph import Graph, Layer, Shape, Tensor, is_8_bit
-from quant._model.layers import LAYER_TYPES
+from quant._graph.graph import Graph, Node
+from quant._graph.layers import Weighted
+from quant._graph.tensor import Shape, Tensor, is_code
 from quant._model.model import Model, assemble_model
 from quant._model.weights import bias_scale
 from quant._runtimes import RUNTIMES
 from quant.tflite import _container
-from quant.tflite._schema import enum_names, freeze, operator_name, read_options, tensor_names
+from quant.tflite._contradictions import contradictions
+from quant.tflite._operators import OPERATORS, Options
+from quant.tflite._schema import (
+    Table,
+    enum_names,
+    freeze,
+    operator_name,
+    read_options,
+    tensor_names,
+)
 from xops import extend
 
 _DTYPES = ("float32", "int8", "uint8", "int32", "int64")
 _TINY = float(np.finfo(np.float32).tiny)
-_TO_SCALAR = ("RESHAPE", (0,))  # Its shape is a constant, and has no bytes.
 
 
 def load(path_or_bytes: str | os.PathLike[str] | bytes, runtime: str = "litert_reference") -> Model:
@@ -32,8 +40,9 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, runtime: str = "litert_r
         runtime: Whose arithmetic to reproduce.
 
     Raises:
-        ValueError: If the file is damaged or no TFLite file, naming the cause; or if it needs
-            layers or tensor types that are not supported, listing them all.
+        ValueError: If the file is damaged or no TFLite file, naming the cause; if it needs
+            layers or tensor types that are not supported, listing them all; or if it says
+            something that `runtime` would ignore or refuse.
     """
     extend.check_choice("load", "runtime", runtime, RUNTIMES)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):
@@ -47,92 +56,140 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, runtime: str = "litert_r
     except ValueError as error:
         raise ValueError(f"load: {label} {error}.") from None
     try:
-        reader = _Reader(file)
-        graph = reader.graph(runtime, data)
+        reader = _Reader(file, runtime)
+        graph = reader.graph(data)
     except NotImplementedError as error:
         raise ValueError(
             f"load: {label} needs what is not supported: {error}. Supported are int8, uint8 and "
-            f"float32 models of {', '.join(LAYER_TYPES)}."
+            f"float32 models of {', '.join(OPERATORS)}."
         ) from None
     except ValueError as error:
         raise ValueError(f"load: {label} is corrupt: {error}.") from None
+    if reader.contradictions:
+        raise ValueError(
+            f"load: {label} has what {runtime} would ignore or refuse: "
+            f"{'; '.join(dict.fromkeys(reader.contradictions))}. Convert the model again."
+        )
     with jax.ensure_compile_time_eval():
-        return assemble_model(graph, jax.device_put(reader.constants))
+        return assemble_model(graph, jax.device_put(reader.constants), {})
 
 
 class _Reader:
     """Raises `ValueError` for what is damaged and `NotImplementedError` for what is missing."""
 
-    def __init__(self, file: Any):
+    def __init__(self, file: Table, runtime: str):
         if not file.subgraphs:
             raise ValueError("it has no graph")
-        self.file, self.main = file, file.subgraphs[0]
+        self.file, self.main, self.runtime = file, file.subgraphs[0], runtime
         self.names = tensor_names(self.main.tensors or [])
         self.tensors: dict[str, Tensor] = {}
         self.constants: dict[str, np.ndarray] = {}
+        self.flowing: set[str] = set()  # The inputs, and what is computed from them.
+        self.contradictions: list[str] = []
 
-    def graph(self, runtime: str, source: bytes) -> Graph:
-        self._refuse_what_is_missing()
+    def graph(self, source: bytes) -> Graph:
+        if missing := list(self._missing()):
+            raise NotImplementedError("; ".join(dict.fromkeys(missing)))
         inputs = tuple(self._input(index) for index in freeze(self.main.inputs))
-        layers, flowing = [], set(inputs)
+        nodes = []
         for position, operator in enumerate(self.main.operators or []):
             try:
-                layers.append(self._layer(operator, flowing))
+                nodes.append(self._node(operator))
             except ValueError as error:
-                raise ValueError(f"in layer {position}, {self._kind(operator)}: {error}") from None
+                raise ValueError(f"in layer {position}, {self._name(operator)}: {error}") from None
         outputs = tuple(self._operand(index) for index in freeze(self.main.outputs))
         if not inputs or not outputs:
             raise ValueError("it has no inputs or no outputs")
         batch = max((self.tensors[name].shape for name in inputs), key=len)[:1]
         for name, tensor in self.tensors.items():
             grows = tensor.batched or tensor.shape[:1] == batch
-            self.tensors[name] = replace(
-                tensor, batched=grows and name in flowing and tensor.shape != ()
-            )
-        return Graph(self.tensors, tuple(layers), inputs, outputs, runtime, source)
+            batched = grows and name in self.flowing and tensor.shape != ()
+            self.tensors[name] = replace(tensor, batched=batched)
+        return Graph(self.tensors, tuple(nodes), inputs, outputs, self.runtime, source)
 
-    def _refuse_what_is_missing(self) -> None:
-        missing, used = [], [*freeze(self.main.inputs), *freeze(self.main.outputs)]
+    def _missing(self) -> Iterator[str]:
+        """Everything that the file needs and that is not supported."""
         if len(self.file.subgraphs) > 1:
-            missing.append("several subgraphs (control flow, or more than one signature)")
+            yield "several subgraphs (control flow, or more than one signature)"
         for subgraph in self.file.subgraphs:
-            kinds = map(self._kind, subgraph.operators or [])
-            missing += [kind for kind in kinds if kind not in LAYER_TYPES]
+            names = map(self._name, subgraph.operators or [])
+            yield from (name for name in names if name not in OPERATORS)
+        used = [*freeze(self.main.inputs), *freeze(self.main.outputs)]
         for operator in self.main.operators or []:
-            kind, inputs, outputs = (
-                self._kind(operator),
-                *map(freeze, (operator.inputs, operator.outputs)),
-            )
-            used += [index for index in inputs + outputs if index != -1]
-            if kind not in LAYER_TYPES:
-                continue
-            data, settings = _operands(kind, inputs)
-            dtypes = [self._dtype(index) for index in data + outputs]
-            try:
-                read_options(kind, operator.builtinOptions)
-                if set(dtypes) <= set(_DTYPES) and data and len(outputs) == 1:
-                    check_types(kind, dtypes[:-1], dtypes[-1])
-            except NotImplementedError as error:
-                missing.append(str(error))
-            missing += [
-                f"{kind} with a computed {n}"
-                for n, i in settings.items()
-                if not self._bytes(i).size and (kind, freeze(self._entry(i).shape)) != _TO_SCALAR
-            ]
+            used += [i for i in (*freeze(operator.inputs), *freeze(operator.outputs)) if i != -1]
+            if self._name(operator) in OPERATORS:
+                yield from self._missing_in_operator(operator)
         for index in used:
-            entry = self._entry(index)
-            missing += [f"{self._dtype(index)} tensors"] * (self._dtype(index) not in _DTYPES)
-            missing += ["sparse tensors"] * (entry.sparsity is not None)
-            missing += ["variable tensors"] * entry.isVariable
-            missing += ["weights in another file"] * (entry.externalBuffer != 0)
-            missing += ["blockwise quantization"] * bool(getattr(entry.quantization, "details", 0))
-        if missing:
-            raise NotImplementedError("; ".join(dict.fromkeys(missing)))
+            yield from self._missing_in_tensor(index)
 
-    def _layer(self, operator: Any, flowing: set[str]) -> Layer:
-        kind, outputs = self._kind(operator), freeze(operator.outputs)
-        layer_type, (data, settings) = LAYER_TYPES[kind], _operands(kind, freeze(operator.inputs))
-        options = read_options(kind, operator.builtinOptions)
+    def _missing_in_operator(self, operator: Table) -> Iterator[str]:
+        name, inputs = self._name(operator), _inputs(operator)
+        try:
+            read_options(name, operator.builtinOptions)
+        except NotImplementedError as error:
+            yield str(error)
+        operands, settings = OPERATORS[name].name_inputs(inputs)
+        if self._has_right_ports(operator):
+            dtypes = {role: self._dtype(index) for role, index in operands.items()}
+            yield from _missing_dtypes(
+                name, dtypes, list(map(self._dtype, freeze(operator.outputs)))
+            )
+        for setting, index in settings.items():
+            if not self._bytes(index).size and 0 not in freeze(self._entry(index).shape):
+                yield f"{name} with a computed {setting}"
+
+    def _missing_in_tensor(self, index: int) -> Iterator[str]:
+        entry = self._entry(index)
+        if self._dtype(index) not in _DTYPES:
+            yield f"{self._dtype(index)} tensors"
+        if entry.sparsity is not None:
+            yield "sparse tensors"
+        if entry.isVariable:
+            yield "variable tensors"
+        if entry.externalBuffer != 0:
+            yield "weights in another file"
+        if getattr(entry.quantization, "details", None):
+            yield "blockwise quantization"
+
+    def _has_right_ports(self, operator: Table) -> bool:
+        """Whether an operator has as many inputs and outputs as its layer can."""
+        entry, outputs = OPERATORS[self._name(operator)], len(freeze(operator.outputs))
+        enough_outputs = outputs >= 1 if entry.layer.multiple_results else outputs == 1
+        return enough_outputs and entry.takes(_inputs(operator))
+
+    def _node(self, operator: Table) -> Node:
+        name = self._name(operator)
+        if not self._has_right_ports(operator):
+            raise ValueError("it has the wrong number of inputs or outputs")
+        indices, settings = OPERATORS[name].name_inputs(_inputs(operator))
+        options = self._options(operator, settings)
+        operands = {role: self._operand(index) for role, index in indices.items()}
+        tensors = {role: self.tensors[operand] for role, operand in operands.items()}
+        shapes = {role: tensor.shape for role, tensor in tensors.items()}
+        layer = OPERATORS[name].to_layer(options, shapes)
+
+        constant_roles = ("weights", "bias") if isinstance(layer, Weighted) else ()
+        for role, tensor in tensors.items():
+            if role not in constant_roles:
+                _check_per_tensor(tensor)
+            elif tensor.name in self.flowing:
+                raise NotImplementedError(f"{name} with weights computed from the input")
+        result_shapes = layer.result_shapes(shapes)
+        if isinstance(layer, Weighted):
+            self._check_weights(layer, **tensors)
+        outputs = zip(freeze(operator.outputs), result_shapes, strict=True)
+        node = Node(layer, operands, tuple(self._define(*output) for output in outputs))
+        for result in node.results:
+            _check_per_tensor(self.tensors[result])
+        if not self.flowing.isdisjoint(operands.values()):
+            self.flowing.update(node.results)
+        found = contradictions(node, options, self.tensors, self.runtime)
+        self.contradictions += [f"{name} with {what}" for what in found]
+        return node
+
+    def _options(self, operator: Table, settings: dict[str, int]) -> Options:
+        """An operator's options, with those that it takes as constant tensors."""
+        options = read_options(self._name(operator), operator.builtinOptions)
         for name, index in settings.items():
             value = self._array(index)
             if value.dtype.kind != "i" or value.size > 64:
@@ -141,40 +198,30 @@ class _Reader:
                 )
             if name not in options or value.ndim == 1:  # Old files give RESHAPE a dummy operand.
                 options[name] = freeze(value)
-        complete = options.keys() >= set(layer_type.settings) and len(data) in layer_type.arity
-        if not complete or len(outputs) != 1:
-            raise ValueError("it has the wrong number of inputs or outputs")
+        return options
 
-        inputs = tuple(map(self._operand, data))
-        if layer_type.weighted and flowing.intersection(inputs[1:]):
-            raise NotImplementedError(f"{kind} with weights computed from the input")
-        for name in inputs[:1] if layer_type.weighted else inputs:
-            _check_per_tensor(self.tensors[name])
-        shape = layer_type.shape(*(self.tensors[name].shape for name in inputs), **options)
-        if layer_type.weighted:
-            self._check_weights(kind, *(self.tensors[name] for name in inputs))
-        output = self._define(outputs[0], shape)
-        _check_per_tensor(self.tensors[output])
-        if flowing.intersection(inputs):
-            flowing.add(output)
-        return Layer(kind, inputs, output, options)
-
-    def _check_weights(self, kind: str, x: Tensor, w: Tensor, bias: Tensor | None = None) -> None:
-        if len(w.scale) > 1 and w.axis != LAYER_TYPES[kind].channel_axis:
-            raise ValueError(f"its weights have scales along axis {w.axis}, not along the outputs")
+    def _check_weights(
+        self, layer: Weighted, x: Tensor, weights: Tensor, bias: Tensor | None = None
+    ) -> None:
+        if len(weights.scale) > 1 and weights.axis != layer.channel_axis:
+            raise ValueError(
+                f"its weights have scales along axis {weights.axis}, not along the outputs"
+            )
         if bias is not None and x.scale:
             # Kernels add a bias to the accumulator, whatever scale the file gives it.
             if len(bias.shape) != 1:
                 raise ValueError(f"its bias must have one axis, got {bias}")
-            scale = bias_scale(x, w)
+            scale = bias_scale(x, weights)
             zeros = (0,) * len(scale)
             self.tensors[bias.name] = replace(bias, scale=freeze(scale), zero_point=zeros, axis=0)
 
     def _input(self, index: int) -> str:
         name = self._define(index, freeze(self._entry(index).shape))
-        if self.tensors[name].dtype.itemsize != 1 and self.tensors[name].dtype != np.float32:
-            raise NotImplementedError(f"{self.tensors[name].dtype} inputs")
-        _check_per_tensor(self.tensors[name])
+        tensor = self.tensors[name]
+        if not tensor.is_quantized and tensor.dtype != np.float32:
+            raise NotImplementedError(f"{tensor.dtype} inputs")
+        _check_per_tensor(tensor)
+        self.flowing.add(name)
         return name
 
     def _operand(self, index: int) -> str:
@@ -198,7 +245,9 @@ class _Reader:
         if declared and declared[1:] != shape[1:] and -1 not in signature[1:]:
             raise ValueError(f"tensor {name!r} has shape {shape}, but claims {declared}")
         tensor = Tensor(name, shape, np.dtype(self._dtype(index)), batched=signature[:1] == (-1,))
-        self.tensors[name] = _quantized(tensor, entry.quantization) if is_8_bit(tensor) else tensor
+        if tensor.is_quantized:
+            tensor = _with_params(tensor, entry.quantization)
+        self.tensors[name] = tensor
         return name
 
     def _array(self, index: int) -> np.ndarray:
@@ -220,30 +269,37 @@ class _Reader:
         code = self._entry(index).type
         return enum_names("TensorType").get(code, f"type {code}").lower()
 
-    def _entry(self, index: int) -> Any:
+    def _entry(self, index: int) -> Table:
         return _at(self.main.tensors, index, "tensor")
 
-    def _kind(self, operator: Any) -> str:
+    def _name(self, operator: Table) -> str:
         return operator_name(_at(self.file.operatorCodes, operator.opcodeIndex, "operator code"))
 
 
-def _at(entries: Any, index: int, what: str) -> Any:
-    if not 0 <= index < len(entries or []):
+def _at(entries: Sequence[Table] | None, index: int, what: str) -> Table:
+    if entries is None or not 0 <= index < len(entries):
         raise ValueError(f"it refers to {what} {index}, but has {len(entries or [])}")
     return entries[index]
 
 
-def _operands(kind: str, inputs: Shape) -> tuple[Shape, dict[str, int]]:
-    """The tensors that a layer computes on, and those that hold its settings."""
-    layer_type = LAYER_TYPES[kind]
-    if inputs[-1:] == (-1,):  # An omitted optional operand.
-        inputs = inputs[:-1]
-    if not layer_type.settings:
-        return inputs, {}
-    return inputs[:1], dict(zip(layer_type.settings, inputs[1:], strict=False))
+def _inputs(operator: Table) -> list[int | None]:
+    """The index of each input's tensor, or `None` for an optional one that is left out."""
+    return [None if index == -1 else index for index in freeze(operator.inputs)]
 
 
-def _quantized(tensor: Tensor, table: Any) -> Tensor:
+def _missing_dtypes(name: str, operands: dict[str, str], results: list[str]) -> Iterator[str]:
+    """Name the combination of dtypes, unless the layer runs on it."""
+    if not {*operands.values(), *results} <= set(_DTYPES):
+        return  # The tensors themselves are listed.
+    dtypes = {role: np.dtype(dtype) for role, dtype in operands.items()}
+    if "weights" in dtypes and dtypes["x"] == np.float32 and is_code(dtypes["weights"]):
+        yield f"hybrid weights ({name} of float32 with {operands['weights']} weights)"
+    elif not OPERATORS[name].layer.accepts(dtypes, list(map(np.dtype, results))):
+        yield f"{name} from {', '.join(operands.values())} to {', '.join(results)}"
+
+
+def _with_params(tensor: Tensor, table: Table) -> Tensor:
+    """A quantized tensor with the scales and zero points in the file's table."""
     scale, zero_point = (freeze(getattr(table, field, None)) for field in ("scale", "zeroPoint"))
     if not scale:
         raise NotImplementedError(f"{tensor.dtype} tensors without a scale")

@@ -2,22 +2,27 @@
 
 import functools
 import importlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from quant._model.layers import LAYER_TYPES
+from quant.tflite._operators import OPERATORS, Options
 
-# Options whose fields are not simply their name in camel case.
-_FIELDS = {
-    "activation": "fusedActivationFunction",
+Table: TypeAlias = Any
+"""An object of one of the schema's generated classes, which have no types."""
+
+# Options that have a field for the height and one for the width.
+_PAIRS = {
     "strides": ("strideH", "strideW"),
     "dilation": ("dilationHFactor", "dilationWFactor"),
     "window": ("filterHeight", "filterWidth"),
 }
 # The values of enumerated options, in the schema's order.
-_ENUMS = {"padding": ("same", "valid"), "activation": (None, "relu", "relu_n1_to_1", "relu6")}
+_ENUMS: dict[str, tuple[str | None, ...]] = {
+    "padding": ("same", "valid"),
+    "activation": (None, "relu", "relu_n1_to_1", "relu6"),
+}
 
 
 def schema() -> Any:
@@ -37,7 +42,7 @@ def enum_names(enum: str) -> dict[int, str]:
     return {value: name for name, value in members.items() if not name.startswith("_")}
 
 
-def operator_name(code: Any) -> str:
+def operator_name(code: Table) -> str:
     """Old files use only the deprecated field, and new ones saturate it."""
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
     name = enum_names("BuiltinOperator").get(number, f"operator {number}")
@@ -48,7 +53,7 @@ def text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
 
 
-def tensor_names(tensors: Any) -> list[str]:
+def tensor_names(tensors: Sequence[Table]) -> list[str]:
     """The file's names, with `#<index>` after any that is empty or already taken."""
     names: dict[str, None] = {}
     for index, tensor in enumerate(tensors):
@@ -59,48 +64,47 @@ def tensor_names(tensors: Any) -> list[str]:
     return list(names)
 
 
-def read_options(kind: str, table: Any) -> dict[str, Any]:
-    """A layer's options. Raises `NotImplementedError` with the name of one that cannot run."""
-    layer_type = LAYER_TYPES[kind]
-    if not layer_type.options:
+def read_options(name: str, table: Table) -> Options:
+    """An operator's options. Raises `NotImplementedError` with the name of one that cannot run."""
+    operator = OPERATORS[name]
+    if not operator.options:
         return {}
-    expected = getattr(schema(), f"{layer_type.table}OptionsT")
+    expected = getattr(schema(), f"{operator.table}OptionsT")
     table = table or expected()
     if not isinstance(table, expected):
         raise ValueError(f"it has the options of another layer, {type(table).__name__[:-1]}")
     for field in ("weightsFormat", "quantSpec"):
         if getattr(table, field, None) is not None and np.any(getattr(table, field)):
-            raise NotImplementedError(f"{kind} with {field}")
-    options: dict[str, Any] = {}
-    value: Any
-    for name in layer_type.options:
-        field = _field(name)
-        if isinstance(field, tuple):
-            value = tuple(getattr(table, part) for part in field)
+            raise NotImplementedError(f"{name} with {field}")
+    options: Options = {}
+    for option in operator.options:
+        if option in _PAIRS:
+            options[option] = tuple(getattr(table, field) for field in _PAIRS[option])
+        elif option in _ENUMS:
+            number = getattr(table, _field(option))
+            if number not in range(len(_ENUMS[option])):
+                enum = enum_names("Padding" if option == "padding" else "ActivationFunctionType")
+                raise NotImplementedError(f"{name} with {option} {enum.get(number, number)}")
+            options[option] = _ENUMS[option][number]
         else:
-            value = freeze(getattr(table, field))
-        if name in _ENUMS:
-            if value not in range(len(_ENUMS[name])):
-                enum = enum_names("Padding" if name == "padding" else "ActivationFunctionType")
-                raise NotImplementedError(f"{kind} with {name} {enum.get(value, value)}")
-            value = _ENUMS[name][value]
-        options[name] = value
+            options[option] = freeze(getattr(table, _field(option)))
     return options
 
 
-def write_options(kind: str, options: Mapping[str, Any]) -> tuple[int, Any]:
-    """The type code and the table of a layer's options."""
-    layer_type = LAYER_TYPES[kind]
-    if not layer_type.table:
+def write_options(name: str, options: Options) -> tuple[int, Table]:
+    """The type code and the table of an operator's options."""
+    operator = OPERATORS[name]
+    if not operator.table:
         return 0, None
-    table = getattr(schema(), f"{layer_type.table}OptionsT")()
-    for name in layer_type.options:
-        field = _field(name)
-        value: Any = _ENUMS[name].index(options[name]) if name in _ENUMS else options[name]
-        vars(table).update(
-            zip(field, value, strict=True) if isinstance(field, tuple) else {field: value}
-        )
-    return getattr(schema().BuiltinOptions, f"{layer_type.table}Options"), table
+    table = getattr(schema(), f"{operator.table}OptionsT")()
+    for option in operator.options:
+        if option in _PAIRS:
+            vars(table).update(zip(_PAIRS[option], options[option], strict=True))
+        elif option in _ENUMS:
+            setattr(table, _field(option), _ENUMS[option].index(options[option]))
+        else:
+            setattr(table, _field(option), options[option])
+    return getattr(schema().BuiltinOptions, f"{operator.table}Options"), table
 
 
 def freeze(value: Any) -> Any:
@@ -110,6 +114,9 @@ def freeze(value: Any) -> Any:
     return tuple(map(freeze, value or ())) if isinstance(value, list | None) else value
 
 
-def _field(option: str) -> Any:
+def _field(option: str) -> str:
+    """The schema's name for an option."""
+    if option == "activation":
+        return "fusedActivationFunction"
     first, *rest = option.split("_")
-    return _FIELDS.get(option, first + "".join(map(str.title, rest)))
+    return first + "".join(map(str.title, rest))

@@ -1,20 +1,21 @@
 """From a `Model` to a `.tflite` file."""
 
 import os
-import shutil
-import uuid
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from quant._model.graph import Graph, Layer, Tensor
-from quant._model.layers import LAYER_TYPES
+from quant._graph.graph import Graph, Node
+from quant._graph.target import Illegal, legalize
+from quant._graph.tensor import Tensor
 from quant._model.model import Model
 from quant.tflite import _container
-from quant.tflite._schema import schema, tensor_names, write_options
+from quant.tflite._files import replace_file
+from quant.tflite._operators import NAMES, OPERATORS
+from quant.tflite._schema import Table, freeze, schema, tensor_names, write_options
+from quant.tflite._target import LITERT
 from xops import extend
 
 
@@ -23,6 +24,9 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 
     A loaded model keeps the names, signatures, metadata and label files that it came with. A
     converted one gets a resizable batch axis and the signature `serving_default`.
+
+    Raises:
+        OSError: If `path` is read-only, is no regular file, or cannot be written.
     """
     if not isinstance(model, Model):
         raise TypeError(f"save: `model` must be a quant.Model, got {type(model).__name__}.")
@@ -37,12 +41,43 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
                 "weights through `with_weights`."
             )
         constants[name] = value
-    file = _build(graph) if graph.source is None else _container.unpack(graph.source)
-    _store(file, constants)
-    _replace_file(Path(path), _container.pack(file, graph.source))
+    if graph.source is None:
+        file = _build(_legal(graph))
+    else:
+        file = _container.unpack(graph.source)
+        _store_params(file, graph)
+    _store_constants(file, constants)
+    replace_file(path, _container.pack(file, graph.source))
 
 
-def _store(file: Any, constants: Mapping[str, np.ndarray]) -> None:
+def _legal(graph: Graph) -> Graph:
+    try:
+        return legalize(graph, LITERT)
+    except Illegal as error:
+        raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
+
+
+def _store_params(file: Table, graph: Graph) -> None:
+    """Give the file that a graph was read from the graph's scales, if those have changed."""
+    entries = file.subgraphs[0].tensors
+    pairs = [
+        (entry, graph.tensors[name])
+        for name, entry in zip(tensor_names(entries), entries, strict=True)
+        if name in graph.tensors and graph.tensors[name].scale
+    ]
+    # A bias is left out of the comparison: its scale follows from the others, not from the file.
+    if any(tensor.is_quantized and not _has_params(entry, tensor) for entry, tensor in pairs):
+        for entry, tensor in pairs:
+            entry.quantization = _quantization(tensor)
+
+
+def _has_params(entry: Table, tensor: Tensor) -> bool:
+    scale = np.maximum(entry.quantization.scale, np.finfo(np.float32).tiny)  # As it was read.
+    same_zero_points = np.all(np.equal(entry.quantization.zeroPoint, tensor.zero_point))
+    return freeze(scale) == tensor.scale and bool(same_zero_points)
+
+
+def _store_constants(file: Table, constants: Mapping[str, np.ndarray]) -> None:
     tensors = file.subgraphs[0].tensors
     users = Counter(entry.buffer for entry in [*tensors, *(file.metadata or [])])
     for name, entry in zip(tensor_names(tensors), tensors, strict=True):
@@ -58,84 +93,76 @@ def _store(file: Any, constants: Mapping[str, np.ndarray]) -> None:
             entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.
 
 
-def _build(graph: Graph) -> Any:
-    """The schema's objects for a graph, without the values of its constants."""
+def _build(graph: Graph) -> Table:
+    """The schema's objects for a legal graph, without the values of its constants."""
     s = schema()
     index = {name: i for i, name in enumerate(graph.tensors)}
-    main = s.SubGraphT(name="main", operators=[])
+    main = s.SubGraphT(name="main")
     main.tensors = [_tensor(tensor) for tensor in graph.tensors.values()]
-    main.inputs, main.outputs = (
-        [index[n] for n in names] for names in (graph.inputs, graph.outputs)
-    )
+    main.inputs = [index[name] for name in graph.inputs]
+    main.outputs = [index[name] for name in graph.outputs]
     file = s.ModelT(version=3, description="xops", subgraphs=[main], buffers=[s.BufferT()])
 
-    def setting(layer: Layer, name: str) -> int:
-        value = np.array(layer.options[name], np.int32)
-        tensor = Tensor(f"{layer.output}/{name}", value.shape, value.dtype, batched=False)
-        main.tensors.append(_tensor(tensor))
-        main.tensors[-1].buffer = _add_buffer(file, _raw(value))
-        return len(main.tensors) - 1
+    names = list(dict.fromkeys(NAMES[type(node.layer)] for node in graph.nodes))
+    file.operatorCodes = [_operator_code(name) for name in names]
 
-    kinds = list(dict.fromkeys(layer.kind for layer in graph.layers))
-    file.operatorCodes = [_operator_code(kind) for kind in kinds]
-    for layer in graph.layers:
-        inputs = [index[name] for name in layer.inputs]
-        inputs += [setting(layer, name) for name in LAYER_TYPES[layer.kind].settings]
-        operator = s.OperatorT(kinds.index(layer.kind), inputs, [index[layer.output]])
-        operator.builtinOptionsType, operator.builtinOptions = write_options(
-            layer.kind, layer.options
-        )
-        if hasattr(operator.builtinOptions, "outputType"):
-            operator.builtinOptions.outputType = main.tensors[index[layer.output]].type
-        main.operators.append(operator)
+    def operator(node: Node) -> Table:
+        name = NAMES[type(node.layer)]
+        entry = OPERATORS[name]
+        options = entry.from_layer(node.layer, graph.operand_shapes(node))
+        named = {role: index[operand] for role, operand in node.operands.items()}
+        for setting in entry.settings:
+            named[setting] = _add_setting(file, f"{node.results[0]}/{setting}", options[setting])
+        inputs = [named.get(role, -1) for role in entry.inputs or named]
+        table = s.OperatorT(names.index(name), inputs, [index[y] for y in node.results])
+        table.builtinOptionsType, table.builtinOptions = write_options(name, options)
+        if hasattr(table.builtinOptions, "outputType"):
+            table.builtinOptions.outputType = main.tensors[index[node.results[0]]].type
+        return table
 
-    ports = [[s.TensorMapT(n, index[n]) for n in names] for names in (graph.inputs, graph.outputs)]
-    file.signatureDefs = [s.SignatureDefT(*ports, signatureKey="serving_default")]
+    main.operators = [operator(node) for node in graph.nodes]
+    inputs = [s.TensorMapT(name, index[name]) for name in graph.inputs]
+    outputs = [s.TensorMapT(name, index[name]) for name in graph.outputs]
+    file.signatureDefs = [s.SignatureDefT(inputs, outputs, signatureKey="serving_default")]
     return file
 
 
-def _tensor(tensor: Tensor) -> Any:
+def _add_setting(file: Table, name: str, setting: ArrayLike) -> int:
+    """Add a constant tensor of integers, and return its index."""
+    value, tensors = np.array(setting, np.int32), file.subgraphs[0].tensors
+    tensors.append(_tensor(Tensor(name, value.shape, value.dtype, batched=False)))
+    tensors[-1].buffer = _add_buffer(file, _raw(value))
+    return len(tensors) - 1
+
+
+def _tensor(tensor: Tensor) -> Table:
     s = schema()
     entry = s.TensorT(list(tensor.shape), name=tensor.name.encode(), hasRank=True)
     entry.type = getattr(s.TensorType, tensor.dtype.name.upper())
     if tensor.batched:
         entry.shapeSignature = [-1, *tensor.shape[1:]]
     if tensor.scale:
-        entry.quantization = s.QuantizationParametersT(
-            scale=np.array(tensor.scale, np.float32),
-            zeroPoint=np.array(tensor.zero_point, np.int64),
-            quantizedDimension=tensor.axis,
-        )
+        entry.quantization = _quantization(tensor)
     return entry
 
 
-def _operator_code(kind: str) -> Any:
-    number = getattr(schema().BuiltinOperator, kind)
-    return schema().OperatorCodeT(min(number, 127), None, LAYER_TYPES[kind].version, number)
+def _quantization(tensor: Tensor) -> Table:
+    return schema().QuantizationParametersT(
+        scale=np.array(tensor.scale, np.float32),
+        zeroPoint=np.array(tensor.zero_point, np.int64),
+        quantizedDimension=tensor.axis,
+    )
+
+
+def _operator_code(name: str) -> Table:
+    number = getattr(schema().BuiltinOperator, name)
+    return schema().OperatorCodeT(min(number, 127), None, OPERATORS[name].version, number)
 
 
 def _raw(value: np.ndarray) -> np.ndarray:
     return np.frombuffer(value.tobytes(), np.uint8)
 
 
-def _add_buffer(file: Any, data: np.ndarray) -> int:
+def _add_buffer(file: Table, data: np.ndarray) -> int:
     file.buffers.append(schema().BufferT(data))
     return len(file.buffers) - 1
-
-
-def _replace_file(path: Path, data: bytes) -> None:
-    """Write beside the target and rename, keeping its permissions and any link to it."""
-    path = path.resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"save: the folder {str(path.parent)!r} does not exist.")
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.is_file():
-            shutil.copymode(path, partial)
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

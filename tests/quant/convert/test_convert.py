@@ -12,7 +12,7 @@ from jax import nn
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
-from quant._convert import rules_pointwise
+from quant._convert.rules import arithmetic
 from tests import helpers
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
@@ -156,7 +156,7 @@ def test_errors_name_the_operation_and_the_line(fn, match):
 
 
 def test_a_misread_graph_is_caught(monkeypatch):
-    monkeypatch.setitem(rules_pointwise._KINDS, "sub", "ADD")
+    monkeypatch.setitem(arithmetic._SIGNS, "sub", "+")
     with pytest.raises(ValueError, match="differs from that of `fn`"):
         quant.convert(lambda x: x - 1, [batch(6)])
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import quant
-from quant._model.layers import LAYER_TYPES
+from quant.tflite import _operators
 from tests.quant.model.layer_cases import CODES, DTYPES, add_layer, real
 from tests.quant.model.layer_table import OPERATORS, cases
 from tests.quant.models import Builder
@@ -260,7 +260,7 @@ def check_inputs_and_constants(trials):
 
 
 def test_every_supported_operator_has_an_entry():
-    assert OPERATORS.keys() == set(LAYER_TYPES)
+    assert OPERATORS.keys() == _operators.OPERATORS.keys()
     for dtype in CODES:
         assert {kind for kind, _, _ in cases(dtype)} == OPERATORS.keys()
     assert {kind for kind, _, _ in cases(np.float32)} == OPERATORS.keys() - {"DEQUANTIZE"}

@@ -11,7 +11,7 @@ import xops
 import xops_grad
 from tests import helpers
 from tests.quant.models import Builder, random_inputs, raw, small_network
-from tests.quant.oracles import constant, run_tflite
+from tests.quant.oracles import Tensor, constant, run_tflite
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +69,24 @@ def test_a_file_made_for_four_examples_takes_any_number():
         np.testing.assert_array_equal(raw(model(x[:count])), expected[:count])
 
 
-def test_a_file_that_mixes_its_examples_takes_only_its_own_batch():
+MIXING = {
+    "transpose": lambda b, x: b.add("TRANSPOSE", [x, constant([1, 0])], b.like(x, (2, 2))),
+    "mean": lambda b, x: b.add("MEAN", [x, constant([-2])], b.tensor((2,))),
+    "argmax": lambda b, x: b.add("ARG_MAX", [x, constant(-2)], Tensor((2,), np.int32)),
+    "broadcast": lambda b, x: b.add("ADD", [x, b.values((2, 1, 1))], b.tensor((2, 2, 2))),
+    "softmax": lambda b, x: b.add(
+        "SOFTMAX",
+        [b.add("MEAN", [x, constant([1])], b.tensor((2,)))],
+        b.tensor((2,), 1 / 256, -128),
+        beta=1.0,
+    ),
+}
+
+
+@pytest.mark.parametrize("how", MIXING)
+def test_a_file_that_mixes_its_examples_takes_only_its_own_batch(how):
     b = Builder(np.int8)
-    x = b.tensor((2, 2))
-    b.add("TRANSPOSE", [x, constant([1, 0])], b.like(x, (2, 2)))
+    MIXING[how](b, b.tensor((2, 2)))
     with pytest.raises(ValueError, match=r"must have shape \(2, 2\), got \(4, 2\)"):
         quant.tflite.load(b.build())(np.zeros((4, 2)))
 

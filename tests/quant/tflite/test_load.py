@@ -1,8 +1,10 @@
 """Files that cannot be loaded say why."""
 
+import io
 import struct
 import sys
 import tracemalloc
+import zipfile
 
 import jax
 import numpy as np
@@ -66,6 +68,35 @@ def test_every_truncation_is_refused(data):
     for cut in cuts:
         with pytest.raises(ValueError, match="truncated or corrupt"):
             quant.tflite.load(cut)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_damaged_label_archive_fails_at_load_or_loses_nothing(data, compression, tmp_path):
+    files = {"labels.txt": b"cat\ndog\n" * 3, "nested.zip": with_labels(b"", {"a": "b"})}
+    stream = io.BytesIO(data)
+    with zipfile.ZipFile(stream, "a", compression) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    whole, refused = stream.getvalue(), 0
+    quant.tflite.load(whole)
+    for at in range(len(data), len(whole), 2):
+        try:
+            model = quant.tflite.load(whole[:at] + bytes([whole[at] ^ 0x55]) + whole[at + 1 :])
+        except ValueError as error:
+            assert "archive of label files" in str(error)
+            refused += 1
+            continue
+        quant.tflite.save(model, tmp_path / "model.tflite")
+        with zipfile.ZipFile(tmp_path / "model.tflite") as archive:
+            assert {name: archive.read(name) for name in archive.namelist()} == files, at
+    assert refused > 50
+
+
+def test_an_archive_that_claims_to_be_huge_is_not_read(data):
+    labelled = bytearray(with_labels(data, {"labels.txt": "cat"}))
+    struct.pack_into("<I", labelled, labelled.index(b"PK\x01\x02") + 24, 2**31)
+    with pytest.raises(ValueError, match="claims 2,147,483,648 bytes, and the limit is"):
+        quant.tflite.load(labelled)
 
 
 def tensor(file, index):
@@ -196,3 +227,11 @@ def test_a_reshape_to_a_scalar_has_an_empty_constant():
     b.add("RESHAPE", [x, constant(np.zeros(0, np.int32))], b.like(x, ()))
     y = quant.tflite.load(b.build())(np.int8([[7]]))
     np.testing.assert_array_equal(raw(y), np.int8(7), strict=True)
+
+
+def test_a_mean_over_no_axes_has_an_empty_constant():
+    b = Builder(np.int8)
+    b.add("MEAN", [b.tensor((1, 5)), constant(np.zeros(0, np.int32))], b.tensor((1, 5)))
+    model = quant.tflite.load(b.build())
+    inputs = random_inputs(model, 1)
+    np.testing.assert_array_equal(raw(model(*inputs)), run_tflite(b.build(), inputs)[0])

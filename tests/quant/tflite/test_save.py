@@ -1,5 +1,6 @@
 """Saved files run in LiteRT, and lose nothing."""
 
+import errno
 import os
 import zipfile
 
@@ -109,6 +110,39 @@ def test_a_link_and_permissions_survive(path):
     (link := path.with_name("latest.tflite")).symlink_to(path)
     quant.tflite.save(quant.tflite.load(link), link)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_read_only_file_is_left_alone(path):
+    path.write_bytes(b"old")
+    path.chmod(0o444)
+    (link := path.with_name("latest.tflite")).symlink_to(path)
+    for target in path, link:
+        with pytest.raises(PermissionError, match=f"{target.name}' is read-only"):
+            quant.tflite.save(quant.tflite.load(small_network().build()), target)
+    assert path.read_bytes() == b"old"
+
+
+def test_only_a_regular_file_is_replaced(path, tmp_path):
+    model = quant.tflite.load(small_network().build())
+    os.mkfifo(path)
+    with pytest.raises(OSError, match=r"model\.tflite' is a pipe"):
+        quant.tflite.save(model, path)
+    for folder in tmp_path, f"{tmp_path}/new/":
+        with pytest.raises(IsADirectoryError, match="names a folder"):
+            quant.tflite.save(model, folder)
+    assert path.is_fifo() and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("step", ["chmod", "fsync", "replace"])
+def test_errors_name_the_target_and_not_the_temporary_file(path, monkeypatch, step):
+    def fail(*arguments, **_):
+        raise OSError(errno.EACCES, "Permission denied", arguments[0])
+
+    path.write_bytes(b"old")
+    monkeypatch.setattr(os, step, fail)
+    with pytest.raises(PermissionError, match="save: Permission denied") as caught:
+        quant.tflite.save(quant.tflite.load(small_network().build()), path)
+    assert caught.value.filename == str(path) and "partial" not in str(caught.value)
 
 
 def test_bad_arguments(path):

@@ -1,0 +1,75 @@
+"""Opening pickles of format version 1, which name modules that no longer exist.
+
+`pickle` imports a module by name before it looks a class up, so each old name is registered as a
+module that holds just what those pickles need.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from quant._calibration.observer import Observer
+from quant._calibration.ranges import Options
+from quant._graph import graph, tensor
+from quant._graph.tensor import Shape
+from quant.tflite._operators import OPERATORS
+
+
+class _Tensor:
+    """A tensor of version 1."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...]
+    axis: int
+    batched: bool
+
+
+class _Layer:
+    """A layer of version 1: a LiteRT operator with its options, and its operands in order."""
+
+    kind: str
+    inputs: tuple[str, ...]
+    output: str
+    options: dict[str, Any]
+
+
+class _Graph:
+    """A graph of version 1."""
+
+    tensors: dict[str, _Tensor]
+    layers: tuple[_Layer, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    runtime: str
+    source: bytes | None
+
+    def upgraded(self) -> graph.Graph:
+        """The same graph, as a model holds it now."""
+        tensors = {name: tensor.Tensor(**vars(old)) for name, old in self.tensors.items()}
+        nodes = []
+        for old in self.layers:
+            operator = OPERATORS[old.kind]
+            operands, _ = operator.name_inputs(old.inputs)
+            shapes = {role: tensors[name].shape for role, name in operands.items()}
+            nodes.append(
+                graph.Node(operator.to_layer(old.options, shapes), operands, (old.output,))
+            )
+        return graph.Graph(
+            tensors, tuple(nodes), self.inputs, self.outputs, self.runtime, self.source
+        )
+
+
+_OLD_MODULES: dict[str, dict[str, type]] = {
+    "quant._model.graph": {"Graph": _Graph, "Layer": _Layer, "Tensor": _Tensor},
+    "quant._tensor.observer": {"Observer": Observer},
+    "quant._tensor.ranges": {"Options": Options},
+}
+
+for _name, _members in _OLD_MODULES.items():
+    sys.modules[_name] = ModuleType(_name)
+    vars(sys.modules[_name]).update(_members)

@@ -1,0 +1,83 @@
+"""Rules for sums, argmax and softmax."""
+
+from math import prod
+
+import numpy as np
+
+from quant._convert.rules.registry import Priority, ViewOf, recognizes
+from quant._convert.tracing import Traced
+from quant._convert.views import View
+from quant._graph import draft, layers
+from quant._graph.passes.affine import affine
+
+
+@recognizes("reduce_sum")
+def _sum(array: Traced, view_of: ViewOf) -> View:
+    x, axes = view_of(array.operands[0]).dense(), array.params["axes"]
+    x.refuse_batch_in(axes, "reduces")
+    reduced = tuple(sorted(x.order.index(axis) for axis in axes if x.size(axis) > 1))
+    if reduced:
+        mean = draft.apply(layers.Mean(reduced, keep_dims=True), x=x.value)
+        x = x.of(affine(mean, prod(map(x.size, axes))))
+    return x.without(axes)
+
+
+@recognizes("argmax")
+def _arg_max(array: Traced, view_of: ViewOf) -> View:
+    x, (axis,) = view_of(array.operands[0]).dense(), array.params["axes"]
+    x.refuse_batch_in([axis], "reduces")
+    order = x.order_with([axis])
+    indices = draft.apply(layers.ArgMax(order.index(axis)), x=x.arranged(order))
+    return View(indices, [i for i in order if i != axis], x.shape).without([axis])
+
+
+@recognizes("div", "mul", priority=Priority.IDIOM)
+def _softmax(array: Traced, view_of: ViewOf) -> View | None:
+    """`e / sum(e)` for `e = exp(x)` or `exp(x - max(x))`."""
+    if (quotient := _as_quotient(array)) is None:
+        return None
+    powers, total = quotient
+    if powers.primitive != "exp" or (found := _reduction(total, "reduce_sum")) is None:
+        return None
+    (logits,), (summed, axis) = powers.operands, found
+    if summed.primitive != "exp" or summed.operands[0] is not logits:
+        return None
+    if logits.primitive == "sub":
+        unshifted, shift = logits.operands
+        if _reduction(shift, "reduce_max") == (unshifted, axis):
+            logits = unshifted
+    x = view_of(logits).dense()
+    x.refuse_batch_in([axis], "normalizes over")
+    order = [*(i for i in x.order if i != axis), axis]
+    return View(draft.apply(layers.Softmax(), x=x.arranged(order)), order, array.shape)
+
+
+def _as_quotient(array: Traced) -> tuple[Traced, Traced] | None:
+    """`a` and `b`, if the array is `a / b` or `a * (1 / b)`."""
+    left, right = array.operands
+    if array.primitive == "div":
+        return left, right
+    for factor, inverse in (left, right), (right, left):
+        if inverse.primitive == "integer_pow" and inverse.params["y"] == -1:
+            return factor, inverse.operands[0]
+        if inverse.primitive == "div" and np.all(inverse.operands[0].value == 1):
+            return factor, inverse.operands[1]
+    return None
+
+
+def _reduction(array: Traced, primitive: str) -> tuple[Traced, int] | None:
+    """The operand and axis, if an array reduces one axis by `primitive` and keeps it at size 1."""
+    kept = array.shape
+    # JAX puts the axis back by a broadcast or a reshape, and gives a maximum a floor of -inf.
+    while array.primitive in ("broadcast_in_dim", "reshape", "max"):
+        variables = [x for x in array.operands if not x.is_constant]
+        floors = [np.asarray(x.value) for x in array.operands if x.is_constant]
+        if len(variables) != 1 or not all((floor == -np.inf).all() for floor in floors):
+            return None
+        (array,) = variables
+        if array.ndim == len(kept):
+            kept = array.shape
+    if array.primitive != primitive or len(array.params["axes"]) != 1:
+        return None
+    (x,), (axis,) = array.operands, array.params["axes"]
+    return (x, axis) if kept == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) else None

@@ -1,0 +1,83 @@
+"""`Graph`: the static part of a model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from quant._graph.layers import Layer
+from quant._graph.tensor import Shape, Tensor
+from quant._tensor.params import QParams
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer, applied to tensors.
+
+    Attributes:
+        layer: What it computes.
+        operands: From the layer's name for each operand, such as "weights", to a tensor's name.
+            An optional operand may be left out.
+        results: The names of the tensors that it writes.
+    """
+
+    layer: Layer
+    operands: Mapping[str, str]
+    results: tuple[str, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """Nodes in running order, and the tensors between them.
+
+    A tensor that is no input and that no node writes is a constant, whose value the model holds.
+
+    Attributes:
+        tensors: Every tensor, by name.
+        nodes: Each comes after those that write its operands.
+        inputs: The names of the model's inputs.
+        outputs: The names of its outputs.
+        runtime: Whose arithmetic the layers reproduce.
+        source: The file that the graph was read from, so that a writer can keep the rest of it.
+    """
+
+    tensors: Mapping[str, Tensor]
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    runtime: str
+    source: bytes | None = None
+
+    def __repr__(self) -> str:
+        return f"<graph of {len(self.nodes)} layers, with its scales, for {self.runtime}>"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        # Every call of a model hashes its graph.
+        return hash(tuple(sorted(tensor.shape for tensor in self.tensors.values())))
+
+    @property
+    def computed(self) -> tuple[str, ...]:
+        """The tensors that nodes write, in running order."""
+        return tuple(name for node in self.nodes for name in node.results)
+
+    def operand_shapes(self, node: Node) -> dict[str, Shape]:
+        """The shape of each operand of a node, under the layer's name for it."""
+        return {role: self.tensors[name].shape for role, name in node.operands.items()}
+
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """These tensors, and all that are computed from any of them."""
+        reached = set(names)
+        for node in self.nodes:
+            if not reached.isdisjoint(node.operands.values()):
+                reached.update(node.results)
+        return reached
+
+    def params(self, name: str, narrow: bool = False) -> QParams:
+        """The parameters of a quantized tensor."""
+        tensor = self.tensors[name]
+        scale = tensor.along_channels(tensor.scale)
+        zero_point = tensor.along_channels(tensor.zero_point)
+        return QParams(scale, zero_point, tensor.dtype, narrow=narrow, runtime=self.runtime)

@@ -1,0 +1,176 @@
+"""What every layer says about itself, and what several families share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from quant import _ops
+from quant._graph.tensor import Shape, is_code
+from quant._tensor.gradient import finish
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
+from xops.extend import Window
+
+Result: TypeAlias = Array | QArray
+"""The value of a tensor that flows between layers."""
+
+Operand: TypeAlias = Result | _ops.Bias
+"""The value of any tensor."""
+
+AnyArray = TypeVar("AnyArray", Array, QArray)
+
+
+@dataclass(frozen=True)
+class Layer(ABC):
+    """A type of layer. Its fields are its options, and its methods take its operands by name.
+
+    The methods see tensors at the shapes that the graph declares. The executor maps them over a
+    batch. Stored models hold the label and the names of the options and operands, so those never
+    change, and an option that is added later needs a default.
+
+    Attributes:
+        label: What a model prints for the layer, and names its tensors after.
+        multiple_results: Whether `shape`, `in_float` and `in_integers` return lists, with an
+            entry for each result. `out` is then a list too.
+        keeps_params: Whether the layer only moves or picks among its operands' values, so that
+            its result needs no parameters of its own.
+    """
+
+    label: ClassVar[str]
+    multiple_results: ClassVar[bool] = False
+    keeps_params: ClassVar[bool] = False
+
+    @abstractmethod
+    def shape(self, *_: Any, **operands: Any) -> Shape | list[Shape]:
+        """The result's shape from those of the operands, or a `ValueError` if they misfit.
+
+        This is plain Python, so that a file is checked whole before anything is traced.
+        """
+
+    def in_float(self, *_: Any, **operands: Any) -> Result | list[Result]:
+        """Compute on real values."""
+        raise NotImplementedError(f"{self.label} has no float form")
+
+    def in_integers(self, *_: Any, **operands: Any) -> Result | list[Result]:
+        """Compute as the runtime does, where an operand or a result is quantized.
+
+        Besides the operands it takes `out`: the result's `QParams`, or `None` if it has none.
+        """
+        raise NotImplementedError(f"{self.label} has no integer form")
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
+        """Whether the layer runs on these dtypes. Most take one dtype, of floats or of codes."""
+        dtype, *others = {*operands.values(), *results}
+        return not others and is_real(dtype)
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        """Whether row `i` of an operand reaches only row `i` of the results, given all shapes."""
+        return False
+
+    def scratch_bytes(self, shapes: Mapping[str, Shape]) -> int:
+        """How much memory the integer form needs beside its operands and results."""
+        return 0
+
+    def result_shapes(self, shapes: Mapping[str, Shape]) -> list[Shape]:
+        """`shape`, as a list for every layer."""
+        result = self.shape(**shapes)
+        return result if isinstance(result, list) else [result]
+
+
+@dataclass(frozen=True)
+class Elementwise(Layer):
+    """A layer that computes each element from the same element of its one operand, `x`."""
+
+    def shape(self, x: Shape) -> Shape:
+        return x
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Fusing(Layer):
+    """A layer that may end in a fused `activation`: "relu", "relu6" or "relu_n1_to_1"."""
+
+    activation: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Windowed(Fusing):
+    """A layer that slides a `window` over images `x`: `(batch, height, width, channels)`."""
+
+    window: Window
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return operand == "x"
+
+    def positions(self, x: Shape) -> Shape:
+        """The result's shape without its channels."""
+        fits = len(x) == 4 and x[1:3] == self.window.size
+        require(fits, f"the input must be images of size {self.window.size}", x)
+        return (x[0], *self.window.output)
+
+
+@dataclass(frozen=True)
+class Weighted(Fusing):
+    """A layer that sums products of `x` and `weights`, and adds an optional `bias`.
+
+    Attributes:
+        channel_axis: The axis of `weights` that runs over the result's channels.
+    """
+
+    channel_axis: ClassVar[int] = 0
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
+        factors = {role: dtype for role, dtype in operands.items() if role != "bias"}
+        accumulator = np.int32 if is_code(operands["x"]) else np.float32
+        return (
+            super().accepts(factors, results) and operands.get("bias", accumulator) == accumulator
+        )
+
+    def channels(self, weights: Shape, bias: Shape | None) -> int:
+        """How many channels the result has."""
+        count = weights[self.channel_axis]
+        require(bias is None or prod(bias) == count, f"the bias must have size {count}", bias)
+        return count
+
+    def finish_in_float(self, sums: Array, bias: Array | None) -> Array:
+        """Add the bias, and apply the fused activation."""
+        return _ops.activate(sums if bias is None else sums + bias.ravel(), self.activation)
+
+
+def is_real(dtype: np.dtype) -> bool:
+    """Whether a tensor of this dtype stands for real values, as floats or as codes."""
+    return dtype == np.float32 or is_code(dtype)
+
+
+def relabel(x: QArray, out: QParams) -> QArray:
+    """The codes of `x` under the parameters `out`, as a kernel that only moves codes leaves them.
+
+    If the two differ, the real values are multiplied by the ratio of scales, and so is the
+    derivative.
+    """
+    if x.params == out:
+        return x
+    ratio = float(out.scale) / float(x.scale)
+    return finish(x.values.astype(jnp.int32), out, lambda real: real * ratio, x)
+
+
+def positive_axes(axes: Sequence[int], rank: int) -> list[int]:
+    """Axes counted from the front, sorted and without repeats."""
+    require(all(-rank <= axis < rank for axis in axes), f"an axis must be one of {rank}", axes)
+    return sorted({axis % rank for axis in axes})
+
+
+def require(holds: object, requirement: str, *got: object) -> None:
+    """Raise a `ValueError` that states a requirement and what broke it, unless it holds."""
+    if not holds:
+        raise ValueError(f"{requirement}, got {' and '.join(str(value)[:80] for value in got)}")

@@ -1,0 +1,1 @@
+"""Rules that simplify a float draft, for any format. Every layer saved is one rounding less."""

@@ -1,0 +1,116 @@
+"""Dropping layers that do nothing, and merging neighbours that one layer can stand for."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quant._graph import draft
+from quant._graph.draft import Operation, Value
+from quant._graph.layers import (
+    AveragePool,
+    Conv,
+    Dense,
+    DepthwiseConv,
+    Mean,
+    Pad,
+    Pool,
+    Reshape,
+    Transpose,
+    Windowed,
+)
+from quant._graph.passes.affine import Affine, affine, is_one
+from quant._graph.passes.weights import weighted, weights_of
+from quant._graph.rewriting import ReadOnce, rule
+from xops.extend import Window
+
+
+@rule(Affine, Pool, Reshape)
+def drop_identity(operation: Operation, _: ReadOnce) -> Value | None:
+    """Drop a layer whose result is its operand."""
+    layer = operation.layer
+    if operation.result.shape != operation.x.shape:
+        return None
+    if isinstance(layer, Affine) and (layer.offset.any() or not is_one(layer.scale)):
+        return None
+    if isinstance(layer, Pool) and not layer.window.shape == layer.window.strides == (1, 1):
+        return None
+    return operation.x
+
+
+@rule(Affine)
+def _merge_affines(second: Operation[Affine], _: ReadOnce) -> Value | None:
+    if (first := second.x.made_by(Affine)) is None:
+        return None
+    scale = first.layer.scale * second.layer.scale
+    offset = first.layer.offset * second.layer.scale + second.layer.offset
+    return affine(first.x, scale, offset)
+
+
+@rule(Reshape)
+def _merge_reshapes(second: Operation[Reshape], _: ReadOnce) -> Value | None:
+    if (first := second.x.made_by(Reshape)) is None:
+        return None
+    return draft.reshape(first.x, second.result.shape)
+
+
+@rule(Pad)
+def _merge_pads(second: Operation[Pad], read_once: ReadOnce) -> Value | None:
+    if (first := second.x.made_by(Pad)) is None or not read_once(second.x):
+        return None
+    return draft.pad(first.x, np.add(first.layer.widths, second.layer.widths).tolist())
+
+
+@rule(Mean)
+def _merge_means(second: Operation[Mean], read_once: ReadOnce) -> Value | None:
+    first = second.x.made_by(Mean)
+    if first is None or not first.layer.keep_dims or not read_once(second.x):
+        return None
+    axes = tuple(sorted({*first.layer.axes, *second.layer.axes}))
+    return second.but(replace(second.layer, axes=axes), x=first.x)
+
+
+@rule(Pool)
+def _merge_pools(second: Operation[Pool], read_once: ReadOnce) -> Value | None:
+    """Tiles of tiles are larger tiles."""
+    first = second.x.made_by(type(second.layer))
+    if first is None or first.layer.activation or not read_once(second.x):
+        return None
+    windows = first.layer.window, second.layer.window
+    if any(np.any(window.padding) or window.shape != window.strides for window in windows):
+        return None
+    tiles = np.multiply(windows[0].shape, windows[1].shape).tolist()
+    window = Window.over("convert", first.x.shape, tiles)
+    return second.but(replace(second.layer, window=window), x=first.x)
+
+
+MERGE_NEIGHBOURS = (_merge_affines, _merge_reshapes, _merge_pads, _merge_means, _merge_pools)
+"""Each merges two layers of one type in a row."""
+
+
+@rule(Conv, DepthwiseConv, AveragePool)
+def absorb_pad(operation: Operation[Windowed], _: ReadOnce) -> Value | None:
+    """Make the zeros around a layer's images its own padding."""
+    layer, pad = operation.layer, operation.x.made_by(Pad)
+    if pad is None or (isinstance(layer, AveragePool) and not layer.count_include_pad):
+        return None
+    batch, *spatial, channels = pad.layer.widths
+    if any(batch) or any(channels):
+        return None
+    old = layer.window
+    padding = np.add(old.padding, spatial).tolist()
+    window = Window.over("convert", pad.x.shape, old.shape, old.strides, padding, old.dilation)
+    return operation.but(replace(layer, window=window), x=pad.x)
+
+
+@rule(Dense)
+def absorb_layout(dense: Operation[Dense], _: ReadOnce) -> Value | None:
+    """A dense layer flattens its input itself, and its weights can take it in any order."""
+    layout = dense.x.made_by(Reshape, Transpose)
+    if layout is None or dense.layer.keep_num_dims or layout.x.shape[0] != 1:
+        return None
+    weights = weights_of(dense)
+    if isinstance(layout.layer, Transpose):
+        by_axis = weights.kernel.reshape(-1, *dense.x.shape[1:])
+        untransposed = by_axis.transpose(np.argsort(layout.layer.permutation))
+        weights = weights._replace(kernel=untransposed.reshape(weights.kernel.shape))
+    return weighted(dense.layer, layout.x, weights)

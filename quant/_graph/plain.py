@@ -1,0 +1,98 @@
+"""A graph as dicts, lists, strings and numbers, which is how it is stored.
+
+This is part of format version 2. What it writes must stay readable for good.
+"""
+
+import dataclasses
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from quant._graph.graph import Graph, Node
+from quant._graph.layers import LAYERS, Layer
+from quant._graph.tensor import Tensor
+from xops.extend import Window
+
+Plain: TypeAlias = dict[str, Any]
+"""What `json.dumps` takes, and `json.loads` gives back unchanged."""
+
+
+def to_plain(graph: Graph) -> Plain:
+    """Describe all of a graph but its `source`."""
+    return {
+        "runtime": graph.runtime,
+        "inputs": list(graph.inputs),
+        "outputs": list(graph.outputs),
+        "tensors": [_describe_tensor(tensor) for tensor in graph.tensors.values()],
+        "nodes": [_describe_node(node) for node in graph.nodes],
+    }
+
+
+def from_plain(plain: Plain, source: bytes | None) -> Graph:
+    """The graph that `to_plain` described."""
+    tensors = {entry["name"]: _tensor(entry) for entry in plain["tensors"]}
+    nodes = tuple(
+        Node(_layer(entry), dict(entry["operands"]), tuple(entry["results"]))
+        for entry in plain["nodes"]
+    )
+    inputs, outputs = tuple(plain["inputs"]), tuple(plain["outputs"])
+    return Graph(tensors, nodes, inputs, outputs, plain["runtime"], source)
+
+
+def _describe_tensor(tensor: Tensor) -> Plain:
+    return {
+        "name": tensor.name,
+        "shape": _as_lists(tensor.shape),
+        "dtype": tensor.dtype.name,
+        "scale": list(tensor.scale),
+        "zero_point": list(tensor.zero_point),
+        "axis": tensor.axis,
+        "batched": tensor.batched,
+    }
+
+
+def _tensor(entry: Plain) -> Tensor:
+    fields = {name: _as_tuples(value) for name, value in entry.items()}
+    return Tensor(**fields | {"dtype": np.dtype(entry["dtype"])})
+
+
+def _describe_node(node: Node) -> Plain:
+    # Defaults are left out, so that a layer can gain an option and keep its description.
+    options = {
+        field.name: _as_lists(value)
+        for field in dataclasses.fields(node.layer)
+        if (value := getattr(node.layer, field.name)) != field.default
+    }
+    return {
+        "layer": node.layer.label,
+        "options": options,
+        "operands": [list(pair) for pair in node.operands.items()],
+        "results": list(node.results),
+    }
+
+
+def _layer(entry: Plain) -> Layer:
+    if entry["layer"] not in LAYERS:
+        raise ValueError(
+            f"Model: it was stored with a layer that this release lacks, {entry['layer']!r}. "
+            "Upgrade xops."
+        )
+    options = {name: _as_tuples(value) for name, value in entry["options"].items()}
+    return LAYERS[entry["layer"]](**options)
+
+
+def _as_lists(value: Any) -> Any:
+    """An option as plain data. A `Window` is the one kind that becomes a dict."""
+    if isinstance(value, Window):
+        return {name: _as_lists(field) for name, field in dataclasses.asdict(value).items()}
+    if isinstance(value, tuple):
+        return [_as_lists(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Window(**{name: _as_tuples(field) for name, field in value.items()})
+    if isinstance(value, list):
+        return tuple(_as_tuples(item) for item in value)
+    return value

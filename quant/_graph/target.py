@@ -1,0 +1,88 @@
+"""`Target`: what a file format demands of a graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from quant._graph.draft import Operation, Value, in_order
+from quant._graph.graph import Graph, Node
+from quant._graph.layers import Layer
+from quant._graph.rewriting import Rule, rewrite
+from quant._graph.tensor import Tensor
+from xops.extend import Window
+
+
+class Illegal(ValueError):
+    """Says why a format has no way to hold an `operation`."""
+
+    def __init__(self, operation: Operation, reason: str):
+        super().__init__(reason)
+        self.operation = operation
+
+
+@dataclass(frozen=True)
+class Target:
+    """The limits of a file format and of the runtimes that read it.
+
+    Its rules may add only layers that keep their operands' parameters, so that they change no
+    code. A rule raises `Illegal` where it finds no way.
+
+    Attributes:
+        size_rules: Split layers that have too many axes or operands.
+        padding_rules: Spell padding as the format can.
+        can_skip_padding: Whether those rules can spell a pool that skips this window's padding.
+        fixed_params: The int8 scale and zero point that the results of some layers must have.
+        shared_params: Further layers whose result must have the parameters of their operands.
+    """
+
+    size_rules: Sequence[Rule]
+    padding_rules: Sequence[Rule]
+    can_skip_padding: Callable[[Window], bool]
+    fixed_params: Mapping[type[Layer], tuple[float, int]]
+    shared_params: tuple[type[Layer], ...]
+
+    def shares_params(self, layer: Layer) -> bool:
+        """Whether a layer's results must have the parameters of its operands."""
+        return layer.keeps_params or isinstance(layer, self.shared_params)
+
+    def has_free_params(self, layer: Layer) -> bool:
+        """Whether a layer's results may have any parameters."""
+        return not self.shares_params(layer) and type(layer) not in self.fixed_params
+
+
+def legalize(graph: Graph, target: Target) -> Graph:
+    """A graph with the same codes in every tensor of `graph`, that the target can hold."""
+    values = {name: Value(tensor.shape, tensor=tensor) for name, tensor in graph.tensors.items()}
+    for node in graph.nodes:
+        operands = {role: values[name] for role, name in node.operands.items()}
+        results = Operation(node.layer, operands).results
+        for name, result in zip(node.results, results, strict=True):
+            result.tensor, values[name] = graph.tensors[name], result
+
+    # Inputs that nothing reads and tensors that no output needs stay in the file.
+    computed = [values[name] for name in graph.computed]
+    computed = rewrite(computed, target.size_rules, target.padding_rules)
+
+    tensors, nodes = dict(graph.tensors), []
+    for operation in in_order(computed):
+        for result in operation.results:
+            if result.tensor is None:
+                result.tensor = _added_tensor(operation, result, tensors)
+                tensors[result.tensor.name] = result.tensor
+        operand_names = {role: _tensor(value).name for role, value in operation.operands.items()}
+        result_names = tuple(_tensor(result).name for result in operation.results)
+        nodes.append(Node(operation.layer, operand_names, result_names))
+    return replace(graph, tensors=tensors, nodes=tuple(nodes))
+
+
+def _added_tensor(operation: Operation, result: Value, taken: Mapping[str, Tensor]) -> Tensor:
+    """The tensor for a result that a rule added, which is like the first operand."""
+    like = _tensor(next(iter(operation.operands.values())))
+    name = f"{like.name}/{operation.layer.label.lower()}"
+    while name in taken:
+        name += "'"
+    return replace(like, name=name, shape=result.shape)
+
+
+def _tensor(value: Value) -> Tensor:
+    assert value.tensor is not None
+    return value.tensor

@@ -1,0 +1,86 @@
+"""Things that a file can say and that its runtime ignores, or refuses to run.
+
+Computing what such a file says would give values that no interpreter does.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from quant._graph import layers
+from quant._graph.graph import Node
+from quant._graph.tensor import Tensor
+from quant.tflite._operators import Options
+
+
+def contradictions(
+    node: Node, options: Options, tensors: Mapping[str, Tensor], runtime: str
+) -> Iterator[str]:
+    """Each thing about a node that `runtime` would not compute as the file says."""
+    layer, result = node.layer, tensors[node.results[0]]
+    operands = {role: tensors[name] for role, name in node.operands.items()}
+    if isinstance(layer, layers.Softmax) and result.is_quantized and not 0 < layer.beta < np.inf:
+        yield f"a beta of {layer.beta}"
+    if isinstance(layer, layers.LeakyRelu) and result.is_quantized and not np.isfinite(layer.alpha):
+        yield f"an alpha of {layer.alpha}"
+    if isinstance(layer, layers.ResizeBilinear):
+        yield from _of_sampling(layer, result, runtime)
+    if runtime == "onnxruntime":  # It reads no such file, and lends only its arithmetic.
+        return
+    if isinstance(layer, layers.Weighted):
+        yield from _of_weights(layer, operands["weights"])
+    if isinstance(layer, layers.DepthwiseConv):
+        yield from _of_multiplier(options["depth_multiplier"], operands["x"], result, runtime)
+    if isinstance(layer, layers.Concatenate):
+        if layer.activation:
+            yield "a fused activation"
+        if result.dtype == np.int8 and any(
+            _params(x) != _params(result) for x in operands.values()
+        ):
+            yield "int8 inputs whose scale or zero point is not the output's"
+    if isinstance(layer, layers.Softmax | layers.Logistic) and result.is_quantized:
+        yield from _of_probabilities(layer, result, runtime)
+
+
+def _of_sampling(layer: layers.ResizeBilinear, result: Tensor, runtime: str) -> Iterator[str]:
+    # XNNPACK has a float kernel of its own, which lets the first option win.
+    refuses_both = result.is_quantized or runtime in ("litert_reference", "tflite_micro")
+    if layer.align_corners and layer.half_pixel_centers and refuses_both:
+        yield "both align_corners and half_pixel_centers"
+
+
+def _of_weights(layer: layers.Weighted, weights: Tensor) -> Iterator[str]:
+    per_channel = len(weights.scale) > 1
+    if weights.dtype == np.uint8 and per_channel:
+        yield "uint8 weights with a scale for each channel"
+    reads_zero_point = isinstance(layer, layers.Dense) and not per_channel
+    if weights.dtype == np.int8 and any(weights.zero_point) and not reads_zero_point:
+        yield "int8 weights with a zero point"
+
+
+def _of_multiplier(multiplier: int, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
+    """The reference kernels go by the shapes alone, and TFLite Micro by the option alone."""
+    by_shapes = result.shape[3] // x.shape[3]
+    # XNNPACK leaves uint8, and the zero that some converters write, to LiteRT's own kernels.
+    by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and x.dtype != np.uint8
+    if multiplier != by_shapes and (runtime == "tflite_micro" or by_xnnpack):
+        yield f"a depth_multiplier of {multiplier}, where its shapes give {by_shapes}"
+
+
+def _of_probabilities(layer: layers.Layer, result: Tensor, runtime: str) -> Iterator[str]:
+    """Fixed-point kernels give 256ths, counted from the lowest code."""
+    (scale,), (zero_point,) = result.scale, result.zero_point
+    other_scale = abs(scale * 256 - 1) > 1e-3
+    other_zero_point = zero_point != np.iinfo(result.dtype).min
+    if isinstance(layer, layers.Softmax):
+        refused = result.dtype == np.int8 and (other_scale or other_zero_point)
+    elif runtime == "litert_reference":
+        refused = other_scale
+    else:
+        refused = runtime == "tflite_micro" and other_zero_point
+    if refused:
+        yield f"an output of scale {scale:g} and zero point {zero_point}"
+
+
+def _params(tensor: Tensor) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    return tensor.scale, tensor.zero_point
