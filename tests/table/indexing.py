@@ -14,7 +14,7 @@ COMBINE = {
 }
 
 
-def targets(indices, shape, batch_dims=0, mode="drop", wrap_negative=True, deterministic=False):
+def targets(indices, shape, batch_dims=0, mode="drop", wrap_negative=True, **_):
     """Each point that is not dropped, in order, with the coordinates that it addresses."""
     for point in np.ndindex(indices.shape[:-1]):
         coordinates, inside = [], True
@@ -49,7 +49,7 @@ def scatter_nd(indices, updates, shape, **options):
     return scatter_nd_update(np.zeros(shape, updates.dtype), indices, updates, "add", **options)
 
 
-def segment_reduce(x, ids, num_segments, reduce="sum", fill_value=None, deterministic=False):
+def segment_reduce(x, ids, num_segments, reduce="sum", fill_value=None, **_):
     integer = jnp.issubdtype(x.dtype, jnp.integer)
     low, high = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if integer else (-np.inf, np.inf)
     if fill_value is None:
@@ -109,7 +109,7 @@ ENTRIES = [
         [
             Case(draw(2, 4, 3), BATCHED, batch_dims=1),
             Case(draw(4, 3), ROWS, fill_value=np.nan, wrap_negative=False),
-            Case(draw(4, 3, 2), PAIRS, mode="clip"),
+            Case(draw(4, 3, 2), PAIRS, mode="clip", precise=True),
             Case(draw(4, 3), [1, 2]),
             Case(draw(4, 3), NONE),
             Case(draw(0, 3), ROWS, fill_value=7, mode="clip"),
@@ -131,7 +131,7 @@ ENTRIES = [
             Case(ROWS, draw(6, 3), shape=(4, 3)),
             Case(BATCHED, draw(2, 6), shape=(2, 4), batch_dims=1, deterministic=True),
             Case(PAIRS, draw(2, 3, 2), shape=(4, 3, 2), mode="clip", deterministic=True),
-            Case(ROWS, draw(), shape=4, wrap_negative=False),
+            Case(ROWS, draw(), shape=4, wrap_negative=False, precise=True),
             Case(NONE, draw(0, 3), shape=(4, 3), deterministic=True),
             Case(ROWS, draw(6), shape=(0,), mode="clip"),
         ],
@@ -149,7 +149,7 @@ ENTRIES = [
         scatter_nd_update,
         [
             Case(draw(2, 4, 3), BATCHED, draw(2, 6, 3), batch_dims=1),
-            Case(draw(4, 3), ROWS, draw(6, 3), reduce="add"),
+            Case(draw(4, 3), ROWS, draw(6, 3), reduce="add", precise=True),
             Case(draw(4, 3), PAIRS, draw(2, 3), reduce="mul", deterministic=True),
             Case(draw(4, 3), ROWS, draw(6, 3), reduce="min", mode="clip"),
             Case(draw(4), ROWS, draw(), reduce="max", wrap_negative=False),

@@ -1,24 +1,21 @@
 """The checks on edges that need their values."""
 
 import weakref
-from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from xops import extend
+from xops.extend import ArrayLike
 
 # A JAX array never changes, so it is fetched and checked once: {(id, may_fall): array}.
 _ordered: weakref.WeakValueDictionary[tuple[int, bool], Array] = weakref.WeakValueDictionary()
 
 
-def check_values(op: str, x: Any, name: str, edges: Any, *, may_fall: bool = True) -> None:
-    """Raise if known `edges` are out of order, or if either argument wrapped on its way to JAX."""
-    _check_fits(op, "x", x)
+def check_values(op: str, name: str, edges: ArrayLike, *, may_fall: bool = True) -> None:
+    """Raise if known `edges` are out of order."""
     if (id(edges), may_fall) in _ordered or (values := extend.known(edges)) is None:
         return
-    _check_fits(op, name, edges)
     if not (values[..., :-1] <= values[..., 1:]).all():
         _check_order(op, name, values, may_fall)
     if isinstance(edges, Array):
@@ -35,15 +32,4 @@ def _check_order(op: str, name: str, edges: np.ndarray, may_fall: bool) -> None:
         raise ValueError(
             f"{op}: `{name}` must be {'monotonic' if may_fall else 'in rising order'}, got "
             f"{left[index]!s} at {list(index)} and then {right[index]!s}. Sort it."
-        )
-
-
-def _check_fits(op: str, name: str, x: Any) -> None:
-    if type(x) is not np.ndarray or x.itemsize < 8 or x.dtype.kind not in "iu":
-        return
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
-    if dtype != x.dtype and (wraps := x.astype(dtype) != x).any():
-        raise ValueError(
-            f"{op}: `{name}` must fit in {dtype} while x64 is off, got {x[wraps][0]}. Turn on "
-            "`jax_enable_x64`."
         )

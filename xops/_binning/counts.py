@@ -1,17 +1,15 @@
 """Counting the values in each bin."""
 
-from functools import partial
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from xops import extend
 from xops._binning import order
 from xops._binning.checks import check_values
 from xops._binning.search import operands, search
+from xops._indexing import overflow, scatter_nd
+from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
 
 
@@ -30,14 +28,26 @@ def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -
 
     Returns:
         Shape `(n - 1,)`. Counts are int32. Totals have the dtype of `weights`, or int32 if
-        that is a narrower integer.
+        that is a narrower integer. Float totals do not drift, however many weights they add.
+
+    Raises:
+        ValueError: If a total of known integer weights does not fit in its 32 bits.
 
     Examples:
         >>> xops.histogram([0, 1, 1, 2, 7], [0, 1, 2])
         Array([1, 3], dtype=int32)
     """
     counts = _histogram(x, bins, weights)
-    check_values("histogram", x, "bins", bins)
+    check_values("histogram", "bins", bins)
+    if weights is not None:
+        x64 = jax.config.jax_enable_x64
+
+        def rerun(weights: Array, _: Array) -> Array:
+            with jax.enable_x64(x64):  # The values must round as they did, to keep their bins.
+                rounded = jnp.asarray(x), jnp.asarray(bins)
+            return _histogram(*rounded, weights)
+
+        overflow.check_totals("histogram", "weights", counts, rerun, weights, places=[x, bins])
     return counts
 
 
@@ -68,7 +78,7 @@ def discretize(x: ArrayLike, bins: ArrayLike, *, output: str = "int") -> Array:
         Array([0., 2., 0., 1.], dtype=float32)
     """
     encoded = _discretize(x, bins, output)
-    check_values("discretize", x, "bins", bins)
+    check_values("discretize", "bins", bins)
     return encoded
 
 
@@ -80,6 +90,8 @@ def _histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None) -> Arra
             f"histogram: `bins` must have one axis, got shape {bins.shape}. Pass the edges, such "
             "as `jnp.linspace(low, high, num_bins + 1)`."
         )
+    check_count("histogram", "the bins, with the two outside the edges,", bins.size + 1)
+    check_count("histogram", "the values in `x`", x.size)
     weights = jnp.ones_like(x, jnp.int32) if weights is None else jnp.asarray(weights)
     extend.check_real("histogram", "weights", weights)
     if weights.shape != x.shape:
@@ -105,48 +117,22 @@ def _discretize(x: ArrayLike, bins: ArrayLike, output: str) -> Array:
         return indices
 
     indices, size = jnp.atleast_1d(indices), bins.shape[-1] + 1
+    check_count("discretize", "the bins of an encoding", size)
     if output == "one_hot":
         if indices.ndim > 1 and indices.shape[-1] == 1:
             indices = indices.squeeze(-1)
         return jax.nn.one_hot(indices, size, dtype=jnp.float32)
     if indices.ndim > 2:
         indices = jnp.moveaxis(indices, 1, -1)
+    for length in indices.shape:
+        check_count("discretize", "the values along an axis of `x`", length)
     counts = _tally(indices, jnp.ones_like(indices), size=size, rows=indices.ndim - 1)
     return (counts if output == "count" else counts > 0).astype(jnp.float32)
 
 
-def _each_row(f: Any, rows: int) -> Any:
-    for _ in range(rows):
-        f = jax.vmap(f)
-    return f
-
-
-def _add_up(size: int, indices: Array, weights: Array) -> Array:
-    totals = jnp.zeros(size, weights.dtype).at[indices]
-    return totals.add(weights, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-@extend.op("tally")
 def _tally(indices: Array, weights: Array, *, size: int, rows: int) -> Array:
     """The total weight at each index below `size`, over all but the first `rows` axes."""
-    totals = _each_row(partial(_add_up, size), rows)(indices, order.widen(weights))
-    return totals.astype(weights.dtype)
-
-
-@_tally.def_lowering("cpu")
-def _tally_in_float64(indices: Array, weights: Array, *, size: int, rows: int) -> Array:
-    # The CPU adds one weight at a time, and a float32 total soon outgrows its terms.
-    with jax.enable_x64(True):
-        is_float = jnp.issubdtype(weights.dtype, jnp.floating)
-        wide = weights.astype(jnp.float64) if is_float else weights
-        return _each_row(partial(_add_up, size), rows)(indices, wide).astype(weights.dtype)
-
-
-@_tally.def_transpose(1)
-def _tally_transpose(cotangent: Array, indices: Array, _: Any, *, size: int, rows: int) -> Array:
-    return _each_row(lambda totals, indices: totals[indices], rows)(cotangent, indices)
-
-
-@_tally.def_sharding
-def _tally_sharding(indices: Any, _: Any, *, size: int, rows: int) -> PartitionSpec:
-    return PartitionSpec(*indices.sharding.spec[:rows], None)
+    shape = (*indices.shape[:rows], size)
+    return scatter_nd(
+        indices[..., None], weights, shape, batch_dims=rows, wrap_negative=False, precise=True
+    )

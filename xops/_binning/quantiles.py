@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec
 
 from xops import extend
 from xops._binning import order
+from xops._indexing import gather_nd
+from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
 
 _MOST_BINS = 2**24
@@ -54,6 +56,9 @@ def quantile_bins(x: ArrayLike, num_bins: int, *, axis: int | Sequence[int] | No
         raise ValueError(
             f"quantile_bins: `x` must hold a sample, got shape {x.shape} and axis={axis}."
         )
+    check_count("quantile_bins", "the samples in `x`", prod(x.shape[a] for a in axes))
+    if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8:
+        x = x.astype(jnp.int8)  # JAX promotes these to nothing.
     return _quantiles(extend.promote(x, 1.0)[0], num_bins=num_bins, along=tuple(sorted(axes)))
 
 
@@ -76,7 +81,13 @@ def _quantiles_jvp(
     rows, changes = _samples_last(operands[0], along), _samples_last(tangents[0], along)
     lower, upper, weight = _neighbours(rows, num_bins)
     ranking = jnp.argsort(rows)
-    low, high = (_take(changes, _take(ranking, rank)) for rank in (lower, upper))
+
+    def change(rank: Array) -> Array:
+        # Any number of edges may share one value, whose gradient is then a long sum.
+        source = _take(ranking, rank)[..., None]
+        return gather_nd(changes, source, batch_dims=rows.ndim - 1, precise=True)
+
+    low, high = change(lower), change(upper)
     return _quantiles(*operands, num_bins=num_bins, along=along), (1 - weight) * low + weight * high
 
 

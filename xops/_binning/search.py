@@ -10,6 +10,7 @@ from jax import Array
 from xops import extend
 from xops._binning import order
 from xops._binning.checks import check_values
+from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
 
 _SHORT = 32
@@ -37,7 +38,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
         Array(0, dtype=int32)
     """
     indices = _digitize(x, bins, right)
-    check_values("digitize", x, "bins", bins)
+    check_values("digitize", "bins", bins)
     return indices
 
 
@@ -60,7 +61,7 @@ def searchsorted(table: ArrayLike, x: ArrayLike, side: str = "left") -> Array:
                [1, 2]], dtype=int32)
     """
     indices = _searchsorted(table, x, side)
-    check_values("searchsorted", x, "table", table, may_fall=False)
+    check_values("searchsorted", "table", table, may_fall=False)
     return indices
 
 
@@ -94,6 +95,8 @@ def operands(op: str, x: ArrayLike, name: str, edges: ArrayLike) -> tuple[Array,
     x, edges = jnp.asarray(x), jnp.asarray(edges)
     extend.check_real(op, "x", x)
     extend.check_real(op, name, edges)
+    for length in edges.shape:
+        check_count(op, f"the entries along an axis of `{name}`", length)
     return x, edges
 
 
@@ -108,7 +111,6 @@ def _search(
     """The bin of each value.
 
     Args:
-        count: Counts the sorted thresholds below each key.
         x: The values.
         edges: Monotonic along the last axis.
         ties: A value on an edge joins the values `"above"` or `"below"` it. `"inside"` is
@@ -125,7 +127,7 @@ def _search(
         return jnp.zeros(x.shape, jnp.int32)
 
     falling = order.key(edges[0]) > order.key(edges[-1]) if may_fall else False
-    inclusive = np.arange(n) < n - 1 if ties == "inside" else ties == "above"
+    inclusive = jnp.arange(n, dtype=jnp.int32) < n - 1 if ties == "inside" else ties == "above"
     rising = jnp.where(falling, edges[::-1], edges)
     keys, thresholds, least = order.comparable(x, rising, inclusive)
     passed = _count_below(keys, extend.materialize(thresholds))

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
 
 from xops import extend
-from xops._indexing.indices import HIGHEST, MODES, as_int32, indexed_sizes
+from xops._indexing.dtypes import has_infinity, has_nan, widen
+from xops._indexing.indices import HIGHEST, MODES, as_int32
+from xops.extend import ArrayLike
 
 
 def check_size(op: str, name: str, size: Any) -> None:
@@ -19,6 +22,14 @@ def check_size(op: str, name: str, size: Any) -> None:
         raise TypeError(f"{op}: `{name}` must be an integer, got {size!r}.")
     if not 0 <= size <= HIGHEST:
         raise ValueError(f"{op}: `{name}` must be at least 0 and below 2**31, got {size}.")
+
+
+def check_count(op: str, what: str, count: int) -> None:
+    """Raise unless int32 can count `what`, such as "the edges in `bins`". A symbolic count can."""
+    if not export.is_symbolic_dim(count) and count > HIGHEST:
+        raise ValueError(
+            f"{op}: {what} must number fewer than 2**31, got {count}. Work on smaller parts."
+        )
 
 
 def as_shape(op: str, shape: Any) -> tuple[Any, ...]:
@@ -45,37 +56,49 @@ def as_indices(op: str, indices: Any, shape: Sequence[Any], batch_dims: int, mod
             f"coordinates for shape {shape} and batch_dims={batch_dims}, got "
             f"indices.shape={indices.shape}. To index one axis, pass indices[..., None]."
         )
-    for axis, size in enumerate(indexed_sizes(shape, indices, batch_dims), batch_dims):
+    for axis, size in enumerate(shape[: batch_dims + indices.shape[-1]]):
         check_size(op, f"x.shape[{axis}]", size)
     return indices
 
 
-def check_fill(op: str, fill_value: Any, dtype: Any) -> None:
+def check_fill(op: str, fill_value: ArrayLike, dtype: np.dtype) -> None:
     """Raise unless a result of this dtype can hold `fill_value`."""
-    if jnp.issubdtype(dtype, jnp.inexact):
+    if (value := extend.known(fill_value)) is not None:
+        check_holds(op, "fill_value", value, dtype)
         return
-    if (value := extend.known(fill_value)) is None:
-        if jnp.issubdtype(fill_value.dtype, jnp.inexact):
-            raise TypeError(
-                f"{op}: a traced `fill_value` must be an integer when `x` has dtype {dtype}, got "
-                f"dtype {fill_value.dtype}. Convert one of them."
-            )
-    elif not (np.isfinite(value) and value.astype(dtype) == value):
-        raise ValueError(
-            f"{op}: `fill_value` must fit the dtype of `x`, {dtype}, got {value}. Convert `x` to "
-            "a dtype that holds it."
+    given = jnp.asarray(fill_value).dtype
+    if jnp.issubdtype(given, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(
+            f"{op}: a traced `fill_value` must be an integer when `x` has dtype {dtype}, got "
+            f"dtype {given}. Convert one of them."
         )
 
 
-def widen(x: Array) -> Array:
-    """`x` in the dtype that it accumulates in."""
-    narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-    return x.astype(jnp.float32) if narrow else x
+def check_holds(op: str, name: str, values: np.ndarray, dtype: np.dtype) -> None:
+    """Raise unless `dtype` holds the values. A float dtype may round them, to infinity too."""
+    inexact = jnp.issubdtype(dtype, jnp.inexact)
+    if values.dtype in (dtype, object) or (inexact and has_infinity(dtype)):
+        return
+    if values.dtype.kind not in "biufc":  # NumPy cannot compare one small dtype with another.
+        values = values.astype(np.float32)
+    with np.errstate(invalid="ignore", over="ignore"):
+        stored = values.astype(jax.dtypes.canonicalize_dtype(values.dtype)).astype(dtype)
+    if not inexact:
+        fits = stored == values
+    elif has_nan(dtype):
+        fits = np.isnan(stored) == np.isnan(values)
+    else:
+        fits = abs(values) <= float(jnp.finfo(dtype).max)
+    if not fits.all():
+        raise ValueError(
+            f"{op}: `{name}` must fit the dtype of the result, {dtype}, got {values[~fits][0]}. "
+            "Convert the arguments to a dtype that holds it."
+        )
 
 
-def spread(scalar: Array, shape: Sequence[Any], dtype: Any) -> Array:
-    """Broadcast `scalar` so that its gradient, a sum, accumulates in at least float32."""
-    return jnp.broadcast_to(widen(scalar), shape).astype(dtype)
+def spread(x: Array, shape: Sequence[Any], dtype: Any) -> Array:
+    """Broadcast `x` so that its gradient, a sum, accumulates in at least float32."""
+    return jnp.broadcast_to(widen(x), shape).astype(dtype)
 
 
 def per_slice(x: Array, like: Array) -> Array:

@@ -28,6 +28,7 @@ def gather_nd(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
+    precise: bool = False,
     out_sharding: OutSharding = None,
 ) -> Array:
     """Read slices by their coordinates: `out[*b, *p] = x[*b, *indices[*b, *p]]`.
@@ -43,6 +44,8 @@ def gather_nd(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether the gradient has the same bits on every run on an accelerator.
+        precise: Whether the gradient's sums stay within 1e-3 however many terms they have. Without
+            it, those of over 4096 terms can drift unless the indices outnumber the slots 8 to 1.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -60,7 +63,7 @@ def gather_nd(
         Array([2, 3], dtype=int32)
     """
     fill = None if type(fill_value) is int and fill_value == 0 else fill_value
-    options = batch_dims, mode, wrap_negative, deterministic, out_sharding
+    options = batch_dims, mode, wrap_negative, deterministic, precise, out_sharding
     result = _gather_nd(x, saturate(indices), fill, *options)
     if fill is not None:
         arguments.check_fill("gather_nd", fill, result.dtype)
@@ -79,6 +82,7 @@ def _gather_nd(
     mode: str,
     wrap_negative: bool,
     deterministic: bool,
+    precise: bool,
     out_sharding: OutSharding,
 ) -> Array:
     x = jnp.asarray(x)
@@ -88,7 +92,12 @@ def _gather_nd(
     def gather(x: Array, indices: Array, fill_value: Array | None) -> Array:
         indices = resolve(indices, sizes, mode, wrap_negative)
         result = primitives.gather(
-            x, indices, batch_dims=batch_dims, split=split, deterministic=deterministic
+            x,
+            indices,
+            batch_dims=batch_dims,
+            split=split,
+            deterministic=deterministic,
+            precise=precise,
         )
         if fill_value is None:
             return result

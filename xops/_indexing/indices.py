@@ -22,13 +22,23 @@ def saturate(indices: Any) -> Any:
         host = indices if type(indices) is np.ndarray else extend.known(indices)
     except (TypeError, ValueError):
         return indices  # Not an array, as `extend.public` will report.
-    if host is None or host.dtype.kind not in "iu":
+    if host is None:  # A list that holds traced indices may hold known ones too.
+        return jax.tree.map(lambda i: i if _is_short(i) else saturate(i), indices)
+    if host.dtype.kind in "fO" and not (isinstance(indices, np.ndarray) and host.dtype.kind == "f"):
+        host = np.array(indices, object)  # No integer dtype holds some lists of Python integers.
+        if host.size and all(isinstance(index, int | np.integer) for index in host.flat):
+            return np.asarray(np.clip(host, LOWEST, HIGHEST), np.int32)
+    if host.dtype.kind not in "iu":
         return indices
     if host.itemsize < 8:
         return host
     if host.dtype.kind == "i":
         host = np.maximum(host, LOWEST)
     return np.asarray(np.minimum(host, HIGHEST), np.int32)
+
+
+def _is_short(index: object) -> bool:
+    return type(index) is int and LOWEST <= index <= HIGHEST
 
 
 def as_int32(op: str, name: str, indices: Any) -> Array:

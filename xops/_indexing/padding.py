@@ -1,6 +1,7 @@
 """Packing the real tokens of a padded batch into rows, and putting them back."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,11 +9,13 @@ import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
-from xops._indexing import arguments
+from xops._indexing import arguments, overflow
+from xops._indexing.dtypes import has_nan
 from xops._indexing.gather import gather_nd
 from xops._indexing.indices import saturate
 from xops._indexing.scatter import scatter_into_zeros
 from xops._indexing.sharding import Placement
+from xops._indexing.slices import running_sum
 from xops.extend import ArrayLike
 
 
@@ -20,7 +23,7 @@ def remove_padding(x: ArrayLike, mask: ArrayLike, size: int) -> tuple[Array, Arr
     """Pack the real tokens into a fixed number of rows: `rows[:count] = x[mask]`.
 
     Each real token gets the cotangent of its row, and padding gets zero. If a traced mask has
-    more than `size` real tokens, `count` exceeds `size` and float rows are NaN.
+    more than `size` real tokens, `count` exceeds `size` and rows are NaN if their dtype has one.
 
     Args:
         x: An array of shape `(*mask.shape, *features)`.
@@ -67,11 +70,12 @@ def _remove_padding(x: Any, mask: Any, size: int) -> tuple[Array, Array, Array]:
             f"{op}: `mask` must have the shape of one or more leading axes of `x`, got "
             f"mask.shape={mask.shape} and x.shape={x.shape}."
         )
+    arguments.check_count(op, "the elements of `mask`", mask.size)
     mask = mask.astype(bool)
     placement = Placement(op, [x, mask], (size, mask.ndim), ((), ()))
     indices = placement.run(lambda mask: _coordinates(mask, size), mask)
     rows, count = gather_nd(x, indices, wrap_negative=False), mask.sum(dtype=jnp.int32)
-    if jnp.issubdtype(rows.dtype, jnp.inexact):
+    if has_nan(rows.dtype):
         # A product, where a select would leave the gradient looking sound.
         rows *= jnp.where(count > size, jnp.nan, 1).astype(rows.dtype)
     return rows, indices, count
@@ -83,8 +87,7 @@ def _coordinates(mask: Array, size: int) -> Array:
     if size == 0 or mask.size == 0:
         return unused
     real, n = mask.ravel(), mask.size
-    # A running sum. The cuda lowering of `jnp.cumsum` aborts the CPU's compiler in JAX 0.12.
-    seen = lax.reduce_window(real.astype(jnp.int32), np.int32(0), lax.add, [n], [1], [(n - 1, 0)])
+    seen = running_sum(real.astype(jnp.int32))
     row = jnp.where(real, seen - 1, ~jnp.arange(n, dtype=jnp.int32))
     axes = [lax.broadcasted_iota(jnp.int32, mask.shape, axis).ravel() for axis in range(mask.ndim)]
     return unused.at[row].set(
@@ -108,7 +111,20 @@ def restore_padding(rows: ArrayLike, indices: ArrayLike, shape: Sequence[int]) -
         Array([[11,  0],
                [13, 14]], dtype=int32)
     """
-    return _restore_padding(rows, saturate(indices), shape)
+    indices = saturate(indices)
+    result = _restore_padding(rows, indices, shape)
+    # Indices from `remove_padding` never repeat, so traced ones are no reason to refuse.
+    if overflow.is_narrowed(rows) and (host := extend.known(indices)) is not None:
+        overflow.check_totals(
+            "restore_padding",
+            "rows",
+            result,
+            lambda rows, _: _restore_padding(rows, host, shape),
+            rows,
+            places=[host],
+            count=prod(host.shape[:-1]),
+        )
+    return result
 
 
 @extend.public("rows", "indices")

@@ -1,7 +1,8 @@
-"""The primitives under every indexing op: a gather, its transpose, and an update in place.
+"""The primitives under every indexing op: a gather, its transpose, an update in place, and a mean.
 
-They take int32 coordinates, drop those out of range, and share three parameters: `batch_dims`,
-`deterministic`, and `split`, which says how the table lies on the mesh.
+They take int32 coordinates, drop those out of range, and share four parameters: `batch_dims`,
+`deterministic`, `precise`, and `split`, which says how the table lies on the mesh. A mean is
+always precise.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,17 +10,25 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from xops import extend
-from xops._indexing import kernels
-from xops._indexing.arguments import per_slice, widen
+from xops._indexing import kernels, means
+from xops._indexing.arguments import check_count, per_slice, spread
+from xops._indexing.dtypes import accumulator, widen
 from xops._indexing.indices import in_range, indexed_sizes
 from xops._indexing.sharding import Split, gather_by_shard, update_by_shard
+from xops._indexing.slices import count_points, positions
 
 
 def _gather(
-    kernel: Callable[..., Array], x: Array, indices: Array, *, deterministic: bool, **params: Any
+    kernel: Callable[..., Array],
+    x: Array,
+    indices: Array,
+    *,
+    deterministic: bool,
+    precise: bool,
+    **params: Any,
 ) -> Array:
     return gather_by_shard(kernel, x, indices, **params)
 
@@ -35,21 +44,27 @@ def _gather_shape(x: Array, indices: Array, *, batch_dims: int, **_: Any) -> Arr
 
 @gather.def_transpose(0)
 def _gather_transpose(cotangent: Array, x: Any, indices: Array, **params: Any) -> Array:
+    points = count_points(indices, params["batch_dims"])
+    check_count("gather_nd", "the indices into one table, for its gradient,", points)
     return scatter(indices, cotangent, shape=x.shape, **params)
 
 
 @gather.def_batch
 def _gather_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
     if mapped[0]:
-        return gather(*_map_all(operands, mapped), **_one_more_batch_axis(**params))
+        return gather(*_map_all("gather_nd", operands, mapped), **_one_more_batch_axis(**params))
     # The mapped axis becomes one more axis of points, so that all of them share the table.
     (x, indices), axis = operands, params["batch_dims"]
     return jnp.moveaxis(gather(x, jnp.moveaxis(indices, 0, axis), **params), axis, 0)
 
 
-def _map_all(operands: Sequence[Array], mapped: Sequence[bool]) -> list[Array]:
+def _map_all(op: str, operands: Sequence[Array], mapped: Sequence[bool]) -> list[Array]:
     size = operands[mapped.index(True)].shape[0]
-    return [x if m else lax.broadcast(x, (size,)) for x, m in zip(operands, mapped, strict=True)]
+    check_count(op, "the entries that `vmap` maps over", size)
+    return [
+        x if is_mapped else spread(x, (size, *x.shape), x.dtype)
+        for x, is_mapped in zip(operands, mapped, strict=True)
+    ]
 
 
 def _one_more_batch_axis(batch_dims: int, split: Split, **params: Any) -> dict[str, Any]:
@@ -59,8 +74,9 @@ def _one_more_batch_axis(batch_dims: int, split: Split, **params: Any) -> dict[s
 def _scatter(
     kernel: Callable[..., Array], indices: Array, updates: Array, *, shape: Any, **params: Any
 ) -> Array:
-    zeros = jnp.zeros(shape, updates.dtype)
-    return update_by_shard(kernel, zeros, indices, updates, reduce="add", **params)
+    zeros = jnp.zeros(shape, accumulator(updates.dtype))
+    totals = update_by_shard(kernel, zeros, indices, updates, reduce="add", **params)
+    return totals.astype(updates.dtype)
 
 
 scatter = extend.Op("scatter_nd", partial(_scatter, kernels.update_in_parallel))
@@ -79,9 +95,27 @@ def _scatter_transpose(
 def _scatter_batch(
     operands: Sequence[Array], mapped: Sequence[bool], *, shape: Any, **params: Any
 ) -> Array:
-    indices, updates = _map_all(operands, mapped)
+    indices, updates = _map_all("scatter_nd", operands, mapped)
     shape = (indices.shape[0], *shape)
     return scatter(indices, updates, shape=shape, **_one_more_batch_axis(**params))
+
+
+mean = extend.Op("segment_mean", partial(update_by_shard, means.mean))
+mean.def_lowering("cpu")(partial(update_by_shard, means.mean_on_cpu))
+mean.def_shape(lambda counts, indices, updates, **_: jnp.zeros(counts.shape, updates.dtype))
+
+
+@mean.def_transpose(2)
+def _mean_transpose(
+    cotangent: Array, counts: Array, indices: Array, updates: Any, **params: Any
+) -> Array:
+    shares = widen(cotangent) / counts.astype(accumulator(cotangent.dtype))
+    return gather(shares, indices, precise=True, **params)
+
+
+@mean.def_batch
+def _mean_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
+    return mean(*_map_all("segment_reduce", operands, mapped), **_one_more_batch_axis(**params))
 
 
 def _update(
@@ -99,7 +133,9 @@ update.def_shape(lambda x, *_, **__: x)
 
 @update.def_batch
 def _update_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
-    return update(*_map_all(operands, mapped), **_one_more_batch_axis(**params))
+    return update(
+        *_map_all("scatter_nd_update", operands, mapped), **_one_more_batch_axis(**params)
+    )
 
 
 @update.def_jvp
@@ -128,7 +164,7 @@ def _where(keep: Array, tangent: Array | None) -> Array | None:
 
 def _weigh_last(x: Array, indices: Array, dx: Any, du: Any, *, split: Split, **params: Any) -> Any:
     rank = params["batch_dims"] + indices.shape[-1]
-    position = kernels.positions(indices, params["batch_dims"])
+    position = positions(indices, params["batch_dims"])
     unset = jnp.full(x.shape[:rank], -1, jnp.int32)
     last = update(unset, indices, position, reduce="max", split=split[:rank], **params)
     wins = gather(last, indices, split=split[:rank], **params) == position

@@ -1,15 +1,18 @@
 """Writing slices into an array by their coordinates."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, kernels, primitives
+from xops._indexing import arguments, overflow, primitives
 from xops._indexing.indices import check_in_range, indexed_sizes, resolve, saturate, slice_shape
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
+from xops._indexing.slices import REDUCTIONS, count_points
 from xops.extend import ArrayLike
 
 
@@ -22,6 +25,7 @@ def scatter_nd(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
+    precise: bool = False,
     out_sharding: OutSharding = None,
 ) -> Array:
     """Add slices into zeros by their coordinates: `out[*b, *indices[*b, *p]] += updates[*b, *p]`.
@@ -38,6 +42,8 @@ def scatter_nd(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether sums have the same bits on every run on an accelerator.
+        precise: Whether float sums stay within 1e-3 however many terms they have. Without
+            it, those of over 4096 terms can drift unless the updates outnumber the slots 8 to 1.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -46,13 +52,25 @@ def scatter_nd(
     Raises:
         IndexError: With `mode="error"`, if an index is out of range. Traced indices need
             `jax.experimental.checkify`, which reports it.
+        ValueError: If 64-bit integers from the host give a result past 32 bits while x64 is off.
 
     Examples:
         >>> xops.scatter_nd([[1], [-1], [1], [9]], [10, 20, 30, 40], [4])
         Array([ 0, 40,  0, 20], dtype=int32)
     """
-    options = batch_dims, mode, wrap_negative, deterministic, out_sharding
-    result = _scatter_nd(saturate(indices), updates, shape, *options)
+    options = batch_dims, mode, wrap_negative, deterministic, precise
+    coordinates = saturate(indices)
+    result = _scatter_nd(coordinates, updates, shape, *options, out_sharding)
+    if overflow.is_narrowed(updates):
+        overflow.check_totals(
+            "scatter_nd",
+            "updates",
+            result,
+            lambda updates, _: _scatter_nd(coordinates, updates, shape, *options, None),
+            updates,
+            places=[coordinates],
+            count=_count_updates(coordinates, batch_dims),
+        )
     if mode == "error":
         check_in_range("scatter_nd", indices, result.shape, batch_dims, wrap_negative)
     return result
@@ -67,9 +85,10 @@ def _scatter_nd(
     mode: str,
     wrap_negative: bool,
     deterministic: bool,
+    precise: bool,
     out_sharding: OutSharding,
 ) -> Array:
-    options = batch_dims, mode, wrap_negative, deterministic, out_sharding
+    options = batch_dims, mode, wrap_negative, deterministic, precise, out_sharding
     return scatter_into_zeros("scatter_nd", "updates", indices, updates, shape, *options)
 
 
@@ -83,6 +102,7 @@ def scatter_into_zeros(
     mode: str = "drop",
     wrap_negative: bool = False,
     deterministic: bool = False,
+    precise: bool = False,
     out_sharding: OutSharding = None,
 ) -> Array:
     """`scatter_nd` for an `op` whose updates are called `name`."""
@@ -102,6 +122,7 @@ def scatter_into_zeros(
             batch_dims=batch_dims,
             split=placement.split,
             deterministic=deterministic,
+            precise=precise,
         )
 
     return placement.run(scatter, indices, updates)
@@ -117,6 +138,7 @@ def scatter_nd_update(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
+    precise: bool = False,
     out_sharding: OutSharding = None,
 ) -> Array:
     """A copy of `x` with each `updates[*b, *p]` combined into `x[*b, *indices[*b, *p]]`.
@@ -135,6 +157,8 @@ def scatter_nd_update(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether results have the same bits on every run on an accelerator.
+        precise: Whether float sums stay within 1e-3 however many terms they have. Without
+            it, those of over 4096 terms can drift unless the updates outnumber the slots 8 to 1.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -143,6 +167,7 @@ def scatter_nd_update(
     Raises:
         IndexError: With `mode="error"`, if an index is out of range. Traced indices need
             `jax.experimental.checkify`, which reports it.
+        ValueError: If 64-bit integers from the host give a result past 32 bits while x64 is off.
 
     Examples:
         >>> xops.scatter_nd_update([1, 2, 3], [[0], [2], [0]], [7, 8, 5])
@@ -150,10 +175,25 @@ def scatter_nd_update(
         >>> xops.scatter_nd_update([1, 2, 3], [[0], [2], [0]], [7, 8, 5], reduce="mul")
         Array([35,  2, 24], dtype=int32)
     """
-    options = reduce, batch_dims, mode, wrap_negative, deterministic, out_sharding
-    result = _scatter_nd_update(x, saturate(indices), updates, *options)
+    op = "scatter_nd_update"
+    options = reduce, batch_dims, mode, wrap_negative, deterministic, precise
+    coordinates = saturate(indices)
+    result = _scatter_nd_update(x, coordinates, updates, *options, out_sharding)
+    _check_promotion(x, updates, result.dtype, reduce)
+    if reduce in ("add", "mul") and overflow.is_narrowed(x, updates):
+        overflow.check_totals(
+            op,
+            "updates",
+            result,
+            lambda updates, x: _scatter_nd_update(x, coordinates, updates, *options, None),
+            updates,
+            places=[coordinates],
+            count=_count_updates(coordinates, batch_dims),
+            reduce=reduce,
+            start=x,
+        )
     if mode == "error":
-        check_in_range("scatter_nd_update", indices, result.shape, batch_dims, wrap_negative)
+        check_in_range(op, indices, result.shape, batch_dims, wrap_negative)
     return result
 
 
@@ -167,10 +207,11 @@ def _scatter_nd_update(
     mode: str,
     wrap_negative: bool,
     deterministic: bool,
+    precise: bool,
     out_sharding: OutSharding,
 ) -> Array:
     op = "scatter_nd_update"
-    extend.check_choice(op, "reduce", reduce, kernels.REDUCTIONS)
+    extend.check_choice(op, "reduce", reduce, REDUCTIONS)
     x, updates = jnp.asarray(x), jnp.asarray(updates)
     if reduce in ("min", "max"):
         extend.check_real(op, "x", x)
@@ -190,14 +231,34 @@ def _scatter_nd_update(
             batch_dims=batch_dims,
             split=placement.split,
             deterministic=deterministic,
+            precise=precise,
         )
 
     return placement.run(update, x, indices, updates)
 
 
+def _check_promotion(x: ArrayLike, updates: ArrayLike, dtype: np.dtype, reduce: str) -> None:
+    """Raise if a known value was lost in `dtype`, as a Python scalar or a uint32 can be."""
+    for name, operand in ("x", x), ("updates", updates):
+        if isinstance(operand, Array) and (operand.dtype != np.uint32 or dtype != np.int32):
+            continue
+        if (values := extend.known(operand)) is None:
+            continue
+        if type(operand) is int and reduce == "add" and jnp.issubdtype(dtype, jnp.unsignedinteger):
+            values = np.asarray(abs(operand))  # Adding -1 subtracts 1.
+        arguments.check_holds("scatter_nd_update", name, values, dtype)
+
+
+def _count_updates(indices: ArrayLike, batch_dims: int) -> int:
+    """How many updates each table takes, for indices that may still be a list."""
+    shape = indices.shape if isinstance(indices, Array | np.ndarray) else jnp.asarray(indices).shape
+    return prod(shape[int(batch_dims) : -1])
+
+
 def _as_updates(
     op: str, name: str, updates: Array, indices: Array, shape: Sequence[Any], batch_dims: int
 ) -> Array:
+    arguments.check_count(op, "the indices into one table", count_points(indices, batch_dims))
     expected = indices.shape[:-1] + slice_shape(shape, indices, batch_dims)
     if updates.ndim == 0:
         return arguments.spread(updates, expected, updates.dtype)

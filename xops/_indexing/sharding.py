@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from xops._indexing.indices import indexed_sizes
@@ -141,10 +141,14 @@ def _merge_parts(parts: Array) -> Array:
     """Add up parts of which all but one are zero. Adding bits keeps the sign of a negative zero."""
     if jnp.iscomplexobj(parts):
         return lax.complex(_merge_parts(parts.real), _merge_parts(parts.imag))
-    if not jnp.issubdtype(parts.dtype, jnp.floating):
-        return parts.sum(0, dtype=parts.dtype)
-    bits = parts.view(f"uint{8 * parts.dtype.itemsize}")
-    return bits.sum(0, dtype=bits.dtype).view(parts.dtype)
+    if jnp.issubdtype(parts.dtype, jnp.floating):
+        unsigned = jnp.dtype(f"uint{jnp.finfo(parts.dtype).bits}")
+        zero = np.array(0.0).astype(parts.dtype).view(unsigned)  # NaN, in a dtype with no zero.
+        bits = _merge_parts(lax.bitcast_convert_type(parts, unsigned) ^ zero) ^ zero
+        return lax.bitcast_convert_type(bits, parts.dtype)
+    if jnp.issubdtype(parts.dtype, jnp.integer) and jnp.iinfo(parts.dtype).bits < 8:
+        return _merge_parts(parts.astype(jnp.int8)).astype(parts.dtype)
+    return parts.sum(0, dtype=parts.dtype)
 
 
 def update_by_shard(
@@ -163,10 +167,15 @@ def update_by_shard(
     return _on_shards(local, batch_dims, split, split, x, indices, updates)
 
 
+def auto_mesh(x: Array) -> AbstractMesh | None:
+    """The mesh of the context, or else of `x`, if the compiler may split arrays over it."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    return next((mesh for mesh in meshes if mesh.auto_axes), None)
+
+
 def _whole_coordinates(indices: Array) -> Array:
     """Keep each index on one device, since XLA can fail to partition a gather otherwise."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(indices).sharding.mesh
-    mesh = next((mesh for mesh in meshes if mesh.auto_axes), None)
+    mesh = auto_mesh(indices)
     if mesh is None or indices.shape[-1] == 1:
         return indices
     spec = P(*[P.UNCONSTRAINED] * (indices.ndim - 1), None)
