@@ -40,7 +40,7 @@ def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -
     counts = _histogram(x, bins, weights)
     check_values("histogram", "bins", bins)
     if weights is not None:
-        x64 = jax.config.jax_enable_x64
+        x64 = overflow.x64_is_on()
 
         def rerun(weights: Array, _: Array) -> Array:
             with jax.enable_x64(x64):  # The values must round as they did, to keep their bins.

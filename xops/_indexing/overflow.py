@@ -15,9 +15,14 @@ Rerun = Callable[[Array, Array], Array]
 """Calls an op again on other terms and another table to start from."""
 
 
+def x64_is_on() -> bool:
+    """Whether JAX keeps 64-bit dtypes."""
+    return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+
 def is_narrowed(*operands: ArrayLike) -> bool:
     """Whether the operands would promote to 64-bit integers, were x64 not off."""
-    if all(isinstance(x, Array) for x in operands) or jax.config.jax_enable_x64:
+    if all(isinstance(x, Array) for x in operands) or x64_is_on():
         return False
     if all(type(x) is int for x in operands):
         return True
