@@ -163,3 +163,44 @@ def test_promotion_is_jax_numpys(x64):
                 assert jax.eval_shape(ours, x) == jax.eval_shape(theirs, x)
             for y in values:
                 assert jax.eval_shape(xops.remainder, x, y) == jax.eval_shape(jnp.remainder, x, y)
+
+
+def test_host_integers_must_fit_the_common_dtype():
+    for f in xops.remainder, xops.fmod, xops.floor_divide, xops.divmod:
+        with pytest.raises(ValueError, match=f"{f.__name__}: `y` must fit in uint8"):
+            f(jnp.uint8(7), y=256)
+        with pytest.raises(ValueError, match=f"{f.__name__}: `x` must fit in int32"):
+            f(np.uint32([2**31]), np.int32(3))
+
+
+def test_results_of_narrowed_integers_are_right_or_raise():
+    low, high = np.array([-(2**31)]), np.array([2**31 - 1])
+    assert xops.floor_divide(low, 2).tolist() == [-(2**30)]
+    assert xops.round(high, -2).tolist() == [2147483600]
+    for wraps in [
+        lambda: xops.floor_divide(low, -1),
+        lambda: xops.divmod(-(2**31), [-1]),
+        lambda: xops.round(high, -1),
+    ]:
+        for call in wraps, jax.jit(wraps):
+            with pytest.raises(ValueError, match="the result must fit in int32 while x64 is off"):
+                call()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float4_e2m1fn])
+def test_narrow_floats_round_to_whole_numbers(dtype):
+    x = np.array([-1.5, -0.5, 0.5, 3, jnp.finfo(dtype).max], dtype)
+    for name in "trunc", "floor", "ceil", "round":
+        expected = getattr(np, name)(x.astype(np.float32)).astype(dtype)
+        assert_same(getattr(xops, name)(x), expected)
+
+
+def test_four_bit_integers_round():
+    assert xops.round(np.array([4, 5, 6, 14], jnp.uint4), -1).tolist() == [0, 0, 10, 10]
+    assert xops.round(np.array([-5, 4], jnp.int4), -1).tolist() == [0, 0]
+
+
+def test_a_quotient_past_float16_still_gives_a_finite_gradient():
+    x, y = np.float16([65504, 1]), np.float16(0.25)
+    for f, slope in [(xops.remainder, -4), (xops.extend.exact_divide, -16)]:
+        assert jax.grad(lambda y, f=f: f(x, y)[1])(y) == slope

@@ -1,5 +1,7 @@
 """Ops that a user defines with `xops.extend`."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -214,3 +216,61 @@ def test_public_functions_name_a_bad_argument():
         jax.jit(xops.round)(1.0, 2)
     with pytest.raises(TypeError, match="unexpected keyword argument 'places'"):
         xops.round(1.0, places=2)
+
+
+def test_a_batch_rule_may_leave_a_vmap_to_the_default(x):
+    scale = extend.Op("test_scale", lambda x, factor: x * factor)
+    scale.def_batch(lambda operands, mapped: NotImplemented if mapped[1] else scale(*operands))
+    by_rows, by_factors = (partial(jax.vmap, in_axes=axes) for axes in [(0, None), (None, 0)])
+    for f, vmaps, expected in [
+        (by_factors(by_rows(scale)), ((False, True),), np.outer(x[:3], x)),
+        (by_rows(by_factors(scale)), ((True, False), (False, True)), np.outer(x, x[:3])),
+    ]:
+        (equation,) = jax.make_jaxpr(f)(x, x[:3]).eqns
+        assert extend.Call.of(equation).vmaps == vmaps
+        helpers.assert_same(f(x, x[:3]), expected)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [xops.floor, extend.promote, extend.materialize, largest, partial(xops.map, jnp.negative)],
+    ids=["public", "promote", "materialize", "Op", "map"],
+)
+def test_integers_that_would_wrap_are_refused(f):
+    for x in [np.array([2**32]), np.uint64([2**32]), [1, -(2**31) - 1], [np.int64(2**40)], [2**70]]:
+        with pytest.raises(ValueError, match=r"must fit in u?int32"):
+            f(x)
+    with jax.enable_x64(True), pytest.raises(ValueError, match="must fit in int64"):
+        f([2**63])
+
+
+def test_a_list_is_checked_beside_a_tracer_but_not_if_it_holds_floats():
+    with pytest.raises(ValueError, match="floor: `x` must fit in int32"):
+        jax.jit(lambda x: xops.floor([x, np.int64(2**40)]))(1)
+    assert xops.floor([0.5, 2**40]).tolist() == [0, 2**40]
+
+
+def test_promotion_does_not_wrap():
+    for operands in [(np.int8(1), 300), (np.uint32([2**31]), np.int32(1))]:
+        with pytest.raises(ValueError, match=r"promote: .* the operands' common dtype"):
+            extend.promote(*operands)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e4m3fn])
+def test_narrow_gradients_of_a_shared_operand_are_added_in_float32(dtype):
+    x, cotangent = np.full(4096, 1.5, dtype), np.full(4096, 2.0**-5, dtype)
+    one = np.ones((), dtype)
+
+    @jax.jit
+    def gradients(one):
+        functions = [
+            lambda y: xops.remainder(x, y),
+            lambda y: xops.remainder(y, x),
+            lambda y: jax.vmap(xops.fmod, (None, 0))(y, x),
+            lambda y: extend.exact_multiply(x, y),
+            lambda y: extend.exact_divide(x, y),
+            lambda y: jax.vmap(outer, (0, None))(x[:, None], y[None])[:, 0, 0],
+        ]
+        return [jax.vjp(f, one)[1](cotangent)[0] for f in functions]
+
+    assert list(map(float, gradients(one))) == [-128, 128, 128, 192, -192, 192]

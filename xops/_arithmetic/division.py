@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,12 +9,15 @@ from jax import Array, lax
 from xops import extend
 from xops._arithmetic import float_modulo
 from xops.extend import ArrayLike
+from xops.extend._host import magnitude, never_wraps
+from xops.extend._precision import widen
 
 Binary = Callable[[Array, Array], Array]
 Rem = Callable[[Array, Array, bool], Array]
 """The remainder of `x` by `y`, which has the sign of `y` if the flag is set and else of `x`."""
 
 
+@never_wraps("x", "y")
 @extend.public("x", "y")
 def remainder(x: ArrayLike, y: ArrayLike) -> Array:
     """The remainder with the sign of the divisor: `x - floor_divide(x, y) * y`, as `%` in Python.
@@ -30,6 +32,7 @@ def remainder(x: ArrayLike, y: ArrayLike) -> Array:
     return _remainder(*_operands("remainder", x, y))
 
 
+@never_wraps("x", "y")
 @extend.public("x", "y")
 def fmod(x: ArrayLike, y: ArrayLike) -> Array:
     """The remainder with the sign of the dividend: `x - trunc(x / y) * y`, as `fmod` in C.
@@ -44,6 +47,7 @@ def fmod(x: ArrayLike, y: ArrayLike) -> Array:
     return _fmod(*_operands("fmod", x, y))
 
 
+@never_wraps("x", "y", bound=lambda x, _: magnitude(x))
 @extend.public("x", "y")
 def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
     """The floor of the exact quotient, as `//` in Python.
@@ -57,6 +61,7 @@ def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
     return _floor_divide(*_operands("floor_divide", x, y))
 
 
+@never_wraps("x", "y", bound=lambda x, _: magnitude(x))
 @extend.public("x", "y")
 def divmod(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
     """The pair `floor_divide(x, y), remainder(x, y)`.
@@ -142,12 +147,14 @@ def _truncated_quotient(x: Array, y: Array) -> Array:
     return _floor_divide(abs(x), abs(y)) * lax.stop_gradient(jnp.sign(x) * jnp.sign(y))
 
 
-def _rest_jvp(rest: Binary, quotient: Binary, operands: Sequence[Array], tangents: Any) -> Any:
-    dx, dy = tangents
+def _rest_jvp(
+    rest: Binary, quotient: Binary, operands: Sequence[Array], tangents: Sequence[Array | None]
+) -> tuple[Array, Array | None]:
+    (x, y), (dx, dy) = operands, tangents
     if dy is None:
-        return rest(*operands), dx
-    change = -quotient(*operands) * dy
-    return rest(*operands), change if dx is None else dx + change
+        return rest(x, y), dx
+    change = -quotient(widen(x), widen(y)) * widen(dy)
+    return rest(x, y), change if dx is None else widen(dx) + change
 
 
 _remainder.def_jvp(partial(_rest_jvp, _remainder, _floor_divide))

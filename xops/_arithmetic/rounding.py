@@ -10,15 +10,18 @@ from jax import Array, lax
 
 from xops import extend
 from xops.extend import ArrayLike
+from xops.extend._host import magnitude, never_wraps
+from xops.extend._precision import widen
 
 
+@never_wraps("x", bound=lambda x: 2 * magnitude(x))
 @extend.public("x")
 def round(x: ArrayLike, decimals: int = 0, *, mode: str = "half_even") -> Array:
     """Round to `decimals` places: `nearest(x * 10**decimals) / 10**decimals`.
 
     The bits are NumPy's, except that a finite float stays finite where NumPy's scaling
-    overflows. Integers are rounded exactly, and wrap as in NumPy if the result does not fit.
-    The derivative is zero; `xops_grad.round` has a straight-through one.
+    overflows. Integers are rounded exactly, and wrap as in NumPy if the result does not fit
+    their own dtype. The derivative is zero; `xops_grad.round` has a straight-through one.
 
     Args:
         x: Real array.
@@ -86,7 +89,8 @@ def _step_function(name: str, body: Callable[..., Array]) -> extend.Op:
 
 
 def _toward_zero(x: Array) -> Array:
-    return jnp.copysign(lax.floor(abs(x)), x)
+    wide = widen(x) if x.itemsize == 1 else x  # `copysign` takes no 8-bit float.
+    return jnp.copysign(lax.floor(abs(wide)), wide).astype(x.dtype)
 
 
 def _half_away(x: Array) -> Array:
@@ -113,7 +117,7 @@ def _on_floats(f: Callable[[Array], Array], x: Array) -> Array:
 def _round_places(x: Array, *, decimals: int, mode: str) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x if decimals >= 0 else _round_integer(x, 10 ** min(-decimals, 21), mode)
-    wide = x.astype(jnp.float32) if x.itemsize < 4 else x
+    wide = widen(x)
     if decimals == 0:
         return _NEAREST[mode](wide).astype(x.dtype)
     rounded = _round_scaled(wide, decimals, mode).astype(x.dtype)
@@ -140,13 +144,15 @@ def _round_scaled(x: Array, decimals: int, mode: str) -> Array:
 def _round_integer(x: Array, unit: int, mode: str) -> Array:
     if x.dtype == jnp.bool_ or unit // 2 > jnp.iinfo(x.dtype).max:
         return jnp.zeros_like(x)
+    if jnp.iinfo(x.dtype).bits < 8:
+        return _round_integer(x.astype(jnp.int8), unit, mode).astype(x.dtype)
     # In the unsigned type, the magnitude of the lowest integer and half a unit both fit.
     constant: Any = np.dtype(f"uint{8 * x.itemsize}").type
-    magnitude = abs(x).astype(constant)
-    half, rest = constant(unit // 2), magnitude
-    units = jnp.zeros_like(magnitude)
+    size = abs(x).astype(constant)
+    half, rest = constant(unit // 2), size
+    units = jnp.zeros_like(size)
     if unit <= np.iinfo(constant).max:
-        units, rest = divmod(magnitude, constant(unit))
+        units, rest = divmod(size, constant(unit))
     tie_grows = {"half_even": units % 2 == 1, "half_away": True, "half_up": x > 0}[mode]
     units += ((rest > half) | (rest == half) & tie_grows).astype(constant)
     rounded = (units * constant(unit % 2 ** (8 * x.itemsize))).astype(x.dtype)

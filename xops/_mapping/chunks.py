@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.sharding import PartitionSpec
 
+from xops.extend._precision import LONG_SUM, is_narrow_float
+
 
 def split_alike(xs: Sequence[Array]) -> list[Array]:
     """On Explicit meshes, split the leading axis of every array like the first that is split."""
@@ -63,24 +65,39 @@ def over_chunks(f: Callable[[Any], Any], xs: Sequence[Array], size: int, shards:
 def over_rows(f: Callable[[Any], Any], xs: Sequence[Array]) -> Any:
     """`f` on each row of `xs` in turn, stacked.
 
-    The gradient of what `f` closes over is a sum over the rows, so half-precision values enter
-    the loop as float32.
+    The gradient of what `f` closes over is a sum over the rows, so narrow floats enter the
+    loop as float32, and a long loop is a loop of loops.
     """
     closed, shared = jax.closure_convert(f, [lax.index_in_dim(x, 0, keepdims=False) for x in xs])
-    wide = [x.astype(jnp.float32) if _is_half(x) else x for x in shared]
+    wide = [x.astype(jnp.float32) if _is_narrow(x) else x for x in shared]
 
     def step(row: Any) -> Any:
         pairs = zip(wide, shared, strict=True)
-        return closed(row, *[w.astype(x.dtype) if _is_half(x) else x for w, x in pairs])
+        return closed(row, *[w.astype(x.dtype) if _is_narrow(x) else x for w, x in pairs])
 
-    return lax.map(step, xs)
-
-
-def _is_half(x: Any) -> bool:
-    return isinstance(x, Array) and x.dtype in (jnp.float16, jnp.bfloat16)
+    return _in_nested_loops(step, xs) if shared else lax.map(step, xs)
 
 
-def _regroup(x: Array, rank: int, sizes: tuple[Any, ...], batch_axis: int = 0) -> Array:
+def _in_nested_loops(f: Callable[[Any], Any], xs: Sequence[Array]) -> Any:
+    """`lax.map` by loops of at most `LONG_SUM` steps, each of which adds up its own gradient."""
+    size = xs[0].shape[0]
+    if export.is_symbolic_dim(size) or size <= LONG_SUM:
+        return lax.map(f, xs)
+    count, rest = divmod(size, LONG_SUM)
+    blocks = [_regroup(x[: size - rest], 1, (count, LONG_SUM)) for x in xs]
+    results = _in_nested_loops(lambda block: lax.map(f, block), blocks)
+    results = jax.tree.map(lambda y: _regroup(y, 2, (size - rest,)), results)
+    if not rest:
+        return results
+    last = lax.map(f, [x[size - rest :] for x in xs])
+    return jax.tree.map(lambda *parts: lax.concatenate(parts, 0), results, last)
+
+
+def _is_narrow(x: object) -> bool:
+    return isinstance(x, Array) and is_narrow_float(x)
+
+
+def _regroup(x: Array, rank: int, sizes: tuple[int, ...], batch_axis: int = 0) -> Array:
     """Reshape the first `rank` axes to `sizes`, keeping the way that `batch_axis` is split."""
     shape, sharding = (*sizes, *x.shape[rank:]), jax.typeof(x).sharding
     if all(part is None for part in sharding.spec):
@@ -90,7 +107,7 @@ def _regroup(x: Array, rank: int, sizes: tuple[Any, ...], batch_axis: int = 0) -
     return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
 
-def _resize(runs: Array, length: Any) -> Array:
+def _resize(runs: Array, length: int) -> Array:
     """Cut each run to `length` rows, or pad it with zeros."""
     if runs.shape[1] == length:
         return runs
@@ -101,7 +118,7 @@ def _resize(runs: Array, length: Any) -> Array:
     return lax.pad(runs, jnp.zeros((), runs.dtype), widths)
 
 
-def _fill(runs: Array, length: Any) -> Array:
+def _fill(runs: Array, length: int) -> Array:
     """Pad each run with copies of its first row: `f` may not be differentiable at zero."""
     if runs.shape[1] == length:
         return runs

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
 
+from xops import extend
 from xops._mapping import chunks
 
 
@@ -30,6 +31,7 @@ def map(f: Callable[[Any], Any], xs: Any) -> Any:
     on_row, arrays = _flatten("map", f, xs, 0)
     if arrays[0].shape[0] == 0:
         return jax.vmap(on_row)(arrays)
+    _check_countable("map", arrays[0].shape[0])
     shards = chunks.count_shards(arrays)
     if shards == 1 and jax.typeof(arrays[0]).sharding.spec[0] is None:
         return chunks.over_rows(on_row, arrays)
@@ -91,6 +93,7 @@ def vectorized_map(
     if chunk_size is None or (not export.is_symbolic_dim(size) and size <= chunk_size):
         mapped, shared = on_rows(arrays)
     else:
+        _check_countable("vectorized_map", size)
         on_chunk = jax.checkpoint(lambda chunk: on_rows(chunk)[0], prevent_cse=False)
         shards = chunks.count_shards(arrays)
         mapped, shared = chunks.over_chunks(on_chunk, arrays, int(chunk_size), shards), []
@@ -125,7 +128,10 @@ def _flatten(op: str, f: Callable[[Any], Any], xs: Any, in_axes: Any) -> tuple[A
             i: tree.unflatten([next(remaining) for _ in range(tree.num_leaves)])
             for i, tree in inner.items()
         }
-        return f(outline.unflatten(filled.get(i, part) for i, (_, part) in enumerate(parts)))
+        result = f(outline.unflatten(filled.get(i, part) for i, (_, part) in enumerate(parts)))
+        for leaf in jax.tree.leaves(result):
+            extend.check_fits(op, "f(row)", leaf)
+        return result
 
     return on_row, chunks.split_alike(arrays)
 
@@ -148,6 +154,7 @@ def _parts(op: str, name: str, axes: Any, tree: Any) -> tuple[list[tuple[Any, An
 
 
 def _batch_first(op: str, leaf: Any, axis: int) -> Array:
+    extend.check_fits(op, "xs", leaf)
     try:
         x = jnp.asarray(leaf)
     except (TypeError, ValueError):
@@ -161,6 +168,15 @@ def _batch_first(op: str, leaf: Any, axis: int) -> Array:
             "`f` close over what all rows share."
         )
     return jnp.moveaxis(x, axis, 0)
+
+
+def _check_countable(op: str, rows: int) -> None:
+    counter = jax.dtypes.canonicalize_dtype(np.int64)
+    if not export.is_symbolic_dim(rows) and rows > np.iinfo(counter).max:
+        raise ValueError(
+            f"{op}: a loop must have fewer than 2**31 rows while x64 is off, got {rows}. Turn on "
+            "`jax_enable_x64`, or split the batch."
+        )
 
 
 def _place(y: Array, axis: int) -> Array:

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax import export
 
+from xops import extend
+
 Dimension = int | str | None
 
 _UNKNOWN = "unknown__"  # The name that `None` goes by while a function is traced.
@@ -69,7 +71,10 @@ def output_spec(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def call(traced: dict[int, Any]) -> Any:
         filled = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
         args, kwargs = jax.tree.unflatten(structure, filled)
-        return f(*args, **kwargs)
+        result = f(*args, **kwargs)
+        for leaf in jax.tree.leaves(result):
+            extend.check_fits("output_spec", "f(...)", leaf)
+        return result
 
     def trace(constraints: Sequence[str]) -> Any:
         scope = export.SymbolicScope(constraints)

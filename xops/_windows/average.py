@@ -1,22 +1,29 @@
 """Average pooling."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from math import prod
-from typing import Any
+from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from xops import extend
 from xops._windows import folding, geometry
 from xops._windows.folding import Fold
-from xops._windows.geometry import Axes
+from xops._windows.geometry import Axes, PoolWindow
 from xops.extend import ArrayLike
+from xops.extend._precision import may_overflow, widen
+from xops.extend._window import Padding, PerAxis, window_of
+from xops.extend._window_axis import read_tap
+
+Counts: TypeAlias = Array | np.number
 
 # Whether to add one to the floored quotient `q`, given the remainder `r` of a division by `n`.
-_ROUNDS_UP: dict[str, Callable[[Array, Array, Any], Any]] = {
+_ROUNDS_UP: dict[str, Callable[[Array, Array, Counts], Array | bool]] = {
     "half_away": lambda q, r, n: (2 * r > n) | (2 * r == n) & (q >= 0),
     "half_even": lambda q, r, n: (2 * r > n) | (2 * r == n) & (q & 1 == 1),
     "half_up": lambda q, r, n: 2 * r >= n,
@@ -28,11 +35,11 @@ _ROUNDS_UP: dict[str, Callable[[Array, Array, Any], Any]] = {
 @extend.public("x")
 def avg_pool(
     x: ArrayLike,
-    window: Any,
-    strides: Any = None,
-    padding: Any = "valid",
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
     *,
-    dilation: Any = 1,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     rounding: str = "half_away",
@@ -69,12 +76,11 @@ def avg_pool(
         "avg_pool", x.shape, window, strides, padding, dilation,
         ceil_mode=ceil_mode, channels_first=channels_first,
     )  # fmt: skip
-    spatial = geometry.sliding(layout, channels_first)
-    return _average("avg_pool", x, spatial, bool(count_include_pad), rounding)
+    return _average("avg_pool", x, layout, bool(channels_first), bool(count_include_pad), rounding)
 
 
 @extend.public("x")
-def adaptive_avg_pool(x: ArrayLike, size: Any, *, channels_first: bool = False) -> Array:
+def adaptive_avg_pool(x: ArrayLike, size: Sequence[int], *, channels_first: bool = False) -> Array:
     """Average down or up to `size`, as PyTorch does.
 
     From `n` cells to `m`, output `i` is the mean of `x[floor(i * n / m) : ceil((i + 1) * n / m)]`.
@@ -93,47 +99,115 @@ def adaptive_avg_pool(x: ArrayLike, size: Any, *, channels_first: bool = False) 
         Array([1.5, 3. , 4.5], dtype=float32)
     """
     x = jnp.asarray(x)
-    spatial = geometry.adaptive("adaptive_avg_pool", x, size, channels_first)
-    return _average("adaptive_avg_pool", x, spatial, False, "half_away")
+    window = geometry.adaptive_window("adaptive_avg_pool", x, size, channels_first)
+    return _average("adaptive_avg_pool", x, window, bool(channels_first), False, "half_away")
 
 
-def _average(op: str, x: Array, spatial: Axes, include_pad: bool, rounding: str) -> Array:
+def _average(
+    op: str, x: Array, window: PoolWindow, channels_first: bool, include_pad: bool, rounding: str
+) -> Array:
     extend.check_real(op, "x", x)
+    spatial = geometry.pool_axes(window, channels_first)
     if x.dtype == jnp.bool_:
         x = x.astype(jnp.float32)
     if any(axis.size == 0 for axis in spatial):
         return jnp.zeros(geometry.output_shape(x, spatial), x.dtype)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        return _avg_pool(x, spatial=spatial, include_pad=include_pad)
-    if all(isinstance(axis.size, int) for axis in spatial) and _digit_bits(spatial) < 1:
+    sized = all(isinstance(axis.size, int) for axis in spatial)
+    if jnp.issubdtype(x.dtype, jnp.integer) and sized and _digit_bits(spatial) < 1:
         raise ValueError(
             f"{op}: a window of integers must hold at most 2**29 cells, got "
             f"{geometry.cells(spatial)}. Convert `x` to a float dtype."
         )
-    return _integer_avg_pool(x, spatial=spatial, include_pad=include_pad, rounding=rounding)
+    return _pool(
+        x,
+        window=window,
+        channels_first=channels_first,
+        count_include_pad=include_pad,
+        rounding=rounding,
+    )
 
 
-def _counts(spatial: Axes, include_pad: bool, ndim: int, dtype: Any) -> Any:
+def _counts(spatial: Axes, include_pad: bool, ndim: int, dtype: DTypeLike) -> Counts:
     """The divisor of each window: a NumPy scalar if they are all alike."""
 
-    def factor(axis: geometry.Axis) -> Any:
+    def factor(axis: geometry.Axis) -> Counts:
         counts = np.maximum(axis.counts(include_pad), 1).astype(dtype)
         return counts[0] if np.ptp(counts) == 0 else geometry.along(axis.dim, counts, ndim)
 
     return prod(map(factor, spatial[1:]), start=factor(spatial[0]))
 
 
-def _float_mean(fold: Fold, x: Array, *, spatial: Axes, include_pad: bool) -> Array:
-    wide = geometry.widen(x)
+def _mean(
+    fold: Fold,
+    x: Array,
+    *,
+    window: PoolWindow,
+    channels_first: bool,
+    count_include_pad: bool,
+    rounding: str,
+) -> Array:
+    spatial = geometry.pool_axes(window, channels_first)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return _integer_mean(fold, x, spatial, count_include_pad, rounding)
+    return _float_mean(fold, x, spatial, count_include_pad)
+
+
+def _mean_transpose(
+    fold: Fold,
+    y: Array,
+    *,
+    window: PoolWindow,
+    channels_first: bool,
+    count_include_pad: bool,
+    rounding: str,
+) -> Array:
+    spatial = geometry.pool_axes(window, channels_first)
+    shares = _divide(widen(y), spatial, count_include_pad)
+    return folding.spread(shares, spatial, fold).astype(y.dtype)
+
+
+def _float_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool) -> Array:
+    wide, on_cpu = widen(x), fold is folding.by_slices
     if all(axis.output == 1 for axis in spatial):
         fold = folding.by_reduction  # Every platform has a tuned kernel for a global sum.
     total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
-    return _divide(total, spatial, include_pad).astype(x.dtype)
+    plain = partial(_divide, total, spatial, include_pad)
+    guarded = partial(_mean_despite_overflow, fold, wide, total, spatial, include_pad)
+    if not may_overflow(x.dtype, _headroom(spatial)):
+        return plain().astype(x.dtype)
+    # A branch spares a large window its second pass. On several devices it would communicate.
+    if on_cpu and not folding.has_few_taps(spatial) and jax.device_count() == 1:
+        return lax.cond(jnp.isfinite(total).all(), plain, guarded).astype(x.dtype)
+    return guarded().astype(x.dtype)
 
 
-def _float_mean_transpose(fold: Fold, y: Array, *, spatial: Axes, include_pad: bool) -> Array:
-    shares = _divide(geometry.widen(y), spatial, include_pad)
-    return folding.spread(shares, spatial, fold).astype(y.dtype)
+def _headroom(spatial: Axes) -> int:
+    """A power of two that is at least twice the number of cells in a window."""
+    return 2 ** (2 * geometry.cells(spatial) - 1).bit_length()
+
+
+def _mean_despite_overflow(
+    fold: Fold, x: Array, total: Array, spatial: Axes, include_pad: bool
+) -> Array:
+    """The mean from `total` where that is finite, and elsewhere from a sum of scaled-down cells.
+
+    Taking the scaled sum everywhere would flush tiny cells to zero.
+    """
+    zero, shrink = np.zeros((), x.dtype), np.asarray(1 / _headroom(spatial), x.dtype)
+    if fold is folding.by_slices and folding.has_few_taps(spatial):
+        # One tap at a time, or XLA would store the scaled array for its many readers. And by a
+        # hidden factor, which XLA cannot move out of the sum.
+        factor = lax.optimization_barrier(shrink)
+        taps = [read_tap(x, spatial, tap, zero) for tap in window_of(spatial).taps]
+        scaled = reduce(lax.add, [cells * factor for cells in taps])
+    else:
+        scaled = fold(x * shrink, spatial, zero, lax.add)
+    counts = _counts(spatial, include_pad, x.ndim, x.dtype)
+    # No mean of finite cells is past the largest float, though rounding may take it there.
+    limit = counts * (np.finfo(x.dtype).max * shrink)
+    scaled = jnp.where(jnp.isinf(scaled), scaled, jnp.clip(scaled, -limit, limit))
+    fits = jnp.isfinite(total)
+    return jnp.where(fits, total, scaled) / jnp.where(fits, counts, counts * shrink)
 
 
 def _divide(y: Array, spatial: Axes, include_pad: bool) -> Array:
@@ -150,9 +224,7 @@ def _digit_bits(spatial: Axes) -> int:
     return 30 - (geometry.cells(spatial) - 1).bit_length()
 
 
-def _integer_mean(
-    fold: Fold, x: Array, *, spatial: Axes, include_pad: bool, rounding: str
-) -> Array:
+def _integer_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool, rounding: str) -> Array:
     """Long division in int32: sum each digit of `x` on its own, from the signed top one down."""
     bits, counts = _digit_bits(spatial), _counts(spatial, include_pad, x.ndim, np.int32)
     top, *lower = reversed(range(0, jnp.iinfo(x.dtype).bits, bits))
@@ -169,17 +241,23 @@ def _integer_mean(
     return jnp.where(_ROUNDS_UP[rounding](quotient, rest, counts), quotient + 1, quotient)
 
 
-def _pooling(name: str, formula: Callable[..., Array], shape: Callable[..., Any]) -> extend.Op:
+def _pooling(name: str, formula: Callable[..., Array], shape: geometry.ShapeRule) -> extend.Op:
     """An op that computes `formula` with the best fold that each platform has."""
     pooling = extend.Op(name, partial(formula, folding.by_reduction))
     pooling.def_lowering("cpu")(partial(formula, folding.by_slices))
-    pooling.def_shape(lambda x, *, spatial, **_: jnp.zeros(shape(x, spatial), x.dtype))
+    pooling.def_shape(partial(geometry.zeros_after_pool, shape))
     return pooling
 
 
-_avg_pool = _pooling("avg_pool", _float_mean, geometry.output_shape)
-_avg_pool_transpose = _pooling("avg_pool_transpose", _float_mean_transpose, geometry.input_shape)
-_integer_avg_pool = _pooling("integer_avg_pool", _integer_mean, geometry.output_shape)
+def _pool(x: Array, *, window: PoolWindow, **params: object) -> Array:
+    pool = _avg_pool if isinstance(window, extend.Window) else _adaptive_avg_pool
+    return pool(x, window=window, **params)
+
+
+_avg_pool = _pooling("avg_pool", _mean, geometry.output_shape)
+_adaptive_avg_pool = _pooling("adaptive_avg_pool", _mean, geometry.output_shape)
+_avg_pool_transpose = _pooling("avg_pool_transpose", _mean_transpose, geometry.input_shape)
 
 _avg_pool.def_transpose(0)(lambda y, _, **params: _avg_pool_transpose(y, **params))
-_avg_pool_transpose.def_transpose(0)(lambda x, _, **params: _avg_pool(x, **params))
+_adaptive_avg_pool.def_transpose(0)(lambda y, _, **params: _avg_pool_transpose(y, **params))
+_avg_pool_transpose.def_transpose(0)(lambda x, _, **params: _pool(x, **params))

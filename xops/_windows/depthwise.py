@@ -1,9 +1,9 @@
 """Depthwise convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import prod
-from typing import Any
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,23 +11,32 @@ from jax import Array, lax
 
 from xops import extend
 from xops._windows import folding, geometry
-from xops._windows.geometry import Sliding
-from xops.extend import ArrayLike
+from xops.extend import ArrayLike, Window
+from xops.extend._host import magnitude, never_wraps
+from xops.extend._precision import LONE_SUM, LONG_SUM
+from xops.extend._window import Padding, PerAxis, axes_of, window_of
+from xops.extend._window_axis import WindowAxis, map_tap, pad_to_reach
 
 UNROLL = 49
 """The most taps that one fused loop spells out."""
 
-Axes = tuple[Sliding, ...]
+Axes: TypeAlias = tuple[WindowAxis, ...]
+Number: TypeAlias = Array | np.int32
 
 
+def _largest_sum(x: np.ndarray, kernel: np.ndarray) -> int:
+    return magnitude(x) * magnitude(kernel) * prod(kernel.shape[:-2])
+
+
+@never_wraps("x", "kernel", bound=_largest_sum)
 @extend.public("x", "kernel")
 def depthwise_conv(
     x: ArrayLike,
     kernel: ArrayLike,
-    strides: Any = 1,
-    padding: Any = "valid",
+    strides: PerAxis = 1,
+    padding: Padding = "valid",
     *,
-    dilation: Any = 1,
+    dilation: PerAxis = 1,
     channels_first: bool = False,
 ) -> Array:
     """Correlate each channel with filters of its own.
@@ -62,10 +71,10 @@ def depthwise_conv(
             f"axes that are not empty, got kernel.shape={kernel.shape}."
         )
     *window, channels, multiplier = kernel.shape
-    layout = extend.Window.over(
+    layout = Window.over(
         "depthwise_conv", x.shape, window, strides, padding, dilation, channels_first=channels_first
     )
-    spatial = geometry.sliding(layout, channels_first)
+    spatial = axes_of(layout, channels_first)
     dim = _channel_dim(spatial)
     if x.shape[dim] != channels:
         raise ValueError(
@@ -73,6 +82,11 @@ def depthwise_conv(
             f"{x.shape[dim]} channels of `x`, got kernel.shape={kernel.shape} and "
             f"x.shape={x.shape}. Check `channels_first`."
         )
+
+    for axis in spatial:
+        geometry.check_int32("depthwise_conv", "the span of a window", axis.span)
+        if geometry.cells(spatial) > UNROLL:
+            geometry.check_int32("depthwise_conv", "an axis under a large kernel", axis.extent)
 
     dtype = jnp.result_type(x, kernel)
     if jnp.issubdtype(dtype, jnp.floating):
@@ -83,7 +97,7 @@ def depthwise_conv(
     if x.size == 0:
         return jnp.zeros(geometry.output_shape(x, spatial), dtype)
     kernel = kernel.astype(wide).reshape(*window, channels * multiplier)
-    return _conv(x, kernel, spatial=spatial).astype(dtype)
+    return _conv(x, kernel, window=layout, channels_first=bool(channels_first)).astype(dtype)
 
 
 def _channel_dim(spatial: Axes) -> int:
@@ -98,16 +112,6 @@ def _sum_by_channel(x: Array, spatial: Axes) -> Array:
     return x.sum([dim for dim in range(-x.ndim, 0) if dim != _channel_dim(spatial)], x.dtype)
 
 
-def _read_nth_tap(padded: Array, spatial: Axes, n: Array) -> Array:
-    """`geometry.read_tap` for the traced row-major number of a tap, from a padded input."""
-    for axis in reversed(spatial):
-        n, tap = lax.div(n, np.int32(axis.width)), lax.rem(n, np.int32(axis.width))
-        dim, length = padded.ndim + axis.dim, (axis.output - 1) * axis.stride + 1
-        padded = lax.dynamic_slice_in_dim(padded, tap * axis.dilation, length, dim)
-        padded = lax.slice_in_dim(padded, 0, length, axis.stride, dim)
-    return padded
-
-
 def _as_images(x: Array, spatial: Axes) -> Array:
     """`x` as `(batch, channels, *spatial)`."""
     rank = len(spatial) + 1
@@ -116,14 +120,15 @@ def _as_images(x: Array, spatial: Axes) -> Array:
 
 
 @extend.op("depthwise_conv")
-def _conv(x: Array, kernel: Array, *, spatial: Axes) -> Array:
+def _conv(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
     """The convolution with a kernel of shape `(*window, channels)`."""
+    spatial = axes_of(window, channels_first)
     if geometry.cells(spatial) <= UNROLL:
         return _conv_by_slices(x, kernel, spatial)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _conv_by_patches(x, kernel, spatial)
     y = lax.conv_general_dilated(
-        _as_images(geometry.pad_to_reach(x, spatial, 0), spatial),
+        _as_images(pad_to_reach(x, spatial, 0), spatial),
         jnp.moveaxis(kernel, -1, 0)[:, None],
         [axis.stride for axis in spatial],
         "VALID",
@@ -136,24 +141,39 @@ def _conv(x: Array, kernel: Array, *, spatial: Axes) -> Array:
 
 
 @_conv.def_lowering("cpu")
-def _conv_on_cpu(x: Array, kernel: Array, *, spatial: Axes) -> Array:
+def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    spatial = axes_of(window, channels_first)
     if geometry.cells(spatial) <= UNROLL:
         return _conv_by_slices(x, kernel, spatial)
-    padded, weights = geometry.pad_to_reach(x, spatial, 0), kernel.reshape(-1, kernel.shape[-1])
+    padded, inner = window.pad(x, channels_first=channels_first)
+    weights = kernel.reshape(-1, kernel.shape[-1])
 
-    def term(n: Any) -> Array:
-        return _weigh(_read_nth_tap(padded, spatial, n), weights[n], spatial)
+    def term(n: Number) -> Array:
+        return _weigh(inner.read(padded, n, channels_first=channels_first), weights[n], spatial)
 
-    later = np.arange(1, len(weights), dtype=np.int32)
-    return lax.scan(lambda total, n: (total + term(n), None), term(np.int32(0)), later)[0]
+    return _sum_in_loops(term, len(weights))
+
+
+def _sum_in_loops(term: Callable[[Number], Array], count: int) -> Array:
+    """`sum(map(term, range(count)))` as a loop, or as a loop of loops where one would drift."""
+    if count <= LONE_SUM:
+        later = jnp.asarray(np.arange(1, count, dtype=np.int32))
+        return lax.scan(lambda total, n: (total + term(n), None), term(np.int32(0)), later)[0]
+
+    def run(start: Number | int, length: int) -> Array:
+        return _sum_in_loops(lambda n: term(start + n), length)
+
+    blocks, rest = divmod(count, LONG_SUM)
+    total = _sum_in_loops(lambda block: run(block * LONG_SUM, LONG_SUM), blocks)
+    return total + run(count - rest, rest) if rest else total
 
 
 def _conv_by_slices(x: Array, kernel: Array, spatial: Axes) -> Array:
-    def term(taps: tuple[int, ...]) -> Array:
-        weigh = partial(_weigh, weights=kernel[taps], spatial=spatial)
-        return geometry.map_tap(weigh, spatial, taps, np.zeros((), x.dtype), x)
+    def term(tap: tuple[int, ...]) -> Array:
+        weigh = partial(_weigh, weights=kernel[tap], spatial=spatial)
+        return map_tap(weigh, spatial, tap, np.zeros((), x.dtype), x)
 
-    return reduce(lax.add, map(term, folding.taps(spatial)))
+    return reduce(lax.add, map(term, window_of(spatial).taps))
 
 
 def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:
@@ -164,22 +184,23 @@ def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:
         starts = geometry.along(i - 2 * rank, lax.iota(jnp.int32, axis.output), 2 * rank)
         taps = geometry.along(i - rank, lax.iota(jnp.int32, axis.width), 2 * rank)
         index.append(starts * axis.stride + taps * axis.dilation)
-    padded = jnp.moveaxis(geometry.pad_to_reach(x, spatial, 0), _channel_dim(spatial), -1)
+    padded = jnp.moveaxis(pad_to_reach(x, spatial, 0), _channel_dim(spatial), -1)
     patches = padded.at[..., *index, :].get(mode="promise_in_bounds")
     y = (patches * lax.broadcast_to_rank(kernel, patches.ndim)).sum(range(-rank - 1, -1), x.dtype)
     return jnp.moveaxis(y, -1, _channel_dim(spatial))
 
 
 @extend.op("depthwise_conv_kernel_transpose")
-def _correlate(x: Array, y: Array, *, spatial: Axes) -> Array:
+def _correlate(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
     """For each tap and channel, the inner product of `y` with the cells of `x` at that tap."""
+    spatial = axes_of(window, channels_first)
     if geometry.cells(spatial) <= UNROLL:
-        taps = folding.taps(spatial)
-        sums = [_sum_by_channel(geometry.read_tap(x, spatial, t, 0) * y, spatial) for t in taps]
+        read = partial(window.read, x, channels_first=channels_first)
+        sums = [_sum_by_channel(read(tap) * y, spatial) for tap in window.taps]
         return jnp.stack(sums).reshape(_kernel_shape(x, spatial))
     # The batch is contracted, and strides and dilation trade places.
     kernel = lax.conv_general_dilated(
-        _as_images(geometry.pad_to_reach(x, spatial, 0), spatial).swapaxes(0, 1),
+        _as_images(pad_to_reach(x, spatial, 0), spatial).swapaxes(0, 1),
         _as_images(y, spatial).swapaxes(0, 1),
         [axis.dilation for axis in spatial],
         "VALID",
@@ -191,12 +212,13 @@ def _correlate(x: Array, y: Array, *, spatial: Axes) -> Array:
 
 
 @_correlate.def_lowering("cpu")
-def _correlate_on_cpu(x: Array, y: Array, *, spatial: Axes) -> Array:
-    padded = geometry.pad_to_reach(x, spatial, 0)
+def _correlate_on_cpu(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
+    spatial = axes_of(window, channels_first)
+    padded, inner = window.pad(x, channels_first=channels_first)
 
     # XLA stores what it sums. So the product is folded first, and all taps share one buffer.
     def tap(n: Array) -> Array:
-        product = _read_nth_tap(padded, spatial, n) * y
+        product = inner.read(padded, n, channels_first=channels_first) * y
         folded = folding.shorten(product, spatial[0].dim, np.zeros((), x.dtype), lax.add)
         return _sum_by_channel(folded, spatial)
 
@@ -208,17 +230,24 @@ def _kernel_shape(x: Array, spatial: Axes) -> Sequence[int]:
     return (*(axis.width for axis in spatial), x.shape[_channel_dim(spatial)])
 
 
-def _conv_transpose(y: Array, kernel: Array, spatial: Axes) -> Array:
+def _conv_transpose(y: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    spatial = axes_of(window, channels_first)
     flipped = lax.rev(kernel, range(len(spatial)))
-    return _conv(
-        geometry.unstride(y, spatial), flipped, spatial=tuple(a.transposed() for a in spatial)
-    )
+    back = window_of([axis.transposed() for axis in spatial])
+    return _conv(geometry.unstride(y, spatial), flipped, window=back, channels_first=channels_first)
 
 
-_conv.def_shape(lambda x, _, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))
-_conv.def_transpose(0)(lambda y, _, kernel, *, spatial: _conv_transpose(y, kernel, spatial))
-_conv.def_transpose(1)(lambda y, x, _, *, spatial: _correlate(x, y, spatial=spatial))
+@_conv.def_shape
+def _conv_shape(x: Array, _: Array, *, window: Window, channels_first: bool) -> Array:
+    return jnp.zeros(geometry.output_shape(x, axes_of(window, channels_first)), x.dtype)
 
-_correlate.def_shape(lambda x, _, *, spatial: jnp.zeros(_kernel_shape(x, spatial), x.dtype))
-_correlate.def_transpose(0)(lambda kernel, _, y, *, spatial: _conv_transpose(y, kernel, spatial))
-_correlate.def_transpose(1)(lambda kernel, x, _, *, spatial: _conv(x, kernel, spatial=spatial))
+
+@_correlate.def_shape
+def _correlate_shape(x: Array, _: Array, *, window: Window, channels_first: bool) -> Array:
+    return jnp.zeros(_kernel_shape(x, axes_of(window, channels_first)), x.dtype)
+
+
+_conv.def_transpose(0)(lambda y, _, kernel, **params: _conv_transpose(y, kernel, **params))
+_conv.def_transpose(1)(lambda y, x, _, **params: _correlate(x, y, **params))
+_correlate.def_transpose(0)(lambda kernel, _, y, **params: _conv_transpose(y, kernel, **params))
+_correlate.def_transpose(1)(lambda kernel, x, _, **params: _conv(x, kernel, **params))

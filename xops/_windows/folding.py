@@ -1,19 +1,24 @@
 """Algorithms that reduce each window to a value, and that spread values back over windows."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import product
-from math import prod
-from typing import Any, TypeGuard
+from math import gcd, prod
+from typing import TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from xops import extend
 from xops._windows import geometry
-from xops._windows.geometry import Adaptive, Axes, Axis, Sliding
+from xops._windows.geometry import Axes, Axis
+from xops.extend._precision import LONG_SUM
+from xops.extend._window import window_of
+from xops.extend._window_axis import WindowAxis, pad, pad_to_reach, read_tap
 
 UNROLL = 27
 """The most terms that one fused loop spells out. Compile time grows with it."""
@@ -21,72 +26,105 @@ UNROLL = 27
 BRANCHES = 8
 """The most terms in each level of a tree. At most `UNROLL`."""
 
-Combine = Callable[[Any, Any], Any]
-Fold = Callable[[Array, Axes, Any, Combine], Array]
+Cells = TypeVar("Cells", Array, tuple[Array, Array])
+"""What is folded: an array, or values with their positions."""
+
+Identity: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
+Combine: TypeAlias = Callable[[Cells, Cells], Cells]
+Fold: TypeAlias = Callable[[Array, Axes, ArrayLike, Combine[Array]], Array]
 
 
-def slides(spatial: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
-    return all(isinstance(axis, Sliding) for axis in spatial)
+def slides(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
+    """Whether no axis is adaptive."""
+    return all(isinstance(axis, WindowAxis) for axis in spatial)
 
 
-def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
     """Whether a window has few enough cells to unroll."""
     return slides(spatial) and geometry.cells(spatial) <= UNROLL
 
 
-def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[Sliding]]:
+def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
     """Whether a cell lies in few enough windows to unroll."""
     return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= UNROLL
 
 
-def taps(spatial: Sequence[Sliding]) -> list[tuple[int, ...]]:
-    """The cells of a window, in row-major order."""
-    return list(product(*(range(axis.width) for axis in spatial)))
-
-
-def lags(spatial: Sequence[Sliding]) -> list[tuple[int, ...]]:
+def lags(spatial: Sequence[WindowAxis]) -> list[tuple[int, ...]]:
+    """Every combination of the lags of the axes."""
     return list(product(*(axis.lags for axis in spatial)))
 
 
-def by_reduction(x: Any, spatial: Axes, identity: Any, combine: Combine) -> Any:
-    """Fold with XLA's reductions: a small window at once, a large one an axis at a time.
-
-    `x` and `identity` may be tuples, which `combine` then takes and returns.
-    """
+def by_reduction(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
+    """Fold with XLA's reductions: a small window at once, a large one an axis at a time."""
     if combine is lax.max:
         combine = _max_or_nan
+    drifts = combine is lax.add and jnp.issubdtype(x.dtype, jnp.floating)
+    if not drifts or not any(map(_is_long_slide, spatial)):
+        return reduce_cells(x, spatial, identity, combine)
+    for axis in spatial:
+        if _is_long_slide(axis):
+            x = _sum_in_blocks(x, axis, identity)
+        else:
+            x = reduce_cells(x, (axis,), identity, combine)
+    return x
+
+
+def reduce_cells(x: Cells, spatial: Axes, identity: Identity, combine: Combine[Cells]) -> Cells:
+    """Hand each window to an XLA reduction, which may take its cells in any order."""
     if has_few_taps(spatial):
         return _reduce_window(x, spatial, identity, combine)
     for axis in spatial:
-        if isinstance(axis, Sliding) and not axis.tiled:
+        if isinstance(axis, WindowAxis) and not axis.tiled:
             x = _reduce_window(x, [axis], identity, combine)
         else:
-            x = jax.tree.map(lambda v, fill, axis=axis: _split(v, axis, fill), x, identity)
+            x = jax.tree.map(partial(_split, axis), x, identity)
             x = lax.reduce(x, identity, combine, [jax.tree.leaves(x)[0].ndim + axis.dim])
     return x
 
 
-def by_slices(x: Array, spatial: Axes, identity: Any, combine: Combine) -> Array:
+def _is_long_slide(axis: Axis) -> TypeGuard[WindowAxis]:
+    """Whether a sum could drift. XLA adds up a whole axis as a tree, but a window in order."""
+    return isinstance(axis, WindowAxis) and not axis.tiled and axis.width > LONG_SUM
+
+
+def _sum_in_blocks(x: Array, axis: WindowAxis, zero: ArrayLike) -> Array:
+    """Sum each window as a shorter one over the sums of blocks of cells, and a few cells more."""
+    x, axis = pad_to_reach(x, [axis], zero), axis.padded()
+    count, rest = divmod(axis.width, BRANCHES)
+    pitch = BRANCHES * axis.dilation
+    step = gcd(axis.stride, pitch)  # Every block starts at a multiple of this.
+    blocks = replace(axis, width=BRANCHES, stride=step)
+    blocks = replace(blocks, output=(axis.size - blocks.span) // step + 1)
+    windows = replace(
+        axis, size=blocks.output, width=count, stride=axis.stride // step, dilation=pitch // step
+    )
+    total = by_reduction(by_slices(x, (blocks,), zero, lax.add), (windows,), zero, lax.add)
+    if not rest:
+        return total
+    return total + by_slices(x, (replace(axis, width=rest, before=-count * pitch),), zero, lax.add)
+
+
+def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """Fold shifted slices, which a CPU vectorizes across channels as it does no reduction."""
     if has_few_taps(spatial):
         return reduce(
-            combine, [geometry.read_tap(x, spatial, tap, identity) for tap in taps(spatial)]
+            combine, [read_tap(x, spatial, tap, identity) for tap in window_of(spatial).taps]
         )
-    if stages := _in_blocks(spatial, x.shape[-1]):
+    if stages := _in_tiles(spatial, x.shape[-1]):
         blocks = extend.materialize(by_slices(x, stages[0], identity, combine))
         return by_slices(blocks, stages[1], identity, combine)
     if len(spatial) > 1:
         return reduce(lambda x, axis: by_slices(x, (axis,), identity, combine), spatial, x)
     (axis,) = spatial
-    if isinstance(axis, Sliding) and not axis.tiled:
+    if isinstance(axis, WindowAxis) and not axis.tiled:
         return by_reduction(x, spatial, identity, combine)
-    x = _split(x, axis, identity)
+    x = _split(axis, x, identity)
     while x.shape[axis.dim] > 1:
         x = shorten(x, axis.dim, identity, combine)
     return x.squeeze(axis.dim)
 
 
-def _in_blocks(spatial: Axes, channels: Any) -> tuple[Axes, Axes] | None:
+def _in_tiles(spatial: Axes, channels: int) -> tuple[Axes, Axes] | None:
     """Large tiles of an image as small tiles, and tiles of those, if that divides them.
 
     A CPU then reads only a few rows at a time, which is faster if the channels fill its vectors.
@@ -101,16 +139,18 @@ def _in_blocks(spatial: Axes, channels: Any) -> tuple[Axes, Axes] | None:
         if block is None:
             return None
         rest = axis.width // block
-        fine.append(Sliding(axis.dim, axis.size, axis.output * rest, block, block, 1, axis.before))
-        coarse.append(Sliding(axis.dim, axis.output * rest, axis.output, rest, rest))
+        fine.append(
+            WindowAxis(axis.dim, axis.size, axis.output * rest, block, block, 1, axis.before)
+        )
+        coarse.append(WindowAxis(axis.dim, axis.output * rest, axis.output, rest, rest))
     return tuple(fine), tuple(coarse)
 
 
-def shorten(x: Array, dim: int, identity: Any, combine: Combine) -> Array:
+def shorten(x: Array, dim: int, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """One level of a tree: cut an axis into equal parts, and fold those onto one another."""
     size = x.shape[dim]
     length = -(-size // BRANCHES)
-    parts = Sliding(dim, size, length, width=-(-size // length), dilation=length)
+    parts = WindowAxis(dim, size, length, width=-(-size // length), dilation=length)
     return by_slices(x, (parts,), identity, combine)
 
 
@@ -122,7 +162,7 @@ def spread(y: Array, spatial: Axes, fold: Fold) -> Array:
     if len(spatial) > 1:
         return reduce(lambda y, axis: spread(y, (axis,), fold), reversed(spatial), y)
     (axis,) = spatial
-    if isinstance(axis, Sliding):
+    if isinstance(axis, WindowAxis):
         y = geometry.unstride(y, [axis])
     return fold(y, (axis.transposed(),), zero, lax.add)
 
@@ -132,7 +172,7 @@ def _max_or_nan(a: Array, b: Array) -> Array:
     return lax.select(a != a, a, lax.max(a, b))
 
 
-def _share(y: Array, spatial: Sequence[Sliding], lags: Sequence[int]) -> Array:
+def _share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Array:
     """What each cell of the input gets from the window at these lags."""
     share = geometry.read_lag(y, spatial, lags, 0)
     for axis, lag in zip(spatial, lags, strict=True):
@@ -143,7 +183,9 @@ def _share(y: Array, spatial: Sequence[Sliding], lags: Sequence[int]) -> Array:
     return share
 
 
-def _reduce_window(x: Any, spatial: Sequence[Sliding], identity: Any, combine: Combine) -> Any:
+def _reduce_window(
+    x: Cells, spatial: Sequence[WindowAxis], identity: Identity, combine: Combine[Cells]
+) -> Cells:
     ndim = jax.tree.leaves(x)[0].ndim
     shape, strides, dilation, padding = [1] * ndim, [1] * ndim, [1] * ndim, [(0, 0)] * ndim
     for axis in spatial:
@@ -155,16 +197,16 @@ def _reduce_window(x: Any, spatial: Sequence[Sliding], identity: Any, combine: C
         axis.dim: (min(axis.reach[0], 0), axis.reach[1] * (axis.reach[1] <= -axis.stride), 0)
         for axis in spatial
     }
-    x = jax.tree.map(lambda v: geometry.pad(v, 0, crops), x)
+    x = jax.tree.map(lambda v: pad(v, 0, crops), x)
     return lax.reduce_window(x, identity, combine, shape, strides, padding, None, dilation)
 
 
-def _split(x: Array, axis: Sliding | Adaptive, fill: Any) -> Array:
+def _split(axis: Axis, x: Array, fill: ArrayLike) -> Array:
     """`x` with an axis of windows before `axis.dim`, which then runs over the cells of each."""
-    if isinstance(axis, Sliding):
+    if isinstance(axis, WindowAxis):
         dim = x.ndim + axis.dim
         shape = (*x.shape[:dim], axis.output, axis.width, *x.shape[dim + 1 :])
-        return geometry.pad_to_reach(x, [axis], fill).reshape(shape)
+        return pad_to_reach(x, [axis], fill).reshape(shape)
     offsets = np.arange(axis.width)
     x = geometry.take(x, np.minimum(axis.starts[:, None] + offsets, axis.size - 1), axis.dim)
     return jnp.where(geometry.along(axis.dim, offsets < axis.counts()[:, None], x.ndim), x, fill)

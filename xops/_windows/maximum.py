@@ -2,26 +2,30 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from xops import extend
 from xops._windows import folding, geometry, routing
-from xops._windows.geometry import Axes, Sliding
+from xops._windows.geometry import Axes, PoolWindow
 from xops.extend import ArrayLike
+from xops.extend._window import Padding, PerAxis, window_of
+from xops.extend._window_axis import WindowAxis, map_tap
 
 
 @extend.public("x")
 def max_pool(
     x: ArrayLike,
-    window: Any,
-    strides: Any = None,
-    padding: Any = "valid",
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
     *,
-    dilation: Any = 1,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
     channels_first: bool = False,
@@ -55,12 +59,12 @@ def max_pool(
         "max_pool", x.shape, window, strides, padding, dilation,
         ceil_mode=ceil_mode, channels_first=channels_first,
     )  # fmt: skip
-    return _maximum("max_pool", x, geometry.sliding(layout, channels_first), return_indices)
+    return _maximum("max_pool", x, layout, bool(channels_first), return_indices)
 
 
 @extend.public("x")
 def adaptive_max_pool(
-    x: ArrayLike, size: Any, *, return_indices: bool = False, channels_first: bool = False
+    x: ArrayLike, size: Sequence[int], *, return_indices: bool = False, channels_first: bool = False
 ) -> Any:
     """The maximum of each window of `adaptive_avg_pool`.
 
@@ -80,57 +84,73 @@ def adaptive_max_pool(
         Array([2, 4, 5], dtype=int32)
     """
     x = jnp.asarray(x)
-    spatial = geometry.adaptive("adaptive_max_pool", x, size, channels_first)
-    return _maximum("adaptive_max_pool", x, spatial, return_indices)
+    window = geometry.adaptive_window("adaptive_max_pool", x, size, channels_first)
+    return _maximum("adaptive_max_pool", x, window, bool(channels_first), return_indices)
 
 
-def _maximum(op: str, x: Array, spatial: Axes, return_indices: bool) -> Any:
+def _maximum(
+    op: str, x: Array, window: PoolWindow, channels_first: bool, return_indices: bool
+) -> Array | tuple[Array, Array]:
     extend.check_real(op, "x", x)
-    routing.check_indexable(op, [axis.size for axis in spatial])
+    geometry.check_int32(op, "an image", prod(window.size))
+    spatial = geometry.pool_axes(window, channels_first)
     if any(axis.size == 0 for axis in spatial):
         y = jnp.zeros(geometry.output_shape(x, spatial), x.dtype)
         return (y, y.astype(jnp.int32)) if return_indices else y
     numbers = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
-    y = _max_pool(numbers, spatial=spatial)
+    y = _pool(numbers, window, channels_first)
     values = y.astype(jnp.bool_) if x.dtype == jnp.bool_ else y
     return (values, _argmax_pool(numbers, y, spatial=spatial)) if return_indices else values
 
 
-def _lowest(dtype: Any) -> np.ndarray:
+def _lowest(dtype: DTypeLike) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(jnp.iinfo(dtype).min, dtype)
     infinity = np.asarray(-np.inf).astype(dtype)  # Some 8-bit floats have none.
     return infinity if infinity == -np.inf else np.asarray(jnp.finfo(dtype).min, dtype)
 
 
-@extend.op("max_pool")
-def _max_pool(x: Array, *, spatial: Axes) -> Array:
-    return folding.by_reduction(x, spatial, _lowest(x.dtype), lax.max)
+def _largest(fold: folding.Fold, x: Array, *, window: PoolWindow, channels_first: bool) -> Array:
+    return fold(x, geometry.pool_axes(window, channels_first), _lowest(x.dtype), lax.max)
 
 
-@_max_pool.def_lowering("cpu")
-def _max_pool_by_slices(x: Array, *, spatial: Axes) -> Array:
-    return folding.by_slices(x, spatial, _lowest(x.dtype), lax.max)
-
-
-@_max_pool.def_jvp
-def _max_pool_jvp(operands: Sequence[Array], tangents: Any, *, spatial: Axes) -> Any:
+def _largest_jvp(
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    window: PoolWindow,
+    channels_first: bool,
+) -> tuple[Array, Array | None]:
     (x,), (dx,) = operands, tangents
-    y = _max_pool(x, spatial=spatial)
-    return y, None if dx is None else routing.pick(
-        dx, _argmax_pool(x, y, spatial=spatial), spatial=spatial
-    )
+    y = _pool(x, window, channels_first)
+    if dx is None:
+        return y, None
+    spatial = geometry.pool_axes(window, channels_first)
+    return y, routing.pick(dx, _argmax_pool(x, y, spatial=spatial), spatial=spatial)
+
+
+def _pooling(name: str) -> extend.Op:
+    pooling = extend.Op(name, partial(_largest, folding.by_reduction))
+    pooling.def_lowering("cpu")(partial(_largest, folding.by_slices))
+    pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
+    pooling.def_jvp(_largest_jvp)
+    return pooling
+
+
+def _pool(x: Array, window: PoolWindow, channels_first: bool) -> Array:
+    pool = _max_pool if isinstance(window, extend.Window) else _adaptive_max_pool
+    return pool(x, window=window, channels_first=channels_first)
 
 
 @extend.op("argmax_pool")
 def _argmax_pool(x: Array, y: Array, *, spatial: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
-    if folding.has_few_taps(spatial):
+    if folding.has_few_taps(spatial) and _offsets_fit(spatial):
         # Stored, or each cell of the gradient would search the windows that hold it again.
         return extend.materialize(_search_taps(x, y, spatial))
     positions = jnp.broadcast_to(routing.positions(spatial, x.ndim), x.shape)
     nothing = _lowest(x.dtype), np.int32(-1)
-    return folding.by_reduction((x, positions), spatial, nothing, _better)[1]
+    return folding.reduce_cells((x, positions), spatial, nothing, _better)[1]
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -141,7 +161,13 @@ def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Arra
     return lax.select(wins, u, v), lax.select(wins, i, j)
 
 
-def _search_taps(x: Array, y: Array, spatial: Sequence[Sliding]) -> Array:
+def _offsets_fit(spatial: Sequence[WindowAxis]) -> bool:
+    """Whether int32 holds what `_search_taps` adds up, which padding can make exceed the image."""
+    farthest = [max(axis.extent, axis.stride, axis.before) for axis in spatial]
+    return routing.row_major(spatial, farthest) < 2**31
+
+
+def _search_taps(x: Array, y: Array, spatial: Sequence[WindowAxis]) -> Array:
     """Compare each cell of a small window with the maximum, in one elementwise pass.
 
     A cell `offset` past the window's corner scores `half + offset` if it is NaN,
@@ -154,10 +180,10 @@ def _search_taps(x: Array, y: Array, spatial: Sequence[Sliding]) -> Array:
         return jnp.where(cell != cell, np.uint32(half + offset), matched)
 
     scores = []
-    for taps in folding.taps(spatial):
+    for taps in window_of(spatial).taps:
         steps = [tap * axis.dilation for axis, tap in zip(spatial, taps, strict=True)]
         offset = routing.row_major(spatial, steps)
-        scores.append(geometry.map_tap(partial(score, offset), spatial, taps, zero, x, y))
+        scores.append(map_tap(partial(score, offset), spatial, taps, zero, x, y))
     top = reduce(lax.max, scores)
     offsets = jnp.where(top >= np.uint32(half), top, ~top) & np.uint32(half - 1)
     starts = [
@@ -167,5 +193,6 @@ def _search_taps(x: Array, y: Array, spatial: Sequence[Sliding]) -> Array:
     return jnp.where(top == 0, -1, routing.row_major(spatial, starts) + offsets.astype(jnp.int32))
 
 
-_max_pool.def_shape(lambda x, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))
+_max_pool = _pooling("max_pool")
+_adaptive_max_pool = _pooling("adaptive_max_pool")
 _argmax_pool.def_shape(lambda x, y, *, spatial: jnp.zeros(y.shape, jnp.int32))

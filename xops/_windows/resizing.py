@@ -1,27 +1,45 @@
 """Resizing by nearest, linear and cubic interpolation."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
 from xops._windows import geometry
 from xops._windows.resampling import Resampling, Table
 from xops.extend import ArrayLike
+from xops.extend._precision import may_overflow, widen
+from xops.extend._window import spatial_dims
 
 UNROLL = 16
 """The most taps that one fused loop spells out."""
+
+HEADROOM = 4
+"""A power of two above 1.375**3, the most by which a cubic's partial sums exceed its cells."""
+
+
+class Params(TypedDict):
+    """The primitive's parameters: those of `resize`, with `size` and `coordinates` filled in."""
+
+    size: tuple[int, ...]
+    scale: Sequence[float] | None
+    method: str
+    coordinates: str
+    antialias: bool
+    channels_first: bool
 
 
 @extend.public("x")
 def resize(
     x: ArrayLike,
-    size: Any = None,
+    size: Sequence[int] | None = None,
     *,
-    scale: Any = None,
+    scale: Sequence[float] | None = None,
     method: str = "linear",
     coordinates: str | None = None,
     antialias: bool = False,
@@ -70,32 +88,53 @@ def resize(
         raise ValueError(
             f"resize: exactly one of `size` and `scale` must be given, got {size=} and {scale=}."
         )
-    if scale is not None:
+    if size is None:
         size = _scaled_size(x, scale, channels_first)
     dims = geometry.checked_dims("resize", x, size, channels_first)
     geometry.check_filled("resize", x, dims)
 
     if method != "nearest" and not jnp.issubdtype(x.dtype, jnp.floating):
         x = x.astype(jnp.float64 if x.dtype.itemsize > 4 else jnp.float32)
-    spatial = [
-        Resampling(dim, x.shape[dim], n, factor, method, coordinates, bool(antialias))
-        for dim, n, factor in zip(dims, size, scale or [None] * len(size), strict=True)
+    params = Params(
+        size=tuple(size),
+        scale=scale,
+        method=method,
+        coordinates=coordinates,
+        antialias=bool(antialias),
+        channels_first=bool(channels_first),
+    )
+    geometry.check_gatherable("resize", _steps(x.shape, params))
+    return _resize(x, **params)
+
+
+def _steps(x_shape: tuple[int, ...], params: Params) -> list[Resampling]:
+    """The axes that change, in the order in which they are resampled."""
+    size = params["size"]
+    dims = spatial_dims(len(size), params["channels_first"])
+    factors = params["scale"] or (None,) * len(size)
+    options = params["method"], params["coordinates"], params["antialias"]
+    steps = [
+        Resampling(dim, x_shape[dim], n, factor, *options)
+        for dim, n, factor in zip(dims, size, factors, strict=True)
     ]
     # Shrinking comes first, so that no step is larger than both the input and the result.
-    if all(isinstance(axis.output - axis.size, int) for axis in spatial):
-        spatial.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
-    return _resize(x, spatial=tuple(axis for axis in spatial if not axis.copies))
+    if all(isinstance(axis.output - axis.size, int) for axis in steps):
+        steps.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
+    return [axis for axis in steps if not axis.copies]
 
 
-def _scaled_size(x: Array, scale: Any, channels_first: bool) -> tuple[int, ...]:
-    ranked = isinstance(scale, tuple) and 1 <= len(scale) <= 3
-    if not ranked or not all(type(s) in (int, float) and 0 < s < math.inf for s in scale):
+def _scaled_size(x: Array, scale: Sequence[float] | None, channels_first: bool) -> tuple[int, ...]:
+    if not (
+        isinstance(scale, tuple)
+        and 1 <= len(scale) <= 3
+        and all(type(s) in (int, float) and 0 < s < math.inf for s in scale)
+    ):
         raise ValueError(
             "resize: `scale` must be a tuple of 1 to 3 positive numbers, one for each spatial "
             f"axis, got {scale!r}. Write (2, 2) to double an image."
         )
     geometry.check_rank("resize", x, len(scale))
-    dims = geometry.spatial_dims(len(scale), channels_first)
+    dims = spatial_dims(len(scale), channels_first)
     size = tuple(_scaled(x.shape[dim], s) for dim, s in zip(dims, scale, strict=True))
     if 0 in size:
         raise ValueError(
@@ -104,7 +143,7 @@ def _scaled_size(x: Array, scale: Any, channels_first: bool) -> tuple[int, ...]:
     return size
 
 
-def _scaled(n: Any, scale: float) -> Any:
+def _scaled(n: int, scale: float) -> int:
     """`floor(n * scale)`. For a symbolic `n`, the product must be one that no float rounds."""
     if not export.is_symbolic_dim(n):
         return math.floor(n * scale)
@@ -120,7 +159,7 @@ def _scaled(n: Any, scale: float) -> Any:
 def _mix(x: Array, table: Table, dim: int) -> Array:
     """Weighted sums of cells along one axis. A weight of zero hides even a NaN."""
 
-    def term(indices: Any, weights: Any) -> Array:
+    def term(indices: np.ndarray, weights: np.ndarray) -> Array:
         cells = geometry.take(x, indices, dim)
         scaled = cells * geometry.along(dim, weights.astype(x.dtype), cells.ndim)
         if weights.all():
@@ -134,26 +173,57 @@ def _mix(x: Array, table: Table, dim: int) -> Array:
 
 
 @extend.op("resize")
-def _resize(x: Array, *, spatial: tuple[Resampling, ...]) -> Array:
-    if all(axis.method == "nearest" for axis in spatial):
-        return reduce(lambda x, axis: geometry.take(x, axis.table()[0][:, 0], axis.dim), spatial, x)
-    y = geometry.widen(x)
-    for axis in spatial:
-        y = _mix(y, axis.table(), axis.dim)
-    return y.astype(x.dtype)
+def _resize(x: Array, **params: Unpack[Params]) -> Array:
+    steps = _steps(x.shape, params)
+    if params["method"] == "nearest" or not steps:
+        return reduce(lambda x, axis: geometry.take(x, axis.table()[0][:, 0], axis.dim), steps, x)
+    y = widen(x)
+    scaled = may_overflow(x.dtype, HEADROOM)
+    for axis in steps:
+        indices, weights = axis.table()
+        if scaled and axis is steps[0]:
+            weights = weights / HEADROOM
+        y = _mix(y, (indices, weights), axis.dim)
+    return (_scale_back(y) if scaled else y).astype(x.dtype)
+
+
+def _scale_back(y: Array) -> Array:
+    """`y * HEADROOM`, or the largest float where only rounding takes it past that."""
+    limit = float(jnp.finfo(y.dtype).max) / HEADROOM
+    barely_over = (abs(y) > limit) & (abs(y) < limit * (1 + 64 * float(jnp.finfo(y.dtype).eps)))
+    return jnp.where(barely_over, jnp.copysign(limit, y), y) * HEADROOM
 
 
 @extend.op("resize_transpose")
-def _resize_transpose(y: Array, *, spatial: tuple[Resampling, ...]) -> Array:
-    x = geometry.widen(y)
-    for axis in reversed(spatial):
+def _resize_transpose(y: Array, *, x_size: tuple[int, ...], **params: Unpack[Params]) -> Array:
+    x = widen(y)
+    for axis in reversed(_steps(_with_size(y, x_size, params["channels_first"]), params)):
         x = _mix(x, axis.transposed_table(), axis.dim)
     return x.astype(y.dtype)
 
 
-_resize.def_shape(lambda x, *, spatial: jnp.zeros(geometry.output_shape(x, spatial), x.dtype))
-_resize.def_transpose(0)(lambda y, _, *, spatial: _resize_transpose(y, spatial=spatial))
-_resize_transpose.def_shape(
-    lambda y, *, spatial: jnp.zeros(geometry.input_shape(y, spatial), y.dtype)
-)
-_resize_transpose.def_transpose(0)(lambda x, _, *, spatial: _resize(x, spatial=spatial))
+def _with_size(x: Array, size: tuple[int, ...], channels_first: bool) -> tuple[int, ...]:
+    """The shape of `x` with another spatial size."""
+    dims = spatial_dims(len(size), channels_first)
+    return geometry.resized(x.shape, dict(zip(dims, size, strict=True)))
+
+
+@_resize.def_shape
+def _resize_shape(x: Array, *, size: tuple[int, ...], channels_first: bool, **_: object) -> Array:
+    return jnp.zeros(_with_size(x, size, channels_first), x.dtype)
+
+
+@_resize_transpose.def_shape
+def _resize_transpose_shape(
+    y: Array, *, x_size: tuple[int, ...], channels_first: bool, **_: object
+) -> Array:
+    return jnp.zeros(_with_size(y, x_size, channels_first), y.dtype)
+
+
+@_resize.def_transpose(0)
+def _resize_pullback(y: Array, x: Array, **params: Unpack[Params]) -> Array:
+    dims = spatial_dims(len(params["size"]), params["channels_first"])
+    return _resize_transpose(y, x_size=tuple(x.shape[dim] for dim in dims), **params)
+
+
+_resize_transpose.def_transpose(0)(lambda x, _, *, x_size, **params: _resize(x, **params))

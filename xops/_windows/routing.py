@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from math import prod
-from typing import Any
+from math import isqrt, prod
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,14 @@ from xops import extend
 from xops._windows import folding, geometry
 from xops._windows.geometry import Axes, Axis
 from xops.extend import ArrayLike
+from xops.extend._precision import LONE_SUM, widen
+from xops.extend._window_axis import WindowAxis
+
+Index = TypeVar("Index", int, Array)
 
 
 def max_unpool(
-    x: ArrayLike, indices: ArrayLike, size: Any, *, channels_first: bool = False
+    x: ArrayLike, indices: ArrayLike, size: Sequence[int], *, channels_first: bool = False
 ) -> Array:
     """Put pooled values back where `max_pool` found them, with zeros elsewhere.
 
@@ -38,13 +42,24 @@ def max_unpool(
         >>> xops.max_unpool(y, indices, (4,))[:, 0]
         Array([0, 4, 3, 0], dtype=int32)
     """
-    if isinstance(indices, np.ndarray) and indices.dtype in (np.int64, np.uint64):
-        indices = indices.clip(-1 if indices.dtype == np.int64 else 0, 2**31 - 1)  # JAX would wrap.
-    return _max_unpool(x, indices, size, channels_first)
+    return _max_unpool(x, _clip_on_host(indices), size, channels_first)
+
+
+def _clip_on_host(indices: ArrayLike) -> ArrayLike:
+    """Move host integers that JAX would wrap to just outside any result, which drops them."""
+    if isinstance(indices, list | tuple):
+        return [_clip_on_host(row) for row in indices]
+    if type(indices) is int:
+        return min(max(indices, -1), 2**31 - 1)
+    if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
+        return np.clip(indices, -1 if indices.dtype == np.int64 else 0, 2**31 - 1)
+    return indices
 
 
 @extend.public("x", "indices")
-def _max_unpool(x: ArrayLike, indices: ArrayLike, size: Any, channels_first: bool) -> Array:
+def _max_unpool(
+    x: ArrayLike, indices: ArrayLike, size: Sequence[int], channels_first: bool
+) -> Array:
     x, indices = jnp.asarray(x), jnp.asarray(indices)
     extend.check_real("max_unpool", "x", x)
     dims = geometry.checked_dims("max_unpool", x, size, channels_first)
@@ -57,29 +72,26 @@ def _max_unpool(x: ArrayLike, indices: ArrayLike, size: Any, channels_first: boo
         raise ValueError(
             f"max_unpool: `indices` must have the shape of `x`, got {indices.shape} and {x.shape}."
         )
-    check_indexable("max_unpool", size)
+    if jnp.issubdtype(x.dtype, jnp.floating) and float(jnp.finfo(x.dtype).min) > 0:
+        raise TypeError(
+            f"max_unpool: the dtype of `x` must have a zero, got {x.dtype}. Convert it to bfloat16."
+        )
+    geometry.check_int32("max_unpool", "an image", prod(x.shape[dim] for dim in dims))
+    geometry.check_int32("max_unpool", "an image of the result", prod(size))
     sizes = dict(zip(dims, size, strict=True))
     if any(x.shape[dim] == 0 for dim in dims):
         return jnp.zeros(geometry.resized(x.shape, sizes), x.dtype)
     if indices.dtype.itemsize > 4:
         indices = jnp.where((indices >= 0) & (indices < prod(size)), indices, prod(size))
     # Unpooling reads `x` as pooling reads its input, through the inverse of the indices.
-    spatial = tuple(geometry.Adaptive(dim, x.shape[dim], n) for dim, n in sizes.items())
+    spatial = tuple(geometry.AdaptiveAxis(dim, x.shape[dim], n) for dim, n in sizes.items())
     return pick(x, _invert(indices.astype(jnp.int32), spatial=spatial), spatial=spatial)
 
 
-def check_indexable(op: str, size: Any) -> None:
-    if isinstance(cells := prod(size), int) and cells >= 2**31:
-        raise ValueError(
-            f"{op}: int32 indices must reach every cell, got spatial size {tuple(size)}. Split "
-            "the array along a spatial axis."
-        )
-
-
-def row_major(spatial: Sequence[Axis], coordinates: Sequence[Any]) -> Any:
+def row_major(spatial: Sequence[Axis], coordinates: Sequence[Index]) -> Index:
     """The index of the cell of the input at these coordinates."""
-    index = 0
-    for axis, coordinate in zip(spatial, coordinates, strict=True):
+    index = coordinates[0]
+    for axis, coordinate in zip(spatial[1:], coordinates[1:], strict=True):
         index = index * axis.size + coordinate
     return index
 
@@ -128,7 +140,7 @@ def pick(x: Array, indices: Array, *, spatial: Axes) -> Array:
 @extend.op("pick_transpose")
 def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
     """Add each value of `y` to the cell that its index names."""
-    wide = geometry.widen(y)
+    wide = widen(y)
     if folding.has_few_lags(spatial):
         # Each cell asks the few windows that hold it, so nothing scatters.
         here, read = positions(spatial, y.ndim), geometry.read_lag
@@ -138,13 +150,32 @@ def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
         ]
         return reduce(lax.add, terms).astype(y.dtype)
 
+    may_drift = prod(map(_most_holders, spatial)) > LONE_SUM
+
     def plane(y: Array, indices: Array) -> Array:
+        if may_drift:
+            y, indices = _add_duplicates_in_blocks(y, indices)
         zeros = jnp.zeros(prod(axis.size for axis in spatial), y.dtype)
         return zeros.at[indices].add(y, mode="drop", wrap_negative_indices=False)
 
-    return _by_plane(plane, spatial, geometry.input_shape(y, spatial), wide, indices).astype(
-        y.dtype
-    )
+    x = _by_plane(plane, spatial, geometry.input_shape(y, spatial), wide, indices)
+    return x.astype(y.dtype)
+
+
+def _most_holders(axis: Axis) -> int:
+    """The most windows along an axis that hold the same cell."""
+    if isinstance(axis, WindowAxis):
+        return min(len(axis.lags), axis.output)
+    return axis.transposed().width
+
+
+def _add_duplicates_in_blocks(y: Array, indices: Array) -> tuple[Array, Array]:
+    """Sort by index, and move the sum of each block of duplicates to its first, leaving zeros."""
+    indices, y = lax.sort((indices, y), num_keys=1)
+    places = lax.iota(jnp.int32, indices.size)
+    starts_block = (places % isqrt(indices.size) == 0) | (indices != jnp.roll(indices, 1))
+    firsts = lax.cummax(jnp.where(starts_block, places, 0))
+    return jnp.zeros_like(y).at[firsts].add(y, indices_are_sorted=True), indices
 
 
 _route.def_shape(lambda y, _, *, spatial: jnp.zeros(geometry.input_shape(y, spatial), y.dtype))

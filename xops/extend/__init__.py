@@ -1,21 +1,16 @@
 """Tools for defining an op that obeys the laws of every xops op."""
 
-from xops.extend._arguments import (
-    ArrayLike,
-    check_choice,
-    check_fits,
-    check_real,
-    known,
-    promote,
-    public,
-)
+from xops.extend._arguments import ArrayLike, check_choice, check_real, promote, public
+from xops.extend._call import Call
 from xops.extend._exact import exact_divide, exact_multiply
+from xops.extend._host import check_fits, known
 from xops.extend._materialize import materialize
 from xops.extend._op import Op, op
 from xops.extend._window import Window
 
 __all__ = [
     "ArrayLike",
+    "Call",
     "Op",
     "Window",
     "check_choice",

@@ -5,13 +5,14 @@ quotients, and contracts `a * b + c`. Accelerators also divide float32 only appr
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from xops.extend._arguments import ArrayLike, promote, public
 from xops.extend._op import op
+from xops.extend._precision import widen
 
 
 @public("x", "y")
@@ -43,26 +44,24 @@ def _opaque(x: Array) -> Array:
     return jnp.where(x == x, x, jnp.nan)
 
 
-def _widen(x: Array) -> Array:
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-
-
-def _narrow(x: Array, dtype: Any) -> Array:
+def _narrow(x: Array, dtype: DTypeLike) -> Array:
     return x if x.dtype == dtype else _opaque(x.astype(dtype))
 
 
 @op("exact_multiply")
 def _multiply(x: Array, y: Array) -> Array:
-    product = _opaque(_widen(x)) * _opaque(_widen(y))
+    product = _opaque(widen(x)) * _opaque(widen(y))
     # LLVM can prove that some products are never NaN, but not that they are never subnormal.
     product = jnp.where(abs(product) < jnp.finfo(product.dtype).tiny, product * 0, product)
     return _narrow(product, x.dtype)
 
 
 @_multiply.def_jvp
-def _multiply_jvp(operands: Sequence[Array], tangents: Sequence[Any]) -> Any:
+def _multiply_jvp(
+    operands: Sequence[Array], tangents: Sequence[Array | None]
+) -> tuple[Array, Array]:
     (x, y), (dx, dy) = operands, tangents
-    terms = [t * other for t, other in ((dx, y), (dy, x)) if t is not None]
+    terms = [widen(t) * widen(other) for t, other in ((dx, y), (dy, x)) if t is not None]
     return _multiply(x, y), sum(terms[1:], terms[0])
 
 
@@ -70,14 +69,14 @@ def _multiply_jvp(operands: Sequence[Array], tangents: Sequence[Any]) -> Any:
 def _divide(x: Array, y: Array) -> Array:
     if x.dtype.itemsize > 4:
         return _divide_in_hardware(x, y)
-    return _narrow(_long_division(*jnp.broadcast_arrays(_widen(x), _widen(y))), x.dtype)
+    return _narrow(_long_division(*jnp.broadcast_arrays(widen(x), widen(y))), x.dtype)
 
 
 @_divide.def_lowering("cpu")
 def _divide_in_hardware(x: Array, y: Array) -> Array:
     # A divisor that depends on x is no constant, and the barriers keep it from becoming one.
-    wide = lax.optimization_barrier(_widen(x))
-    divisor = lax.optimization_barrier(jnp.where(wide == wide, _widen(y), 1))
+    wide = lax.optimization_barrier(widen(x))
+    divisor = lax.optimization_barrier(jnp.where(wide == wide, widen(y), 1))
     return _narrow(_opaque(wide / divisor), x.dtype)
 
 
@@ -104,12 +103,15 @@ def _long_division(x: Array, y: Array) -> Array:
 
 
 @_divide.def_jvp
-def _divide_jvp(operands: Sequence[Array], tangents: Sequence[Any]) -> Any:
+def _divide_jvp(operands: Sequence[Array], tangents: Sequence[Array | None]) -> tuple[Array, Array]:
     (x, y), (dx, dy) = operands, tangents
     quotient = _divide(x, y)
-    if dy is None:
-        return quotient, dx / y
-    return quotient, (-quotient * dy if dx is None else dx - quotient * dy) / y
+    x, y = widen(x), widen(y)
+    terms = [] if dx is None else [widen(dx)]
+    if dy is not None:
+        unrounded = quotient if quotient.dtype == x.dtype else _divide(x, y)
+        terms.append(-unrounded * widen(dy))
+    return quotient, sum(terms[1:], terms[0]) / y
 
 
 _divide.def_shape(jnp.divide)

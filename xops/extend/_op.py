@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
+from xops.extend._call import OpPrimitive, Vmaps
+from xops.extend._host import check_fits
+from xops.extend._precision import widen
 from xops.extend._sharding import (
     explicit_mesh,
     follow_operands,
@@ -21,9 +23,6 @@ from xops.extend._sharding import (
 from xops.extend._vjp import jvp_from_vjp
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-
-# One entry for each enclosing `vmap`, outermost first: which operands it maps, along axis 0.
-Vmaps = tuple[tuple[bool, ...], ...]
 
 
 class Op:
@@ -60,7 +59,7 @@ class Op:
         self._transpose_rules: dict[int, Callable[..., Array]] = {}
         self._joint_transpose: Callable[..., Any] | None = None  # Linear in several at once.
 
-        self._primitive = primitive = Primitive(f"xops_{name}")
+        self._primitive = primitive = OpPrimitive(name)
         primitive.multiple_results = multiple_results
         primitive.def_impl(partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -74,6 +73,8 @@ class Op:
 
     def __call__(self, *operands: Any, **params: Any) -> Any:
         """Apply the op."""
+        for i, x in enumerate(operands):
+            check_fits(self._name, f"operands[{i}]", x)
         operands = tuple(jnp.asarray(x) for x in operands)
         mesh = explicit_mesh(operands)
         if mesh is None:
@@ -141,7 +142,8 @@ class Op:
         """Batch by `rule(operands, mapped, **params)` in place of mapping the body.
 
         `mapped` holds a bool for each operand. Mapped operands and all results have the batch
-        on axis 0.
+        on axis 0. A rule may return `NotImplemented`, which leaves that `vmap`, and those around
+        it, to the default.
         """
         self._batch_rule = rule
         return rule
@@ -196,12 +198,14 @@ class Op:
         return result, jax.tree.map(lambda t, *ts: sum(ts, t), *terms) if terms else None
 
     def _jvp(self, operands: Any, tangents: Any, /, *, vmaps: Vmaps = (), **params: Any) -> Any:
+        fit = partial(_fit_tangent, mapped=bool(vmaps))
+
         def jvp(*pairs: tuple[Array, Array | None]) -> Any:
             result, tangent = self._jvp_rule(*zip(*pairs, strict=True), **params)
             if not self._multiple:
-                return result, _fit_tangent(tangent, result)
+                return result, fit(tangent, result)
             tangent = tangent or [None] * len(result)
-            return result, [_fit_tangent(t, r) for t, r in zip(tangent, result, strict=True)]
+            return result, [fit(t, r) for t, r in zip(tangent, result, strict=True)]
 
         tangents = [
             None if type(t) is ad.Zero or not _is_inexact(x) else t
@@ -209,8 +213,8 @@ class Op:
         ]
         result, tangent = _vmap(jvp, vmaps)(*zip(operands, tangents, strict=True))
         if not self._multiple:
-            return result, _or_zero(tangent, result)
-        return list(result), [_or_zero(t, r) for t, r in zip(tangent, result, strict=True)]
+            return result, _final_tangent(tangent, result)
+        return list(result), [_final_tangent(t, r) for t, r in zip(tangent, result, strict=True)]
 
     def _transpose(
         self, cotangent: Any, /, *operands: Any, vmaps: Vmaps = (), **params: Any
@@ -240,7 +244,7 @@ class Op:
         pulled = _vmap(transpose, tuple((True, *mapped) for mapped in vmaps))(cotangent, *others)
         for i, ct in zip(linear, pulled, strict=True):
             shared = [axis for axis, mapped in enumerate(vmaps) if not mapped[i]]
-            cotangents[i] = (ct.sum(shared) if shared else ct).astype(operands[i].aval.dtype)
+            cotangents[i] = (widen(ct).sum(shared) if shared else ct).astype(operands[i].aval.dtype)
         return cotangents
 
     def _batch(self, _: Any, operands: Any, axes: Any, /, **params: Any) -> Any:
@@ -249,14 +253,20 @@ class Op:
             x if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(operands, axes, strict=True)
         ]
-        if not any(mapped):
-            result, axis = self._bind(*operands, **params), None
-        elif self._batch_rule is not None:
-            result, axis = self._batch_rule(operands, mapped, **params), 0
+        if any(mapped):
+            result, axis = self._bind_mapped(operands, mapped, **params), 0
         else:
-            vmaps = (mapped, *params.pop("vmaps", ()))
-            result, axis = self._bind(*operands, vmaps=vmaps, **params), 0
+            result, axis = self._bind(*operands, **params), None
         return (list(result), [axis] * len(result)) if self._multiple else (result, axis)
+
+    def _bind_mapped(
+        self, operands: list[Array], mapped: tuple[bool, ...], /, vmaps: Vmaps = (), **params: Any
+    ) -> Any:
+        if self._batch_rule is not None and not vmaps:
+            result = self._batch_rule(operands, mapped, **params)
+            if result is not NotImplemented:
+                return result
+        return self._bind(*operands, vmaps=(mapped, *vmaps), **params)
 
 
 def op(name: str, *, multiple_results: bool = False) -> Callable[[Callable[..., Any]], Op]:
@@ -274,14 +284,19 @@ def _is_inexact(x: Array) -> bool:
     return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def _fit_tangent(tangent: Array | None, result: Array) -> Array | None:
-    """Give a tangent the type of its result, which a rule that passes one through may not."""
+def _fit_tangent(tangent: Array | None, result: Array, mapped: bool) -> Array | None:
+    """Give a tangent the shape of its result, which a rule that passes one through may not."""
     if tangent is None or not _is_inexact(result):
         return None
-    if tangent.dtype != result.dtype:
-        tangent = lax.convert_element_type(tangent, result.dtype)
+    if mapped or tangent.shape != result.shape:
+        tangent = widen(tangent)  # The transpose of a broadcast is a sum.
     return vary_together([jnp.broadcast_to(tangent, result.shape), result])[0]
 
 
-def _or_zero(tangent: Array | None, result: Array) -> Any:
-    return ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+def _final_tangent(tangent: Array | None, result: Array) -> Array | ad.Zero:
+    """A tangent in the dtype of its result, or JAX's symbolic zero."""
+    if tangent is None:
+        return ad.Zero(jax.typeof(result).to_tangent_aval())
+    if tangent.dtype == result.dtype:
+        return tangent
+    return lax.convert_element_type(tangent, result.dtype)

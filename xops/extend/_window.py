@@ -1,7 +1,25 @@
 """The geometry of a sliding window."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from itertools import product
+from math import prod
+from typing import Any, SupportsIndex, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from xops.extend._host import check_fits
+from xops.extend._window_axis import Tap, WindowAxis, pad_to_reach, read_tap
+
+PerAxis: TypeAlias = int | Sequence[int]
+"""One number for all spatial axes, or one for each."""
+
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+"""`"valid"`, `"same"`, a number of cells, or a number or `(before, after)` pair for each axis."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +47,10 @@ class Window:
         cls,
         op: str,
         x_shape: tuple[int, ...],
-        window: Any,
-        strides: Any = None,
-        padding: Any = "valid",
-        dilation: Any = 1,
+        window: Sequence[int],
+        strides: PerAxis | None = None,
+        padding: Padding = "valid",
+        dilation: PerAxis = 1,
         *,
         ceil_mode: bool = False,
         channels_first: bool = False,
@@ -75,9 +93,126 @@ class Window:
             output.append(0 if n == 0 else count)
         return cls(size, shape, strides, dilation, pads, tuple(output))
 
+    @property
+    def reach(self) -> tuple[tuple[int, int], ...]:
+        """For each axis, how far the windows extend before and after the input.
 
-def _is_size(value: Any, least: int) -> bool:
-    return hasattr(value, "__index__") and not isinstance(value, bool) and value >= least
+        It is negative where they stop short, and more than the padding where they overhang it.
+        """
+        return tuple(axis.reach for axis in axes_of(self))
+
+    @property
+    def taps(self) -> list[tuple[int, ...]]:
+        """The cells of a window in row-major order, each as its index along every axis."""
+        return list(product(*map(range, self.shape)))
+
+    def counts(self, include_pad: bool = False) -> np.ndarray:
+        """The number of the input's cells in each window, as an array of shape `output`.
+
+        With `include_pad` the padding counts too, but not what overhangs it.
+
+        Examples:
+            >>> xops.extend.Window.over("pool", (4, 1), (3,), 1, "same").counts()
+            array([2, 3, 3, 2])
+        """
+        return reduce(np.multiply.outer, [axis.counts(include_pad) for axis in axes_of(self)])
+
+    def read(
+        self, x: ArrayLike, tap: Tap, fill: ArrayLike = 0, *, channels_first: bool = False
+    ) -> Array:
+        """The same cell of every window.
+
+        Args:
+            x: Array of shape `(*batch, *size, channels)`.
+            tap: One of `taps`, or its position among them. A position may be traced; `x` is then
+                padded at every read, so `pad` it before a loop.
+            fill: The scalar that stands for a cell outside `x`.
+            channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
+
+        Returns:
+            Array of shape `(*batch, *output, channels)`.
+
+        Examples:
+            >>> window = xops.extend.Window.over("pool", (4, 1), (3,), 1, "same")
+            >>> window.read(jnp.arange(1, 5)[:, None], (0,))[:, 0]
+            Array([0, 1, 2, 3], dtype=int32)
+        """
+        x = self._input("Window.read", x, channels_first)
+        if isinstance(tap, int | np.integer):
+            is_cell = 0 <= tap < prod(self.shape)
+        elif isinstance(tap, Array):
+            is_cell = tap.ndim == 0 and jnp.issubdtype(tap.dtype, jnp.integer)
+        else:
+            tap = tuple(map(int, tap))
+            inside = (0 <= i < n for i, n in zip(tap, self.shape, strict=True))
+            is_cell = len(tap) == len(self.shape) and all(inside)
+        if not is_cell:
+            raise ValueError(
+                f"Window.read: `tap` must be a cell of a window of shape {self.shape}, or its "
+                f"row-major position, got {tap}."
+            )
+        return read_tap(x, axes_of(self, channels_first), tap, fill)
+
+    def pad(
+        self, x: ArrayLike, fill: ArrayLike = 0, *, channels_first: bool = False
+    ) -> tuple[Array, "Window"]:
+        """`x` padded or cropped by `reach`, and the same windows over that, with no padding.
+
+        Examples:
+            >>> window = xops.extend.Window.over("pool", (2, 1), (3,), 1, "same")
+            >>> padded, inner = window.pad(jnp.array([[1], [2]]), 9)
+            >>> padded[:, 0], inner.size, inner.padding
+            (Array([9, 1, 2, 9], dtype=int32), (4,), ((0, 0),))
+        """
+        x, axes = self._input("Window.pad", x, channels_first), axes_of(self, channels_first)
+        return pad_to_reach(x, axes, fill), window_of([axis.padded() for axis in axes])
+
+    def _input(self, op: str, x: ArrayLike, channels_first: bool) -> Array:
+        check_fits(op, "x", x)
+        x, dims = jnp.asarray(x), spatial_dims(len(self.size), channels_first)
+        if x.ndim <= len(dims) or tuple(x.shape[dim] for dim in dims) != tuple(self.size):
+            raise ValueError(
+                f"{op}: `x` must have spatial size {self.size} and a channel axis, got "
+                f"x.shape={x.shape}. Check `channels_first`."
+            )
+        return x
+
+
+def spatial_dims(rank: int, channels_first: bool) -> range:
+    """The spatial axes of an array, counted from its end."""
+    return range(-rank, 0) if channels_first else range(-rank - 1, -1)
+
+
+def axes_of(window: Window, channels_first: bool = False) -> tuple[WindowAxis, ...]:
+    """`window`, one axis at a time."""
+    return tuple(
+        WindowAxis(
+            dim,
+            window.size[i],
+            window.output[i],
+            window.shape[i],
+            window.strides[i],
+            window.dilation[i],
+            *window.padding[i],
+        )
+        for i, dim in enumerate(spatial_dims(len(window.size), channels_first))
+    )
+
+
+def window_of(axes: Sequence[WindowAxis]) -> Window:
+    """The window that has these axes."""
+    return Window(
+        size=tuple(axis.size for axis in axes),
+        shape=tuple(axis.width for axis in axes),
+        strides=tuple(axis.stride for axis in axes),
+        dilation=tuple(axis.dilation for axis in axes),
+        padding=tuple((axis.before, axis.after) for axis in axes),
+        output=tuple(axis.output for axis in axes),
+    )
+
+
+def _is_size(value: object, least: int) -> bool:
+    return isinstance(value, SupportsIndex) and not isinstance(value, bool) and int(value) >= least
 
 
 def _per_axis(op: str, name: str, value: Any, rank: int) -> tuple[int, ...]:

@@ -174,3 +174,35 @@ def test_memory_follows_the_chunk_and_not_the_batch(kind):
     assert peak(2520, 64) < 1.1 * base
     if kind is None:
         assert peak(2520, 640) > 5 * base
+
+
+@each_loop
+def test_gradient_of_what_very_many_rows_share_does_not_drift(mapper):
+    x = np.arange(2**19 + 13, dtype=np.float32)
+
+    @jax.jit
+    def f(w, x):
+        y, pull = jax.vjp(lambda w: mapper(lambda row: row + w, x), w)
+        return y, *pull(jnp.full_like(x, 0.1))
+
+    y, gradient = f(1.0, x)
+    helpers.assert_same(y, x + 1)
+    np.testing.assert_allclose(gradient, 0.1 * len(x), rtol=1e-4)
+
+
+@each_kind
+def test_a_long_loop_leaves_rows_on_their_devices(kind):
+    mesh = helpers.mesh(kind, x=2)
+    x = jax.device_put(np.arange(8200.0), NamedSharding(mesh, PartitionSpec("x")))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(lambda w, x: xops.map(lambda row: row * w, x)).lower(2.0, x).compile()
+    assert helpers.collectives(compiled) == []
+    np.testing.assert_array_equal(compiled(2.0, x), 2 * np.arange(8200.0))
+
+
+@each_loop
+def test_a_loop_refuses_what_int32_cannot_hold(mapper):
+    with pytest.raises(ValueError, match=r"map: a loop must have fewer than 2\*\*31 rows"):
+        jax.eval_shape(partial(mapper, jnp.sin), jax.ShapeDtypeStruct((2**31,), "float32"))
+    with pytest.raises(ValueError, match=r"map: `f\(row\)` must fit in int32"):
+        mapper(lambda _: np.int64(2**40), np.zeros(5))
