@@ -53,7 +53,8 @@ def _describe_tensor(tensor: Tensor) -> Plain:
 
 def _tensor(entry: Plain) -> Tensor:
     fields = {name: _as_tuples(value) for name, value in entry.items()}
-    return Tensor(**fields | {"dtype": np.dtype(entry["dtype"])})
+    fields["dtype"] = np.dtype(entry["dtype"])
+    return Tensor(**fields)
 
 
 def _describe_node(node: Node) -> Plain:

@@ -13,7 +13,9 @@ _LIBRARIES = ("jax", "flax", "equinox", "haiku", "jaxtyping", "xops", "xops_grad
 def user_lines(equation: core.JaxprEqn) -> list[str]:
     """The frames outside libraries that led to an equation, innermost first, as "file:number"."""
     traceback = equation.source_info.traceback
-    frames = traceback.frames if traceback else []
+    if not traceback:
+        return []
+    frames = traceback.frames
     users = {file for file in {frame.file_name for frame in frames} if not _is_library(file)}
     return [f"{frame.file_name}:{frame.line_num}" for frame in frames if frame.file_name in users]
 

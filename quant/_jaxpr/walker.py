@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 from jax.extend import core
@@ -48,7 +48,8 @@ class Walker(ABC, Generic[T]):
         def read(atom: core.Var | core.Literal) -> T:
             if isinstance(atom, core.Var):
                 return values[atom]
-            return self.constant(np.asarray(atom.val, atom.aval.dtype))
+            aval: Any = atom.aval
+            return self.constant(np.asarray(atom.val, aval.dtype))
 
         is_users = caller is None or lines.is_users(body)
         for equation in body.eqns:

@@ -1,5 +1,8 @@
 """Rules for resizes, which are recognized by the weights that they give each cell."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -17,15 +20,11 @@ from quant._graph import draft
 def _xops_resize(array: Traced, view_of: ViewOf) -> View:
     x, params = view_of(array.operands[0]), array.params
     axes = sliding.spatial_axes(array, len(params["size"]))
-    options = {name: params[name] for name in ("method", "coordinates", "antialias")}
     # The axes that shrink come first, as in `xops.resize`.
     shrinking = [axis for axis in axes if array.shape[axis] <= x.shape[axis]]
     for axis in [*shrinking, *(axis for axis in reversed(axes) if axis not in shrinking)]:
-        cells, i = np.eye(x.shape[axis], dtype=np.float32), axes.index(axis)
-        extent = "size" if params["scale"] is None else "scale"
-        with jax.ensure_compile_time_eval():
-            weights = np.asarray(xops.resize(cells, **{extent: (params[extent][i],)}, **options))
-        if np.array_equal(weights, cells):
+        weights = _weights_of_resize(x.shape[axis], axes.index(axis), params)
+        if np.array_equal(weights, np.eye(x.shape[axis])):
             continue
         if (resized := _resample(x, axis, weights)) is None:
             raise Unsupported("only nearest and linear resizes of images, as LiteRT samples them")
@@ -82,6 +81,15 @@ def _by_repeat(array: Traced, view_of: ViewOf) -> View | None:
     for axis, count in repeat.counts.items():
         x = x and _resample(x, axis, np.eye(x.shape[axis]).repeat(count, 0))
     return x
+
+
+def _weights_of_resize(size: int, i: int, params: Mapping[str, Any]) -> np.ndarray:
+    """The `(output, input)` weights along spatial axis `i`, found by resizing an identity."""
+    options = {name: params[name] for name in ("method", "coordinates", "antialias")}
+    extent = "size" if params["scale"] is None else "scale"
+    options[extent] = (params[extent][i],)
+    with jax.ensure_compile_time_eval():
+        return np.asarray(xops.resize(np.eye(size, dtype=np.float32), **options))
 
 
 def _resample(x: View, axis: int, weights: np.ndarray) -> View | None:

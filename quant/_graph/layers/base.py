@@ -1,6 +1,5 @@
 """What every layer says about itself, and what several families share."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -27,7 +26,7 @@ AnyArray = TypeVar("AnyArray", Array, QArray)
 
 
 @dataclass(frozen=True)
-class Layer(ABC):
+class Layer:
     """A type of layer. Its fields are its options, and its methods take its operands by name.
 
     The methods see tensors at the shapes that the graph declares. The executor maps them over a
@@ -46,12 +45,12 @@ class Layer(ABC):
     multiple_results: ClassVar[bool] = False
     keeps_params: ClassVar[bool] = False
 
-    @abstractmethod
     def shape(self, *_: Any, **operands: Any) -> Shape | list[Shape]:
         """The result's shape from those of the operands, or a `ValueError` if they misfit.
 
         This is plain Python, so that a file is checked whole before anything is traced.
         """
+        raise NotImplementedError(f"{self.label} has no shape rule")
 
     def in_float(self, *_: Any, **operands: Any) -> Result | list[Result]:
         """Compute on real values."""

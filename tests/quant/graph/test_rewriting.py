@@ -57,7 +57,7 @@ def test_simplifying_tries_each_layer_a_bounded_number_of_times(monkeypatch):
     def count_tries(depth):
         def network(x):
             for _ in range(depth):
-                x = x + jax.nn.relu((x @ np.eye(2, dtype=np.float32) + 1) * 2 - 1)
+                x = x + jax.nn.relu((x @ np.float32([[1, 2], [3, 4]]) + 1) * 2 - 1)
             return x
 
         traced = Tracing(jax.make_jaxpr(network)(np.ones((2, 2), np.float32)))

@@ -73,7 +73,7 @@ CASES = {
     "joined and rescaled": (np.int8, joined_and_rescaled),
     "softmax": (np.int8, partial(other_probabilities, kind="SOFTMAX", beta=1.0)),
     "logistic": (np.int8, partial(other_probabilities, kind="LOGISTIC")),
-    **{f"both samplings in {np.dtype(t)}": (t, both_samplings) for t in (np.int8, np.float32)},
+    "both samplings": (np.float32, both_samplings),
 }
 
 
@@ -96,7 +96,7 @@ def test_load_refuses_just_what_the_runtime_does_not_compute_as_written(case, ru
         assert f"has what {runtime} would ignore or refuse: {b.ops[0].name} with" in str(error)
         if expected is not None:  # Then the runtime is far from what the file says.
             as_written = raw(quant.tflite.load(data, "onnxruntime")(x))
-            assert abs(as_written.astype(float) - expected).max() > 2
+            assert not np.allclose(as_written.astype(float), expected, atol=2)
     else:
         assert expected is not None
         np.testing.assert_allclose(raw(model(x)), expected, atol=1e-3)
@@ -108,3 +108,10 @@ def test_an_option_that_no_integer_kernel_takes_is_refused_at_load(kind, option)
     b.add(kind, [b.tensor((1, 4))], b.tensor((1, 4), 1 / 256, -128), **{option: -np.inf})
     with pytest.raises(ValueError, match=f"{kind} with an? {option} of -inf"):
         quant.tflite.load(b.build())
+
+
+def test_both_samplings_of_codes_are_refused_at_load():
+    b = Builder(np.int8)
+    both_samplings(b, b.tensor((1, 5, 4, 4)))
+    with pytest.raises(ValueError, match="RESIZE_BILINEAR with both align_corners and"):
+        quant.tflite.load(b.build(), "litert_xnnpack")
