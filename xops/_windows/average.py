@@ -159,7 +159,7 @@ def _mean_transpose(
     window: PoolWindow,
     channels_first: bool,
     count_include_pad: bool,
-    rounding: str,
+    **_: object,
 ) -> Array:
     spatial = geometry.pool_axes(window, channels_first)
     shares = _divide(widen(y), spatial, count_include_pad)

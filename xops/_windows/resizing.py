@@ -156,12 +156,18 @@ def _scaled(n: int, scale: float) -> int:
     return n * numerator // denominator
 
 
-def _mix(x: Array, table: Table, dim: int) -> Array:
-    """Weighted sums of cells along one axis. A weight of zero hides even a NaN."""
+def _mix(x: Array, table: Table, dim: int, shrink: bool = False) -> Array:
+    """Weighted sums of cells along one axis. A weight of zero hides even a NaN.
+
+    With `shrink`, each term is divided by `HEADROOM`.
+    """
 
     def term(indices: np.ndarray, weights: np.ndarray) -> Array:
         cells = geometry.take(x, indices, dim)
-        scaled = cells * geometry.along(dim, weights.astype(x.dtype), cells.ndim)
+        factors = geometry.along(dim, weights.astype(x.dtype), cells.ndim)
+        if shrink:  # Behind a barrier, or XLA would add up cells of equal weight first.
+            factors = lax.optimization_barrier(factors / HEADROOM)
+        scaled = cells * factors
         if weights.all():
             return scaled
         return jnp.where(geometry.along(dim, weights != 0, cells.ndim), scaled, 0)
@@ -180,10 +186,7 @@ def _resize(x: Array, **params: Unpack[Params]) -> Array:
     y = widen(x)
     scaled = may_overflow(x.dtype, HEADROOM)
     for axis in steps:
-        indices, weights = axis.table()
-        if scaled and axis is steps[0]:
-            weights = weights / HEADROOM
-        y = _mix(y, (indices, weights), axis.dim)
+        y = _mix(y, axis.table(), axis.dim, shrink=scaled and axis is steps[0])
     return (_scale_back(y) if scaled else y).astype(x.dtype)
 
 

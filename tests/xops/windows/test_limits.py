@@ -76,6 +76,7 @@ def test_the_largest_float_averages_to_itself(platform, dtype):
             xops.avg_pool(x, (6, 7), 1),
             xops.adaptive_avg_pool(x, (2, 1)),
             xops.resize(x, (11, 5)),
+            xops.resize(x[1:, 1:], (3, 3)),
             xops.resize(x, (11, 5), method="cubic"),
         ]
 
