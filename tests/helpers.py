@@ -1,12 +1,15 @@
 """Assertions and compiler probes that many tests share."""
 
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import export
 from jax.sharding import AxisType, Mesh
+
+import xops_grad
 
 ACCELERATORS = ("cuda", "tpu")
 
@@ -40,6 +43,15 @@ def _pairs(actual, expected):
         got, want = np.asarray(got), np.asarray(want)
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         yield got, want
+
+
+def skipped_by_check_op(f, *args):
+    """Run `check_op`, and return the names of the checks that it says it skipped."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        xops_grad.check_op(f, *args)
+    reports = [str(w.message) for w in caught if str(w.message).startswith("check_op:")]
+    return set(re.findall(r"^- (.*?):", "\n".join(reports), flags=re.MULTILINE))
 
 
 def exported(f, platform, *args):

@@ -1,15 +1,27 @@
 """Derivatives against finite differences."""
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from xops_grad._probe import Flat, flatten, float_part, inner, is_float, random_like, worst_element
+from xops_grad._probe import (
+    Flat,
+    flatten,
+    float_part,
+    inner,
+    is_float,
+    random_like,
+    worst_element,
+    zeroed,
+)
 
 _NARROWING = re.compile(r"convert .*f64>\) -> tensor<(?:\d+x)*(f32|f16|bf16)>")
 _DTYPES = {"f32": jnp.float32, "f16": jnp.float16, "bf16": jnp.bfloat16}
@@ -39,46 +51,56 @@ def check_gradients(f: Callable[..., Any], *args: Any, order: int = 2) -> None:
     """
     if not isinstance(order, int | np.integer) or order < 1:
         raise ValueError(f"check_gradients: `order` must be a positive integer, got {order!r}.")
-    flat, arrays, names = flatten(f, args)
-    names = [name for name, x in zip(names, arrays, strict=True) if is_float(x)]
-    if not names:
-        raise TypeError("check_gradients: `args` must hold a float to differentiate in, got none.")
+    compare_with_differences(f, args, order)
+
+
+def compare_with_differences(
+    f: Callable[..., Any], args: Sequence[Any], order: int, allow_kinks: bool = False
+) -> None:
+    """Do `check_gradients`. `allow_kinks` excuses the error that a jump or a kink explains."""
     with jax.enable_x64(True):
-        function, floats = float_part(*flatten(f, args)[:2])
+        flat, arrays, names = flatten("check_gradients", f, args)
+        names = [name for name, x in zip(names, arrays, strict=True) if is_float(x)]
+        if not names:
+            raise TypeError(
+                "check_gradients: `args` must hold a float to differentiate in, got none."
+            )
+        check = partial(_check_orders, names=names, order=order, allow_kinks=allow_kinks)
+        function, floats = float_part(flat, arrays)
         point = [np.asarray(x, np.float64) for x in floats]
         try:
             program = jax.jit(function).lower(*point).as_text()
         except (TypeError, ValueError):  # `f` insists on its dtypes.
             pass
         else:
-            try:
-                return _check_orders(function, point, names, order, [])
-            except AssertionError:
-                if not (narrow := [_DTYPES[name] for name in _NARROWING.findall(program)]):
-                    raise
-            return _check_orders(function, point, names, order, narrow)
+            narrow = [_DTYPES[name] for name in _NARROWING.findall(program)]
+            # At the step of float64, a narrower dtype is all jumps, which would excuse anything.
+            if narrow and not allow_kinks:
+                with contextlib.suppress(AssertionError):
+                    return check(function, point, [])
+            return check(function, point, narrow)
+    flat, arrays, _ = flatten("check_gradients", f, args)
     function, floats = float_part(flat, arrays)
-    _check_orders(function, list(map(np.asarray, floats)), names, order, [x.dtype for x in floats])
+    check(function, list(map(np.asarray, floats)), [x.dtype for x in floats])
 
 
 def _check_orders(
-    f: Flat, point: Sequence[np.ndarray], names: Sequence[str], order: int, dtypes: list[Any]
+    f: Flat,
+    point: Sequence[np.ndarray],
+    dtypes: Sequence[DTypeLike],
+    *,
+    names: Sequence[str],
+    order: int,
+    allow_kinks: bool,
 ) -> None:
     """Check each order, as finely as the results and the `dtypes` that `f` rounds to allow."""
-    rng = np.random.default_rng(0)
-    f = without_infinities(f, point)
-    if results := jax.eval_shape(f, *point):
-        eps = max(float(jnp.finfo(dtype).eps) for dtype in [*dtypes, *(y.dtype for y in results)])
-        for n in range(1, order + 1):
-            f = _check_order(f, point, names, n, eps, rng)
-
-
-def without_infinities(f: Flat, point: Sequence[Any]) -> Flat:
-    """`f`, with zero for the results that are infinite at `point`, as masked logits are."""
-    masks = [np.isinf(np.asarray(y, np.float64)) for y in jax.jit(f)(*point)]
-    if not any(mask.any() for mask in masks):
-        return f
-    return lambda *xs: [jnp.where(mask, 0, y) for mask, y in zip(masks, f(*xs), strict=True)]
+    rng, results = np.random.default_rng(0), jax.jit(f)(*point)
+    if not results:
+        return
+    f = zeroed(f, [np.isinf(np.asarray(y, np.float64)) for y in results])  # Masked logits, say.
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in [*dtypes, *(y.dtype for y in results)])
+    for n in range(1, order + 1):
+        f = _check_order(f, point, names, n, eps, rng, allow_kinks)
 
 
 def _check_order(
@@ -88,6 +110,7 @@ def _check_order(
     order: int,
     eps: float,
     rng: np.random.Generator,
+    allow_kinks: bool,
 ) -> Flat:
     """Check the first derivative of `f`, and return its gradient as a function."""
     compiled = jax.jit(f)
@@ -99,15 +122,20 @@ def _check_order(
     def gradient(*xs: Array) -> list[Array]:
         return list(jax.vjp(f, *xs)[1](cotangent))
 
+    def moved(direction: Sequence[np.ndarray], h: float) -> list[np.ndarray]:
+        xs = [(x + h * t).astype(x.dtype) for x, t in zip(point, direction, strict=True)]
+        return [np.asarray(y, np.float64) for y in compiled(*xs)]
+
     def difference(direction: Sequence[np.ndarray]) -> list[np.ndarray]:
-        ahead, behind = (
-            compiled(*[(x + h * t).astype(x.dtype) for x, t in zip(point, direction, strict=True)])
-            for h in (step, -step)
-        )
-        return [
-            (np.asarray(a, np.float64) - np.asarray(b, np.float64)) / (2 * step)
-            for a, b in zip(ahead, behind, strict=True)
-        ]
+        ahead, behind = moved(direction, step), moved(direction, -step)
+        return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+
+    def excused(direction: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """How far a jump or a kink within reach may have put `difference` off."""
+        if not allow_kinks:
+            return [np.zeros_like(y) for y in values]
+        samples = [moved(direction, n * step) for n in (-2, -1, 0, 1, 2)]
+        return [_roughness(np.stack(ys)) / step for ys in zip(*samples, strict=True)]
 
     def fail(mode: str, where: str, what: str) -> AssertionError:
         return AssertionError(
@@ -135,7 +163,8 @@ def _check_order(
             direction = [t * mask if j == i else 0 * t for j, t in enumerate(tangent)]
             claimed, size = inner([pulled[mask]], [direction[i][mask]])
             measured = inner(cotangent, difference(direction))[0]
-            return claimed, measured, tolerance * size / max(mask.sum(), 1) ** 0.5 + total_noise
+            slack = tolerance * size / max(mask.sum(), 1) ** 0.5 + total_noise
+            return claimed, measured, slack + inner(cotangent, excused(direction))[1]
 
         if (index := _worst_input(slopes, pulled.shape)) is not None:
             mask = np.zeros(pulled.shape, bool)
@@ -144,12 +173,19 @@ def _check_order(
             what = f"element {list(index)} is {pulled[index] + 0:.6g}, expected {expected:.6g}"
             raise fail("reverse", names[i], f"{what}, for a random cotangent")
 
-    pushed = forward_mode(f, point, tangent)
-    for i, expected in enumerate(difference(tangent) if pushed is not None else []):
+    if (pushed := forward_mode(f, point, tangent)) is None:
+        return gradient
+    for i, (expected, excuse) in enumerate(zip(difference(tangent), excused(tangent), strict=True)):
         allowed = tolerance * (abs(expected) + abs(expected).sum() / max(expected.size, 1))
-        if pushed and (worst := worst_element(pushed[i], expected, allowed + noise[i])):
+        if worst := worst_element(pushed[i], expected, allowed + noise[i] + excuse):
             raise fail("forward", f"result {i}", worst)
     return gradient
+
+
+def _roughness(samples: np.ndarray) -> np.ndarray:
+    """The third and fourth differences of five even samples, which only a smooth curve lacks."""
+    third = np.diff(samples, 3, axis=0)
+    return abs(third[1] + third[0]) + abs(third[1] - third[0])
 
 
 def _magnitude(y: np.ndarray, eps: float) -> np.ndarray:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import xops
-from xops_grad._check_gradients import check_gradients, forward_mode, without_infinities
+from xops_grad._check_gradients import compare_with_differences, forward_mode
+from xops_grad._chosen import chosen_gradients, custom_rule_hides_one, smoothed
+from xops_grad._jaxprs import equations
 from xops_grad._probe import (
     Flat,
     flatten,
@@ -23,12 +27,16 @@ from xops_grad._probe import (
     random_like,
     rounding_error,
     worst_element,
+    zeroed,
 )
 
 _COLLECTIVE = re.compile(
     r"(all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\S*\("
 )
 _LIBRARY_CALL = re.compile(r"custom_call @(cu|tpu_|Lu|Qr|Eigh|ProductOf|__gpu|mosaic)")
+_LOCATION = re.compile(r"^#loc.*\n| ?loc\([^ ]*\)", re.MULTILINE)
+
+Skipped = dict[str, str]  # The reason for each check that was left out.
 
 
 def check_op(f: Callable[..., Any], *args: Any) -> None:
@@ -38,9 +46,10 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     - `output_spec` gives the shapes and dtypes of the result.
     - `vmap` over the first or last axis of any subset of the arrays equals a loop.
     - Forward and reverse mode are adjoint and commute with `vmap`. They match finite
-      differences to second order, unless `f` takes its gradient from a `surrogate`.
+      differences to second order. A chosen gradient, such as that of a `surrogate`, is taken as
+      stated, and the derivatives before, after and beside it are checked.
     - A batch of calls runs on Auto and Explicit meshes and inside `shard_map`, with no
-      collective. This is strongest with two devices; see `jax_num_cpu_devices`.
+      collective. Seeing one takes two devices; see `jax_num_cpu_devices`.
     - A batch of symbolic size exports for cpu, cuda and tpu, and the cuda and tpu lowerings,
       run on the CPU, give the same answer, unless they call a vendor's library.
 
@@ -54,10 +63,13 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     Raises:
         AssertionError: Naming the law and the worst element.
 
+    Warns:
+        UserWarning: If any check was skipped, with a line for each that says why.
+
     Examples:
         >>> xops_grad.check_op(xops.deg2rad, jnp.array([30.0, 45.0]))
     """
-    flat, arrays, _ = flatten(f, args)
+    flat, arrays, _ = flatten("check_op", f, args)
     if not arrays:
         raise TypeError("check_op: `args` must hold an array, got none.")
     compiled = jax.jit(flat)
@@ -69,21 +81,34 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
         raise AssertionError(f"check_op: output_spec gives {predicted}, but f gives {returned}.")
 
     batch = [np.stack([np.asarray(x), _shrink(np.asarray(x))]) for x in arrays]
-    _check_vmap(compiled, batch)
-    jaxpr = str(jax.make_jaxpr(compiled)(*arrays))
-    # JAX can neither export nor split a convolution that has a kernel for each example.
-    batches = "conv_general_dilated" not in jaxpr
-    _check_export(compiled, batch, symbolic=batches)
+    jaxpr = jax.make_jaxpr(compiled)(*arrays)
+    skipped = _check_vmap(compiled, batch)
+    if any(jnp.iscomplexobj(x) for x in arrays):
+        skipped["derivatives in complex arguments"] = "only real floats are varied"
+
     part, floats = float_part(compiled, arrays)
-    if floats and (results := jax.eval_shape(part, *floats)):
-        _check_adjoint(part, floats)
-        if "xops_surrogate" not in jaxpr:
-            check_gradients(f, *args)
-        compiled = jax.jit(_with_gradient(compiled, results))
+    results = part(*floats) if floats else []
+    with_gradient = compiled
+    if results:
+        skipped |= _check_adjoint(part, floats, results)
+        with_gradient = jax.jit(_with_gradient(compiled, results))
+    looped = _loop(with_gradient, batch)
     law = "vmap equals a loop, gradient included"
-    _agree(law, lambda: jax.jit(jax.vmap(compiled))(*batch), _loop(compiled, batch), batch)
-    if batches:
-        _check_meshes(compiled, batch)
+    _agree(law, lambda: jax.jit(jax.vmap(with_gradient))(*batch), looped, batch)
+    if results:
+        skipped |= _check_differences(f, args, jaxpr, results)
+
+    convolves = any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr))
+    skipped |= _check_export(compiled, batch, looped[: len(expected)], symbolic=not convolves)
+    if convolves:
+        reason = "`f` holds a lax convolution, for which JAX cannot take such a batch of kernels"
+        skipped |= {"export with a symbolic batch": reason, "meshes": reason}
+    else:
+        skipped |= _check_meshes(with_gradient, batch, looped)
+
+    if skipped:
+        lines = [f"- {check}: {reason}." for check, reason in skipped.items()]
+        warnings.warn("\n".join(["check_op: passed, but skipped", *lines]), stacklevel=2)
 
 
 def _agree(
@@ -125,48 +150,87 @@ def _loop(f: Flat, batch: Sequence[np.ndarray], mapped: Sequence[bool] | None = 
     return [np.stack(column) for column in zip(*rows, strict=True)]
 
 
-def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> None:
-    for mapped in itertools.product([False, True], repeat=len(batch)):
-        if not any(mapped) or (len(batch) > 3 and 1 < sum(mapped) < len(batch)):
-            continue
-        axis = 0 if all(mapped) and len(batch) > 1 else -1
-        axes = tuple(axis if m else None for m in mapped)
-        inputs = [
-            np.moveaxis(x, 0, axis) if m else x[0] for x, m in zip(batch, mapped, strict=True)
-        ]
+def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> Skipped:
+    """Map the last axis of subsets of the arrays. All of several is left to the gradient's law."""
+    count = len(batch)
+    sizes = [1, 2] if count == 3 else [1]
+    for subset in (s for size in sizes for s in itertools.combinations(range(count), size)):
+        mapped = [i in subset for i in range(count)]
+        axes = tuple(-1 if m else None for m in mapped)
+        inputs = [np.moveaxis(x, 0, -1) if m else x[0] for x, m in zip(batch, mapped, strict=True)]
         _agree(
             f"vmap with in_axes={axes} equals a loop",
             lambda axes=axes, inputs=inputs: jax.jit(jax.vmap(f, axes))(*inputs),  # type: ignore[misc]
             _loop(f, batch, mapped),
             batch,
         )
+    if count > 3:
+        return {"vmap over some subsets": f"the {count} arrays are mapped singly and all together"}
+    return {}
 
 
-def _check_export(f: Flat, batch: Sequence[np.ndarray], symbolic: bool) -> None:
+def _check_export(
+    f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.ndarray], symbolic: bool
+) -> Skipped:
     (size,) = export.symbolic_shape("batch" if symbolic else "2")
     specs = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in batch]
-    anywhere = [export.DisabledSafetyCheck.platform()]
+    mapped, anywhere = jax.jit(jax.vmap(f)), [export.DisabledSafetyCheck.platform()]
+    results: dict[str, Sequence[Array]] = {}  # By module, since platforms often share one.
+    skipped: Skipped = {}
 
-    def run(platform: str) -> Any:
+    def run(platform: str) -> Sequence[Array | np.ndarray]:
         with jax.default_device(jax.devices("cpu")[0]):
-            exporter = export.export(
-                jax.jit(jax.vmap(f)), platforms=[platform], disabled_checks=anywhere
-            )
-            exported = exporter(*specs)
-            if platform != "cpu" and _LIBRARY_CALL.search(exported.mlir_module()):
-                return _loop(f, batch)  # It exports, but only its own platform can run it.
-            return exported.call(*batch)
+            exported = export.export(mapped, platforms=[platform], disabled_checks=anywhere)(*specs)
+            module = _LOCATION.sub("", exported.mlir_module())
+            if platform != "cpu" and _LIBRARY_CALL.search(module):
+                skipped[f"running the {platform} export"] = "it calls a vendor's library"
+                return expected
+            if module not in results:
+                results[module] = exported.call(*batch)
+            return results[module]
 
     for platform in ("cpu", "cuda", "tpu"):
         law = f"the {platform} export with a symbolic batch equals a loop"
-        _agree(law, functools.partial(run, platform), _loop(f, batch), batch)
+        _agree(law, functools.partial(run, platform), expected, batch)
+    return skipped
 
 
-def _check_adjoint(f: Flat, point: Sequence[Array]) -> None:
-    rng, f = np.random.default_rng(0), without_infinities(f, point)
-    tangent, cotangent = random_like(rng, point), random_like(rng, jax.eval_shape(f, *point))
+def _check_differences(
+    f: Callable[..., Any], args: Sequence[Any], jaxpr: ClosedJaxpr, results: Sequence[Array]
+) -> Skipped:
+    if not (chosen := chosen_gradients(jaxpr)):
+        compare_with_differences(f, args, order=2)
+        return {}
+    reason = f"taken as stated for {', '.join(chosen)}, and checked all around"
+    skipped = {"finite differences of chosen gradients": reason}
+    # Rounded values tie with each other and with zero, which puts a `relu` or a `max` that follows
+    # right on its kink. A little way along the tangent lines, they no longer do.
+    order, shift = 2, 1e-3
+    if custom_rule_hides_one(jaxpr):  # Its rule agrees with the tangent line only at `args`.
+        order, shift = 1, 0
+        skipped["finite differences of order 2"] = "a custom rule holds a chosen gradient"
+    nans = [np.isnan(np.asarray(y, np.float64)) for y in results]
+    if any(mask.any() for mask in nans):
+        skipped["finite differences of NaN results"] = "they have no slope"
+    smooth = zeroed(smoothed(f, args, shift), nans)
+    try:
+        compare_with_differences(smooth, args, order)
+    except AssertionError:
+        # Rounding puts values on jumps and kinks, wherever the caller has put `args`.
+        compare_with_differences(smooth, args, order, allow_kinks=True)
+        skipped["finite differences across jumps and kinks"] = "some lie within a step of `args`"
+    return skipped
+
+
+def _check_adjoint(f: Flat, point: Sequence[Array], results: Sequence[Array]) -> Skipped:
+    infinite = [np.isinf(np.asarray(y, np.float64)) for y in results]
+    skipped: Skipped = {}
+    if any(mask.any() for mask in infinite):
+        skipped["derivatives of infinite results"] = "they have no slope"
+    rng, f = np.random.default_rng(0), zeroed(f, infinite)
+    tangent, cotangent = random_like(rng, point), random_like(rng, results)
     if (pushed := forward_mode(f, point, tangent)) is None:
-        return
+        return skipped | {"forward mode": "`f` holds a custom_vjp, which has only reverse mode"}
     pulled = jax.jit(lambda xs, cts: jax.vjp(f, *xs)[1](cts))(point, cotangent)
     (forward, size), (reverse, other_size) = inner(pushed, cotangent), inner(tangent, pulled)
     if not abs(forward - reverse) <= rounding_error(*point, *pushed) * max(
@@ -176,6 +240,7 @@ def _check_adjoint(f: Flat, point: Sequence[Array]) -> None:
             "check_op: 'forward and reverse mode are adjoint' fails: a random tangent and "
             f"cotangent give {forward:.8g} forward and {reverse:.8g} in reverse."
         )
+    return skipped
 
 
 def _with_gradient(f: Flat, results: Sequence[Array]) -> Flat:
@@ -193,7 +258,7 @@ def _with_gradient(f: Flat, results: Sequence[Array]) -> Flat:
     return both
 
 
-def _check_meshes(f: Flat, batch: Sequence[np.ndarray]) -> None:
+def _check_meshes(f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Skipped:
     split, mapped = PartitionSpec("batch"), jax.vmap(f)
 
     def run(kind: AxisType, manual: bool) -> Any:
@@ -206,10 +271,12 @@ def _check_meshes(f: Flat, batch: Sequence[np.ndarray]) -> None:
                 raise ValueError(f"the compiled program holds an {found[1]}")
             return executable(*inputs)
 
-    expected = _loop(f, batch)
     for law, kind, manual in [
         ("a split batch on an Auto mesh", AxisType.Auto, False),
         ("a split batch on an Explicit mesh", AxisType.Explicit, False),
         ("a split batch inside shard_map", AxisType.Explicit, True),
     ]:
         _agree(f"{law} equals a loop", functools.partial(run, kind, manual), expected, batch)
+    if len(jax.devices()) < 2:
+        return {"collectives": "there is one device. Set JAX_NUM_CPU_DEVICES=2 for another"}
+    return {}

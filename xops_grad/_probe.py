@@ -8,10 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from xops import extend
+
 Flat = Callable[..., list[Array]]
 
 
-def flatten(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Flat, list[Array], list[str]]:
+def flatten(
+    op: str, f: Callable[..., Any], args: Sequence[Any]
+) -> tuple[Flat, list[Array], list[str]]:
     """`f` from arrays to a list of arrays, with those arguments and their names.
 
     Arrays and Python floats are the arguments. Integers, strings and the like stay static.
@@ -31,6 +35,8 @@ def flatten(f: Callable[..., Any], args: Sequence[Any]) -> tuple[Flat, list[Arra
         return [_unwrap(y) for y in jax.tree.leaves(f(*jax.tree.unflatten(structure, filled)))]
 
     names = [f"args{jax.tree_util.keystr(entries[i][0])}" for i in slots]
+    for i, name in zip(slots, names, strict=True):
+        extend.check_fits(op, name, leaves[i])
     return flat, [_unwrap(leaves[i]) for i in slots], names
 
 
@@ -63,6 +69,13 @@ def float_part(f: Flat, args: Sequence[Array]) -> tuple[Flat, list[Array]]:
         return [y for y in parts if is_float(y)]
 
     return part, [x for x in args if is_float(x)]
+
+
+def zeroed(f: Flat, masks: Sequence[np.ndarray]) -> Flat:
+    """`f`, with zero for the elements of its results that `masks` select."""
+    if not any(mask.any() for mask in masks):
+        return f
+    return lambda *xs: [jnp.where(mask, 0, y) for mask, y in zip(masks, f(*xs), strict=True)]
 
 
 def random_like(rng: np.random.Generator, arrays: Sequence[Any]) -> list[Any]:

@@ -26,7 +26,8 @@ def soft_digitize(
     Args:
         x: Real array of any shape.
         bins: Monotonic edges, of shape `(n,)`. Their order is checked unless they are traced.
-        temperature: The width of a step, in the units of `x`. A positive scalar.
+        temperature: The width of a step, in the units of `x`. A positive scalar; one that is
+            traced and negative gives NaN.
         hard: Whether to return exactly `xops.digitize(x, bins)`, with the smooth derivative.
 
     Returns:
@@ -55,7 +56,8 @@ def soft_histogram(x: ArrayLike, bins: ArrayLike, *, temperature: ArrayLike) -> 
     Args:
         x: Real array of any shape.
         bins: Monotonic edges, of shape `(n,)`. Their order is checked unless they are traced.
-        temperature: The scale of the spread, in the units of `x`. A positive scalar.
+        temperature: The scale of the spread, in the units of `x`. A positive scalar; one that is
+            traced and negative gives NaN.
 
     Returns:
         Floats of shape `(n - 1,)`.
@@ -92,7 +94,7 @@ def _soft_histogram(x: ArrayLike, bins: ArrayLike, temperature: ArrayLike) -> Ar
 
 
 def _operands(op: str, *arguments: ArrayLike) -> tuple[tuple[Array, Array, Array], Any]:
-    """Finite values and edges, the slope of the sigmoids, and the dtype of the result."""
+    """Values and edges scaled to be finite, the slope in those units, and the dtype of the result."""
     x, bins, temperature = map(jnp.asarray, arguments)
     for name, array in [("x", x), ("bins", bins), ("temperature", temperature)]:
         extend.check_real(op, name, array)
@@ -107,19 +109,18 @@ def _operands(op: str, *arguments: ArrayLike) -> tuple[tuple[Array, Array, Array
         bins = jax.sharding.reshard(bins, sharding.update(spec=jax.P()))
     dtype = jnp.result_type(x, bins, float)
     wide = dtype if dtype.itemsize >= 4 else jnp.float32
-    x, bins, slope = (
-        _finite(x.astype(wide)),
-        _finite(bins.astype(wide)),
-        1 / temperature.astype(wide),
-    )
+    x, bins = _finite_quarter(x.astype(wide)), _finite_quarter(bins.astype(wide))
+    slope = jnp.minimum(4 / temperature.astype(wide), jnp.finfo(wide).max)
+    slope = jnp.where(temperature < 0, jnp.nan, slope)
     falling = (bins[:1] > bins[-1:]).any()
     return (x, bins, jnp.where(falling, -slope, slope)), dtype
 
 
-def _finite(x: Array) -> Array:
-    """Huge numbers in place of infinities, and a larger for NaN, so that no gap is NaN."""
-    huge = jnp.finfo(x.dtype).max / 4
-    return jnp.where(x == x, jnp.where(abs(x) > huge, jnp.where(x > 0, huge, -huge), x), 2 * huge)
+def _finite_quarter(x: Array) -> Array:
+    """`x / 4`, which leaves room for the infinities and, past them, NaN, so no gap overflows."""
+    largest = jnp.finfo(x.dtype).max
+    infinity = jnp.where(x > 0, 0.375 * largest, -0.375 * largest)
+    return jnp.where(x == x, jnp.where(jnp.isinf(x), infinity, x / 4), 0.5 * largest)
 
 
 def _check_values(op: str, bins: ArrayLike, temperature: ArrayLike) -> None:

@@ -1,12 +1,15 @@
 """Identity functions that change the gradient passing through them."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from xops import extend
 from xops.extend import ArrayLike
-from xops_grad._surrogate import surrogate
+from xops_grad._ranges import saturate
+from xops_grad._surrogate import broadcasts_to, surrogate
 
 
 @extend.public("x", "factor")
@@ -24,7 +27,13 @@ def scale_gradient(x: ArrayLike, factor: ArrayLike) -> Array:
     x, factor = _operands("scale_gradient", x, "factor", factor)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    return surrogate(lambda x, _: x, jnp.multiply)(x, factor)
+    return surrogate(lambda x, _: x, _wide_product)(x, factor)
+
+
+def _wide_product(x: Array, factor: Array) -> Array:
+    """The product in float32 or wider, since a narrow dtype may hold it and not the factor."""
+    x, factor = (v.astype(jnp.float32) if v.dtype.itemsize < 4 else v for v in (x, factor))
+    return x * factor
 
 
 def clip_gradient(x: ArrayLike, limit: ArrayLike) -> Array:
@@ -52,9 +61,23 @@ def _clip_gradient(x: ArrayLike, limit: ArrayLike) -> Array:
     x, limit = _operands("clip_gradient", x, "limit", limit)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    limit = limit.astype(x.dtype)
+    limit = saturate(limit, x.dtype).astype(x.dtype)
     # Tied to its limit, `x` is mapped whenever the limit is, so each cotangent is clipped alone.
-    return _clip_cotangent(surrogate(lambda x, _: x, jnp.add)(x, limit), limit)
+    tied = surrogate(lambda x, _: x, jnp.add)(x, limit)
+    return _clip_cotangent(tied, _gradient_limit(limit, lifted=False))
+
+
+@extend.op("gradient_limit")
+def _gradient_limit(limit: Array, *, lifted: bool) -> Array:
+    """Mark the limit, which `check_op` lifts in order to check the derivatives around it."""
+    return jnp.full_like(limit, jnp.finfo(limit.dtype).max) if lifted else limit
+
+
+@_gradient_limit.def_jvp
+def _gradient_limit_jvp(
+    operands: Sequence[Array], _: object, *, lifted: bool
+) -> tuple[Array, None]:
+    return _gradient_limit(*operands, lifted=lifted), None
 
 
 @jax.custom_vjp
@@ -72,8 +95,7 @@ def _operands(op: str, x: ArrayLike, name: str, setting: ArrayLike) -> tuple[Arr
     x, setting = jnp.asarray(x), jnp.asarray(setting)
     extend.check_real(op, "x", x)
     extend.check_real(op, name, setting)
-    sizes = zip(setting.shape[::-1], x.shape[::-1], strict=False)
-    if setting.ndim > x.ndim or any(m != 1 and m != n for m, n in sizes):
+    if not broadcasts_to(setting, x):
         raise ValueError(
             f"{op}: `{name}` must broadcast to the shape of `x`, got {setting.shape} and {x.shape}."
         )

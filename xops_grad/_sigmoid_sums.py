@@ -4,6 +4,7 @@ Two ops, one summing over the edges and one over the values, are each other's tr
 derivative of either is made of the same two ops, applied to a derivative of the sigmoid.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from jax.sharding import PartitionSpec
 from xops import extend
 
 Orders = tuple[int, int]  # How often the sigmoid is differentiated in the gap and in the slope.
+
+_BLOCK = 1024  # The most terms that a loop adds in a row: in float32 they drift by under 1e-4.
 
 
 def _sigmoid(gap: Array, slope: Array, orders: Orders) -> Array:
@@ -48,10 +51,28 @@ def _over_edges(x: Array, edges: Array, slope: Array, weights: Array, *, orders:
 def _over_edges_in_turn(
     x: Array, edges: Array, slope: Array, weights: Array, *, orders: Orders
 ) -> Array:
-    def add(total: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + row[1] * _sigmoid(x - row[0], slope, orders), None
+    """`_over_edges` as a loop. A long one adds up the sums of blocks, so as not to drift."""
 
-    return lax.scan(add, jnp.zeros_like(x), (edges, weights))[0]
+    def total(edges: Array, weights: Array) -> Array:
+        if edges.ndim == 0:
+            return weights * _sigmoid(x - edges, slope, orders)
+
+        def add(so_far: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            return so_far + total(*block), None
+
+        return lax.scan(add, jnp.zeros_like(x), (edges, weights))[0]
+
+    while isinstance(edges.shape[0], int) and len(edges) > _BLOCK:
+        edges, weights = _in_blocks(edges, mode="edge"), _in_blocks(weights, mode="constant")
+    return total(edges, weights)
+
+
+def _in_blocks(x: Array, mode: str) -> Array:
+    """Split the first axis into even blocks of at most `_BLOCK`, padding its end by `mode`."""
+    blocks = math.ceil(len(x) / _BLOCK)
+    size = math.ceil(len(x) / blocks)
+    padding = [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding, mode).reshape(blocks, size, *x.shape[1:])
 
 
 def _over_values(

@@ -1,14 +1,14 @@
 """The value of one function with the derivative of another."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-import xops
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -32,8 +32,7 @@ def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any
 
     @functools.wraps(f)
     def combined(*args: Any, **kwargs: Any) -> Any:
-        frozen_args, frozen_kwargs = jax.tree.map(_freeze, (args, kwargs))
-        values, sources = f(*frozen_args, **frozen_kwargs), g(*args, **kwargs)
+        values, sources = call_frozen("surrogate", f, args, kwargs), g(*args, **kwargs)
         if isinstance(values, Array) and isinstance(sources, list):
             sources = jnp.asarray(sources)  # A list of numbers that `g` passed through.
         structures: list[Any] = [jax.tree.structure(values), jax.tree.structure(sources)]
@@ -46,58 +45,30 @@ def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any
     return combined
 
 
-def straight_through(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, differentiated as if it returned its first argument unchanged.
-
-    Examples:
-        >>> jax.value_and_grad(xops_grad.straight_through(jnp.sign))(jnp.float32(-3))
-        (Array(-1., dtype=float32), Array(1., dtype=float32))
-    """
-    return surrogate(f, lambda x, *_, **__: x)
-
-
-@extend.public("x")
-def round(x: ArrayLike, *, mode: str = "half_even") -> Array:
-    """`xops.round(x, mode=mode)`, with derivative 1.
-
-    Examples:
-        >>> jax.value_and_grad(xops_grad.round)(jnp.float32(2.5))
-        (Array(2., dtype=float32), Array(1., dtype=float32))
-    """
-    return straight_through(xops.round)(x, mode=mode)
+def call_frozen(
+    op: str, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """Call `f` without differentiating it, refusing NumPy integers that JAX would wrap."""
+    for name, tree in [("args", args), ("kwargs", kwargs)]:
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if isinstance(leaf, np.ndarray | np.integer):
+                extend.check_fits(op, name + jax.tree_util.keystr(path), leaf)
+    args, kwargs = jax.tree.map(_freeze, (args, kwargs))
+    results = f(*args, **kwargs)
+    for leaf in jax.tree.leaves(results):
+        extend.check_fits(op, "f(...)", leaf)
+    return results
 
 
-@extend.public("x")
-def floor(x: ArrayLike) -> Array:
-    """`xops.floor(x)`, with derivative 1."""
-    return straight_through(xops.floor)(x)
+def graft(value: Array, source: Array) -> Array:
+    """`value`, with the derivative of `source`, which broadcasts to it."""
+    return _graft(_freeze(value), source)
 
 
-@extend.public("x")
-def ceil(x: ArrayLike) -> Array:
-    """`xops.ceil(x)`, with derivative 1."""
-    return straight_through(xops.ceil)(x)
-
-
-@extend.public("x", "low", "high")
-def clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Array:
-    """`jnp.clip(x, low, high)`, with derivative 1 in `x` even where it clips.
-
-    The bounds get no gradient, and either may be `None`.
-
-    Examples:
-        >>> jax.value_and_grad(xops_grad.clip)(jnp.float32(1e10), -128, 127)
-        (Array(127., dtype=float32), Array(1., dtype=float32))
-    """
-    extend.check_real("clip", "x", jnp.asarray(x))
-    shapes = [jnp.asarray(v).shape for v in (x, low, high) if v is not None]
-    try:
-        jnp.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(
-            f"clip: `x`, `low` and `high` must broadcast together, got shapes {shapes}."
-        ) from None
-    return straight_through(jnp.clip)(x, low, high)
+def broadcasts_to(source: Array, value: Array) -> bool:
+    """Whether `source` broadcasts to the shape of `value`."""
+    sizes = zip(source.shape[::-1], value.shape[::-1], strict=False)
+    return source.ndim <= value.ndim and all(m == 1 or m == n for m, n in sizes)
 
 
 def _freeze(x: Any) -> Any:
@@ -106,9 +77,7 @@ def _freeze(x: Any) -> Any:
 
 def _graft_leaf(value: ArrayLike, source: ArrayLike) -> Array:
     value, source = jnp.asarray(value), jnp.asarray(source)
-    if source.ndim > value.ndim or any(
-        m != 1 and m != n for m, n in zip(source.shape[::-1], value.shape[::-1], strict=False)
-    ):
+    if not broadcasts_to(source, value):
         raise ValueError(
             f"surrogate: the result of `g` must broadcast to that of `f`, got shapes "
             f"{source.shape} and {value.shape}."
@@ -118,7 +87,7 @@ def _graft_leaf(value: ArrayLike, source: ArrayLike) -> Array:
             f"surrogate: `f` must return floats to carry a derivative, got dtype {value.dtype}. "
             "Convert its result with `astype(x.dtype)`."
         )
-    return _graft(_freeze(value), source)
+    return graft(value, source)
 
 
 @extend.op("surrogate")

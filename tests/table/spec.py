@@ -10,6 +10,7 @@ import numpy as np
 
 FLOATS = (np.float32, np.float16, jnp.bfloat16, np.float64)
 INTS = (np.int32, np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.int64, np.uint64)
+CHOSEN = "finite differences of chosen gradients"  # As `check_op` names this skip.
 
 
 def draw(*shape, low=-8.0, high=8.0):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.helpers import skipped_by_check_op
 from xops import extend
 from xops_grad import check_gradients, check_op
 
@@ -88,11 +89,26 @@ def test_check_op_takes_keys_and_results_that_cancel():
 
 
 def test_check_op_exports_a_library_call_without_running_it():
-    check_op(lambda n: jnp.linalg.cholesky(n * jnp.eye(2)), np.array(4))
+    skipped = skipped_by_check_op(lambda n: jnp.linalg.cholesky(n * jnp.eye(2)), np.array(4))
+    assert skipped == {"running the cuda export"}
 
 
 def test_check_op_takes_a_convolution_with_its_kernel():
-    check_op(lambda x, kernel: jax.lax.conv(x, kernel, (1,), "SAME"), X[None], np.stack([X, -X]))
+    def f(x, kernel):
+        return jax.lax.conv(x, kernel, (1,), "SAME")
+
+    skipped = skipped_by_check_op(f, X[None], np.stack([X, -X]))
+    assert skipped == {"export with a symbolic batch", "meshes"}
+
+
+def test_wide_integers_are_right_or_refused():
+    def f(x, n):  # Its derivative is wrong unless `n` is zero, as it is once wrapped.
+        return x + n * jax.lax.stop_gradient(x)
+
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_gradients(f, X, np.array(2**32))
+    with pytest.raises(ValueError, match=r"check_op: `args\[1\]` must fit in int32"):
+        check_op(f, X, np.array(2**32))
 
 
 def test_bad_arguments():

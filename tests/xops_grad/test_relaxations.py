@@ -122,3 +122,59 @@ def test_clip_gradient_under_vmap_of_the_limit_equals_a_loop():
         return 3 * jax.vmap(xops_grad.clip_gradient, (None, 0))(x, jnp.array([1.0, 5.0])).sum()
 
     assert jax.grad(loss)(0.0) == 1 + 3
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, np.float16])
+def test_a_factor_or_a_limit_may_lie_beyond_the_dtype(dtype):
+    x = np.array([2.0**-9], dtype)
+    scaled = jax.vjp(lambda x: xops_grad.scale_gradient(x, 2.0**17), x)[1](x)
+    helpers.assert_same(scaled, np.array([256], dtype))
+    helpers.assert_same(jax.vjp(lambda x: xops_grad.clip_gradient(x, np.inf), x)[1](x), x)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", ["soft_digitize", "soft_histogram"])
+def test_sums_over_many_values_do_not_drift(name, platform):
+    count, bins, temperature = 20_000_000, np.float32([0, 1]), np.float32(0.7)
+
+    def total(bins, temperature, x):
+        return getattr(xops_grad, name)(jnp.full(count, x), bins, temperature=temperature).sum()
+
+    gaps = (0.3 - bins.astype(np.float64)) / 0.7
+    steps = 1 / (1 + np.exp(-gaps))
+    signs = count * np.array([1, 1 if name == "soft_digitize" else -1])
+    in_bins = -signs * steps * (1 - steps) / 0.7
+    f = jax.value_and_grad(total, (0, 1))
+    actual = jax.tree.leaves(helpers.run_lowering(f, platform, bins, temperature, np.float32(0.3)))
+    expected = [signs @ steps, *in_bins, in_bins @ gaps]
+    np.testing.assert_allclose(np.hstack(actual), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1025, 1_100_003])
+def test_sums_over_many_edges_do_not_drift(count):
+    f = jax.value_and_grad(lambda x, bins: xops_grad.soft_digitize(x, bins, temperature=1))
+    step = 1 / (1 + np.exp(2.25))
+    actual = jax.jit(f)(-2.25, np.zeros(count, np.float32))
+    np.testing.assert_allclose(actual, [count * step, count * step * (1 - step)], rtol=1e-4)
+
+
+def test_the_largest_floats_stay_apart():
+    top = np.finfo(np.float32).max
+    x, bins = np.float32([-top, 1e38, 2.5e38, np.inf, np.nan]), np.float32([-3e38, 2e38, top])
+    assert xops_grad.soft_digitize(x, bins, temperature=1).tolist() == [0, 1, 2, 3, 3]
+    assert xops_grad.soft_histogram(x, bins, temperature=1).tolist() == [1, 1]
+
+
+def test_a_traced_negative_temperature_gives_nan():
+    for f in (xops_grad.soft_digitize, xops_grad.soft_histogram):
+        assert np.isnan(jax.jit(f)(jnp.ones(2), jnp.arange(3.0), temperature=-0.5)).all()
+
+
+@pytest.mark.parametrize("f", [xops_grad.soft_digitize, xops_grad.soft_histogram])
+def test_more_values_than_int32_counts_need_no_index(f):
+    def loss(x, bins):
+        return f(x, bins, temperature=1).sum()
+
+    specs = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(2**31 + 8,), (4,)]]
+    module = helpers.exported(jax.value_and_grad(loss, (0, 1)), "cpu", *specs).mlir_module()
+    assert "2147483656xf32" in module and "2147483656xi32" not in module

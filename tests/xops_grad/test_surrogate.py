@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import xops_grad
-from tests.helpers import assert_near, assert_same
+from tests.helpers import assert_near, assert_same, skipped_by_check_op
+from tests.table.spec import CHOSEN
 
 
 def test_straight_through_values_are_exact():
@@ -44,7 +45,8 @@ def test_inference_does_not_compute_g():
 
 
 def test_obeys_the_laws():
-    xops_grad.check_op(xops_grad.surrogate(jnp.sign, jnp.tanh), np.float32([0.3, -2]))
+    f = xops_grad.surrogate(jnp.sign, jnp.tanh)
+    assert skipped_by_check_op(f, np.float32([0.3, -2])) == {CHOSEN}
 
 
 @pytest.mark.parametrize(
@@ -56,9 +58,15 @@ def test_obeys_the_laws():
     ],
 )
 def test_mismatched_results_raise(f, error, match):
-    with pytest.raises(error, match=match):
-        xops_grad.straight_through(f)(jnp.ones(3))
+    with pytest.raises(error, match=f"^surrogate: .*{match}"):
+        xops_grad.surrogate(f, lambda x: x)(jnp.ones(3))
 
 
-def test_straight_through_takes_a_list_of_numbers():
-    assert xops_grad.straight_through(xops_grad.round)([1.5, 2.5]).tolist() == [2, 2]
+def test_integers_that_would_wrap_are_refused():
+    wide, f = np.array([2**32]), xops_grad.surrogate(jnp.sign, jnp.abs)
+    with pytest.raises(ValueError, match=r"^surrogate: `args\[0\]` must fit in int32"):
+        f(wide)
+    with pytest.raises(ValueError, match=r"^surrogate: `f\(...\)` must fit in int32"):
+        xops_grad.surrogate(lambda: wide, lambda: 0)()
+    with jax.enable_x64(True):
+        assert f(wide) == 1

@@ -1,0 +1,116 @@
+"""Chosen gradients, rewritten so that finite differences can check everything around them.
+
+Each primitive with a chosen gradient is replaced by its tangent line: the function that has the
+primitive's value at an anchor, and whose true derivative is the chosen one. To know its operands
+at the anchor, also in each turn of a loop, the whole function is mapped over two rows, the anchor
+and the point. The replacement's batching rule then sees both, and JAX takes care of control flow
+and of every other derivative rule.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.interpreters import batching, mlir
+
+from xops_grad._jaxprs import AnyJaxpr, equations, rewrite
+from xops_grad._probe import flatten, float_part, is_float
+
+_CHOSEN = frozenset({"xops_surrogate", "xops_surrogate_carrier", "xops_fake_quantize"})
+_LIMIT = "xops_gradient_limit"
+_CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+def chosen_gradients(jaxpr: AnyJaxpr) -> list[str]:
+    """The names of the primitives in `jaxpr` whose derivative is chosen rather than true."""
+    return sorted({eqn.primitive.name for eqn in equations(jaxpr)} & {*_CHOSEN, _LIMIT})
+
+
+def custom_rule_hides_one(jaxpr: AnyJaxpr) -> bool:
+    """Whether a chosen gradient is inside a `custom_jvp` or `custom_vjp`, whose rule keeps it."""
+    calls = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in _CUSTOM_RULES]
+    return any(chosen_gradients(eqn.params["call_jaxpr"]) for eqn in calls)
+
+
+def smoothed(
+    f: Callable[..., Any], args: Sequence[Any], shift: float
+) -> Callable[..., list[Array]]:
+    """The float results of `f`, with tangent lines at `args` in place of chosen gradients.
+
+    The function moves each of its arguments towards zero, by a random share of at most `shift`.
+    """
+    anchors = [np.asarray(x, np.float64) for x in flatten("check_op", f, args)[1] if is_float(x)]
+    rng = np.random.default_rng(0)
+    moves = [-shift * rng.uniform(0.5, 1, x.shape) * _finite_nonzero(x) for x in anchors]
+
+    def smooth(*point: Any) -> list[Array]:
+        flat, arrays, _ = flatten("check_op", f, point)
+        part, floats = float_part(flat, arrays)
+        rows = [
+            jnp.stack([anchor.astype(x.dtype), x + np.asarray(move, x.dtype)])
+            for x, anchor, move in zip(floats, anchors, moves, strict=True)
+        ]
+        jaxpr = rewrite(jax.make_jaxpr(part)(*floats), _replace)
+        return [y[1] for y in jax.vmap(jaxpr_as_fun(jaxpr))(*rows)]
+
+    return smooth
+
+
+def _finite_nonzero(x: np.ndarray) -> np.ndarray:
+    """`x`, with -1 in place of zeros, infinities and NaNs."""
+    return np.where(np.isfinite(x) & (x != 0), x, -1)
+
+
+def _replace(eqn: JaxprEqn) -> JaxprEqn:
+    if eqn.primitive.name == _LIMIT:
+        return eqn.replace(params={**eqn.params, "lifted": True})
+    if eqn.primitive.name in _CHOSEN:
+        original = partial(eqn.primitive.bind, **eqn.params)
+        return eqn.replace(primitive=_tangent_line_p, params={"original": original})
+    return eqn
+
+
+def _call_original(*operands: Array, original: Callable[..., Array]) -> Array:
+    return original(*operands)
+
+
+def _tangent_line_type(*types: Any, original: Callable[..., Array]) -> Any:
+    return jax.make_jaxpr(original)(*types).out_avals[0]
+
+
+def _tangent_line_batch(
+    _: object,
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    original: Callable[..., Array],
+) -> tuple[Array, int | None]:
+    """Row 0 is the value at the anchor, and row 1 follows the chosen derivative from there."""
+    anchors, steps = list(operands), {}
+    for i, axis in enumerate(axes):
+        if axis is None:
+            continue
+        anchor, point = jnp.unstack(operands[i], axis=axis)
+        anchors[i] = anchor = lax.stop_gradient(anchor)
+        if jnp.issubdtype(anchor.dtype, jnp.inexact):
+            steps[i] = jnp.where(jnp.isfinite(anchor), point - anchor, 0)
+
+    def of_moving(moving: dict[int, Array]) -> Array:
+        return original(*[moving.get(i, x) for i, x in enumerate(anchors)])
+
+    value, change = jax.jvp(of_moving, [{i: anchors[i] for i in steps}], [steps])
+    if not steps or not jnp.issubdtype(value.dtype, jnp.inexact):
+        return value, None
+    return jnp.stack([value, value + change]), 0
+
+
+_tangent_line_p = Primitive("xops_tangent_line")
+_tangent_line_p.def_impl(_call_original)
+_tangent_line_p.def_abstract_eval(_tangent_line_type)
+mlir.register_lowering(_tangent_line_p, mlir.lower_fun(_call_original, multiple_results=False))
+batching.fancy_primitive_batchers[_tangent_line_p] = _tangent_line_batch
