@@ -10,9 +10,9 @@ from jax import export
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import xops
-import xops_grad
 from tests import helpers
 from tests.table import ENTRIES
+from tests.table.spec import CHOSEN
 
 
 def each(entries, slow=()):
@@ -62,8 +62,9 @@ def all_at_once(entry, x64):
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
 def test_matches_the_reference_and_output_spec(entry, x64):
     f, cases, inputs = all_at_once(entry, x64)
+    f = jax.jit(f)  # One trace serves both.
     with jax.enable_x64(x64):
-        results, specs = jax.jit(f)(inputs), xops.output_spec(f, inputs)
+        results, specs = f(inputs), xops.output_spec(f, inputs)
     for result, case, arrays in zip(results, cases, inputs, strict=True):
         assert_matches(entry, result, case, arrays)
     assert specs == jax.tree.map(lambda y: xops.Spec(y.shape, y.dtype), results)
@@ -88,8 +89,10 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
 
 @each(ENTRIES, slow="quant.")
 def test_obeys_the_laws_of_transformations(entry):
+    chosen = entry.twin or entry.name.startswith("quant.")
+    skips = {*entry.skips, CHOSEN} if chosen else {*entry.skips}
     for case in law_cases(entry):
-        xops_grad.check_op(entry.bind(case), *case.arrays(entry.dtypes[0]))
+        assert helpers.skipped_by_check_op(entry.bind(case), *case.arrays(entry.dtypes[0])) == skips
 
 
 def pull_back(f, arrays):
@@ -114,18 +117,20 @@ def test_chosen_gradient_is_the_stated_one(entry):
 
 
 @each([entry for entry in ENTRIES if entry.batch], slow="quant.")
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_split_batch_axis_needs_no_collective(entry, kind):
+def test_split_batch_axis_needs_no_collective(entry):
     f, arrays = first_call(entry)
-    mesh = helpers.mesh(kind, batch=2)
+    gradient = jax.jit(lambda *xs: pull_back(f, xs))
+    expected = gradient(*arrays)
     specs = [PartitionSpec(*["batch"] * (i in entry.batch)) for i in range(len(arrays))]
-    inputs = jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in specs])
-    with jax.set_mesh(mesh):
-        compiled = jax.jit(f).lower(*inputs).compile()
-        assert helpers.collectives(compiled) == []
-        assert_matches(entry, compiled(*inputs), entry.cases[0], arrays)
-        gradient = jax.jit(lambda *xs: pull_back(f, xs))(*inputs)
-    helpers.assert_near(gradient, jax.jit(lambda *xs: pull_back(f, xs))(*arrays))
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = helpers.mesh(kind, batch=2)
+        inputs = jax.device_put(arrays, [NamedSharding(mesh, spec) for spec in specs])
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(f).lower(*inputs).compile()
+            assert helpers.collectives(compiled) == [], kind
+            assert_matches(entry, compiled(*inputs), entry.cases[0], arrays)
+            actual = gradient(*inputs)
+        helpers.assert_near(actual, expected)
 
 
 @each([entry for entry in ENTRIES if entry.batch])

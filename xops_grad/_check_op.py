@@ -90,21 +90,25 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     results = part(*floats) if floats else []
     with_gradient = compiled
     if results:
-        skipped |= _check_adjoint(part, floats, results)
-        with_gradient = jax.jit(_with_gradient(compiled, results))
-    looped = _loop(with_gradient, batch)
-    law = "vmap equals a loop, gradient included"
-    _agree(law, lambda: jax.jit(jax.vmap(with_gradient))(*batch), looped, batch)
-    if results:
-        skipped |= _check_differences(f, args, jaxpr, results)
+        infinite = [np.isinf(np.asarray(y, np.float64)) for y in results]
+        if any(mask.any() for mask in infinite):
+            skipped["derivatives of infinite results"] = "they have no slope"
+        cotangent = random_like(np.random.default_rng(0), results)
+        with_gradient = jax.jit(_with_gradient(compiled, infinite, cotangent))
+        gradient = with_gradient(*arrays)[len(expected) :]
+        skipped |= _check_adjoint(zeroed(part, infinite), floats, cotangent, gradient)
 
+    looped = _loop(with_gradient, batch)
     convolves = any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr))
-    skipped |= _check_export(compiled, batch, looped[: len(expected)], symbolic=not convolves)
     if convolves:
+        _check_whole_batch(with_gradient, batch, looped)
         reason = "`f` holds a lax convolution, for which JAX cannot take such a batch of kernels"
         skipped |= {"export with a symbolic batch": reason, "meshes": reason}
     else:
         skipped |= _check_meshes(with_gradient, batch, looped)
+    skipped |= _check_export(compiled, batch, looped[: len(expected)], symbolic=not convolves)
+    if results:
+        skipped |= _check_differences(f, args, jaxpr, results)
 
     if skipped:
         lines = [f"- {check}: {reason}." for check, reason in skipped.items()]
@@ -151,7 +155,7 @@ def _loop(f: Flat, batch: Sequence[np.ndarray], mapped: Sequence[bool] | None = 
 
 
 def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> Skipped:
-    """Map the last axis of subsets of the arrays. All of several is left to the gradient's law."""
+    """Map the last axis of subsets of the arrays. All at once is `_check_whole_batch`."""
     count = len(batch)
     sizes = [1, 2] if count == 3 else [1]
     for subset in (s for size in sizes for s in itertools.combinations(range(count), size)):
@@ -167,6 +171,13 @@ def _check_vmap(f: Flat, batch: Sequence[np.ndarray]) -> Skipped:
     if count > 3:
         return {"vmap over some subsets": f"the {count} arrays are mapped singly and all together"}
     return {}
+
+
+def _check_whole_batch(
+    f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+) -> None:
+    law = "vmap equals a loop, gradient included"
+    _agree(law, lambda: jax.jit(jax.vmap(f))(*batch), expected, batch)
 
 
 def _check_export(
@@ -222,16 +233,13 @@ def _check_differences(
     return skipped
 
 
-def _check_adjoint(f: Flat, point: Sequence[Array], results: Sequence[Array]) -> Skipped:
-    infinite = [np.isinf(np.asarray(y, np.float64)) for y in results]
-    skipped: Skipped = {}
-    if any(mask.any() for mask in infinite):
-        skipped["derivatives of infinite results"] = "they have no slope"
-    rng, f = np.random.default_rng(0), zeroed(f, infinite)
-    tangent, cotangent = random_like(rng, point), random_like(rng, results)
+def _check_adjoint(
+    f: Flat, point: Sequence[Array], cotangent: Sequence[np.ndarray], pulled: Sequence[Array]
+) -> Skipped:
+    """Check forward mode against `pulled`, which reverse mode gave for `cotangent`."""
+    tangent = random_like(np.random.default_rng(1), point)
     if (pushed := forward_mode(f, point, tangent)) is None:
-        return skipped | {"forward mode": "`f` holds a custom_vjp, which has only reverse mode"}
-    pulled = jax.jit(lambda xs, cts: jax.vjp(f, *xs)[1](cts))(point, cotangent)
+        return {"forward mode": "`f` holds a custom_vjp, which has only reverse mode"}
     (forward, size), (reverse, other_size) = inner(pushed, cotangent), inner(tangent, pulled)
     if not abs(forward - reverse) <= rounding_error(*point, *pushed) * max(
         size, other_size, _unit(point)
@@ -240,18 +248,19 @@ def _check_adjoint(f: Flat, point: Sequence[Array], results: Sequence[Array]) ->
             "check_op: 'forward and reverse mode are adjoint' fails: a random tangent and "
             f"cotangent give {forward:.8g} forward and {reverse:.8g} in reverse."
         )
-    return skipped
+    return {}
 
 
-def _with_gradient(f: Flat, results: Sequence[Array]) -> Flat:
-    """`f`, also returning its gradient against a fixed random cotangent."""
-    weights = random_like(np.random.default_rng(0), results)
+def _with_gradient(f: Flat, ignored: Sequence[np.ndarray], cotangent: Sequence[np.ndarray]) -> Flat:
+    """`f`, also returning the gradient against `cotangent` of the results not `ignored`."""
 
     def both(*args: Array) -> list[Array]:
         part, floats = float_part(f, args)
 
         def loss(xs: list[Array]) -> Any:
-            return sum((y * w).sum() for y, w in zip(part(*xs), weights, strict=True))
+            results = zeroed(part, ignored)(*xs)
+            terms = [(y * ct).sum() for y, ct in zip(results, cotangent, strict=True)]
+            return sum(term.astype(float) for term in terms)
 
         return [*f(*args), *jax.grad(loss)(floats)]
 
@@ -276,7 +285,11 @@ def _check_meshes(f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.nd
         ("a split batch on an Explicit mesh", AxisType.Explicit, False),
         ("a split batch inside shard_map", AxisType.Explicit, True),
     ]:
-        _agree(f"{law} equals a loop", functools.partial(run, kind, manual), expected, batch)
+        try:
+            _agree(f"{law} equals a loop", functools.partial(run, kind, manual), expected, batch)
+        except AssertionError:
+            _check_whole_batch(f, batch, expected)  # The fault may need no mesh.
+            raise
     if len(jax.devices()) < 2:
         return {"collectives": "there is one device. Set JAX_NUM_CPU_DEVICES=2 for another"}
     return {}

@@ -94,7 +94,7 @@ def _soft_histogram(x: ArrayLike, bins: ArrayLike, temperature: ArrayLike) -> Ar
 
 
 def _operands(op: str, *arguments: ArrayLike) -> tuple[tuple[Array, Array, Array], Any]:
-    """Values and edges scaled to be finite, the slope in those units, and the dtype of the result."""
+    """Values and edges scaled to be finite, the slope in those units, and the result's dtype."""
     x, bins, temperature = map(jnp.asarray, arguments)
     for name, array in [("x", x), ("bins", bins), ("temperature", temperature)]:
         extend.check_real(op, name, array)

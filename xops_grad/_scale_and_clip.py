@@ -9,7 +9,7 @@ from jax import Array, lax
 from xops import extend
 from xops.extend import ArrayLike
 from xops_grad._ranges import saturate
-from xops_grad._surrogate import broadcasts_to, surrogate
+from xops_grad._surrogate import broadcasts_to, graft, surrogate
 
 
 @extend.public("x", "factor")
@@ -99,4 +99,5 @@ def _operands(op: str, x: ArrayLike, name: str, setting: ArrayLike) -> tuple[Arr
         raise ValueError(
             f"{op}: `{name}` must broadcast to the shape of `x`, got {setting.shape} and {x.shape}."
         )
-    return x, lax.stop_gradient(lax.broadcast_to_rank(setting, x.ndim))
+    # Unlike `stop_gradient`, this tells `check_op` that the zero derivative is chosen.
+    return x, graft(lax.broadcast_to_rank(setting, x.ndim), jnp.asarray(0))

@@ -81,5 +81,6 @@ ENTRIES = [
         ],
         exact=True,
         twin=_clipping_twin,
+        skips=("forward mode",),
     ),
 ]

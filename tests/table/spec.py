@@ -70,6 +70,7 @@ class Entry:
         exact: Whether floats equal the reference bit for bit, rather than up to rounding.
         twin: For a chosen gradient, a plain JAX function that has the stated derivative.
         batch: The arguments of the first case whose leading axis, of even size, is a batch.
+        skips: What `check_op` skips, apart from the finite differences of a chosen gradient.
     """
 
     name: str
@@ -81,6 +82,7 @@ class Entry:
     exact: bool = False
     twin: Callable | None = None
     batch: tuple[int, ...] = (0,)
+    skips: tuple[str, ...] = ()
 
     def bind(self, case):
         return partial(self.call or pkgutil.resolve_name(self.name), **case.kwargs)

@@ -1,4 +1,4 @@
-"""`straight_through` of functions that take and return pytrees, and `clip` at the ends of dtypes."""
+"""`straight_through` of functions of pytrees, and `clip` at the ends of dtypes."""
 
 from collections import namedtuple
 
