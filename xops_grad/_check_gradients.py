@@ -134,7 +134,7 @@ def _check_order(
         """How far a jump or a kink within reach may have put `difference` off."""
         if not allow_kinks:
             return [np.zeros_like(y) for y in values]
-        samples = [moved(direction, n * step) for n in (-2, -1, 0, 1, 2)]
+        samples = [moved(direction, h) for h in np.linspace(-2 * step, 2 * step, 9)]
         return [_roughness(np.stack(ys)) / step for ys in zip(*samples, strict=True)]
 
     def fail(mode: str, where: str, what: str) -> AssertionError:
@@ -183,9 +183,8 @@ def _check_order(
 
 
 def _roughness(samples: np.ndarray) -> np.ndarray:
-    """The third and fourth differences of five even samples, which only a smooth curve lacks."""
-    third = np.diff(samples, 3, axis=0)
-    return abs(third[1] + third[0]) + abs(third[1] - third[0])
+    """A measure of the jumps and kinks among even samples, which is near zero on a smooth curve."""
+    return 2 * abs(np.diff(samples, 3, axis=0)).sum(0)
 
 
 def _magnitude(y: np.ndarray, eps: float) -> np.ndarray:

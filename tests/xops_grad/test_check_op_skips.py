@@ -98,6 +98,24 @@ def test_kinks_within_a_step_are_excused_and_nothing_else():
         check_op(kinked(off), X)
 
 
+@pytest.mark.slow
+def test_a_quantized_network_full_of_kinks_passes(rng):
+    x, first, second = (rng.normal(size=s).astype("float32") for s in [(8, 6), (6, 16), (16, 8)])
+
+    def loss(x, weights):
+        hidden = quantized(jax.nn.relu(quantized(x) @ quantized(weights) / 3))
+        return (jax.nn.relu(hidden @ second / 3) ** 2).mean()
+
+    assert skipped_by_check_op(loss, x, first) == {CHOSEN, KINKS}
+
+
+def test_stop_gradient_is_a_fault_unless_it_is_marked_as_chosen():
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_op(lambda x: xops_grad.round(x) * lax.stop_gradient(x), X)
+    marked = skipped_by_check_op(lambda x: xops_grad.round(x) * xops_grad.scale_gradient(x, 0), X)
+    assert marked == {CHOSEN}
+
+
 def test_a_chosen_gradient_inside_a_custom_rule_is_checked_to_first_order():
     f = jax.custom_jvp(lambda x: xops_grad.round(x) ** 2)
     f.defjvps(lambda t, _, x: 2 * xops_grad.round(x) * t)
