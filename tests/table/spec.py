@@ -10,6 +10,7 @@ import numpy as np
 
 FLOATS = (np.float32, np.float16, jnp.bfloat16, np.float64)
 INTS = (np.int32, np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.int64, np.uint64)
+CHOSEN = "finite differences of chosen gradients"  # As `check_op` names this skip.
 
 
 def draw(*shape, low=-8.0, high=8.0):
@@ -69,6 +70,7 @@ class Entry:
         exact: Whether floats equal the reference bit for bit, rather than up to rounding.
         twin: For a chosen gradient, a plain JAX function that has the stated derivative.
         batch: The arguments of the first case whose leading axis, of even size, is a batch.
+        skips: What `check_op` skips, apart from the finite differences of a chosen gradient.
     """
 
     name: str
@@ -80,6 +82,7 @@ class Entry:
     exact: bool = False
     twin: Callable | None = None
     batch: tuple[int, ...] = (0,)
+    skips: tuple[str, ...] = ()
 
     def bind(self, case):
         return partial(self.call or pkgutil.resolve_name(self.name), **case.kwargs)
