@@ -7,8 +7,8 @@ nothing to a graph. Nothing here has a derivative.
 from quant._arithmetic.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
 from quant._arithmetic.rescaling import (
     LIMIT,
-    RULES,
     Factor,
+    FactorRule,
     nearest_away,
     nearest_even,
     rescale,
@@ -18,8 +18,8 @@ from quant._arithmetic.words import high_multiply, rounding_shift
 
 __all__ = [
     "LIMIT",
-    "RULES",
     "Factor",
+    "FactorRule",
     "Float64",
     "Multiplier",
     "high_multiply",

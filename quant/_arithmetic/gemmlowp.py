@@ -43,7 +43,7 @@ def exp(x: Array, bits: int) -> Array:
 
 
 def _two_over_one_plus(x: Array) -> Array:
-    """`2 / (1 + x)` with two integer bits, by three Newton steps."""
+    """`2 / (1 + x)` with two integer bits, by three Newton iterations."""
     half = (x >> 1) + _constant(1 / 2)
     guess = _constant(48 / 17, 2) + high_multiply(half, _constant(-32 / 17, 2))
     for _ in range(3):

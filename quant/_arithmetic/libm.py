@@ -45,11 +45,11 @@ def exp(x: Pair, series: Sequence[float] = _TAYLOR) -> Pair:
     """`exp(x)` as `2**(k / 32) * series(x - k * ln(2) / 32)`, with `x` cut to `[-80, 80]`."""
     high, low = jnp.clip(x.high, -80, 80), jnp.where(abs(x.high) < 80, x.low, 0)
     k = jnp.rint(exact_multiply(high, 32 / _LN2))
-    # The first two parts of the step are short enough for their products with k to be exact.
-    step = _LN2 / 32
-    coarse, fine = (round(step * 2**bits) / 2**bits for bits in (17, 29))
+    # The first two parts of the interval are short enough for their products with k to be exact.
+    interval = _LN2 / 32
+    coarse, fine = (round(interval * 2**bits) / 2**bits for bits in (17, 29))
     rest = pairs.exact_sum(
-        high - k * coarse - k * (fine - coarse), low - exact_multiply(k, step - fine)
+        high - k * coarse - k * (fine - coarse), low - exact_multiply(k, interval - fine)
     )
     tail = exact_multiply(_horner(series[3:], rest.high), rest.high)
     total = pairs.add(Pair(tail, np.float32(0)), pairs.constant(series[2]))
@@ -97,7 +97,7 @@ def tanhf(x: Array) -> Array:
 
 
 def _expm1f(x: Array) -> Array:
-    """`exp(x) - 1` by the float32 steps of fdlibm, for `x` in `(-2, 0]` or `[2, 20]`."""
+    """`exp(x) - 1` by the float32 operations of fdlibm, for `x` in `(-2, 0]` or `[2, 20]`."""
     k = jnp.trunc(exact_multiply(x, 1 / _LN2) + jnp.sign(x) / 2)
     k = jnp.where(abs(x) <= np.float32(_LN2 / 2), 0, k)
     high, low = x - k * 0.69313812256, exact_multiply(k, 9.0580006145e-6)

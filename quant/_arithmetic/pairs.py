@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant._arithmetic.words import same_rank
-from xops.extend import exact_divide, exact_multiply, op
+from xops.extend import ArrayLike, exact_divide, exact_multiply, op
 
 
 class Pair(NamedTuple):
@@ -17,7 +17,7 @@ class Pair(NamedTuple):
     low: Any
 
 
-def constant(x: Any) -> Pair:
+def constant(x: float | np.ndarray) -> Pair:
     """The pair nearest to a float64."""
     high = np.float32(x)
     return Pair(high, np.float32(x - np.float64(high)))
@@ -58,7 +58,7 @@ def divide(a: Pair, b: Pair) -> Array:
     return first + exact_divide(rest.high, b.high)
 
 
-def multiply_add(a: Any, b: Any, c: Any) -> Array:
+def multiply_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
     """`a * b + c` in float32, rounded once, which XLA neither offers nor promises."""
     return _multiply_add(*same_rank(*(jnp.asarray(x, jnp.float32) for x in (a, b, c))))
 

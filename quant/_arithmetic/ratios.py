@@ -4,6 +4,7 @@ Each function gives NumPy arrays if the scales are known. Otherwise its result i
 XLA computes it once a channel and not once an element.
 """
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -11,41 +12,55 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from quant._arithmetic.extremes import TINY
+from quant._arithmetic.host import AnyArray
+from quant._arithmetic.pairs import multiply_add
 from quant._arithmetic.words import same_rank, wide_multiply
 from xops import extend
-from xops.extend import materialize
+from xops.extend import ArrayLike, materialize
 
 
 class Multiplier(NamedTuple):
     """`mantissa * 2**(exponent - 31)`, both int32. The mantissa is 0 or in [2**30, 2**31)."""
 
-    mantissa: Any
-    exponent: Any
+    mantissa: AnyArray
+    exponent: AnyArray
 
 
 class Float64(NamedTuple):
     """The bits of a float64, as two uint32."""
 
-    high: Any
-    low: Any
+    high: AnyArray
+    low: AnyArray
 
 
-def ratio32(a: Any, b: Any, c: Any) -> Any:
-    """`(a * b) / c`, with both steps rounded to float32."""
-    xp, (a, b, c) = _scales(a, b, c)
+def ratio32(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> AnyArray:
+    """`(a * b) / c`, with both operations rounded to float32. `b` is a scale or a Python number."""
+    xp, (x, y, z) = _scales(a, b, c)
     if xp is np:
         with np.errstate(over="ignore", under="ignore"):
-            return np.asarray(a * b / c)
-    return lax.optimization_barrier(extend.exact_divide(extend.exact_multiply(a, b), c))
+            return np.asarray(x * y / z)
+    product = extend.exact_multiply(x, y)
+    if not isinstance(b, int | float):
+        # Two scales can have a subnormal product, which runtimes keep and XLA flushes to zero.
+        subnormal = product < TINY
+        product = jnp.where(subnormal, _subnormal_product(x, y) * 2.0**-85, product)
+        z = jnp.where(subnormal, z * 2.0**64, z)
+    return lax.optimization_barrier(extend.exact_divide(product, z))
 
 
-def ratio64(a: Any, b: Any, c: Any) -> Float64:
+def _subnormal_product(a: Array, b: Array) -> Array:
+    """A subnormal `a * b` as a whole number of `2**-149`. Adding `2**23` rounds it to one."""
+    return multiply_add(a * 2.0**75, b * 2.0**74, 2.0**23) - 2.0**23
+
+
+def ratio64(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Float64:
     """`a * b / c` in float64."""
     xp, scales = _scales(a, b, c)
     return _on_host(*scales) if xp is np else Float64(*map(materialize, _ratio(*scales)))
 
 
-def multiplier(a: Any, b: Any, c: Any) -> Multiplier:
+def multiplier(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Multiplier:
     """`a * b / c` in float64, then rounded to 31 bits as by LiteRT's `QuantizeMultiplier`.
 
     A ratio below `2**-32` gives zero. Pass a power of two as `b` to scale a plain quotient.
@@ -61,7 +76,7 @@ def multiplier(a: Any, b: Any, c: Any) -> Multiplier:
     return result if xp is np else Multiplier(*map(materialize, result))
 
 
-def _scales(*scales: Any) -> tuple[Any, list[Any]]:
+def _scales(*scales: ArrayLike) -> tuple[ModuleType, list[Any]]:
     """The scales in float32, and the array module to go on with."""
     values = [extend.known(scale) for scale in scales]
     if all(value is not None for value in values):

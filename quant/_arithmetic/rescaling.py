@@ -1,25 +1,22 @@
 """The three ways in which runtimes multiply an accumulator by a ratio of scales."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
+from quant._arithmetic.host import AnyArray
+from quant._arithmetic.ratios import Float64, Multiplier
 from quant._arithmetic.words import high_multiply, rounding_shift, same_rank, wide_multiply
 from xops import extend
 
 Factor: TypeAlias = Multiplier | Float64 | Array | np.ndarray
 
-RULES: dict[str, Callable[[Any, Any, Any], Factor]] = {
-    "double": multiplier,
-    "float64": ratio64,
-    "float32": ratio32,
-}
-"""For each rule, the function that makes its factor from the scales in `a * b / c`."""
+FactorRule: TypeAlias = Callable[[AnyArray, AnyArray, AnyArray], Factor]
+"""Makes a factor from the scales in `a * b / c`: `multiplier`, `ratio64` or `ratio32`."""
 
 LIMIT = 2**18
 """Where `rescale` may saturate, far outside any code, to leave room for adding a zero point."""
@@ -67,7 +64,7 @@ def round_twice(x: Array, by: Multiplier) -> Array:
     return rounding_shift(high_multiply(x, by.mantissa), (-by.exponent).clip(0))
 
 
-def _known_below(exponent: Any, bound: int) -> bool:
+def _known_below(exponent: AnyArray, bound: int) -> bool:
     return not isinstance(exponent, Array) and bool(np.all(exponent < bound))
 
 

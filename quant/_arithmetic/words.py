@@ -1,14 +1,15 @@
 """Rounded products and shifts of 32-bit words."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from quant._arithmetic.host import AnyArray
+from xops.extend import ArrayLike
+
 
 @jax.jit
-def high_multiply(a: Any, b: Any) -> Array:
+def high_multiply(a: ArrayLike, b: ArrayLike) -> Array:
     """`floor((a * b + 2**30) / 2**31)` for int32 `a` and `b`, not both `-2**31`.
 
     This is gemmlowp's `SaturatingRoundingDoublingHighMul`. Products of 16-bit halves need no
@@ -20,7 +21,7 @@ def high_multiply(a: Any, b: Any) -> Array:
     return a1 * (2 * b1) + (middle >> 15) + ((a0 * b1 + (middle & 0x7FFF) + 2**14) >> 15)
 
 
-def rounding_shift(x: Array, n: Any) -> Array:
+def rounding_shift(x: Array, n: AnyArray | int) -> Array:
     """`x / 2**n` with ties away from zero, for int32 `x` and `0 <= n <= 31`.
 
     This is gemmlowp's `RoundingDivideByPOT`.
@@ -29,7 +30,7 @@ def rounding_shift(x: Array, n: Any) -> Array:
     return (x >> n) + ((x & mask) > (mask >> 1) - (x >> 31)).astype(jnp.int32)
 
 
-def same_rank(*arrays: Any) -> list[Array]:
+def same_rank(*arrays: AnyArray) -> list[Array]:
     """Add leading axes until the ranks agree, so that an elementwise op shards like its result."""
     rank = max(map(jnp.ndim, arrays))
     return [lax.broadcast_to_rank(x, rank) for x in arrays]

@@ -4,7 +4,6 @@ Every sum here is of integers, so the result does not depend on how the array is
 """
 
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +12,16 @@ from jax.typing import DTypeLike
 
 from quant._calibration import ranges
 from quant._calibration.ranges import Options, per_channel
+from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import encode
+from quant._tensor.encoding import decode, encode
 from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray, decode
+from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
+
+_DIGITS = 256
+"""A percentile is found a byte of its float32 at a time, and a byte has this many values."""
 
 
 @public(reals=["x"])
@@ -57,7 +60,10 @@ def calibrate(
     """
     options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
     options = ranges.check_options("calibrate", options)
-    low, high = _range(ranges.samples("calibrate", x, options), options=options)
+    x = ranges.samples("calibrate", x, options)
+    if options.method == "percentile":
+        ranges.check_tally("calibrate", x.shape, options.axis, _DIGITS)
+    low, high = _range(x, options=options)
     return ranges.cover(low, high, options)
 
 
@@ -86,11 +92,11 @@ def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
     keys = _reorder(lax.bitcast_convert_type(jnp.where(finite, x, np.inf), jnp.int32))
 
     # Select a byte at a time, which is linear where a sort is not and moves no sharded data.
-    def select(state: tuple[Array, Array], shift: Any) -> tuple[tuple[Array, Array], None]:
+    def select(state: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
         prefix, rank = state
         first = jnp.where(shift == 24, -128, prefix << 8)
         digits = (keys >> shift) - first
-        counts = ranges.tally(digits, digits >> 8 == 0, count.shape, 256)
+        counts = ranges.tally(digits, digits >> 8 == 0, count.shape, _DIGITS)
         passed = ranges.running_total(counts, loop) <= rank[..., None]
         rank -= jnp.where(passed, counts, 0).sum(-1, jnp.int32)
         return (first + passed.sum(-1, jnp.int32), rank), None
@@ -115,10 +121,12 @@ def _squared_error(x: Array, per_step: Array, axis: int | None, params: QParams)
     """The squared error of quantizing `x`, in units of `2**-14` of the min-max step squared."""
     x = jnp.where(jnp.isfinite(x), x, 0)
     rounded = decode(jnp.clip(encode(x, params), params.qmin, params.qmax), params)
-    error = jnp.minimum(extend.exact_multiply(abs(x - rounded), per_step), 256) * 128
+    levels = code_type(params.dtype).levels
+    error = jnp.minimum(extend.exact_multiply(abs(x - rounded), per_step), levels) * 128
     units = jnp.round(extend.exact_multiply(error, error))
     # The integer sum is exact but wraps. The float sum tells how many times.
-    rest = per_channel(jnp.sum, units.astype(jnp.uint32), axis, dtype=jnp.uint32)
+    low_words = units if (levels * 128) ** 2 < 2**32 else units % 2.0**32
+    rest = per_channel(jnp.sum, low_words.astype(jnp.uint32), axis, dtype=jnp.uint32)
     wraps = jnp.round((per_channel(jnp.sum, units, axis) - rest.astype(jnp.float32)) / 2.0**32)
     return wraps * 2.0**32 + rest.astype(jnp.float32)
 

@@ -4,8 +4,8 @@ The histogram's bins are the bfloat16 numbers: 128 to an octave, whatever the da
 ever rebinned, so the counts do not depend on the order or the size of the batches.
 """
 
+from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,21 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._calibration import ranges
+from quant._calibration import counting, ranges
 from quant._calibration.ranges import Options
+from quant._tensor import storage
 from quant._tensor.dispatch import real_operand
-from quant._tensor.params import QParams
+from quant._tensor.params import KeyedLeaves, Leaf, QParams, with_scale
 from quant._tensor.qarray import QArray
+from quant._tensor.validity import nan_where
 from xops import extend
 from xops.extend import ArrayLike
 
 # Bins for each sign. A tensor has every octave. A channel has the 32 below its largest magnitude,
 # and its first bin takes all that is smaller.
 _TENSOR_BINS, _CHANNEL_BINS = 256 * 128, 32 * 128
+
+_LEAF_NAMES = "low", "high", "counts"
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -57,9 +61,8 @@ class Observer:
     ):
         options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
         self._options = ranges.check_options("Observer", options)
-        bins = _TENSOR_BINS if axis is None else _CHANNEL_BINS
-        shapes = [(), ()] if method == "minmax" else [(), (), (2 * bins,)]
-        self._state: tuple[Any, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
+        shapes = [(), ()] if method == "minmax" else [(), (), (_slots(axis),)]
+        self._state: tuple[Leaf, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
 
     def update(self, x: ArrayLike | QArray) -> "Observer":
         """A new observer that has also seen `x`."""
@@ -73,19 +76,65 @@ class Observer:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options._asdict().items())
         return f"Observer({options})"
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        keys = map(GetAttrKey, ["low", "high", "counts"])
-        return list(zip(keys, self._state, strict=False)), self._options
+    def __reduce__(self) -> storage.Reduced:
+        return storage.reduce_to(
+            Observer, {"options": _to_fields(self._options), "state": self._state}
+        )
+
+    def __setstate__(self, fields: storage.Fields) -> None:
+        if "format" not in fields:  # Release 0.1.0 pickled the instance's own attributes.
+            self._options, self._state = Options(*fields["_options"]), tuple(fields["_state"])
+            return
+        storage.check_format("Observer", fields)
+        self._options, self._state = _from_fields(fields["options"]), fields["state"]
+
+    def __copy__(self) -> "Observer":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Observer":
+        return storage.copy_arrays(self, memo)
+
+    def tree_flatten_with_keys(self) -> tuple[KeyedLeaves, Options]:
+        return list(zip(map(GetAttrKey, _LEAF_NAMES), self._state, strict=False)), self._options
 
     @classmethod
-    def tree_unflatten(cls, options: Any, state: Any) -> "Observer":
+    def tree_unflatten(cls, options: Options, state: Iterable[Leaf]) -> "Observer":
         self = object.__new__(cls)
         self._options, self._state = options, tuple(state)
         return self
 
 
+def _to_fields(options: Options) -> storage.Fields:
+    return options._asdict() | {"dtype": options.dtype.name}
+
+
+def _from_fields(fields: storage.Fields) -> Options:
+    return ranges.check_options("Observer", Options(*(fields[name] for name in Options._fields)))
+
+
+Observer.__module__ = "quant"  # Pickles name the class, and must outlive this file.
+storage.register_for_export(Observer, _to_fields, _from_fields)
+
+
+def _slots(axis: int | None) -> int:
+    """The length of a histogram, which has bins for both signs."""
+    return 2 * (_TENSOR_BINS if axis is None else _CHANNEL_BINS)
+
+
+def _check_state(observer: Observer) -> None:
+    """Raise if the state was saved by an observer with another `method` or `axis`."""
+    options, lengths = observer._options, [x.shape[-1] for x in observer._state[2:]]
+    if lengths != ([] if options.method == "minmax" else [_slots(options.axis)]):
+        raise ValueError(
+            f"Observer: the state must suit method={options.method!r} and axis={options.axis}, "
+            f"got leaves of shapes {[x.shape for x in observer._state]}. Restore a checkpoint "
+            "into an observer with the options that were saved."
+        )
+
+
 @jax.jit
-def _update(observer: Observer, x: Any) -> Observer:
+def _update(observer: Observer, x: Array | QArray) -> Observer:
+    _check_state(observer)
     axis, seen = observer._options.axis, observer._state[0].shape
     x = ranges.samples("Observer", x, observer._options)
     shape = [] if axis is None else [n if i == axis % x.ndim else 1 for i, n in enumerate(x.shape)]
@@ -94,25 +143,29 @@ def _update(observer: Observer, x: Any) -> Observer:
             f"Observer: batches must agree in rank and channels, got shape {x.shape} after "
             f"parameters of shape {seen}. Use one observer for each tensor."
         )
+    if observer._options.method != "minmax":
+        ranges.check_tally("Observer", x.shape, axis, _slots(axis))
     state = _observe(x, *lax.stop_gradient(observer._state), axis=axis)
     return Observer.tree_unflatten(observer._options, state)
 
 
 @extend.op("observe", multiple_results=True)
-def _observe(x: Array, low: Array, high: Array, *histogram: Array, axis: int | None) -> Any:
+def _observe(
+    x: Array, low: Array, high: Array, *histogram: Array, axis: int | None
+) -> tuple[Array, ...]:
     least, greatest = ranges.extremes(x, axis)
     ends = jnp.minimum(low, least), jnp.maximum(high, greatest)
     if not histogram:
         return ends
-    (counts,) = histogram
+    counts, threshold = counting.split(*histogram)
     shape, bins = least.shape, counts.shape[-1] // 2
-    first: Any = 0
+    first: Array | int = 0
     if axis is not None:
         first = _first_key(*ends, bins)
         counts = _slide(counts, first - _first_key(low, high, bins))
     slots = jnp.maximum(_key(x) - first, 0) + jnp.where(x < 0, 0, jnp.int32(bins))
-    # Totals are floats, which round past 2**24 where integers would wrap past 2**31.
-    return *ends, counts + ranges.tally(slots, jnp.isfinite(x), shape, 2 * bins).astype(jnp.float32)
+    new = ranges.tally(slots, jnp.isfinite(x), shape, 2 * bins).astype(jnp.float32)
+    return *ends, counting.add(counts, new, threshold)
 
 
 _observe.def_sharding(lambda x, *state, axis: (PartitionSpec(),) * len(state))
@@ -140,12 +193,19 @@ def _slide(counts: Array, distance: Array) -> Array:
 
 @jax.jit
 def _params(observer: Observer) -> QParams:
+    _check_state(observer)
     options, state = observer._options, lax.stop_gradient(observer._state)
     low, high = state if options.method == "minmax" else _range(*state, options=options)
-    return ranges.cover(low, high, options)
+    params = ranges.cover(low, high, options)
+    if options.symmetric:  # It sees only magnitudes, so a negative value is another's state.
+        return with_scale(params, nan_where(state[0] < 0, params.scale))
+    return params
 
 
-def _find_range(low: Array, high: Array, counts: Array, *, options: Options, loop: bool) -> Any:
+def _find_range(
+    low: Array, high: Array, counts: Array, *, options: Options, loop: bool
+) -> tuple[Array, Array]:
+    counts, _ = counting.split(counts)
     bins = counts.shape[-1] // 2
     place = lax.iota(jnp.int32, bins)
     key = jnp.minimum(_first_key(low, high, bins)[..., None] + place, 0x7F7F)

@@ -3,9 +3,10 @@
 Symmetric calibration sees magnitudes, so its range always starts at zero.
 """
 
+import math
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,19 @@ import numpy as np
 from jax import Array, lax
 
 import xops_grad
+from quant._arithmetic.extremes import TINY
 from quant._runtimes import RUNTIMES
-from quant._tensor.encoding import count_steps, real_array
-from quant._tensor.params import QParams, code_dtype
+from quant._tensor.code_types import code_dtype, code_type
+from quant._tensor.encoding import count_steps
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray, real_array
 from xops import extend
+from xops.extend import ArrayLike
 
 
 class Options(NamedTuple):
+    """The options of `calibrate`. Released pickles hold these six fields, in this order."""
+
     axis: int | None
     symmetric: bool
     dtype: np.dtype
@@ -41,7 +48,7 @@ def check_options(op: str, options: Options) -> Options:
     return Options(axis, bool(symmetric), code_dtype(op, dtype), runtime, method, float(percentile))
 
 
-def samples(op: str, x: Any, options: Options) -> Array:
+def samples(op: str, x: ArrayLike | QArray, options: Options) -> Array:
     """`x` as the float32 values to calibrate on, which pass no gradient."""
     x = real_array(op, x).astype(jnp.float32)
     if options.axis is not None and not -x.ndim <= options.axis < x.ndim:
@@ -52,7 +59,9 @@ def samples(op: str, x: Any, options: Options) -> Array:
     return abs(x) if options.symmetric else x
 
 
-def per_channel(reduce: Callable[..., Array], x: Array, axis: int | None, **kwargs: Any) -> Array:
+def per_channel(
+    reduce: Callable[..., Array], x: Array, axis: int | None, **kwargs: object
+) -> Array:
     """Reduce `x` to the shape of its parameters."""
     if axis is None:
         return reduce(x, **kwargs)
@@ -63,6 +72,23 @@ def extremes(x: Array, axis: int | None) -> tuple[Array, Array]:
     """The least and greatest of zero and the finite values."""
     x = jnp.where(jnp.isfinite(x), x, 0)
     return per_channel(jnp.min, x, axis, initial=0), per_channel(jnp.max, x, axis, initial=0)
+
+
+def check_tally(op: str, shape: tuple[int, ...], axis: int | None, size: int) -> None:
+    """Raise unless int32 can count a channel's values, and number `size` slots a channel."""
+    most = np.iinfo(np.int32).max
+    channels = 1 if axis is None else shape[axis]
+    count = math.prod(n for i, n in enumerate(shape) if axis is None or i != axis % len(shape))
+    if isinstance(count, int) and count > most:
+        raise ValueError(
+            f"{op}: a histogram counts at most {most} values of a channel at once, got {count}. "
+            "Give them to an `Observer` in smaller batches."
+        )
+    if isinstance(channels, int) and channels * size >= most:
+        raise ValueError(
+            f"{op}: histograms cover at most {(most - 1) // size} channels, got {channels}. "
+            'Split the channels, or use method="minmax".'
+        )
 
 
 def tally(slots: Array, counted: Array, shape: tuple[int, ...], size: int) -> Array:
@@ -97,12 +123,15 @@ def between(a: Array, b: Array, fraction: Array) -> Array:
 
 def cover(low: Array, high: Array, options: Options) -> QParams:
     """The parameters whose codes span `[low, high]`, which holds zero."""
-    scale = extend.exact_divide(high - low, 127.0 if options.symmetric else 255.0)
+    codes = code_type(options.dtype)
+    steps = float(codes.span // 2 if options.symmetric else codes.span)
+    scale = extend.exact_divide(high - low, steps)
+    if not options.symmetric:  # The width of the range may overflow.
+        scale = jnp.where(scale < np.inf, scale, extend.exact_divide(high / 2 - low / 2, steps / 2))
+    scale = jnp.where(high > low, jnp.maximum(scale, TINY), 1)
+    zero_point: Array | int = codes.lowest + codes.levels // 2
     if not options.symmetric:
-        scale = jnp.where(scale < np.inf, scale, extend.exact_divide(high / 2 - low / 2, 127.5))
-    scale = jnp.where(high > low, jnp.maximum(scale, np.finfo(np.float32).tiny), 1)
-    below = 128 if options.symmetric else -count_steps(low, scale, options.runtime)
-    zero_point = int(np.iinfo(options.dtype).min) + below
+        zero_point = codes.lowest - count_steps(low, scale, options.dtype, options.runtime)
     return QParams(
         scale, zero_point, options.dtype, narrow=options.symmetric, runtime=options.runtime
     )
@@ -121,7 +150,7 @@ def least_error(
     for compilers that would otherwise store a copy of the data for each.
     """
 
-    def improve(ends: tuple[Array, Array], moves: Any) -> tuple[tuple[Array, Array], None]:
+    def improve(ends: tuple[Array, Array], moves: Array) -> tuple[tuple[Array, Array], None]:
         def scaled(factor: Array) -> tuple[Array, Array]:
             lower, upper = (
                 extend.exact_multiply(ends[i], jnp.where(moves[i], factor, 1)) for i in range(2)

@@ -17,7 +17,7 @@ import xops
 from quant import _ops
 from quant._model.graph import Shape
 from quant._model.shapes import positive_axes
-from quant._ops.layout import concatenation_layer
+from quant._ops import concatenation_layer
 from quant._ops.quantization import quantize
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble

@@ -14,7 +14,7 @@ from jax import Array
 
 from quant._model.graph import Graph, Layer, is_8_bit
 from quant._model.layers import LAYER_TYPES
-from quant._ops.output import activate
+from quant._ops import activate
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import QArray, assemble

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,72 +21,72 @@ from quant._arithmetic import (
     round_twice,
     rounding_shift,
 )
-from quant._ops.common import elementwise, fit_output, lowest, params_of, steps
-from quant._runtimes import RUNTIMES, Runtime
+from quant._ops.lookup import CodeRule, look_up
+from quant._ops.operands import kept_params
+from quant._ops.results import fit_output
+from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel
+from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import encode
+from quant._tensor.encoding import decode, encode, steps
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray, decode
-from xops.extend import exact_divide, exact_multiply
+from quant._tensor.qarray import QArray
+from xops.extend import ArrayLike, exact_divide, exact_multiply
 
 
 @public("x", "out")
 def logistic(x: QArray, out: QParams) -> QArray:
     """LOGISTIC. TFLite Micro assumes that `out` spans `[0, 1)`."""
-    rules, out = _prepare("logistic", x, out)
-    return finish(elementwise(_LOGISTIC[rules.logistic], x, out), out, jax.nn.sigmoid, x)
+    return _activation("logistic", _LOGISTIC_RULES, jax.nn.sigmoid, x, out)
 
 
 @public("x", "out")
 def tanh(x: QArray, out: QParams) -> QArray:
     """TANH. TFLite Micro assumes that `out` spans `[-1, 1)`."""
-    rules, out = _prepare("tanh", x, out)
-    return finish(elementwise(_TANH[rules.tanh], x, out), out, jnp.tanh, x)
+    return _activation("tanh", _TANH_RULES, jnp.tanh, x, out)
 
 
 @public("x", "out")
 def hard_swish(x: QArray, out: QParams) -> QArray:
     """HARD_SWISH: `x * relu6(x + 3) / 6`."""
-    rules, out = _prepare("hard_swish", x, out)
-    codes = elementwise(_hard_swish, x, out, _HARD_SWISH[rules.hard_swish])
-    return finish(codes, out, jax.nn.hard_swish, x)
+    return _activation("hard_swish", _HARD_SWISH_RULES, jax.nn.hard_swish, x, out)
 
 
 @public("x", "out")
 def leaky_relu(x: QArray, alpha: float, out: QParams) -> QArray:
     """LEAKY_RELU: `x`, or `alpha * x` below zero."""
-    rules, out = _prepare("leaky_relu", x, out)
     if not math.isfinite(alpha):
         raise ValueError(f"leaky_relu: `alpha` must be finite, got {alpha}.")
-    codes = elementwise(_LEAKY_RELU[rules.leaky_relu], x, out, np.float32(alpha))
-    return finish(codes, out, partial(jax.nn.leaky_relu, negative_slope=alpha), x)
+    twin = partial(jax.nn.leaky_relu, negative_slope=alpha)
+    return _activation("leaky_relu", _LEAKY_RELU_RULES, twin, x, out, np.float32(alpha))
 
 
 @public("x", "out")
 def relu(x: QArray, out: QParams) -> QArray:
     """RELU as a layer of its own, which rescales to `out`."""
-    _, out = _prepare("relu", x, out)
-    return finish(elementwise(_relu, x, out), out, jax.nn.relu, x)
+    return _activation("relu", _RELU_RULES, jax.nn.relu, x, out)
 
 
 @public("x", "out")
 def relu6(x: QArray, out: QParams) -> QArray:
     """RELU6 as a layer of its own. TFLite Micro assumes that `out` is the parameters of `x`."""
-    rules, out = _prepare("relu6", x, out)
-    return finish(elementwise(_RELU6[rules.relu6], x, out), out, jax.nn.relu6, x)
+    return _activation("relu6", _RELU6_RULES, jax.nn.relu6, x, out)
 
 
-def _prepare(op: str, x: QArray, out: QParams) -> tuple[Runtime, QParams]:
-    out = fit_output(op, params_of(op, x), out, np.shape(x))
-    return RUNTIMES[out.runtime], out
+def _activation(
+    op: str,
+    rules: RuleTable[CodeRule],
+    twin: Callable[[Array], Array],
+    x: QArray,
+    out: QParams,
+    *options: np.float32,
+) -> QArray:
+    params = kept_params(op, x)
+    out = fit_output(op, params, out, x.shape)
+    return finish(look_up(rules.find(op, params, out), x, out, *options), out, twin, x)
 
 
-# Every rule below maps int32 codes, their parameters and the result's to unclamped codes.
-Rule = Callable[..., Array]
-
-
-def _through_float(f: Callable[[Array], Array], quantize: Callable[..., Array]) -> Rule:
+def _through_float(f: Callable[[Array], Array], quantize: Callable[..., Array]) -> CodeRule:
     return lambda codes, params, out: quantize(f(decode(codes, params)), out)
 
 
@@ -107,29 +106,36 @@ def _logistic32(x: Array) -> Array:
     return exact_divide(1.0, 1 + libm.expf(-x))
 
 
-def _in_fixed_point(f: Callable[[Array, int], Array], shift: int, zero: int) -> Rule:
-    """Run `f` with four integer bits, and saturate inputs that need more."""
+def _in_fixed_point(f: Callable[[Array, int], Array], lowest: int) -> CodeRule:
+    """Run `f` with four integer bits, and spread its range `[lowest, 1)` over the codes.
+
+    An input that needs more bits saturates.
+    """
 
     def rule(codes: Array, params: QParams, out: QParams) -> Array:
         x, by = steps(codes, params), multiplier(params.scale, 2.0**27, 1.0)
-        level = rounding_shift(f(round_twice(x, by), 4), shift) + zero
+        result = code_type(out.dtype)
+        shift = 31 - result.bits - lowest  # A range twice as wide leaves a bit fewer.
+        level = rounding_shift(f(round_twice(x, by), 4), shift) - lowest * result.levels // 2
         radius = gemmlowp.radius(by, 4)
-        return jnp.select([x <= -radius, x >= radius], [0, 256], level) + lowest(out)
+        return jnp.select([x <= -radius, x >= radius], [0, result.levels], level) + result.lowest
 
     return rule
 
 
-_LOGISTIC = {
-    "libm": _through_float(_logistic32, _round_then_shift),
-    "float64": _through_float(libm.logistic, _shift_then_round),
-    "rational": _through_float(libm.rational_logistic, encode),
-    "fixed_point": _in_fixed_point(gemmlowp.logistic, shift=23, zero=0),
-}
-_TANH = {
-    "libm": _through_float(libm.tanhf, _round_then_shift),
-    "libm_shifted": _through_float(libm.tanhf, _shift_then_round),
-    "fixed_point": _in_fixed_point(gemmlowp.tanh, shift=24, zero=128),
-}
+_LOGISTIC_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_through_float(_logistic32, _round_then_shift)),
+    litert_xnnpack=eight_bit(_through_float(libm.logistic, _shift_then_round)),
+    tflite_micro=int8_only(_in_fixed_point(gemmlowp.logistic, lowest=0)),
+    onnxruntime=eight_bit(_through_float(libm.rational_logistic, encode)),
+)
+_reference_tanh = _through_float(libm.tanhf, _round_then_shift)
+_TANH_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_reference_tanh),
+    litert_xnnpack=eight_bit(_through_float(libm.tanhf, _shift_then_round)),
+    tflite_micro=int8_only(_in_fixed_point(gemmlowp.tanh, lowest=-1)),
+    onnxruntime=no_kernel(_reference_tanh, "ONNX Runtime has no TANH kernel: use the reference's."),
+)
 
 
 def _relu(codes: Array, params: QParams, out: QParams) -> Array:
@@ -141,19 +147,37 @@ def _six(params: QParams) -> Array:
     return nearest_away(exact_divide(6.0, params.scale)) + params.zero_point
 
 
-_RELU6 = {
-    "rescale": lambda codes, params, out: jnp.minimum(_relu(codes, params, out), _six(out)),
-    "clamp": lambda codes, params, out: jnp.clip(codes, params.zero_point, _six(params)),
-}
+def _relu6_rescaled(codes: Array, params: QParams, out: QParams) -> Array:
+    return jnp.minimum(_relu(codes, params, out), _six(out))
 
 
-def _leaky_fixed_point(codes: Array, params: QParams, out: QParams, alpha: Any) -> Array:
+def _relu6_clamped(codes: Array, params: QParams, out: QParams) -> Array:
+    return jnp.clip(codes, params.zero_point, _six(params))
+
+
+_RELU_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_relu),
+    litert_xnnpack=eight_bit(_relu),
+    tflite_micro=int8_only(_relu),
+    onnxruntime=no_kernel(_relu, "ONNX Runtime has no RELU kernel: use the reference's."),
+)
+_RELU6_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_relu6_rescaled),
+    litert_xnnpack=eight_bit(_relu6_rescaled),
+    tflite_micro=int8_only(_relu6_clamped),
+    onnxruntime=no_kernel(
+        _relu6_rescaled, "ONNX Runtime has no RELU6 kernel: use the reference's."
+    ),
+)
+
+
+def _leaky_fixed_point(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
     x = steps(codes, params)
     below = rescale(x, multiplier(params.scale, abs(alpha), out.scale)) * int(np.sign(alpha))
     return jnp.where(x < 0, below + out.zero_point, _relu(codes, params, out))
 
 
-def _leaky_8_bit_slopes(codes: Array, params: QParams, out: QParams, alpha: Any) -> Array:
+def _leaky_8_bit_slopes(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
     """Slopes that do not fit 16 bits, 8 of them fractional, are left to LiteRT's own kernel."""
     x, above = steps(codes, params), 256 * exact_divide(params.scale, out.scale)
     below = exact_multiply(above, alpha)
@@ -164,16 +188,17 @@ def _leaky_8_bit_slopes(codes: Array, params: QParams, out: QParams, alpha: Any)
     )
 
 
-def _leaky_float32(codes: Array, params: QParams, out: QParams, alpha: Any) -> Array:
+def _leaky_float32(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
     x = decode(codes, params)
     return encode(jnp.where(x < 0, exact_multiply(x, alpha), x), out)
 
 
-_LEAKY_RELU = {
-    "fixed_point": _leaky_fixed_point,
-    "8_bit_slopes": _leaky_8_bit_slopes,
-    "float32": _leaky_float32,
-}
+_LEAKY_RELU_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_leaky_fixed_point),
+    litert_xnnpack=eight_bit(_leaky_8_bit_slopes),
+    tflite_micro=int8_only(_leaky_fixed_point),
+    onnxruntime=eight_bit(_leaky_float32),
+)
 
 
 def _hard_swish(
@@ -197,7 +222,16 @@ def _hard_swish(
     return shift(product, to_out.exponent) + out.zero_point
 
 
-_HARD_SWISH = {
-    "float32_ratios": lambda a, b, c: multiplier(ratio32(a, b, c), 1.0, 1.0),
-    "float64_ratios": multiplier,
-}
+def _float32_multiplier(a: ArrayLike, b: float, c: ArrayLike) -> Multiplier:
+    return multiplier(ratio32(a, b, c), 1.0, 1.0)
+
+
+_reference_swish = partial(_hard_swish, ratio=_float32_multiplier)
+_HARD_SWISH_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_reference_swish),
+    litert_xnnpack=eight_bit(_reference_swish),
+    tflite_micro=int8_only(partial(_hard_swish, ratio=multiplier)),
+    onnxruntime=no_kernel(
+        _reference_swish, "ONNX Runtime has no HARD_SWISH kernel: use the reference's."
+    ),
+)

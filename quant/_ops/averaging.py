@@ -1,7 +1,7 @@
 """The mean over some axes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -9,19 +9,19 @@ import numpy as np
 from jax import Array, lax
 
 from quant._arithmetic import LIMIT, Multiplier, multiplier, nearest_even, round_twice
-from quant._calibration.arrays import calibrate
-from quant._ops.common import axis_index, fit_output, params_of
-from quant._runtimes import RUNTIMES
+from quant._arithmetic.extremes import moderating_power
+from quant._ops.operands import INT32_MAX, axis_index, kept_params
+from quant._ops.results import calibrate_like, fit_output
+from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared, map_leaves
-from quant._tensor.qarray import QArray
+from quant._tensor.qarray import QArray, faults
 from xops.extend import exact_divide, exact_multiply, materialize
 
-_MOST_CELLS = (2**31 - 1) // 255
 
-
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def mean(
     x: QArray,
     axis: int | Sequence[int] | None = None,
@@ -45,42 +45,46 @@ def mean(
         >>> quant.mean(x, axis=1, out=quant.QParams(0.25, 0)).dequantize()
         Array([1.5, 4. ], dtype=float32)
     """
-    params = params_of("mean", x)
+    params = kept_params("mean", x)
     listed = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
     axes = tuple(axis_index("mean", a, x.ndim) for a in listed)
     if len(set(axes)) < len(axes):
         raise ValueError(f"mean: `axis` must name each axis once, got {axis}.")
     check_shared("mean", params, axes)
     sums, count = sum_codes("mean", x.values, axes, keepdims)
+    bad = faults(x)
     if not keepdims:
-        params = map_leaves(partial(jnp.squeeze, axis=axes), params)
+        params, bad = map_leaves(lambda leaf: leaf.squeeze(axes), params), bad.squeeze(axes)
 
     calibrated = out is None
-    if calibrated:
-        step = exact_divide(params.scale, jnp.maximum(count, 1))
-        real = exact_multiply(sums - count * params.zero_point, step)
-        out = calibrate(real, dtype=params.dtype, runtime=params.runtime)
+    if out is None:
+        power = moderating_power(params.scale)
+        share = exact_divide(params.scale * power, jnp.maximum(count, 1))
+        out = calibrate_like(
+            exact_multiply(sums - count * params.zero_point, share) / power, params
+        )
     out = fit_output("mean", params, out, sums.shape)
-    codes = mean_codes(sums, count, params, out)
+    codes = mean_codes("mean", sums, count, params, out)
     if calibrated:  # Rounding may push an extreme a code too far. That is no clipping.
         codes = jnp.clip(codes, out.qmin, out.qmax)
-    return finish(codes, out, partial(jnp.mean, axis=axes, keepdims=keepdims), x)
+    return finish(codes, out, partial(jnp.mean, axis=axes, keepdims=keepdims), x, bad=[bad])
 
 
 def sum_codes(op: str, values: Array, axes: Sequence[int], keepdims: bool) -> tuple[Array, Array]:
     """The int32 sums of codes, and how many each has."""
     count = math.prod(values.shape[axis] for axis in axes)
-    if isinstance(count, int) and count > _MOST_CELLS:
+    most = INT32_MAX // code_type(values.dtype).span
+    if isinstance(count, int) and count > most:
         raise ValueError(
-            f"{op}: at most {_MOST_CELLS} cells fit the int32 sum that runtimes keep, got {count}. "
+            f"{op}: at most {most} cells fit the int32 sum that runtimes keep, got {count}. "
             "Reduce one axis at a time, or dequantize first."
         )
     return values.sum(axes, jnp.int32, keepdims=keepdims), jnp.asarray(count, jnp.int32)
 
 
-def mean_codes(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
+def mean_codes(op: str, sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     """The unclamped codes of a mean, from the sums of `count` codes."""
-    rule = _RULES[RUNTIMES[params.runtime].mean]
+    rule = _RULES.find(op, params, out)
     sums = jnp.where(count > 0, sums, params.zero_point)
     return rule(sums, jnp.maximum(count, 1), *lax.stop_gradient((params, out)))
 
@@ -109,8 +113,16 @@ def _affine(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
 
 
 def _float32(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
-    slope = jnp.minimum(exact_divide(params.scale, exact_multiply(out.scale, count)), LIMIT)
+    """One float32 slope, and the zero point added after rounding."""
+    power = moderating_power(out.scale)  # Or its product with the count may overflow.
+    divisor = exact_multiply(exact_multiply(out.scale, power), count)
+    slope = jnp.minimum(exact_divide(exact_multiply(params.scale, power), divisor), LIMIT)
     return nearest_even(exact_multiply(sums - count * params.zero_point, slope)) + out.zero_point
 
 
-_RULES = {"fixed_point": _fixed_point, "affine": _affine, "float32": _float32}
+_RULES: RuleTable[Callable[[Array, Array, QParams, QParams], Array]] = RuleTable(
+    litert_reference=eight_bit(_fixed_point),
+    litert_xnnpack=eight_bit(_affine),
+    tflite_micro=int8_only(_fixed_point),
+    onnxruntime=eight_bit(_float32),
+)

@@ -1,6 +1,6 @@
 """A bias: int32 codes at the scale of the accumulator."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._ops.operands import at_rank, namespace, on_host
-from quant._runtimes import RUNTIMES
-from quant._tensor.params import broadcasts_to
+from quant._arithmetic.extremes import lifted_product
+from quant._arithmetic.host import AnyArray, at_rank, namespace, on_host
+from quant._tensor.encoding import QUANTIZERS
+from quant._tensor.params import broadcasts_to, checked_array
 from quant._tensor.qarray import QArray
 from xops import extend
-from xops.extend import materialize
+from xops.extend import ArrayLike, materialize
 
 _MIN, _MAX = -(2**31), 2**31 - 1
 
@@ -24,21 +25,22 @@ class Bias(NamedTuple):
     Codes beyond `2**24` do not survive a round trip through float32, so a model keeps both.
     """
 
-    codes: Any
-    real: Any
+    codes: AnyArray | None
+    real: AnyArray | None
 
 
-def quantize_bias(real: Any, a_scale: Any, b_scale: Any, runtime: str) -> Array:
+def quantize_bias(real: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, runtime: str) -> Array:
     """`round(real / (a_scale * b_scale))` in float32, as int32. It saturates, and NaN gives 0."""
     floats = (jnp.asarray(x, jnp.float32) for x in (real, a_scale, b_scale))
     real, a_scale, b_scale = map(lax.stop_gradient, floats)
-    ratio = extend.exact_divide(real, extend.exact_multiply(a_scale, b_scale))
-    ratio = xops.round(jnp.where(ratio == ratio, ratio, 0), mode=RUNTIMES[runtime].tie)
+    scale, lift = lifted_product(a_scale, b_scale)
+    ratio = extend.exact_divide(extend.exact_multiply(real, lift), scale)
+    ratio = xops.round(jnp.where(ratio == ratio, ratio, 0), mode=QUANTIZERS[runtime].tie)
     codes = jnp.clip(ratio, -(2.0**31), 2.0**31 - 128).astype(jnp.int32)
     return materialize(jnp.where(ratio < 2.0**31, codes, _MAX))
 
 
-def split_bias(op: str, bias: Any) -> Bias:
+def split_bias(op: str, bias: ArrayLike | Bias | None) -> Bias:
     """Whatever was passed as `bias`, with `None` for the parts that it lacks."""
     if bias is None or isinstance(bias, Bias):
         return bias or Bias(None, None)
@@ -47,8 +49,7 @@ def split_bias(op: str, bias: Any) -> Bias:
             f"{op}: `bias` must be a float array or int32 codes, got a QArray. Dequantize it."
         )
     if not isinstance(bias, jax.Array):
-        value = extend.known(bias)
-        bias = jnp.asarray(bias) if value is None else value
+        bias = checked_array(op, "bias", bias)
     if jnp.issubdtype(bias.dtype, jnp.floating):
         return Bias(None, bias)
     if bias.dtype not in (np.int32, np.int64):
@@ -64,7 +65,9 @@ def split_bias(op: str, bias: Any) -> Bias:
     return Bias(bias, None)
 
 
-def complete_bias(op: str, bias: Bias, shape: tuple[int, ...], *scales_and_runtime: Any) -> Bias:
+def complete_bias(
+    op: str, bias: Bias, shape: tuple[int, ...], a_scale: AnyArray, b_scale: AnyArray, runtime: str
+) -> Bias:
     """A checked bias at the result's rank, on the host if known, quantized if it has no codes."""
     for own in (np.shape(part) for part in bias if part is not None):
         if not broadcasts_to(own, shape):
@@ -75,13 +78,13 @@ def complete_bias(op: str, bias: Bias, shape: tuple[int, ...], *scales_and_runti
     bias = jax.tree.map(lambda part: at_rank(on_host(part), len(shape)), bias)
     if bias.codes is not None or bias.real is None:
         return bias
-    codes = quantize_bias(bias.real, *scales_and_runtime)
+    codes = quantize_bias(bias.real, a_scale, b_scale, runtime)
     return Bias(codes, jnp.where((codes > _MIN) & (codes < _MAX), bias.real, 0))
 
 
-def add_bias(total: Array, codes: Any, terms: int) -> Array:
-    """Add codes to a sum of that many products, saturating where int32 would wrap."""
+def add_bias(total: Array, codes: AnyArray, largest: int) -> Array:
+    """Add codes to a total of magnitude up to `largest`, saturating where int32 would wrap."""
     xp = namespace(codes)
-    if xp is jnp or abs(codes.astype(np.int64)).max(initial=0) + terms * 255**2 > _MAX:
+    if xp is jnp or abs(codes.astype(np.int64)).max(initial=0) + largest > _MAX:
         total = jnp.clip(total, _MIN - xp.minimum(codes, 0), _MAX - xp.maximum(codes, 0))
     return total + codes

@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 import numpy as np
+from jax import Array
 
+from quant._arithmetic import FactorRule, multiplier, ratio32
+from quant._arithmetic.host import AnyArray, at_rank, namespace
 from quant._ops import operands
-from quant._ops.accumulator import Accumulator, check_length, constant_along, rescale
+from quant._ops.accumulator import Accumulator, check_length, rescale
 from quant._ops.bias import Bias, split_bias
 from quant._ops.float_conv import float_conv
 from quant._ops.integer_conv import convolve
+from quant._ops.operands import Padding, Sizes
+from quant._ops.rules import RuleTable, eight_bit, int8_only
 from quant._tensor.dispatch import public
-from quant._tensor.params import QParams, map_leaves
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, Window
 
@@ -23,7 +27,7 @@ def conv(
     kernel: QArray,
     bias: ArrayLike | None = None,
     strides: int | Sequence[int] = 1,
-    padding: Any = "valid",
+    padding: Padding = "valid",
     *,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
@@ -39,9 +43,9 @@ def conv(
             along the batch axes.
         kernel: Shape `(*window, in // groups, out)`. Its parameters may vary along `out`.
         bias: Floats, or int32 codes at the scale `x.scale * kernel.scale`.
-        strides: The step between windows, for all axes or for each.
+        strides: The distance between windows, for all axes or for each.
         padding: `"valid"`, `"same"`, an int, or an int or pair for each axis.
-        dilation: The step between the cells of a window.
+        dilation: The distance between the cells of a window.
         groups: How many blocks of input channels each feed their own block of outputs.
         activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
         out: The result's parameters, or `None` to calibrate on it, in the dtype of `x`.
@@ -54,6 +58,7 @@ def conv(
         Array([ 1.,  2., -4.], dtype=float32)
     """
     operands.check_types("conv", out, x=x, kernel=kernel)
+    _RULES.find("conv", x._params, kernel._params, out)
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
     layout = strides, padding, dilation, groups
     return _conv(x, kernel, *split_bias("conv", bias), out, activation, *layout)
@@ -64,7 +69,7 @@ def depthwise_conv(
     kernel: QArray,
     bias: ArrayLike | None = None,
     strides: int | Sequence[int] = 1,
-    padding: Any = "valid",
+    padding: Padding = "valid",
     *,
     dilation: int | Sequence[int] = 1,
     activation: str | None = None,
@@ -83,6 +88,7 @@ def depthwise_conv(
         Array([[ 3., 30.]], dtype=float32)
     """
     operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
+    _RULES.find("depthwise_conv", x._params, kernel._params, out)
     check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
     layout = strides, padding, dilation
     return _depthwise_conv(x, kernel, *split_bias("depthwise_conv", bias), out, activation, *layout)
@@ -92,14 +98,14 @@ def depthwise_conv(
 def _conv(
     x: QArray,
     kernel: QArray,
-    codes: Any,
-    real: Any,
-    out: Any,
-    activation: Any,
-    strides: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
+    codes: Array | None,
+    real: Array | None,
+    out: QParams | None,
+    activation: str | None,
+    strides: Sizes,
+    padding: Padding,
+    dilation: Sizes,
+    groups: int,
 ) -> QArray:
     window = _window("conv", x, kernel, strides, padding, dilation)
     if isinstance(groups, bool) or not isinstance(groups, int | np.integer) or groups < 1:
@@ -117,13 +123,13 @@ def _conv(
 def _depthwise_conv(
     x: QArray,
     kernel: QArray,
-    codes: Any,
-    real: Any,
-    out: Any,
-    activation: Any,
-    strides: Any,
-    padding: Any,
-    dilation: Any,
+    codes: Array | None,
+    real: Array | None,
+    out: QParams | None,
+    activation: str | None,
+    strides: Sizes,
+    padding: Padding,
+    dilation: Sizes,
 ) -> QArray:
     op = "depthwise_conv"
     window = _window(op, x, kernel, strides, padding, dilation)
@@ -142,31 +148,33 @@ def _convolve(
     channels: tuple[int, ...],
     bias: Bias,
     window: Window,
-    activation: Any,
-    out: Any,
+    activation: str | None,
+    out: QParams | None,
 ) -> QArray:
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
-    rule = operands.rules(op, out, x, kernel).conv
+    rule = _RULES.find(op, x._params, kernel._params, out)
     summed = kernel.shape[: -len(channels)]
-    px = constant_along(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
-    pk = constant_along(op, "kernel", kernel, range(len(summed)))
+    px = operands.shared_params(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
+    pk = operands.shared_params(op, "kernel", kernel, range(len(summed)))
 
-    def vector(leaf: Any) -> Any:
+    def vector(leaf: AnyArray) -> AnyArray:
+        """A parameter of the kernel, for all output channels or for each."""
         leaf = leaf.squeeze(tuple(range(len(summed))))
         if leaf.size != 1:
-            leaf = operands.namespace(leaf).broadcast_to(leaf, channels)
+            leaf = namespace(leaf).broadcast_to(leaf, channels)
         return leaf.ravel()
 
-    pk = map_leaves(vector, pk)
     shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
-    total = convolve(x.values, px.zero_point, kernel.values, pk.zero_point, shape, window)
-    sums = Accumulator(total, prod(summed), px.scale, operands.at_rank(pk.scale, total.ndim))
+    total = convolve(x.values, px.zero_point, kernel.values, vector(pk.zero_point), shape, window)
+    sums = Accumulator(
+        total, prod(summed), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
+    )
     twin = partial(float_conv, shape=shape, window=window)
     return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)
 
 
 def _window(
-    op: str, x: QArray, kernel: QArray, strides: Any, padding: Any, dilation: Any
+    op: str, x: QArray, kernel: QArray, strides: Sizes, padding: Padding, dilation: Sizes
 ) -> Window:
     if not 3 <= kernel.ndim <= 5:
         raise ValueError(
@@ -174,4 +182,15 @@ def _window(
             f"kernel.shape={kernel.shape}."
         )
     strides = 1 if strides is None else strides
-    return Window.over(op, x.shape, kernel.shape[:-2], strides, padding, dilation)
+    window = Window.over(op, x.shape, kernel.shape[:-2], strides, padding, dilation)
+    operands.check_window(op, window)
+    return window
+
+
+# How each runtime's convolutions hold the ratio of scales. `rescaling.rescale` rounds to match.
+_RULES: RuleTable[FactorRule] = RuleTable(
+    litert_reference=eight_bit(multiplier),
+    litert_xnnpack=eight_bit(ratio32),
+    tflite_micro=int8_only(multiplier),
+    onnxruntime=eight_bit(ratio32),
+)

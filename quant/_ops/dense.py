@@ -1,20 +1,25 @@
 """The quantized matrix product."""
 
-from functools import partial
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from quant._arithmetic import FactorRule, multiplier, ratio32, ratio64
+from quant._arithmetic.host import AnyArray, at_rank, on_host
 from quant._ops import operands
-from quant._ops.accumulator import Accumulator, check_length, constant_along, rescale
+from quant._ops.accumulator import Accumulator, check_length, rescale
 from quant._ops.bias import Bias, split_bias
 from quant._ops.integer_matmul import multiply
+from quant._ops.rules import RuleTable, eight_bit, int8_only
 from quant._tensor.dispatch import public
-from quant._tensor.params import QParams, map_leaves
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike
+
+_THIN, _LONG = 3, 4096
+"""Between matrices up to `_THIN` wide, XLA on a CPU adds products one after another in float32,
+which drifts past `_LONG` terms."""
 
 
 def matmul(
@@ -48,30 +53,60 @@ def matmul(
         Array([[2.5, 0. ]], dtype=float32)
     """
     operands.check_types("matmul", out, a=a, b=b)
+    _RULES.find("matmul", a._params, b._params, out)
     check_length("matmul", prod(a.shape[-1:]), a, b)
     return _matmul(a, b, *split_bias("matmul", bias), out, activation)
 
 
 @public("a", "b", "codes", "real", "out", sees_constants=True)
-def _matmul(a: QArray, b: QArray, codes: Any, real: Any, out: Any, activation: Any) -> QArray:
-    rule = operands.rules("matmul", out, a, b).matmul
+def _matmul(
+    a: QArray,
+    b: QArray,
+    codes: Array | None,
+    real: Array | None,
+    out: QParams | None,
+    activation: str | None,
+) -> QArray:
+    rule = _RULES.find("matmul", a._params, b._params, out)
     _check_matrices(a.shape, b.shape)
-    pa = constant_along("matmul", "a", a, [a.ndim - 1])
-    pb = constant_along("matmul", "b", b, [max(b.ndim - 2, 0)])
+    pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
+    pb = operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])
     rank = max(a.ndim, b.ndim, 2)
 
-    def lift(x: Any, column: bool = False) -> Any:
-        return operands.at_rank(x[:, None] if column else x, rank)
+    def lift_a(x: AnyArray) -> AnyArray:
+        return at_rank(x, rank)
 
-    def drop(x: Any) -> Any:
+    def lift_b(x: AnyArray) -> AnyArray:
+        return at_rank(x[:, None] if b.ndim == 1 else x, rank)
+
+    def drop(x: AnyArray) -> AnyArray:
+        """Remove the axes that made a vector a matrix."""
         return x.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
 
-    pa, pb = map_leaves(lift, pa), map_leaves(partial(lift, column=b.ndim == 1), pb)
-    weights = lift(operands.on_host(b.values), b.ndim == 1)
-    total = drop(multiply(lift(a.values), pa.zero_point, weights, pb.zero_point))
-    twin = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    sums = Accumulator(total, a.shape[-1], drop(pa.scale), drop(pb.scale))
-    return rescale("matmul", rule, twin, a, b, sums, Bias(codes, real), activation, out)
+    weights = lift_b(on_host(b.values))
+    total = multiply(lift_a(a.values), lift_a(pa.zero_point), weights, lift_b(pb.zero_point))
+    sums = Accumulator(
+        jnp.asarray(drop(total)), a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x))
+    )
+    return rescale("matmul", rule, float_matmul, a, b, sums, Bias(codes, real), activation, out)
+
+
+def float_matmul(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision, with gradients that do not drift where they sum a long axis."""
+    if a.ndim and b.ndim and _is_thin_and_long(a.shape, b.shape):
+        rank = max(a.ndim, b.ndim, 2)
+        left, right = at_rank(a, rank), at_rank(b[:, None] if b.ndim == 1 else b, rank)
+        total = jnp.sum(left[..., None] * right[..., None, :, :], -2)
+        return total.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _is_thin_and_long(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    if not all(isinstance(n, int) for n in (*a, *b)) or a[-1] != b[max(len(b) - 2, 0)]:
+        return False
+    rows, columns = a[:-1], (*b[:-2], b[-1]) if len(b) > 1 else ()
+    narrowest = min(prod(rows[-1:]), prod(columns[-1:]))
+    return max(a[-1], narrowest) <= _THIN and max(prod(rows), prod(columns)) > _LONG
 
 
 def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -82,3 +117,12 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         )
     if any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
         raise ValueError(f"matmul: the batch axes must broadcast together, got shapes {a} and {b}.")
+
+
+# How each runtime's dense layer holds the ratio of scales. `rescaling.rescale` rounds to match.
+_RULES: RuleTable[FactorRule] = RuleTable(
+    litert_reference=eight_bit(ratio64),
+    litert_xnnpack=eight_bit(ratio32),
+    tflite_micro=int8_only(multiplier),
+    onnxruntime=eight_bit(ratio32),
+)

@@ -8,14 +8,15 @@ which leaves a total that fits unchanged.
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
-from quant._ops.operands import on_host
+from quant._arithmetic.host import AnyArray, on_host
+from quant._tensor.code_types import code_type
 from xops import extend
 
 Dot = Callable[[Array, Array], Array]
@@ -26,26 +27,27 @@ _FEW_ROWS = 16
 _FEW_WEIGHTS = 2**17
 
 
-def signed(codes: Any, zero_point: Any) -> tuple[Any, Any]:
+def signed(codes: AnyArray, zero_point: AnyArray) -> tuple[AnyArray, AnyArray]:
     """int8 codes and a zero point with the same difference."""
     if codes.dtype == np.int8:
         return codes, zero_point
-    return (codes ^ 128).view(np.int8), zero_point - 128
+    half = code_type(codes.dtype).levels // 2
+    return (codes ^ half).view(np.int8), zero_point - half
 
 
-def is_zero(x: Any) -> bool:
+def is_zero(x: AnyArray) -> bool:
     """Whether `x` is known to be all zeros."""
     return isinstance(x, np.ndarray) and not x.any()
 
 
-def multiply(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Array:
+def multiply(a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray) -> Array:
     """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2."""
     (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(on_host(b), b_zero)
     if isinstance(b, np.ndarray):
         sums = b.sum(-2, np.int32, keepdims=True) - b.shape[-2] * b_zero
-        total = _matmul(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
+        total = matmul_op(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
         return total - a_zero * sums
-    return _matmul(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
+    return matmul_op(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -53,24 +55,14 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, preferred_element_type=jnp.int32)
 
 
-def dot_on_cpu(a: Array, b: Array) -> Array:
-    """`dot`, which has a fast kernel only from two rows and two columns."""
-    if b.shape[-1] == 1:
-        return dot_on_cpu(a, lax.optimization_barrier(jnp.concatenate([b, b], -1)))[..., :1]
-    if _rows(a, b) == 1:
-        return dot_on_cpu(lax.optimization_barrier(jnp.concatenate([a, a], -2)), b)[..., :1, :]
-    if a.ndim == b.ndim == 2:  # Between plain matrices, XLA would copy a transposed `b`.
-        return dot(a[None], b)[0]
-    return dot(a, b)
-
-
-def _rows(a: Array, b: Array) -> Any:
+def count_rows(a: Array, b: Array) -> int:
     """How many rows of `a` meet each matrix of `b`."""
     return prod(a.shape[:-1]) if prod(b.shape[:-2]) == 1 else a.shape[-2]
 
 
-def _expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]) -> Array:
-    terms, rows = b.shape[-2], _rows(a, b)
+def expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]) -> Array:
+    """`(a - za) @ (b - zb)` from int8 dots. `offset` says which zero points may be nonzero."""
+    terms, rows = b.shape[-2], count_rows(a, b)
     if not offset[0]:
         total = dot(a, b)
     elif isinstance(rows, int) and rows <= _FEW_ROWS:
@@ -87,27 +79,28 @@ def _expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Seque
     return total
 
 
-_matmul = extend.Op("integer_matmul", partial(_expand, dot))
-_matmul.def_lowering("cpu")(partial(_expand, dot_on_cpu))
+matmul_op = extend.Op("integer_matmul", partial(expand, dot))
 
 
-@_matmul.def_shape
-def _matmul_shape(a: Array, b: Array, *_: Array, **__: Any) -> Array:
+@matmul_op.def_shape
+def _matmul_shape(a: Array, b: Array, *_: Array, **__: object) -> Array:
     return dot(a, b)
 
 
-@_matmul.def_batch
-def _matmul_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
+@matmul_op.def_batch
+def _matmul_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: object) -> Array:
     a, b, za, zb = (x if m else x[None] for x, m in zip(operands, mapped, strict=True))
     if not any(mapped[:2]):
         a = jnp.broadcast_to(a, (*(za if mapped[2] else zb).shape[:1], *a.shape[1:]))
-    return _matmul(a, b, za, zb, **params)
+    return matmul_op(a, b, za, zb, **params)
 
 
-@_matmul.def_sharding
-def _matmul_sharding(a: Any, b: Any, *_: Any, **__: Any) -> PartitionSpec:
+@matmul_op.def_sharding
+def _matmul_sharding(
+    a: ShapedArray, b: ShapedArray, *_: ShapedArray, **__: object
+) -> PartitionSpec:
     """Split like the axes that are not summed, with `a` first in a clash."""
-    spec: list[Any] = [None] * a.ndim
+    spec: list[str | tuple[str, ...] | None] = [None] * a.ndim
     used: set[str] = set()
     for operand, summed in ((a, a.ndim - 1), (b, a.ndim - 2)):
         for axis, entry in enumerate(operand.sharding.spec):

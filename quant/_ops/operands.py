@@ -1,46 +1,25 @@
-"""Checking operands, and keeping the known ones on the host."""
+"""Checking an op's arguments, and reading the parameters of its operands."""
 
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quant._runtimes import RUNTIMES, Runtime
+from quant._arithmetic.host import on_host
 from quant._tensor.dispatch import is_traced
-from quant._tensor.params import QParams, check_params, common_runtime, fit, map_leaves
+from quant._tensor.params import QParams, check_params, check_shared, fit, map_leaves
 from quant._tensor.qarray import QArray, check_quantized
-from xops import extend
+from xops.extend import Window
+
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+
+INT32_MAX = int(np.iinfo(np.int32).max)
 
 
-def on_host(x: Any) -> Any:
-    """`x` as a NumPy array if it is known, and otherwise as it is."""
-    value = extend.known(x)
-    return x if value is None else value
-
-
-def namespace(*arrays: Any) -> Any:
-    """NumPy if these are all on the host, and otherwise `jax.numpy`."""
-    return jnp if any(isinstance(x, jax.Array) for x in arrays) else np
-
-
-def at_rank(x: Any, rank: int) -> Any:
-    """`x` with leading axes of size 1, on the host if it was."""
-    return x[(None,) * (rank - x.ndim)]
-
-
-def parameters(op: str, q: QArray) -> QParams:
-    """The `frozen` parameters of `q`, at its rank."""
-    return fit(op, frozen(q._params), q.shape)
-
-
-def frozen(params: QParams) -> QParams:
-    """`params` on the host if known, and passing no gradient."""
-    return map_leaves(lambda x: lax.stop_gradient(x) if is_traced(x) else on_host(x), params)
-
-
-def check_types(op: str, out: Any, **operands: Any) -> None:
+def check_types(op: str, out: QParams | None, **operands: QArray) -> None:
     """Raise a `TypeError` unless the operands are quantized and `out` is parameters or `None`."""
     for name, x in operands.items():
         check_quantized(op, name, x)
@@ -48,6 +27,58 @@ def check_types(op: str, out: Any, **operands: Any) -> None:
         check_params(op, "out", out)
 
 
-def rules(op: str, out: QParams | None, *operands: QArray) -> Runtime:
-    """The arithmetic of the one runtime that all parameters name."""
-    return RUNTIMES[common_runtime(op, out, *(q._params for q in operands))]
+def check_positions(op: str, sizes: Iterable[int]) -> None:
+    """Raise unless int32 can number the cells along axes of these sizes."""
+    for size in sizes:
+        if isinstance(size, int) and size > INT32_MAX:
+            raise ValueError(
+                f"{op}: an axis or a window must have at most {INT32_MAX} cells, got {size}. "
+                "Work on it in parts."
+            )
+
+
+def check_window(op: str, window: Window) -> None:
+    """Raise unless int32 can number the cells of a window, and of each padded axis."""
+    padded = [size + sum(pair) for size, pair in zip(window.size, window.padding, strict=True)]
+    check_positions(op, [*padded, math.prod(window.shape)])
+
+
+def axis_index(op: str, axis: object, rank: int) -> int:
+    """`axis`, counted from the front."""
+    if not isinstance(axis, int) or isinstance(axis, bool):
+        raise TypeError(f"{op}: `axis` must be an integer, got {axis!r}.")
+    if not -rank <= axis < rank:
+        raise ValueError(f"{op}: `axis` must be one of the {rank} axes of the input, got {axis}.")
+    return axis % rank
+
+
+def spatial_axes(ndim: int, rank: int, channels_first: bool) -> range:
+    """Where the `rank` spatial axes of an image are."""
+    end = ndim if channels_first else ndim - 1
+    return range(end - rank, end)
+
+
+def frozen(params: QParams) -> QParams:
+    """`params` on the host if known, and passing no gradient."""
+    return map_leaves(lambda x: lax.stop_gradient(x) if is_traced(x) else on_host(x), params)
+
+
+def frozen_params(op: str, q: QArray) -> QParams:
+    """The `frozen` parameters of `q`, at its rank, to compute with."""
+    return fit(op, frozen(q._params), q.shape)
+
+
+def shared_params(op: str, name: str, q: QArray, axes: Sequence[int]) -> QParams:
+    """The `frozen_params` of `q`, which must not vary along `axes`."""
+    params = frozen_params(op, q)
+    check_shared(op, params, axes, name)
+    return params
+
+
+def kept_params(op: str, x: QArray, name: str = "x") -> QParams:
+    """The parameters of the argument `name`, at its rank, for a result that keeps them.
+
+    A scale that is being learned keeps its gradient. That of a stored `QArray` is frozen.
+    """
+    check_quantized(op, name, x)
+    return fit(op, frozen(x.params) if x._carrier is None else x.params, x.shape)

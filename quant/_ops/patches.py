@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from quant._arithmetic.host import AnyArray
 from xops.extend import Window, materialize
 
 SMALL_WINDOW = 49
@@ -18,6 +19,9 @@ _LANES = 16
 _LONG_RUN = 80
 """A CPU copies a run of this many codes as vectors, and a shorter one code by code."""
 
+_MOST_OFFSETS = 2**31 - 1
+"""A gather reaches this many codes of an example, since its offsets are int32."""
+
 
 def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
     """The axes of `x` before the spatial ones."""
@@ -25,7 +29,10 @@ def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
 
 
 def pad(x: Array, zero_point: Array, window: Window) -> Array:
-    """Stored, or whatever computes `x` would be repeated for each cell of the window."""
+    """Pad `x` with its zero point.
+
+    The result is stored, or whatever computes `x` would be repeated for each cell of the window.
+    """
     if np.any(window.padding):
         code = zero_point.astype(jnp.int8)
         widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
@@ -41,7 +48,7 @@ def cell_corners(window: Window) -> np.ndarray:
     return (cells * window.dilation).astype(np.int32)
 
 
-def cell(x: Array, corner: Any, window: Window) -> Array:
+def cell(x: Array, corner: AnyArray, window: Window) -> Array:
     """One cell of every window."""
     first = len(batch_shape(x, window))
     for i, (count, stride) in enumerate(zip(window.output, window.strides, strict=True)):
@@ -68,10 +75,12 @@ def whole_patches(x: Array, window: Window) -> Array:
     return patches(x, corners, run, window)
 
 
-def patches(x: Array, corners: Any, run: int, window: Window) -> Array:
+def patches(x: Array, corners: AnyArray, run: int, window: Window) -> Array:
     """For every window, the `run` consecutive elements from each corner, all on the last axis."""
     batch = batch_shape(x, window)
     sizes = x.shape[len(batch) :]
+    if isinstance(prod(sizes), int) and prod(sizes) > _MOST_OFFSETS:
+        return _sliced_patches(x, corners, run, window)
     pitches = [prod(sizes[i + 1 :]) for i in range(len(window.shape))]
     grid = jnp.indices(window.output, jnp.int32, sparse=True)
     origins: Any = sum(
@@ -88,3 +97,11 @@ def patches(x: Array, corners: Any, run: int, window: Window) -> Array:
         apart = [n for n in batch if n != 1][:-1]
         runs = materialize(runs.reshape(*apart, -1, run))
     return runs.reshape(*batch, *window.output, len(corners) * run)
+
+
+def _sliced_patches(x: Array, corners: AnyArray, run: int, window: Window) -> Array:
+    """`patches` from a slice for each cell, which needs no offset into the whole example."""
+    along_last_axis = np.eye(len(window.shape), dtype=np.int32)[-1]
+    shifts = [i * along_last_axis for i in range(run // x.shape[-1])]
+    cells = [cell(x, corner + shift, window) for corner in corners for shift in shifts]
+    return jnp.concatenate(cells, -1)

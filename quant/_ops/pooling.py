@@ -11,27 +11,28 @@ from jax import Array, lax
 import xops
 from quant._arithmetic import nearest_even
 from quant._ops.averaging import mean_codes, sum_codes
-from quant._ops.common import params_of, spatial_axes
-from quant._ops.layout import pad_with_zero_point
+from quant._ops.operands import Padding, Sizes, check_window, kept_params, spatial_axes
 from quant._ops.ordered_sum import ordered_sum, padding_to_fit
-from quant._runtimes import RUNTIMES
+from quant._ops.padding import pad_with_zero_point
+from quant._ops.rules import RuleTable, eight_bit, int8_only
 from quant._tensor.dispatch import public
+from quant._tensor.encoding import decode, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared, map_leaves
-from quant._tensor.qarray import QArray, decode
+from quant._tensor.qarray import QArray
 from xops.extend import Window, check_choice, exact_divide
 
 _ROUNDINGS = None, "half_away", "half_even", "half_up", "floor", "trunc"
 
 
-@public("x")
+@public("x", sees_constants=True)
 def avg_pool(
     x: QArray,
-    window: Any,
-    strides: Any = None,
-    padding: Any = "valid",
+    window: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
     *,
-    dilation: Any = 1,
+    dilation: Sizes = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     rounding: str | None = None,
@@ -64,7 +65,7 @@ def avg_pool(
         count_include_pad=count_include_pad,
         **geometry,
     )
-    rule = _RULES[RUNTIMES[params.runtime].avg_pool]
+    rule = _AVERAGE_RULES.find("avg_pool", params)
     if rounding is not None or 0 in layout.size:
         rule = partial(_integer, rounding=rounding or "half_away")
 
@@ -80,14 +81,14 @@ def avg_pool(
     return finish(codes, params, twin, x)
 
 
-@public("x")
+@public("x", sees_constants=True)
 def max_pool(
     x: QArray,
-    window: Any,
-    strides: Any = None,
-    padding: Any = "valid",
+    window: Sizes,
+    strides: Sizes | None = None,
+    padding: Padding = "valid",
     *,
-    dilation: Any = 1,
+    dilation: Sizes = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
     channels_first: bool = False,
@@ -125,8 +126,9 @@ def max_pool(
 
 
 def _lay_out(op: str, x: QArray, *args: Any, **options: Any) -> tuple[QParams, Window]:
-    params = params_of(op, x)
+    params = kept_params(op, x)
     layout = Window.over(op, x.shape, *args, **options)
+    check_window(op, layout)
     check_shared(op, params, spatial_axes(x.ndim, len(layout.shape), options["channels_first"]))
     return params, layout
 
@@ -165,11 +167,16 @@ def _float32(values: Array, params: QParams, layout: Window, include_pad: bool) 
     """Average real values, and add the zero point before rounding. A whole image is a mean."""
     if layout.shape == layout.size and not np.any(padding_to_fit(layout)):
         axes = tuple(spatial_axes(values.ndim, len(layout.shape), False))
-        return mean_codes(*sum_codes("avg_pool", values, axes, True), params, params)
-    params = lax.stop_gradient(params)
+        return mean_codes("avg_pool", *sum_codes("avg_pool", values, axes, True), params, params)
+    params = moderate(lax.stop_gradient(params))
     counts = np.maximum(_counts(layout, include_pad), 1).astype(np.float32)
     mean = exact_divide(ordered_sum(decode(values, params), window=layout), counts)
     return nearest_even(exact_divide(mean, params.scale) + params.zero_point.astype(jnp.float32))
 
 
-_RULES: dict[str, Callable[..., Array]] = {"integer": _integer, "float32": _float32}
+_AVERAGE_RULES: RuleTable[Callable[[Array, QParams, Window, bool], Array]] = RuleTable(
+    litert_reference=eight_bit(_integer),
+    litert_xnnpack=eight_bit(_integer),
+    tflite_micro=int8_only(_integer),
+    onnxruntime=eight_bit(_float32),
+)

@@ -1,20 +1,30 @@
 """Quantizing real values."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from quant._calibration.arrays import calibrate
 from quant._calibration.ranges import Options
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import encode, real_array
-from quant._tensor.gradient import finish, step_size_slope
-from quant._tensor.params import QParams, check_fit, check_params, common_runtime, fit
-from quant._tensor.qarray import QArray, decode, is_qarray, reals
+from quant._tensor.encoding import decode, encode
+from quant._tensor.gradient import finish, gate, step_size_slope
+from quant._tensor.params import QParams, check_fit, check_params, common_runtime, fit, with_scale
+from quant._tensor.qarray import (
+    QArray,
+    Tree,
+    assemble,
+    faults,
+    is_qarray,
+    qarrays,
+    real_array,
+    reals,
+)
+from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -51,15 +61,18 @@ def quantize(
     return _quantize(x, params, tuple(calibrate_options.items()))
 
 
-@public("params", reals=["x"])
-def _quantize(x: Any, params: QParams | None, options: Any) -> QArray:
-    x, options = real_array("quantize", x).astype(jnp.float32), dict(options)
+@public("params", reals=["x"], sees_constants=True)
+def _quantize(
+    x: ArrayLike | QArray, params: QParams | None, pairs: Sequence[tuple[str, Any]]
+) -> QArray:
+    bad, options = [faults(q) for q in qarrays(x)], dict(pairs)
+    x = real_array("quantize", x).astype(jnp.float32)
     covers = params is None and options.get("method", "minmax") == "minmax"
     params = fit("quantize", calibrate(x, **options) if params is None else params, x.shape)
     codes = encode(x, params)
     if covers:  # Rounding the zero point can push the maximum a code too far. That is no clipping.
         codes = jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
-    return finish(codes, params, _drop_nan, x)
+    return finish(codes, params, _drop_nan, x, bad=bad)
 
 
 def _drop_nan(x: Array) -> Array:
@@ -71,16 +84,20 @@ def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
     """`dequantize(quantize(x, params))` as one float op, which keeps a float dtype.
 
     The derivative in `x` is 1, or 0 where `x` was clipped or NaN. With `n = code - zero_point`,
-    the derivative in the scale is `n - x / scale`, or `n` where `x` was clipped.
+    the derivative in the scale is `n - x / scale`, or `n` where `x` was clipped. A result past
+    the largest number of the dtype saturates.
 
     Examples:
         >>> quant.fake_quantize([0.3, 100.0], quant.QParams(0.25, 0))
         Array([ 0.25, 31.75], dtype=float32)
     """
-    x = real_array("fake_quantize", x)
+    quantized, x = qarrays(x), real_array("fake_quantize", x)
     check_fit("fake_quantize", params, x.shape)
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    return xops_surrogate(x.astype(dtype), params)
+    result = xops_surrogate(x.astype(dtype), params)
+    if quantized:  # Quantizing has turned the NaN of a bad scale into zero.
+        return jnp.where(x == x, result, x)
+    return result
 
 
 @jax.jit
@@ -90,35 +107,40 @@ def xops_surrogate(x: Array, params: QParams) -> Array:
     return _fake_quantize(x, params.scale, params.zero_point, **static)
 
 
-def _params(*leaves: Array, dtype: Any, narrow: bool, runtime: str) -> QParams:
+def _params(*leaves: Array, dtype: np.dtype, narrow: bool, runtime: str) -> QParams:
     return QParams.tree_unflatten((dtype, narrow, runtime), leaves)
 
 
 @extend.op("fake_quantize")
 def _fake_quantize(x: Array, scale: Array, zero_point: Array, **static: Any) -> Array:
     params = _params(scale, zero_point, **static)
-    return decode(jnp.clip(encode(x, params), params.qmin, params.qmax), params).astype(x.dtype)
+    codes = jnp.clip(encode(x, params), params.qmin, params.qmax)
+    return decode(codes, with_scale(params, nan_where(bad_scale(scale), scale)), x.dtype)
 
 
 _fake_quantize.def_shape(lambda x, *_, **__: x)
 
 
 @_fake_quantize.def_jvp
-def _fake_quantize_jvp(operands: Sequence[Array], tangents: Sequence[Any], **static: Any) -> Any:
+def _fake_quantize_jvp(
+    operands: Sequence[Array], tangents: Sequence[Array | None], **static: Any
+) -> tuple[Array, Array | None]:
     (x, scale, zero_point), (dx, dscale, _) = operands, tangents
     params = _params(scale, zero_point, **static)
     codes = encode(x, params)
     clamped = jnp.clip(codes, params.qmin, params.qmax)
     inside = (codes == clamped) & (x == x)
-    tangent = None if dx is None else jnp.where(inside, dx, 0)
+    wide = np.float64 if x.dtype == np.float64 else np.float32
+    tangent = None if dx is None else gate(dx.astype(wide), inside, scale)
     if dscale is not None:
         steps = (clamped - zero_point).astype(jnp.float32)
-        term = step_size_slope(steps, x.astype(jnp.float32), scale, inside) * dscale
+        slope = step_size_slope(steps, x.astype(jnp.float32), scale, inside)
+        term = (nan_where(bad_scale(scale), slope) * dscale).astype(wide)
         tangent = term if tangent is None else tangent + term
     return _fake_quantize(*operands, **static), tangent
 
 
-def apply(f: Callable[..., Any], *args: Any, out: QParams | None = None) -> Any:
+def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tree:
     """Run any float function on quantized tensors: dequantize, call `f`, quantize.
 
     The derivative is that of `f`, and zero where its result was clipped.
@@ -136,9 +158,18 @@ def apply(f: Callable[..., Any], *args: Any, out: QParams | None = None) -> Any:
     """
     if out is not None:
         check_params("apply", "out", out)
-    given = [x._params for x in jax.tree.leaves(args, is_leaf=is_qarray) if is_qarray(x)]
-    options = {"runtime": common_runtime("apply", *given, out)}
+    for leaf in jax.tree.leaves(args, is_leaf=is_qarray):
+        if isinstance(leaf, np.ndarray | np.integer):  # JAX itself refuses a wide Python integer.
+            extend.check_fits("apply", "args", leaf)
+    given = qarrays(args)
+    options = {"runtime": common_runtime("apply", *(q._params for q in given), out)}
     if given:
-        options |= {"dtype": given[0].dtype.name}
-    encode_result = partial(quantize, params=out, **(options if out is None else {}))
+        options |= {"dtype": given[0]._params.dtype.name}
+    # `f` may move channels anywhere, so a bad scale in one spoils them all.
+    bad = [faults(q).any() for q in given]
+
+    def encode_result(result: ArrayLike | QArray) -> QArray:
+        q = quantize(result, out) if out is not None else quantize(result, None, **options)
+        return assemble(q.values, with_scale(q._params, spoil(q._params.scale, bad)), q._carrier)
+
     return jax.tree.map(encode_result, f(*reals(args)), is_leaf=is_qarray)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +11,34 @@ from jax import Array, lax
 
 import xops
 from quant._arithmetic import rounding_shift
-from quant._ops.common import params_of, spatial_axes
+from quant._ops.operands import check_positions, kept_params, spatial_axes
+from quant._ops.rules import RuleTable, StandIn, eight_bit, int8_only
 from quant._ops.sampling import Axis, Taps
-from quant._runtimes import RUNTIMES
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import encode
+from quant._tensor.encoding import decode, encode, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.params import check_shared
-from quant._tensor.qarray import QArray, decode
+from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_multiply
 
-Axes = tuple[Axis, ...]
+Axes: TypeAlias = tuple[Axis, ...]
+NearestRule: TypeAlias = Callable[[Axis], np.ndarray]
+"""Gives the cell that each output along an axis copies."""
+
+BilinearRule: TypeAlias = Callable[[Array, Axes], Array]
+"""Gives the int32 codes of the result from those of the input."""
+
+_LONGEST_SUM = 1024
+"""A scatter adds its terms one after another, which stays accurate for this many."""
 
 
-@public("x")
+@public("x", sees_constants=True)
 def resize(
     x: QArray,
-    size: Any = None,
+    size: Sequence[int] | None = None,
     *,
-    scale: Any = None,
+    scale: Sequence[float] | None = None,
     method: str = "linear",
     coordinates: str | None = None,
     antialias: bool = False,
@@ -42,7 +50,7 @@ def resize(
     the rest, which is resized in float32 and quantized again: cubic, antialiased, linear along
     three axes, and a `scale` that does not give a whole number of cells.
 
-    LiteRT's int8 reference kernel rounds its step to 1/1024 of a cell, so its samples drift from
+    LiteRT's int8 reference kernel rounds its stride to 1/1024 of a cell, so its samples drift from
     the true positions by up to a cell in every 2048 outputs.
 
     Args:
@@ -53,7 +61,7 @@ def resize(
         >>> quant.resize(quant.QArray([[0], [10]], quant.QParams(0.5, 0)), (4,)).values[:, 0]
         Array([ 0,  3,  8, 10], dtype=int8)
     """
-    params = params_of("resize", x)
+    params = kept_params("resize", x)
     twin = partial(
         xops.resize,
         size=size,
@@ -64,19 +72,20 @@ def resize(
         channels_first=channels_first,
     )
     shape = jax.eval_shape(twin, x.values).shape
-    dims = spatial_axes(x.ndim, len(size or scale), channels_first)
+    dims = spatial_axes(x.ndim, len(size or scale or ()), channels_first)
     check_shared("resize", params, dims)
+    check_positions("resize", [max(x.shape[dim], shape[dim]) for dim in dims])
     coordinates = coordinates or ("asymmetric" if method == "nearest" else "half_pixel")
     flags = coordinates == "align_corners", coordinates == "half_pixel"
     axes = tuple(Axis(dim, x.shape[dim], shape[dim], *flags) for dim in dims)
 
     whole = scale is None or all(a.size * s == a.output for a, s in zip(axes, scale, strict=True))
     if whole and method == "nearest":
-        return _nearest(x, axes)
+        return _nearest("resize", x, axes)
     if whole and method == "linear" and len(axes) <= 2 and not antialias:
-        codes = _bilinear(x.values, grid=axes, rule=RUNTIMES[params.runtime].bilinear)
+        codes = _bilinear(x.values, grid=axes, rule=_BILINEAR_RULES.find("resize", params))
     else:
-        codes = encode(twin(decode(x.values, params)), params)
+        codes = encode(twin(decode(x.values, moderate(params))), moderate(params))
     return finish(codes, params, twin, x)
 
 
@@ -93,7 +102,7 @@ def resize_bilinear(
     return resize(x, size, coordinates="align_corners" if align_corners else other)
 
 
-@public("x")
+@public("x", sees_constants=True)
 def resize_nearest(
     x: Any, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
 ) -> Any:
@@ -102,50 +111,63 @@ def resize_nearest(
     flags = bool(align_corners), bool(half_pixel_centers)
     axes = tuple(Axis(dim, x.shape[dim], n, *flags) for dim, n in zip(dims, size, strict=True))
     if not isinstance(x, QArray):
-        return _sample(x, grid=axes, rule="multiply")
-    check_shared("resize_nearest", params_of("resize_nearest", x), dims)
-    return _nearest(x, axes)
+        return _sample(x, grid=axes, rule=Axis.nearest_by_multiplying)
+    check_shared("resize_nearest", kept_params("resize_nearest", x), dims)
+    return _nearest("resize_nearest", x, axes)
 
 
-def _nearest(x: QArray, axes: Axes) -> QArray:
+def _nearest(op: str, x: QArray, axes: Axes) -> QArray:
     # The twin must pick the very cells that the runtime does, or gradients would go astray.
-    sample = partial(_sample, grid=axes, rule=RUNTIMES[x.params.runtime].nearest)
+    sample = partial(_sample, grid=axes, rule=_NEAREST_RULES.find(op, x.params))
     return finish(sample(x.values).astype(jnp.int32), x.params, sample, x)
 
 
-_NEAREST = {
-    "multiply": Axis.nearest_by_multiplying,
-    "divide": Axis.nearest_by_dividing,
-    "16_bit_step": Axis.nearest_by_sixteen_bit_step,
-}
+_NEAREST_RULES: RuleTable[NearestRule] = RuleTable(
+    litert_reference=eight_bit(Axis.nearest_by_multiplying),
+    litert_xnnpack=eight_bit(Axis.nearest_by_sixteen_bit_stride),
+    tflite_micro=int8_only(Axis.nearest_by_multiplying),
+    onnxruntime=eight_bit(Axis.nearest_by_dividing),
+)
 
 
 @extend.op("sample_nearest")
-def _sample(x: Array, *, grid: Axes, rule: str) -> Array:
+def _sample(x: Array, *, grid: Axes, rule: NearestRule) -> Array:
     for axis in grid:
-        x = _take(x, _NEAREST[rule](axis), axis)
+        x = _take(x, rule(axis), axis)
     return x
 
 
 @_sample.def_transpose(0)
-def _sample_transpose(cotangent: Array, _: Any, **params: Any) -> Array:
+def _sample_transpose(cotangent: Array, _: object, **params: object) -> Array:
     return _unsample(cotangent, **params)
 
 
 @extend.op("sample_nearest_transpose")
-def _unsample(y: Array, *, grid: Axes, rule: str) -> Array:
+def _unsample(y: Array, *, grid: Axes, rule: NearestRule) -> Array:
     for axis in grid:
-        x = jnp.zeros((*y.shape[: axis.dim], axis.size, *y.shape[axis.dim + 1 :]), y.dtype)
-        y = x.at[(slice(None),) * axis.dim + (_NEAREST[rule](axis),)].add(y)
+        cells = rule(axis)
+        while np.bincount(cells).max(initial=0) > _LONGEST_SUM:
+            # First add up each block of neighbours that go to one cell.
+            starts = np.diff(cells, prepend=-1) != 0
+            starts[::_LONGEST_SUM] = True
+            y = _add_into(y, np.cumsum(starts, dtype=np.int32) - 1, int(starts.sum()), axis.dim)
+            cells = cells[starts]
+        y = _add_into(y, cells, axis.size, axis.dim)
     return y
+
+
+def _add_into(y: Array, cells: np.ndarray, size: int, dim: int) -> Array:
+    """Add each slice of `y` along `dim` to its cell, of `size` cells."""
+    x = jnp.zeros((*y.shape[:dim], size, *y.shape[dim + 1 :]), y.dtype)
+    return x.at[(slice(None),) * dim + (cells,)].add(y)
 
 
 _unsample.def_transpose(0)(lambda cotangent, _, **params: _sample(cotangent, **params))
 
 
 @extend.op("quantized_bilinear")
-def _bilinear(values: Array, *, grid: Axes, rule: str) -> Array:
-    return _BILINEAR[rule](values, grid)
+def _bilinear(values: Array, *, grid: Axes, rule: BilinearRule) -> Array:
+    return rule(values, grid)
 
 
 def _in_fixed_point(values: Array, axes: Axes, taps: Callable[[Axis], Taps], bits: int) -> Array:
@@ -171,10 +193,8 @@ def _in_float32(values: Array, axes: Axes) -> Array:
     return (sum(corners[1:], corners[0]) + 0.5).astype(jnp.int32)
 
 
-def _ten_bit_step(values: Array, axes: Axes) -> Array:
-    if values.dtype == np.uint8:  # LiteRT never moved its legacy dtype to fixed point.
-        return _in_float32(values, axes)
-    return rounding_shift(_in_fixed_point(values, axes, Axis.ten_bit_step, 10), 20)
+def _ten_bit_stride(values: Array, axes: Axes) -> Array:
+    return rounding_shift(_in_fixed_point(values, axes, Axis.ten_bit_stride, 10), 20)
 
 
 def _ten_bit_weights(values: Array, axes: Axes) -> Array:
@@ -185,11 +205,15 @@ def _eleven_bit_weights(values: Array, axes: Axes) -> Array:
     return (_in_fixed_point(values, axes, Axis.eleven_bit_weights, 11) + 2**21) >> 22
 
 
-_BILINEAR = {
-    "10_bit_step": _ten_bit_step,
-    "10_bit_weights": _ten_bit_weights,
-    "11_bit_weights": _eleven_bit_weights,
-}
+_BILINEAR_RULES: RuleTable[BilinearRule] = RuleTable(
+    litert_reference={"int8": _ten_bit_stride, "uint8": _in_float32},
+    litert_xnnpack=eight_bit(_eleven_bit_weights),
+    tflite_micro={
+        "int8": _ten_bit_stride,
+        "uint8": StandIn(_in_float32, "TFLite Micro has no uint8 kernel: use the reference's."),
+    },
+    onnxruntime=eight_bit(_ten_bit_weights),
+)
 
 
 def _take(x: Array, cells: np.ndarray, axis: Axis) -> Array:

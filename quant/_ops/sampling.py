@@ -1,7 +1,7 @@
 """Where each runtime samples an axis when it resizes. All of this runs on the host."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,14 +27,14 @@ class Axis:
     half_pixel: bool
 
     @property
-    def _step(self) -> tuple[int, int]:
+    def _stride(self) -> tuple[int, int]:
         """The distance between samples, as a numerator and a denominator."""
         aligned = self.align_corners and self.output > 1
         return self.size - aligned, self.output - aligned
 
-    def _multiplied(self, offset: Any) -> np.ndarray:
-        step = np.divide(*self._step, dtype=np.float32)
-        return (np.arange(self.output, dtype=np.float32) + offset) * step
+    def _multiplied(self, offset: float | np.float32) -> np.ndarray:
+        stride = np.divide(*self._stride, dtype=np.float32)
+        return (np.arange(self.output, dtype=np.float32) + offset) * stride
 
     def _divided(self) -> np.ndarray:
         """ONNX Runtime's positions."""
@@ -50,7 +50,7 @@ class Axis:
         positions = self._multiplied(_HALF * self.half_pixel).astype(np.float64)
         return self._cells(positions + 0.5 * self.align_corners)
 
-    def nearest_by_sixteen_bit_step(self) -> np.ndarray:
+    def nearest_by_sixteen_bit_stride(self) -> np.ndarray:
         if self.align_corners or self.half_pixel:
             return self.nearest_by_multiplying()
         return self._cells(np.arange(self.output) * ((self.size << 16) // self.output + 1) >> 16)
@@ -66,11 +66,11 @@ class Axis:
         low = self._cells(np.floor(positions))
         return Taps(low, self._cells(np.ceil(positions)), positions - low.astype(np.float32))
 
-    def ten_bit_step(self) -> Taps:
-        """The step is rounded, so positions drift. LiteRT may read past the edge; this does not."""
-        cells, samples = self._step
-        step = (1024 * cells + samples // 2) // samples
-        positions = np.arange(self.output) * step + (step // 2 - 512) * self.half_pixel
+    def ten_bit_stride(self) -> Taps:
+        """A rounded stride, so positions drift. LiteRT may read past the edge; this does not."""
+        cells, samples = self._stride
+        stride = (1024 * cells + samples // 2) // samples
+        positions = np.arange(self.output) * stride + (stride // 2 - 512) * self.half_pixel
         return self._fixed(np.clip(positions, 0, 1024 * (self.size - 1)), 10)
 
     def ten_bit_weights(self) -> Taps:
@@ -79,7 +79,7 @@ class Axis:
     def eleven_bit_weights(self) -> Taps:
         positions = self._multiplied(0)
         if self.half_pixel:
-            positions += _HALF * np.divide(*self._step, dtype=np.float32) - _HALF
+            positions += _HALF * np.divide(*self._stride, dtype=np.float32) - _HALF
         return self._fixed(np.rint(np.clip(positions, 0, self.size - 1) * 2048), 11)
 
     def _fixed(self, positions: np.ndarray, bits: int) -> Taps:

@@ -2,7 +2,6 @@
 
 import html
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 import xops_grad
+from quant._tensor import storage
+from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public, real_operand
-from quant._tensor.encoding import real_array
-from quant._tensor.qarray import QArray, is_qarray
+from quant._tensor.qarray import QArray, real_array
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -47,7 +47,7 @@ class Comparison:
     clipped: Array
 
     def _cells(self) -> dict[str, str]:
-        def cell(value: Any, spec: str) -> str:
+        def cell(value: object, spec: str) -> str:
             number = extend.known(value) if isinstance(value, Array | np.ndarray) else None
             return str(value) if number is None or number.ndim else format(float(number), spec)
 
@@ -61,6 +61,9 @@ class Comparison:
         head = "".join(f"<th>{name}</th>" for name in cells)
         body = "".join(f"<td>{html.escape(value)}</td>" for value in cells.values())
         return f"<table><thead><tr>{head}</tr></thead><tbody><tr>{body}</tr></tbody></table>"
+
+
+storage.register_for_export(Comparison, lambda _: {}, lambda _: ())
 
 
 @public(reals=["actual", "expected"])
@@ -150,7 +153,7 @@ def assert_close(
         )
 
 
-def _real_pair(op: str, actual: Any, expected: Any) -> list[Array]:
+def _real_pair(op: str, actual: ArrayLike | QArray, expected: ArrayLike | QArray) -> list[Array]:
     got, want = real_array(op, actual, "actual"), real_array(op, expected, "expected")
     if got.shape != want.shape:
         raise ValueError(
@@ -172,8 +175,8 @@ def _largest(*arrays: Array) -> list[Array]:
     return [lax.bitcast_convert_type(peak, dtype) for peak in peaks]
 
 
-def _steps(actual: Any, expected: Any, error: Array) -> Array:
-    sides = [x for x in (actual, expected) if is_qarray(x)]
+def _steps(actual: ArrayLike | QArray, expected: ArrayLike | QArray, error: Array) -> Array:
+    sides = [x for x in (actual, expected) if isinstance(x, QArray)]
     if not sides:
         return jnp.where(error == 0, error, np.nan)
     a, b = sides[0], sides[-1]
@@ -182,9 +185,10 @@ def _steps(actual: Any, expected: Any, error: Array) -> Array:
     return jnp.where(a.scale == b.scale, jnp.round(steps), steps) if len(sides) == 2 else steps
 
 
-def _clipped(q: Any, x: Array) -> Array:
+def _clipped(q: ArrayLike | QArray, x: Array) -> Array:
     if not isinstance(q, QArray):
         return jnp.float32(0)
     codes = x / q.scale + q.zero_point
-    outside = (codes < q.params.qmin - 0.501) | (codes > q.params.qmax + 0.501)
+    margin = 0.5 + code_type(q.params.dtype).levels / 256_000  # The division above rounds.
+    outside = (codes < q.params.qmin - margin) | (codes > q.params.qmax + margin)
     return outside.sum(dtype=jnp.float32) / jnp.maximum(jnp.float32(1), x.size * 1.0)

@@ -4,17 +4,21 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray, is_qarray
+from quant._tensor.params import QParams, check_zero_point
+from quant._tensor.qarray import QArray, Tree, is_qarray
+from xops import extend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+Operand: TypeAlias = Any
+"""A `QArray`, a list of them, a `QParams`, `None`, or anything like an array."""
 
 
 def public(
@@ -22,13 +26,13 @@ def public(
 ) -> Callable[[Function], Function]:
     """Jit a function whose arguments named in `operands` are traced, and the others static.
 
-    An operand is a `QArray`, a sequence of them, a `QParams`, `None` or anything like an array.
     Inside the jit every float looks as if it might be differentiated, so this wrapper decides
     from outside: if no operand can carry a gradient, the result has the stored form.
     `reals` names further operands, whose integers stand for floats.
 
     A nested `jit` hides which operands are constants. With `sees_constants` there is none, so
-    multipliers and sums can be worked out on the host, and zero terms never enter the graph.
+    multipliers and sums can be worked out on the host, zero terms never enter the graph, and
+    known parameters are still known in the result, for the next op.
     """
     operands = (*operands, *reals)
 
@@ -61,7 +65,7 @@ def public(
     return decorate
 
 
-def carries_gradient(x: Any) -> bool:
+def carries_gradient(x: Operand) -> bool:
     """Whether a transformation might be differentiating this operand."""
     if isinstance(x, list | tuple):
         return any(map(carries_gradient, x))
@@ -69,7 +73,8 @@ def carries_gradient(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: Tree) -> bool:
+    """Whether any leaf is a tracer."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -78,26 +83,43 @@ def _in_jit() -> bool:
     return is_traced(lax.iota(jnp.int32, 1))
 
 
-def real_operand(op: str, name: str, x: Any) -> Any:
-    """An operand, with 64-bit host integers made float32 before JAX can wrap them to 32 bits."""
-    if isinstance(x, int | list | tuple | np.ndarray | np.integer):
-        with contextlib.suppress(TypeError, ValueError):  # It may hold tracers, or be ragged.
-            if (host := np.asarray(x)).dtype in (np.int64, np.uint64):
-                x = host.astype(np.float32)
-    return _operand(op, name, x)
+def real_operand(op: str, name: str, x: Operand) -> Operand:
+    """An operand, with wide host integers made float32 before JAX can wrap them to 32 bits."""
+    return _operand(op, name, _wide_integers_as_floats(x))
 
 
-def _detach(x: Any) -> Any:
+def _wide_integers_as_floats(x: Operand) -> Operand:
+    if not isinstance(x, int | list | tuple | np.ndarray | np.integer):
+        return x
+    try:
+        host = np.asarray(x)
+    except TypeError:  # A list that holds tracers.
+        return jax.tree.map(_wide_integers_as_floats, x, is_leaf=is_qarray)
+    except ValueError:  # A ragged list, which `_operand` reports.
+        return x
+    past_64_bits = host.dtype == object and all(isinstance(n, int | float) for n in host.flat)
+    if past_64_bits or host.dtype in (np.int64, np.uint64):
+        with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
+            return host.astype(np.float32)
+    return x
+
+
+def _detach(x: object) -> object:
     return x.detach() if isinstance(x, QArray) else x
 
 
-def _operand(op: str, name: str, x: Any) -> Any:
-    if x is None or isinstance(x, QArray | QParams | Array | int | float):
+def _operand(op: str, name: str, x: Operand) -> Operand:
+    """`x` in a form that `jit` takes."""
+    if isinstance(x, QParams):
+        check_zero_point(op, x.zero_point, x.dtype)
         return x
-    if type(x) is np.ndarray and x.dtype.kind in "biuf":
+    if x is None or isinstance(x, QArray | Array | float):
         return x
     if isinstance(x, list | tuple) and any(map(is_qarray, x)):
         return [_operand(op, name, item) for item in x]
+    extend.check_fits(op, name, x)
+    if isinstance(x, int) or (type(x) is np.ndarray and x.dtype.kind in "biuf"):
+        return x
     try:
         with jax.ensure_compile_time_eval():  # A list of numbers stays a constant.
             return jnp.asarray(x)
@@ -107,7 +129,8 @@ def _operand(op: str, name: str, x: Any) -> Any:
         ) from None
 
 
-def _static(op: str, name: str, value: Any) -> Any:
+def _static(op: str, name: str, value: object) -> object:
+    """`value` in a form that `jit` can hash."""
     if isinstance(value, list | tuple):
         return tuple(_static(op, name, item) for item in value)
     if isinstance(value, jax.core.Tracer):

@@ -1,15 +1,17 @@
 """How exact integer results get the derivative of a float op."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import PyTreeDef
 
+from quant._arithmetic.host import AnyArray
 from quant._tensor.dispatch import carries_gradient
-from quant._tensor.params import QParams, fit
-from quant._tensor.qarray import QArray, assemble, reals
+from quant._tensor.params import QParams, fit, with_scale
+from quant._tensor.qarray import QArray, Tree, assemble, faults, is_qarray, qarrays, reals
+from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 
 
@@ -17,14 +19,16 @@ def finish(
     codes: Array,
     out: QParams,
     twin: Callable[..., Array],
-    *inputs: Any,
-    low: Any = None,
-    high: Any = None,
+    *inputs: Tree,
+    low: AnyArray | int | None = None,
+    high: AnyArray | int | None = None,
+    bad: Sequence[AnyArray] | None = None,
 ) -> QArray:
     """Clamp an integer op's codes, and give them the derivative of its float twin.
 
     The derivative is zero where a code was clamped, and `out.scale` gets the learned-step-size
-    gradient. The twin is traced only under differentiation.
+    gradient. The twin is traced only under differentiation. An input with a bad scale makes the
+    result's scale NaN.
 
     Args:
         codes: int32, with the zero point added and not yet clamped.
@@ -34,12 +38,15 @@ def finish(
         *inputs: Pytrees of `QArray`s and arrays. Integer and boolean arrays pass unchanged.
         low: The lowest code that a fused activation leaves, by default `out.qmin`.
         high: The highest one, by default `out.qmax`.
+        bad: The inputs' `faults` along the axes of the result, for an op that moves channels.
     """
     out = fit("quantize", out, codes.shape)
     low, high = out.qmin if low is None else low, out.qmax if high is None else high
     clamped = jnp.clip(codes, low, high)
+    differentiable = carries_gradient([out, *jax.tree.leaves(inputs, is_leaf=is_qarray)])
+    out = with_scale(out, spoil(out.scale, map(faults, qarrays(inputs)) if bad is None else bad))
     carrier = None
-    if carries_gradient([out, *jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, QArray))]):
+    if differentiable:
         leaves, tree = jax.tree.flatten(inputs)
         operands = codes, clamped, out.zero_point, out.scale, *leaves
         carrier = _carrier(*operands, twin=twin, tree=tree, ends=(out.qmin, out.qmax))
@@ -51,28 +58,43 @@ def step_size_slope(steps: Array, real: Array, scale: Array, inside: Array) -> A
     return lax.stop_gradient(steps - jnp.where(inside & jnp.isfinite(real), real / scale, 0))
 
 
+def gate(tangent: Array, passes: Array, scale: Array) -> Array:
+    """A float32 `tangent` where it `passes` and zero elsewhere, but NaN wherever `scale` is bad."""
+    bad = bad_scale(scale)
+    return jnp.where(passes | bad, nan_where(bad, tangent), 0)
+
+
 @extend.op("surrogate_carrier")
-def _carrier(codes: Array, *_: Array, **__: Any) -> Array:
+def _carrier(codes: Array, *_: Array, **__: object) -> Array:
     return jnp.zeros_like(codes, jnp.float32)
 
 
 @_carrier.def_jvp
-def _carrier_jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    (codes, clamped, zero_point, scale, *leaves), (dscale, *dleaves) = operands, tangents[3:]
-    moving = {i: t for i, t in enumerate(dleaves) if t is not None}
+def _carrier_jvp(
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    twin: Callable[..., Array],
+    tree: PyTreeDef,
+    ends: tuple[int, int],
+) -> tuple[Array, Array | None]:
+    codes, clamped, zero_point, scale, *leaves = operands
+    dscale, *dleaves = tangents[3:]
+    moving = {i: tangent for i, tangent in enumerate(dleaves) if tangent is not None}
 
-    def twin(moved: dict[int, Array]) -> Array:
-        inputs = params["tree"].unflatten(moved.get(i, x) for i, x in enumerate(leaves))
-        return jnp.asarray(params["twin"](*reals(inputs)), jnp.float32)
+    def float_op(moved: dict[int, Array]) -> Array:
+        inputs = tree.unflatten(moved.get(i, x) for i, x in enumerate(leaves))
+        return jnp.asarray(twin(*reals(inputs)), jnp.float32)
 
     inside, terms = codes == clamped, []
     if moving:
-        real, dreal = jax.jvp(twin, [{i: leaves[i] for i in moving}], [moving])
-        terms.append(jnp.where(inside, dreal, 0))
+        real, dreal = jax.jvp(float_op, [{i: leaves[i] for i in moving}], [moving])
+        terms.append(gate(dreal, inside, scale))
     if dscale is not None:
         steps = (clamped - zero_point).astype(jnp.float32)
-        slope = step_size_slope(steps, real if moving else twin({}), scale, inside)
+        slope = step_size_slope(steps, real if moving else float_op({}), scale, inside)
         # An activation's bound is a real number, which does not move with the scale.
-        saturated = (clamped == params["ends"][0]) | (clamped == params["ends"][1])
-        terms.append(jnp.where(inside | saturated, slope, 0) * dscale)
-    return _carrier(*operands, **params), sum(terms[1:], terms[0]) if terms else None
+        saturated = (clamped == ends[0]) | (clamped == ends[1])
+        terms.append(gate(slope, inside | saturated, scale) * dscale)
+    carrier = _carrier(*operands, twin=twin, tree=tree, ends=ends)
+    return carrier, sum(terms[1:], terms[0]) if terms else None

@@ -1,17 +1,23 @@
 """What happens to a parameter, kept at the rank of the values, when the values are rearranged."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import PartitionSpec
 
+from quant._arithmetic.host import AnyArray
 from quant._tensor.params import broadcast
+from xops import extend
+
+Key: TypeAlias = Any
+"""Whatever NumPy takes between square brackets, or one item of that."""
 
 
-def repeat(leaf: Any, values: Any, axis: int) -> Any:
+def repeat(leaf: AnyArray, values: Array, axis: int) -> AnyArray:
     """`leaf` at the values' full size along `axis`, and split as they are on an Explicit mesh."""
     shape = list(leaf.shape)
     shape[axis] = values.shape[axis]
@@ -26,7 +32,7 @@ def repeat(leaf: Any, values: Any, axis: int) -> Any:
     return jax.device_put(leaf, values.sharding.update(spec=spec))
 
 
-def reshape(leaf: Any, old: Sequence[int], new: Sequence[int]) -> Any:
+def reshape(leaf: AnyArray, old: Sequence[int], new: Sequence[int]) -> AnyArray:
     """The parameter for values reshaped from `old` to `new`."""
     if 0 in old and leaf.size != 1:  # No value is left for a parameter to describe.
         return np.ones([1] * len(new), leaf.dtype)
@@ -53,13 +59,16 @@ def reshape(leaf: Any, old: Sequence[int], new: Sequence[int]) -> Any:
     return leaf.reshape(shape)
 
 
-def normalize(key: Any) -> tuple[Any, ...]:
-    """An index as a tuple, with lists as arrays."""
+def normalize(key: Key) -> tuple[Key, ...]:
+    """An index as a tuple, with lists as arrays. An integer that JAX would wrap raises."""
     items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        if isinstance(item, list | tuple | np.ndarray | np.integer):
+            extend.check_fits("QArray", "index", item)
     return tuple(np.array(k, None if k else np.int32) if isinstance(k, list) else k for k in items)
 
 
-def index(leaf: Any, key: tuple[Any, ...], rank: int) -> Any:
+def index(leaf: AnyArray, key: tuple[Key, ...], rank: int) -> AnyArray:
     """The parameter for `values[key]`, which has this rank."""
     if leaf.size == 1:
         return leaf.reshape([1] * rank)
@@ -75,13 +84,13 @@ def index(leaf: Any, key: tuple[Any, ...], rank: int) -> Any:
     return jnp.asarray(leaf)[tuple(items)]
 
 
-def _is_boolean(item: Any) -> bool:
+def _is_boolean(item: Key) -> bool:
     return isinstance(item, bool) or getattr(item, "dtype", None) == np.dtype(bool)
 
 
-def _is_mask(item: Any) -> bool:
+def _is_mask(item: Key) -> bool:
     return _is_boolean(item) and np.ndim(item) > 0
 
 
-def _takes_axis(item: Any) -> bool:
+def _takes_axis(item: Key) -> bool:
     return item is not None and item is not ... and not _is_boolean(item)

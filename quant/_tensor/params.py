@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,21 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
+from quant._arithmetic.host import AnyArray
 from quant._runtimes import RUNTIMES
+from quant._tensor import storage
+from quant._tensor.code_types import code_dtype, code_type
+from quant._tensor.validity import bad_scale, bad_zero_point
 from xops import extend
 from xops.extend import ArrayLike
+
+Static: TypeAlias = tuple[np.dtype, bool, str]
+"""The fields that are not leaves: `dtype`, `narrow` and `runtime`."""
+
+Leaf: TypeAlias = Any
+"""An array, or whatever else a transformation or a library puts in a pytree."""
+
+KeyedLeaves: TypeAlias = Sequence[tuple[GetAttrKey, Leaf]]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -24,6 +35,7 @@ class QParams:
     A pytree whose leaves are `scale` and `zero_point`, broadcast to one shape. Scalars cover a
     whole tensor. Arrays broadcast against it as in NumPy, so per-channel parameters have size 1
     on every other axis. Values that are not traced are checked, and kept as NumPy arrays.
+    Under a traced scale that is not positive and finite, real values and gradients are NaN.
 
     Args:
         scale: The size of a step, positive and finite. Stored as float32.
@@ -39,8 +51,8 @@ class QParams:
         (-127, 127)
     """
 
-    scale: Any
-    zero_point: Any
+    scale: AnyArray
+    zero_point: AnyArray
     dtype: np.dtype
     narrow: bool
     runtime: str
@@ -70,12 +82,12 @@ class QParams:
     @property
     def qmin(self) -> int:
         """The lowest code."""
-        return int(np.iinfo(self.dtype).min) + self.narrow
+        return code_type(self.dtype).lowest + self.narrow
 
     @property
     def qmax(self) -> int:
         """The highest code."""
-        return int(np.iinfo(self.dtype).max)
+        return code_type(self.dtype).highest
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QParams):
@@ -89,28 +101,25 @@ class QParams:
     def __repr__(self) -> str:
         return f"QParams({describe(self)})"
 
-    def __reduce__(self) -> Any:
-        leaves, static = (
-            to_host((self.scale, self.zero_point)),
-            (self.dtype, self.narrow, self.runtime),
-        )
-        build = partial(QParams, narrow=self.narrow, runtime=self.runtime)
-        if rebuilds(build, (*leaves, self.dtype), leaves):
-            return build, (*leaves, self.dtype.name)
-        return QParams.tree_unflatten, (static, leaves)
+    def __reduce__(self) -> storage.Reduced:
+        return storage.reduce_to(QParams, to_fields(self))
+
+    def __setstate__(self, fields: storage.Fields) -> None:
+        storage.check_format("QParams", fields)
+        vars(self).update(vars(from_fields(fields)))
 
     def __copy__(self) -> "QParams":
         return self
 
-    def __deepcopy__(self, _: Any) -> "QParams":
-        return self
+    def __deepcopy__(self, memo: dict[int, object]) -> "QParams":
+        return storage.copy_arrays(self, memo)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[KeyedLeaves, Static]:
         leaves = (_SCALE, self.scale), (_ZERO_POINT, self.zero_point)
         return leaves, (self.dtype, self.narrow, self.runtime)
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "QParams":
+    def tree_unflatten(cls, static: Static, leaves: Iterable[Leaf]) -> "QParams":
         self = object.__new__(cls)
         names = "scale", "zero_point", "dtype", "narrow", "runtime"
         vars(self).update(zip(names, (*leaves, *static), strict=True))
@@ -119,6 +128,32 @@ class QParams:
 
 QParams.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 _SCALE, _ZERO_POINT = GetAttrKey("scale"), GetAttrKey("zero_point")
+
+
+def static_to_fields(static: Static) -> storage.Fields:
+    """The fields that are not leaves, as plain values."""
+    dtype, narrow, runtime = static
+    return {"dtype": dtype.name, "narrow": narrow, "runtime": runtime}
+
+
+def static_from_fields(fields: storage.Fields) -> Static:
+    """The inverse of `static_to_fields`."""
+    return code_dtype("QParams", fields["dtype"]), fields["narrow"], fields["runtime"]
+
+
+def to_fields(params: QParams) -> storage.Fields:
+    """What a pickle holds of `params`."""
+    static = static_to_fields((params.dtype, params.narrow, params.runtime))
+    return {"scale": params.scale, "zero_point": params.zero_point, **static}
+
+
+def from_fields(fields: storage.Fields) -> QParams:
+    """The inverse of `to_fields`. It checks no leaf, since an optimizer's state has others."""
+    leaves = fields["scale"], fields["zero_point"]
+    return QParams.tree_unflatten(static_from_fields(fields), leaves)
+
+
+storage.register_for_export(QParams, static_to_fields, static_from_fields)
 
 
 def common_runtime(op: str, *params: QParams | None) -> str:
@@ -132,7 +167,7 @@ def common_runtime(op: str, *params: QParams | None) -> str:
     return names[0] if names else "litert_reference"
 
 
-def check_params(op: str, name: str, params: Any) -> None:
+def check_params(op: str, name: str, params: object) -> None:
     """Raise a `TypeError` unless the argument `name` is a `QParams`."""
     if not isinstance(params, QParams):
         raise TypeError(
@@ -141,12 +176,12 @@ def check_params(op: str, name: str, params: Any) -> None:
         )
 
 
-def kind(x: Any) -> str:
+def kind(x: object) -> str:
     """What an argument is. A jit makes tracers of arrays and numbers alike."""
     return "a plain array or number" if isinstance(x, jax.Array | np.ndarray) else type(x).__name__
 
 
-def check_fit(op: str, params: QParams, shape: Sequence[Any]) -> None:
+def check_fit(op: str, params: QParams, shape: Sequence[int]) -> None:
     """Raise unless `params` broadcast to `shape`."""
     check_params(op, "params", params)
     for own in map(np.shape, (params.scale, params.zero_point)):
@@ -157,7 +192,8 @@ def check_fit(op: str, params: QParams, shape: Sequence[Any]) -> None:
             )
 
 
-def broadcasts_to(own: Sequence[Any], shape: Sequence[Any]) -> bool:
+def broadcasts_to(own: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether an array of shape `own` broadcasts to `shape`."""
     pairs = zip(reversed(own), reversed(shape), strict=False)
     return len(own) <= len(shape) and all(m in (1, n) for m, n in pairs)
 
@@ -173,56 +209,36 @@ def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x")
             )
 
 
-def fit(op: str, params: QParams, shape: Sequence[Any]) -> QParams:
+def fit(op: str, params: QParams, shape: Sequence[int]) -> QParams:
     """`params` at the rank of `shape`, to which they must broadcast."""
     check_fit(op, params, shape)
 
-    def lift(leaf: Any) -> Any:
+    def lift(leaf: AnyArray) -> AnyArray:
         missing = len(shape) - np.ndim(leaf)
         return np.reshape(leaf, (1,) * missing + np.shape(leaf)) if missing else leaf
 
     return map_leaves(lift, params)
 
 
-def map_leaves(f: Callable[[Any], Any], params: QParams) -> QParams:
+def map_leaves(f: Callable[[AnyArray], AnyArray], params: QParams) -> QParams:
     """`params` with `f` applied to the scale and to the zero point."""
     static = params.dtype, params.narrow, params.runtime
     return QParams.tree_unflatten(static, (f(params.scale), f(params.zero_point)))
 
 
-def broadcast(x: Any, shape: Sequence[Any]) -> Any:
+def with_scale(params: QParams, scale: AnyArray) -> QParams:
+    """`params` with another scale of the same shape."""
+    static = params.dtype, params.narrow, params.runtime
+    return QParams.tree_unflatten(static, (scale, params.zero_point))
+
+
+def broadcast(x: AnyArray, shape: Sequence[int]) -> AnyArray:
     """`x` at `shape`, still a NumPy array if it can be."""
     if x.shape == tuple(shape):
         return x
     if isinstance(x, np.ndarray) and all(isinstance(n, int) for n in shape):
         return np.broadcast_to(x, shape).copy()
     return jnp.broadcast_to(x, shape)
-
-
-def code_dtype(op: str, dtype: Any) -> np.dtype:
-    """`dtype` as a NumPy dtype, which must be int8 or uint8."""
-    try:
-        dtype = np.dtype(dtype)
-    except TypeError:
-        dtype = repr(dtype)
-    if str(dtype) not in ("int8", "uint8"):
-        raise TypeError(f"{op}: `dtype` must be int8 or uint8, got {dtype}.")
-    return dtype
-
-
-def to_host(tree: Any) -> Any:
-    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, tree)
-
-
-def rebuilds(build: Callable[..., Any], args: Sequence[Any], leaves: Sequence[Any]) -> bool:
-    """Whether a constructor gives these leaves. A gradient or an optimizer state has others."""
-    try:
-        rebuilt = jax.tree.leaves(build(*args))
-    except (TypeError, ValueError):
-        return False
-    return [(x.shape, x.dtype) for x in rebuilt] == [
-        (np.shape(x), np.asarray(x).dtype) for x in leaves
-    ]
 
 
 def describe(params: QParams) -> str:
@@ -234,7 +250,7 @@ def describe(params: QParams) -> str:
     return ", ".join(fields)
 
 
-def show(leaf: Any) -> str:
+def show(leaf: Leaf) -> str:
     """A leaf on one line. Transformations put any object there."""
     if not isinstance(leaf, np.ndarray | jax.Array) or (value := extend.known(leaf)) is None:
         return repr(leaf)
@@ -244,40 +260,52 @@ def show(leaf: Any) -> str:
     return " ".join(text.split())
 
 
-def _numbers(name: str, x: ArrayLike) -> Any:
-    value = extend.known(x)
-    array = jnp.asarray(x) if value is None else value
+def checked_array(op: str, name: str, x: ArrayLike) -> AnyArray:
+    """`x` in NumPy if it is known. Otherwise in JAX, which must not wrap an integer of a list."""
+    if (value := extend.known(x)) is not None:
+        return value
+    for item in jax.tree.leaves(x):
+        extend.check_fits(op, name, item)
+    return jnp.asarray(x)
+
+
+def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
+    """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
+    if isinstance(zero_point, np.ndarray) and (bad := bad_zero_point(zero_point, dtype)).any():
+        codes = code_type(dtype)
+        raise ValueError(
+            f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
+            f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."
+        )
+
+
+def _numbers(name: str, x: ArrayLike) -> AnyArray:
+    array = checked_array("QParams", name, x)
+    if array.dtype == object:
+        extend.check_fits("QParams", name, array)
     if not any(jnp.issubdtype(array.dtype, base) for base in (jnp.integer, jnp.floating)):
         raise TypeError(f"QParams: `{name}` must hold real numbers, got dtype {array.dtype}.")
     return array
 
 
-def _scale(scale: ArrayLike) -> Any:
+def _scale(scale: ArrayLike) -> AnyArray:
     given = _numbers("scale", scale)
     with np.errstate(over="ignore"):
         scale32 = given.astype(np.float32)
-    if isinstance(given, np.ndarray):
-        # XLA reads a subnormal number as zero.
-        bad = ~(np.isfinite(scale32) & (scale32 >= np.finfo(np.float32).tiny))
-        if bad.any():
-            raise ValueError(
-                f"QParams: `scale` must be positive and finite in float32, got {given[bad][0]!s}. "
-                "For a tensor of zeros, use 1."
-            )
+    if isinstance(given, np.ndarray) and (bad := bad_scale(scale32)).any():
+        raise ValueError(
+            f"QParams: `scale` must be positive and finite in float32, got {given[bad][0]!s}. "
+            "For a tensor of zeros, use 1."
+        )
     return scale32
 
 
-def _zero_point(zero_point: ArrayLike, dtype: np.dtype) -> Any:
+def _zero_point(zero_point: ArrayLike, dtype: np.dtype) -> AnyArray:
     given = _numbers("zero_point", zero_point)
     if not jnp.issubdtype(given.dtype, jnp.integer):
         raise TypeError(
             f"QParams: `zero_point` must be an integer, got dtype {given.dtype}. Round it and "
             "convert it to int32."
         )
-    info = np.iinfo(dtype)
-    if isinstance(given, np.ndarray) and (bad := (given < info.min) | (given > info.max)).any():
-        raise ValueError(
-            f"QParams: `zero_point` must lie in [{info.min}, {info.max}] for {dtype}, got "
-            f"{given[bad][0]}. Check `dtype`."
-        )
+    check_zero_point("QParams", given, dtype)
     return given.astype(np.int32)

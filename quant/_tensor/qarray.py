@@ -1,8 +1,8 @@
 """`QArray`: codes together with their parameters."""
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,32 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
-import xops
 import xops_grad
-from quant._tensor import layout, operators
-from quant._tensor.params import QParams, describe, fit, kind, map_leaves, rebuilds, to_host
+from quant._arithmetic.host import AnyArray
+from quant._tensor import layout, storage
+from quant._tensor.encoding import decode
+from quant._tensor.params import (
+    KeyedLeaves,
+    Leaf,
+    QParams,
+    Static,
+    checked_array,
+    describe,
+    fit,
+    from_fields,
+    kind,
+    map_leaves,
+    static_from_fields,
+    static_to_fields,
+    to_fields,
+    with_scale,
+)
+from quant._tensor.validity import bad_scale, bad_zero_point, nan_where
 from xops import extend
 from xops.extend import ArrayLike
+
+Tree: TypeAlias = Any
+"""A pytree, in which a `QArray` counts as one leaf."""
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -50,6 +70,7 @@ class QArray:
     _carrier: Array | None
 
     __array_priority__ = 1000  # NumPy's operators defer to ours.
+    __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
 
     def __init__(self, values: ArrayLike, params: QParams):
         self._params = fit("QArray", params, np.shape(values))
@@ -90,7 +111,7 @@ class QArray:
 
     def dequantize(self) -> Array:
         """The real values, in float32."""
-        return _dequantize(self)
+        return dequantize(self)
 
     def detach(self) -> "QArray":
         """The stored form, which passes no gradient."""
@@ -111,7 +132,7 @@ class QArray:
             )
         return self._rearrange(lambda x: x, lambda leaf: layout.repeat(leaf, self._values, axis))
 
-    def reshape(self, *shape: Any, **numpy_options: Any) -> Any:
+    def reshape(self, *shape: int | Sequence[int], **numpy_options: Any) -> Any:
         """Reshape, unless that would merge a channel axis with an axis of another kind."""
         if numpy_options:  # Only `jnp.reshape` passes these, and like its kin it dequantizes.
             return self.dequantize().reshape(*shape, **numpy_options)
@@ -120,7 +141,7 @@ class QArray:
             lambda x: x.reshape(new), lambda leaf: layout.reshape(leaf, self.shape, new)
         )
 
-    def transpose(self, *axes: Any) -> "QArray":
+    def transpose(self, *axes: int | Sequence[int] | None) -> "QArray":
         """Permute the axes, by default into reverse order."""
         return self._rearrange(lambda x: x.transpose(*axes), lambda leaf: leaf.transpose(*axes))
 
@@ -128,14 +149,16 @@ class QArray:
     def T(self) -> "QArray":
         return self.transpose()
 
-    def __getitem__(self, key: Any) -> "QArray":
-        key = layout.normalize(key)
-        values = jnp.asarray(self._values)[key]
-        params = map_leaves(lambda leaf: layout.index(leaf, key, values.ndim), self._params)
-        carrier = None if self._carrier is None else jnp.asarray(self._carrier)[key]
+    def __getitem__(self, key: layout.Key) -> "QArray":
+        items = layout.normalize(key)
+        values = jnp.asarray(self._values)[items]
+        params = map_leaves(lambda leaf: layout.index(leaf, items, values.ndim), self._params)
+        carrier = None if self._carrier is None else jnp.asarray(self._carrier)[items]
         return assemble(values, params, carrier)
 
-    def _rearrange(self, f: Callable[[Any], Any], on_params: Callable[[Any], Any]) -> "QArray":
+    def _rearrange(
+        self, f: Callable[[Array], Array], on_params: Callable[[AnyArray], AnyArray]
+    ) -> "QArray":
         carrier = None if self._carrier is None else f(self._carrier)
         return assemble(f(self._values), map_leaves(on_params, self._params), carrier)
 
@@ -145,16 +168,28 @@ class QArray:
     def __iter__(self) -> Iterator["QArray"]:
         return (self[i] for i in range(len(self)))
 
-    __add__, __radd__ = operators.arithmetic(jnp.add, "add")
-    __sub__, __rsub__ = operators.arithmetic(jnp.subtract, "sub")
-    __mul__, __rmul__ = operators.arithmetic(jnp.multiply, "mul")
-    __matmul__, __rmatmul__ = operators.arithmetic(operators.matmul, "matmul")
-    __truediv__, __rtruediv__ = operators.arithmetic(operators.dividing(extend.exact_divide))
-    __mod__, __rmod__ = operators.arithmetic(operators.dividing(xops.remainder))
-    __neg__, __abs__ = operators.unary(jnp.negative), operators.unary(jnp.abs)
-    __eq__, __ne__ = operators.comparison(jnp.equal), operators.comparison(jnp.not_equal)
-    __lt__, __le__ = operators.comparison(jnp.less), operators.comparison(jnp.less_equal)
-    __gt__, __ge__ = operators.comparison(jnp.greater), operators.comparison(jnp.greater_equal)
+    if TYPE_CHECKING:  # `quant._ops.operators` installs these, since the ops need this class.
+
+        def __add__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __radd__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __sub__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __rsub__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __mul__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __rmul__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __matmul__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __rmatmul__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __truediv__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __rtruediv__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __mod__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __rmod__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __neg__(self) -> "QArray": ...
+        def __abs__(self) -> "QArray": ...
+        def __eq__(self, other: object) -> Array: ...  # type: ignore[override]
+        def __ne__(self, other: object) -> Array: ...  # type: ignore[override]
+        def __lt__(self, other: "ArrayLike | QArray") -> Array: ...
+        def __le__(self, other: "ArrayLike | QArray") -> Array: ...
+        def __gt__(self, other: "ArrayLike | QArray") -> Array: ...
+        def __ge__(self, other: "ArrayLike | QArray") -> Array: ...
 
     def __bool__(self) -> bool:
         return bool(self.dequantize())
@@ -165,7 +200,7 @@ class QArray:
     def __jax_array__(self) -> Array:
         return self.dequantize()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("QArray: dequantizing makes a copy, got copy=False.")
         return np.array(self.dequantize(), dtype)
@@ -180,28 +215,31 @@ class QArray:
         gap = "\n       " if "\n" in text else " "
         return f"QArray({text},{gap}{describe(self.params)})"
 
-    def __reduce__(self) -> Any:
-        q = to_host(self)
-        if rebuilds(
-            QArray, (q.values, q.params), [q.values, q._params.scale, q._params.zero_point]
-        ):
-            return QArray, (q.values, q.params)
-        leaves, static = q.tree_flatten_with_keys()
-        return QArray.tree_unflatten, (static, [leaf for _, leaf in leaves])
+    def __reduce__(self) -> storage.Reduced:
+        carrier = None if _is_tensor(self) else self._carrier
+        fields = {"values": self._values, "carrier": carrier, **to_fields(self._params)}
+        return storage.reduce_to(QArray, fields)
+
+    def __setstate__(self, fields: storage.Fields) -> None:
+        storage.check_format("QArray", fields)
+        self._values, self._carrier = fields["values"], fields["carrier"]
+        self._params = from_fields(fields)
+        if _is_tensor(self):
+            self._values = jnp.asarray(self._values)
 
     def __copy__(self) -> "QArray":
         return self
 
-    def __deepcopy__(self, _: Any) -> "QArray":
-        return self
+    def __deepcopy__(self, memo: dict[int, object]) -> "QArray":
+        return storage.copy_arrays(self, memo)
 
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+    def tree_flatten_with_keys(self) -> tuple[KeyedLeaves, Static]:
         leaves, static = self._params.tree_flatten_with_keys()
         carrier = () if self._carrier is None else ((_CARRIER, self._carrier),)
         return ((_VALUES, self._values), *leaves, *carrier), static
 
     @classmethod
-    def tree_unflatten(cls, static: Any, leaves: Any) -> "QArray":
+    def tree_unflatten(cls, static: Static, leaves: Iterable[Leaf]) -> "QArray":
         values, scale, zero_point, *carrier = leaves
         params = QParams.tree_unflatten(static, (scale, zero_point))
         return assemble(values, params, carrier[0] if carrier else None)
@@ -209,12 +247,14 @@ class QArray:
 
 QArray.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 _VALUES, _CARRIER = GetAttrKey("values"), GetAttrKey("carrier")
+storage.register_for_export(QArray, static_to_fields, static_from_fields)
 
 
 def dequantize(q: QArray) -> Array:
     """The real values of `q`: `float32(values - zero_point) * scale`, rounded once.
 
-    The gradient goes to whatever `q` was computed from. A stored `QArray` gets none.
+    A product past the largest float32 saturates. The gradient goes to whatever `q` was computed
+    from. A stored `QArray` gets none.
 
     Examples:
         >>> quant.dequantize(quant.QArray([-1, 0, 3], quant.QParams(0.5, -1)))
@@ -231,54 +271,95 @@ def assemble(values: Array, params: QParams, carrier: Array | None) -> QArray:
     return q
 
 
-def is_qarray(x: Any) -> bool:
+def is_qarray(x: object) -> bool:
+    """Whether `x` is a `QArray`, for the `is_leaf` of `jax.tree`."""
     return isinstance(x, QArray)
 
 
-def check_quantized(op: str, name: str, x: Any) -> None:
-    """Raise a `TypeError` unless the argument `name` is a `QArray`."""
+def check_quantized(op: str, name: str, x: object) -> None:
+    """Raise a `TypeError` unless the argument `name` is a `QArray` with codes of its dtype."""
     if not isinstance(x, QArray):
         raise TypeError(
             f"{op}: `{name}` must be a QArray, got {kind(x)}. Use `quant.quantize` on real "
             "values, or `quant.QArray(values, params)` on codes."
         )
+    if x._values.dtype != x._params.dtype:
+        raise TypeError(
+            f"{op}: the codes of `{name}` must have its parameters' dtype, {x._params.dtype}, got "
+            f"{x._values.dtype}. Restore a checkpoint into a template of the dtype that was saved."
+        )
 
 
-def reals(tree: Any) -> Any:
+def real_array(op: str, x: ArrayLike | QArray, name: str = "x") -> Array:
+    """`x` as an array of real numbers. A `QArray` is dequantized."""
+    if x is None or isinstance(x, QParams):
+        raise TypeError(f"{op}: `{name}` must be an array, got {type(x).__name__}.")
+    x = jnp.asarray(x)
+    extend.check_real(op, name, x)
+    return x
+
+
+def reals(tree: Tree) -> Tree:
     """`tree` with every `QArray` dequantized."""
     return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
 
 
-def decode(codes: Array, params: QParams) -> Array:
-    """The real values of codes."""
-    steps = codes.astype(jnp.int32) - params.zero_point
-    return extend.exact_multiply(steps.astype(jnp.float32), params.scale)
+def qarrays(tree: Tree) -> list[QArray]:
+    """Every `QArray` in `tree`."""
+    return [x for x in jax.tree.leaves(tree, is_leaf=is_qarray) if is_qarray(x)]
+
+
+def faults(q: QArray) -> AnyArray:
+    """Where the parameters of `q` stand for no real values, at the shape of those parameters.
+
+    Stored codes whose zero point lies outside their dtype were restored into the wrong template.
+    """
+    bad = bad_scale(q._params.scale)
+    if q._carrier is None:
+        bad = bad | bad_zero_point(q._params.zero_point, q._params.dtype)
+    return bad
 
 
 @jax.jit
 def _dequantize(q: QArray) -> Array:
-    def source(*_: Any) -> ArrayLike:
-        return np.float32(0) if q._carrier is None else q._carrier
+    q = assemble(q._values, fit("dequantize", q._params, q.shape), q._carrier)
+    bad = faults(q)
+    params = with_scale(q._params, nan_where(bad, q._params.scale))
+    source = np.float32(0) if q._carrier is None else nan_where(bad, q._carrier)
+    return xops_grad.surrogate(decode, lambda *_: source)(q._values, params)
 
-    return xops_grad.surrogate(decode, source)(q._values, fit("dequantize", q._params, q.shape))
+
+def _is_tensor(q: QArray) -> bool:
+    """Whether the leaves are codes and a scale, and not a gradient's or an optimizer's."""
+    values, scale = q._values, q._params.scale
+    if not (isinstance(values, Array | np.ndarray) and isinstance(scale, Array | np.ndarray)):
+        return False
+    return (values.dtype, scale.dtype) == (q._params.dtype, np.float32) and not bad_scale(
+        scale
+    ).any()
 
 
-def _squeeze(leaf: Any) -> Any:
+def _squeeze(leaf: Leaf) -> Leaf:
     shape = leaf.shape if isinstance(leaf, np.ndarray | Array) else ()
     return leaf.reshape(()) if shape and all(n == 1 for n in shape) else leaf
 
 
-def _codes(values: Any, dtype: np.dtype) -> Array:
-    if not hasattr(values, "dtype"):
-        listed = extend.known(values)
-        values = jnp.asarray(values) if listed is None else listed
-        if listed is not None and (listed.dtype.kind in "iu" or listed.size == 0):
-            values = listed.astype(dtype)
-            if (bad := values != listed).any():
-                raise ValueError(f"QArray: `values` must fit {dtype}, got {listed[bad][0]}.")
+def _codes(given: ArrayLike, dtype: np.dtype) -> Array:
+    values = given if hasattr(given, "dtype") else _listed_codes(given, dtype)
     if values.dtype != dtype:
         raise TypeError(
             f"QArray: `values` must have the parameters' dtype, {dtype}, got {values.dtype}. "
             "Convert codes with `astype`, and real values with `quant.quantize`."
         )
     return jnp.asarray(values)
+
+
+def _listed_codes(given: ArrayLike, dtype: np.dtype) -> AnyArray:
+    """Python integers as codes of this dtype, which they must fit. Other numbers are left."""
+    listed = checked_array("QArray", "values", given)
+    if not isinstance(listed, np.ndarray) or (listed.dtype.kind not in "iu" and listed.size):
+        return listed
+    codes = listed.astype(dtype)
+    if (bad := codes.astype(np.int64) != listed).any():
+        raise ValueError(f"QArray: `values` must fit {dtype}, got {listed[bad][0]}.")
+    return codes

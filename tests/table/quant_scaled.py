@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import quant
-from tests.quant.scaled import exact
+from tests.quant.ops import exact
 from tests.table.spec import Case, Entry, Raises, draw
 
 # The operands' parameters cover what `draw` gives, and the result's clip some of it.

@@ -3,14 +3,21 @@
 import base64
 import copy
 import pickle
+import pickletools
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 
 import quant
 from quant import QArray, QParams
+from quant._calibration.ranges import Options
+from quant._tensor import storage
 from tests.helpers import assert_same
 
 # `pickle.dumps(weights(), protocol=4)` in release 0.1.0. Never regenerate it.
@@ -109,3 +116,103 @@ def test_frozen_state_in_equinox(tmp_path):
     eqx.tree_serialise_leaves(tmp_path / "layer.eqx", layer)
     blank = jax.tree.map(jnp.zeros_like, layer)
     assert_identical(eqx.tree_deserialise_leaves(tmp_path / "layer.eqx", blank), layer)
+
+
+def observer(**options):
+    return quant.Observer(**options).update([[-1.0, 2.0], [3.0, 4.0]])
+
+
+def one_of_each():
+    return [weights(), weights().params, observer(axis=1, method="percentile", dtype=np.uint8)]
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_every_protocol_names_only_public_things(protocol):
+    data = pickle.dumps(one_of_each(), protocol)
+    names = " ".join(arg for _, arg, _ in pickletools.genops(data) if isinstance(arg, str))
+    assert "quant" in names and "quant." not in names and "jax" not in names
+    assert_identical(pickle.loads(data), one_of_each())
+
+
+def test_a_newer_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT", 2)
+        pickles = [pickle.dumps(tree) for tree in one_of_each()]
+        exported = export.export(jax.jit(quant.dequantize))(weights()).serialize()
+    for name, data in zip(["QArray", "QParams", "Observer"], pickles, strict=True):
+        with pytest.raises(ValueError, match=f"{name}: .* got format 2. Upgrade"):
+            pickle.loads(data)
+    with pytest.raises(ValueError, match="got format 2"):
+        export.deserialize(exported)
+
+
+@pytest.mark.parametrize("container", [tuple, lambda fields: Options(*fields)])
+def test_an_observer_takes_the_state_that_the_first_release_pickled(container):
+    options = container([None, True, np.dtype("int8"), "onnxruntime", "minmax", 99.99])
+    restored = object.__new__(quant.Observer)
+    restored.__setstate__({"_options": options, "_state": (jnp.float32(0), jnp.float32(254))})
+    assert restored.update([1.0]).params() == QParams(2, 0, narrow=True, runtime="onnxruntime")
+
+
+def test_a_deep_copy_survives_donating_the_original():
+    def trees():
+        return jax.tree.map(jnp.array, [*one_of_each(), weights().attach()])
+
+    originals = trees()
+    copies = copy.deepcopy(originals)
+    for leaf in jax.tree.leaves(originals):
+        leaf.delete()
+    assert_identical(copies, trees())
+    assert_identical(jax.jit(copy.deepcopy)(copies), trees())
+    params = weights().params
+    assert not np.shares_memory(copy.deepcopy(params).scale, params.scale)
+    for odd in jax.eval_shape(trees), jax.tree.map(lambda _: "label", copies):
+        assert jax.tree.flatten(copy.deepcopy(odd)) == jax.tree.flatten(odd)
+
+
+def test_exported_functions_come_back_in_a_fresh_process(tmp_path):
+    def f(q, params, seen):
+        return q, q.attach(), params, seen.update(q), quant.compare(q, q)
+
+    (tmp_path / "f").write_bytes(data := export.export(jax.jit(f))(*one_of_each()).serialize())
+    assert all(f"quant.{name}".encode() in data for name in ["QArray", "QParams", "Observer"])
+    (tmp_path / "args").write_bytes(pickle.dumps(one_of_each()))
+    script = """
+import pathlib, pickle, sys, jax, quant
+folder = pathlib.Path(sys.argv[1])
+f = jax.export.deserialize(bytearray((folder / "f").read_bytes()))
+print(jax.tree.structure(results := f.call(*pickle.loads((folder / "args").read_bytes()))))
+print(results[1].dequantize().tolist(), float(results[4].cosine))
+"""
+    command, root = [sys.executable, "-c", script, tmp_path], Path(quant.__file__).parents[1]
+    printed = subprocess.check_output(command, cwd=root, text=True, timeout=120).splitlines()
+    structure = jax.tree.structure(jax.eval_shape(f, *one_of_each()))
+    assert printed == [str(structure), "[[-63.5, -0.5], [36.0, 31.25]] 1.0"]
+
+
+def restored(saved, template):
+    return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(saved))
+
+
+def test_codes_restored_under_another_dtype_give_no_plausible_numbers():
+    template = QArray(np.zeros((2, 2), np.int8), QParams([1.0, 1.0], 0))
+    q = restored(weights(), template)
+    for use in quant.dequantize, quant.softmax, quant.quantize, lambda q: q + q, lambda q: q < 1:
+        with pytest.raises(TypeError, match="template of the dtype that was saved"):
+            use(q)
+    cast = jax.tree.map(lambda leaf, like: leaf.astype(like.dtype), q, template)
+    assert np.isnan([cast.dequantize(), jax.jit(lambda q: (q * q).dequantize())(cast)]).all()
+    with pytest.raises(ValueError, match=r"quantize: `zero_point` must lie in \[-128, 127\]"):
+        quant.quantize(np.ones((2, 2)), restored(weights().params, template.params))
+
+
+def test_an_observer_restored_under_other_options_gives_no_plausible_numbers():
+    assert np.isnan(restored(observer(), quant.Observer(symmetric=True)).params().scale)
+    for saved, template in [
+        (observer(method="mse"), quant.Observer(method="mse", axis=0)),
+        (observer(method="mse", axis=0), quant.Observer(method="mse")),
+    ]:
+        with pytest.raises(ValueError, match="Observer: the state must suit"):
+            restored(saved, template).params()
+    with pytest.raises(ValueError, match="Observer: batches must agree"):
+        restored(observer(axis=0), quant.Observer(axis=1)).update(np.ones((2, 2)))

@@ -10,8 +10,8 @@ import pytest
 import quant
 from quant._ops.normalizing import softmax_layer
 from tests import helpers
-from tests.quant.kernels import live
-from tests.quant.kernels.live import ALL, LITERT, Grid, targets
+from tests.quant.ops import live
+from tests.quant.ops.live import ALL, LITERT, Grid, targets
 from tests.quant.oracles import run_onnx
 
 PROBABILITIES = Grid(1 / 256, 0)

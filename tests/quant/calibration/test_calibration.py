@@ -158,3 +158,17 @@ def test_accelerator_lowerings_choose_the_same_parameters(data):
     for g in (f, streamed):
         helpers.assert_fits_accelerators(helpers.exported(g, "cuda", data).mlir_module())
     assert_same(helpers.run_lowering(f, "cuda", data), f(data))
+
+
+@pytest.mark.parametrize("axis", [None, 1])
+def test_an_observer_keeps_counting_small_batches_past_2_to_the_24(axis):
+    """Each bin starts with `2**26` values, to which adding one or two rounds to nothing."""
+    batch = np.float32([[-1], [2], [2], [0]])
+    observer = quant.Observer(method="percentile", axis=axis).update(batch[1:]).update(batch[:1])
+    low, high, counts = jax.tree.leaves(observer)
+    start = np.where(counts > 0, np.float32(2**26), 0)
+    full = jax.tree.unflatten(jax.tree.structure(observer), [low, high, start])
+    later = jax.lax.fori_loop(0, 400, lambda _, seen: seen.update(batch), full)
+    added = np.floor(jax.tree.leaves(later)[2]) - start
+    np.testing.assert_allclose(added[start > 0], 400 * counts[counts > 0], atol=3 * 8)
+    assert not added[start == 0].any()

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import quant
-from quant._ops.layout import concatenation_layer
+from quant._ops.concatenation import concatenation_layer
 from quant._ops.resizing import resize_bilinear, resize_nearest
 from tests import helpers
-from tests.quant.kernels import live
-from tests.quant.kernels.live import ALL, LITERT, TFLITE, Grid, targets
+from tests.quant.ops import live
+from tests.quant.ops.live import ALL, LITERT, TFLITE, Grid, targets
 from tests.quant.oracles import Op, build_tflite, run_onnx, run_tflite
 
 GRID = Grid(0.1, 100)

@@ -13,7 +13,7 @@ import quant
 import xops
 from quant._ops import activations
 from tests import helpers
-from tests.quant.kernels import live
+from tests.quant.ops import live
 
 SCALES, ZERO_POINTS = np.float32([0.02, 0.11]), np.int32([-20, 90])
 

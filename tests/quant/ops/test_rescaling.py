@@ -10,8 +10,8 @@ import quant
 from tests import helpers
 from tests.onnx_cases import node_cases
 from tests.quant import oracles
+from tests.quant.ops import exact
 from tests.quant.oracles import Op, Tensor
-from tests.quant.scaled import exact
 
 REFERENCE, XNNPACK, MICRO, ORT = *oracles.TFLITE_RUNTIMES, "onnxruntime"
 # TFLite Micro has no uint8 arithmetic.

@@ -13,8 +13,8 @@ import quant
 from quant._arithmetic import libm
 from quant._ops import activations
 from tests import helpers
-from tests.quant.kernels import live
-from tests.quant.kernels.live import ALL, TFLITE, Grid, targets
+from tests.quant.ops import live
+from tests.quant.ops.live import ALL, TFLITE, Grid, targets
 
 SIGMOID, TANH = Grid(1 / 256, 0), Grid(1 / 128, 128)
 LIBC, VERSION = platform.libc_ver()

@@ -1,0 +1,128 @@
+"""Concatenation."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array
+
+from quant._arithmetic import nearest_away
+from quant._arithmetic.host import AnyArray
+from quant._ops.lookup import CodeRule, look_up
+from quant._ops.operands import axis_index, kept_params
+from quant._ops.requantization import requantize
+from quant._ops.results import fit_output
+from quant._ops.rules import RuleTable, StandIn, eight_bit
+from quant._tensor.dispatch import public
+from quant._tensor.encoding import decode, encode
+from quant._tensor.gradient import finish
+from quant._tensor.params import QParams, check_shared
+from quant._tensor.qarray import QArray
+from xops import extend
+from xops.extend import exact_divide, exact_multiply
+
+
+def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
+    """`jnp.concatenate` of `QArray`s, with its derivative and the parameters of the first.
+
+    The others are rescaled to those if theirs differ, which may clip them. That follows the
+    runtime's concatenation kernel where it rescales, and `quant.requantize` where it does not.
+
+    Args:
+        arrays: `QArray`s whose shapes differ only along `axis`. The parameters of the first must
+            not vary along it.
+        axis: The axis to join, or `None` to flatten each array first.
+
+    Examples:
+        >>> a = quant.quantize([1.0], quant.QParams(0.5, 0))
+        >>> b = quant.quantize([2.0, 100.0], quant.QParams(1.0, 0))
+        >>> quant.concatenate([a, b]).dequantize()
+        Array([ 1. ,  2. , 63.5], dtype=float32)
+    """
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(
+            f"concatenate: `arrays` must be a list of QArrays, got {type(arrays).__name__}."
+        )
+    if not arrays:
+        raise ValueError("concatenate: `arrays` must hold at least one QArray, got none.")
+    for i, x in enumerate(arrays):
+        kept_params("concatenate", x, f"arrays[{i}]")
+    if axis is None:
+        arrays, axis = [x.reshape(-1) for x in arrays], 0
+    return concatenation_layer(arrays, axis, None)
+
+
+def concatenation_layer(arrays: Sequence[QArray], axis: int, out: QParams | None) -> QArray:
+    """LiteRT's CONCATENATION: rescale each array to `out` or like the first, and join them."""
+    target = arrays[0]._params if out is None else out
+    return _concatenate(list(arrays), out, axis, tuple(_same(x._params, target) for x in arrays))
+
+
+def _same(a: QParams, b: QParams) -> bool:
+    """Whether two sets of parameters are known to be equal."""
+
+    def equal(x: AnyArray, y: AnyArray) -> bool:
+        if x is y:
+            return True
+        first, second = extend.known(x), extend.known(y)
+        if first is None or second is None:
+            return False
+        comparable = first.shape == second.shape or first.size == second.size == 1
+        return comparable and bool((first == second).all())
+
+    return a.dtype == b.dtype and equal(a.scale, b.scale) and equal(a.zero_point, b.zero_point)
+
+
+@public("arrays", "out", sees_constants=True)
+def _concatenate(
+    arrays: list[QArray], out: QParams | None, axis: int, same: tuple[bool, ...]
+) -> QArray:
+    axis = axis_index("concatenate", axis, arrays[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
+        raise ValueError(
+            f"concatenate: the shapes must differ only along axis {axis}, got "
+            f"{[x.shape for x in arrays]}."
+        )
+    first = kept_params("concatenate", arrays[0])
+    out = fit_output("concatenate", first, first if out is None else out, arrays[0].shape)
+    check_shared("concatenate", out, [axis], "arrays[0]")
+    parts = []
+    for x, unchanged in zip(arrays, same, strict=True):
+        fit_output("concatenate", x.params, out, x.shape)
+        parts.append(x if unchanged else _rescale(x, out))
+    codes = jnp.concatenate([part.values for part in parts], axis).astype(jnp.int32)
+    return finish(codes, out, partial(jnp.concatenate, axis=axis), parts)
+
+
+def _rescale(x: QArray, out: QParams) -> QArray:
+    """`x` under the parameters `out`. No concatenation kernel changes the dtype."""
+    rule = _RULES.find("concatenate", x.params, out)
+    return rule(x, out) if x.params.dtype == out.dtype else requantize(x, out)
+
+
+def _by_table(rule: CodeRule, x: QArray, out: QParams) -> QArray:
+    return finish(look_up(rule, x, out), out, jnp.asarray, x)
+
+
+def _affine(codes: Array, params: QParams, out: QParams) -> Array:
+    slope = exact_multiply(params.scale, exact_divide(1.0, out.scale))
+    shifted = exact_multiply(codes, slope) - exact_multiply(params.zero_point, slope)
+    return nearest_away(shifted) + out.zero_point
+
+
+def _float32(codes: Array, params: QParams, out: QParams) -> Array:
+    return encode(decode(codes, params), out)
+
+
+_QUANTIZE_FIRST = StandIn(requantize, "The int8 kernel cannot rescale: run QUANTIZE before it.")
+_litert_uint8 = partial(_by_table, _affine)
+
+_RULES: RuleTable[Callable[[QArray, QParams], QArray]] = RuleTable(
+    litert_reference={"int8": _QUANTIZE_FIRST, "uint8": _litert_uint8},
+    litert_xnnpack={"int8": _QUANTIZE_FIRST, "uint8": _litert_uint8},
+    tflite_micro={
+        "int8": _QUANTIZE_FIRST,
+        "uint8": StandIn(_litert_uint8, "TFLite Micro has no uint8 kernel: use the reference's."),
+    },
+    onnxruntime=eight_bit(partial(_by_table, _float32)),
+)

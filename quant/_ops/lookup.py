@@ -1,0 +1,56 @@
+"""Elementwise rules as lookup tables, with an entry for each code."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import PyTreeDef
+
+from quant._tensor.code_types import code_type
+from quant._tensor.params import QParams, fit
+from quant._tensor.qarray import QArray
+from xops import extend
+from xops.extend import materialize
+
+CodeRule: TypeAlias = Callable[..., Array]
+"""`rule(int32 codes, their parameters, the result's, *options)` gives unclamped int32 codes."""
+
+
+def tabulate(
+    f: Callable[..., Array], index: Array, indices: range, *params: Array | QParams
+) -> Array:
+    """`f(index, *params)`, for an elementwise `f` and an int32 `index` that lies in `indices`.
+
+    Unless the parameters vary by channel, `f` runs once for each possible index.
+    """
+    if any(n != 1 for leaf in jax.tree.leaves(params) for n in leaf.shape):
+        return f(index, *params)
+    scalars = jax.tree.map(operator.methodcaller("reshape", ()), params)
+    table = materialize(f(lax.iota(jnp.int32, len(indices)) + indices.start, *scalars))
+    # XLA sees that a broadcast reads each entry many times, but not that a gather does.
+    table = jnp.broadcast_to(table, (2, len(indices))).reshape(-1)
+    entries = table.at[index - indices.start]
+    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def look_up(rule: CodeRule, x: QArray, out: QParams, *options: Hashable) -> Array:
+    """The unclamped codes that `rule` gives for `x`."""
+    leaves, tree = jax.tree.flatten((fit("quant", x.params, x.shape), out))
+    return _look_up(x.values, *leaves, rule=rule, tree=tree, options=options)
+
+
+@extend.op("lookup")
+def _look_up(
+    values: Array, *leaves: Array, rule: CodeRule, tree: PyTreeDef, options: tuple[Hashable, ...]
+) -> Array:
+    params, out = tree.unflatten(leaves)
+    codes = code_type(params.dtype)
+    indices = range(codes.lowest, codes.highest + 1)
+    index = values.astype(jnp.int32)
+    return tabulate(lambda *args: rule(*args, *options), index, indices, params, out)
+
+
+_look_up.def_shape(lambda values, *_, **__: values.astype(jnp.int32))

@@ -1,0 +1,58 @@
+"""`RuleTable`: how an op computes, for each runtime and each dtype of codes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from quant._tensor.params import QParams, common_runtime
+
+Rule = TypeVar("Rule")
+
+
+@dataclass(frozen=True)
+class StandIn(Generic[Rule]):
+    """The `rule` used where a runtime has no kernel of its own, and the `reason` for it."""
+
+    rule: Rule
+    reason: str
+
+
+class RuleTable(Generic[Rule]):
+    """One op's rules. Each keyword is a runtime, and maps the name of a dtype to its rule.
+
+    Nothing is implied: a runtime or a dtype without an entry is refused.
+    """
+
+    def __init__(self, **rows: Mapping[str, Rule | StandIn[Rule]]):
+        self.rows = rows
+
+    def find(self, op: str, first: QParams, *others: QParams | None) -> Rule:
+        """The rule for an op's first operand, given the parameters of the others and the result.
+
+        They must all name one runtime, and each dtype among them must have an entry.
+        """
+        runtime = common_runtime(op, first, *others)
+        row = self.rows.get(runtime, {})
+        for params in (first, *others):
+            if params is not None and params.dtype.name not in row:
+                raise TypeError(
+                    f"{op}: under {runtime!r} there are rules for {' and '.join(row) or 'no'} "
+                    f"codes, got {params.dtype}. Run the float op with `quant.apply`."
+                )
+        entry = row[first.dtype.name]
+        return entry.rule if isinstance(entry, StandIn) else entry
+
+
+def eight_bit(rule: Rule) -> dict[str, Rule | StandIn[Rule]]:
+    """The row of a runtime whose int8 and uint8 kernels have one rule."""
+    return {"int8": rule, "uint8": rule}
+
+
+def int8_only(rule: Rule) -> dict[str, Rule | StandIn[Rule]]:
+    """The row of a runtime with no uint8 kernel, whose int8 rule stands in for one."""
+    return {"int8": rule, "uint8": StandIn(rule, "There is no uint8 kernel: use the int8 rule.")}
+
+
+def no_kernel(rule: Rule, reason: str) -> dict[str, Rule | StandIn[Rule]]:
+    """The row of a runtime that lacks the op, with the rule that stands in for 8-bit codes."""
+    return {"int8": StandIn(rule, reason), "uint8": StandIn(rule, reason)}

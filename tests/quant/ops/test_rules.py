@@ -1,0 +1,124 @@
+"""The rule tables, the width of a code as data, and the order of the folders."""
+
+import ast
+import importlib
+import pkgutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quant
+from quant import QArray, QParams, _arithmetic, _ops
+from quant._ops.rules import RuleTable, StandIn
+from quant._runtimes import RUNTIMES
+from quant._tensor import code_types, encoding
+
+TABLES = {
+    f"{module.name}.{name}": table
+    for module in pkgutil.iter_modules(_ops.__path__)
+    for name, table in vars(importlib.import_module(f"quant._ops.{module.name}")).items()
+    if isinstance(table, RuleTable)
+}
+RANGES = {"int4": (-8, 7), "int16": (-32768, 32767)}
+
+
+def test_every_table_covers_every_runtime_and_dtype():
+    assert len(TABLES) >= 19 and set(encoding.QUANTIZERS) == set(RUNTIMES)
+    for name, table in TABLES.items():
+        assert set(table.rows) == set(RUNTIMES), name
+        for row in table.rows.values():
+            assert set(row) == set(code_types.ACCEPTED), name
+        assert isinstance(table.rows["tflite_micro"]["uint8"], StandIn), name
+
+
+def test_a_missing_entry_is_refused_by_name():
+    table = RuleTable(onnxruntime={"int8": abs})
+    assert table.find("op", QParams(1, 0, runtime="onnxruntime"), None) is abs
+    for params in QParams(1, 0), QParams(1, 0, np.uint8, runtime="onnxruntime"):
+        with pytest.raises(TypeError, match=f"op: under '{params.runtime}' .* got {params.dtype}"):
+            table.find("op", params)
+
+
+def test_the_folders_import_in_one_order():
+    order = ["_runtimes", "_arithmetic", "_tensor", "_calibration", "_ops"]
+    root = Path(quant.__file__).parent
+    for i, part in enumerate(order):
+        for path in [*root.glob(f"{part}.py"), *root.glob(f"{part}/**/*.py")]:
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                    for package, *inner in ((prefix + x.name).split(".") for x in node.names):
+                        assert package not in ("importlib", "None"), path
+                        assert package != "quant" or inner[0] in order[: i + 1], path
+
+
+def test_rescaling_saturates_outside_every_code_type():
+    assert max(codes.cutoff for codes in code_types.CODE_TYPES.values()) <= _arithmetic.LIMIT
+
+
+@pytest.fixture(params=RANGES)
+def dtype(request, monkeypatch):
+    """A dtype that users cannot ask for, with that one check lifted."""
+    with pytest.raises(TypeError, match="int8 or uint8"):
+        QParams(1, 0, request.param)
+    monkeypatch.setattr(code_types, "ACCEPTED", tuple(code_types.CODE_TYPES))
+    yield request.param
+    jax.clear_caches()
+
+
+def test_other_widths_quantize_and_calibrate(dtype, rng):
+    low, high = RANGES[dtype]
+    x, params = np.float32([0.002, 0.5, 5, 30, -40]), QParams(0.001, 0, dtype)
+    codes = np.clip(np.round(np.float64(x) / 0.001), low, high)
+    q = quant.quantize(x, params)
+    assert q.values.dtype == dtype and np.int64(q.values).tolist() == codes.tolist()
+    for y in q.dequantize(), quant.fake_quantize(x, params):
+        np.testing.assert_allclose(y, codes * 0.001, rtol=1e-6)
+    assert quant.compare(q, x).clipped == np.float32(np.mean(abs(x / 0.001) > high))
+
+    assert quant.calibrate([low, high], dtype=dtype) == QParams(1, 0, dtype)
+    assert quant.Observer(dtype=dtype).update([high - low]).params() == QParams(1, low, dtype)
+    assert quant.calibrate([-high], dtype=dtype, symmetric=True) == QParams(
+        1, 0, dtype, narrow=True
+    )
+
+    x = np.float32(rng.laplace(size=2000))
+    plain, searched = (quant.quantize(x, dtype=dtype, method=m) for m in ("minmax", "mse"))
+    errors = [((np.float64(q.dequantize()) - x) ** 2).sum() for q in (plain, searched)]
+    assert errors[1] <= errors[0] * (0.8 if dtype == "int4" else 1)
+
+
+def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
+    low, high = RANGES[dtype]
+    q = QArray([[low, 1], [high, -2]], QParams(0.5, 3, dtype))
+    byte, x = QArray([[1, 2], [3, 4]], QParams(0.5, 0)), np.float32([[low, 1], [high, -2]])
+    refusals = [
+        *[(name, (q, q)) for name in ("add", "sub", "mul", "matmul")],
+        *[(name, (byte, q)) for name in ("add", "matmul")],
+        *[(name, (q, q[None])) for name in ("conv", "depthwise_conv")],
+        *[(name, (q, byte.params)) for name in ("logistic", "tanh", "hard_swish", "relu", "relu6")],
+        ("leaky_relu", (q, 0.1, q.params)),
+        ("requantize", (byte, q.params)),
+        ("clamp", (q, "relu")),
+        ("concatenate", ([q, byte],)),
+        ("mean", (q,)),
+        ("softmax", (q,)),
+        ("avg_pool", (q, (2,))),
+        ("resize", (q, (3,))),
+        ("resize_nearest", (q, (3,), False, False)),
+    ]
+    for name, args in refusals:
+        with pytest.raises(TypeError, match=f"{name}: .* got {dtype}"):
+            getattr(_ops, name)(*args)
+    x = (x - 3) * 0.5
+    for y, expected in [
+        (quant.pad(q, 1), np.pad(x, 1)),
+        (quant.concatenate([q, q]), np.concatenate([x, x])),
+        (quant.max_pool(q, (2,)), x.max(0, keepdims=True)),
+        (quant.resize(q, (2,), method="cubic"), x),
+        (quant.apply(jnp.flip, q, out=q.params), np.flip(x)),
+    ]:
+        np.testing.assert_array_equal(y.dequantize(), expected)
