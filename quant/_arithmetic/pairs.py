@@ -1,13 +1,16 @@
 """Arithmetic to about 46 bits without float64, on unevaluated sums of two float32."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from quant._arithmetic.host import AnyArray
 from quant._arithmetic.words import same_rank
 from xops.extend import ArrayLike, exact_divide, exact_multiply, op
+
+Float32: TypeAlias = AnyArray | np.float32
 
 
 class Pair(NamedTuple):
@@ -23,19 +26,19 @@ def constant(x: float | np.ndarray) -> Pair:
     return Pair(high, np.float32(x - np.float64(high)))
 
 
-def rounded(x: Array) -> Array:
+def rounded(x: Float32) -> Array:
     """`x`, which XLA may not merge with a later sum as it would `(a + 1) + 2`."""
     return exact_multiply(x, 1)
 
 
-def exact_sum(a: Array, b: Any) -> Pair:
+def exact_sum(a: Array, b: Float32) -> Pair:
     """`a + b` with no error (Knuth)."""
     total = rounded(a + b)
     b_part = total - a
     return Pair(total, (a - (total - b_part)) + (b - b_part))
 
 
-def exact_product(a: Any, b: Any) -> Pair:
+def exact_product(a: Float32, b: Float32) -> Pair:
     """`a * b` with no error (Dekker). Products of halves are exact, so fusing them is harmless."""
     (a1, a0), (b1, b0), product = _halves(a), _halves(b), exact_multiply(a, b)
     return Pair(product, a1 * b1 - product + a1 * b0 + a0 * b1 + a0 * b0)
@@ -79,7 +82,7 @@ def _multiply_add(a: Array, b: Array, c: Array) -> Array:
 _multiply_add.def_shape(lambda a, b, c: a * b + c)
 
 
-def _halves(x: Any) -> tuple[Array, Array]:
+def _halves(x: Float32) -> tuple[Array, Array]:
     top = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -4096, jnp.float32)
     return top, rounded(x - top)
 

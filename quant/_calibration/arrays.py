@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from quant._arithmetic.host import AnyArray
 from quant._calibration import ranges
 from quant._calibration.ranges import Options, per_channel
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, mark_calibrated
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
@@ -24,7 +25,6 @@ _DIGITS = 256
 """A percentile is found a byte of its float32 at a time, and a byte has this many values."""
 
 
-@public(reals=["x"])
 def calibrate(
     x: ArrayLike | QArray,
     *,
@@ -58,6 +58,19 @@ def calibrate(
         >>> quant.calibrate([[127.0, -254.0], [1.0, 1.0]], axis=1, symmetric=True)
         QParams(scale=[[1.0, 2.0]], zero_point=[[0, 0]], dtype=int8, narrow=True)
     """
+    return mark_calibrated(_calibrate(x, axis, symmetric, dtype, runtime, method, percentile))
+
+
+@public(reals=["x"])
+def _calibrate(
+    x: ArrayLike | QArray,
+    axis: int | None,
+    symmetric: bool,
+    dtype: DTypeLike,
+    runtime: str,
+    method: str,
+    percentile: float,
+) -> QParams:
     options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
     options = ranges.check_options("calibrate", options)
     x = ranges.samples("calibrate", x, options)
@@ -92,7 +105,7 @@ def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
     keys = _reorder(lax.bitcast_convert_type(jnp.where(finite, x, np.inf), jnp.int32))
 
     # Select a byte at a time, which is linear where a sort is not and moves no sharded data.
-    def select(state: tuple[Array, Array], shift: Array) -> tuple[tuple[Array, Array], None]:
+    def select(state: tuple[Array, Array], shift: AnyArray) -> tuple[tuple[Array, Array], None]:
         prefix, rank = state
         first = jnp.where(shift == 24, -128, prefix << 8)
         digits = (keys >> shift) - first

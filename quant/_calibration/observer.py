@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
+from quant._arithmetic.host import AnyArray
 from quant._calibration import counting, ranges
 from quant._calibration.ranges import Options
 from quant._tensor import storage
@@ -245,7 +246,7 @@ def _lower_tail(counts: Array, starts: Array, stops: Array, options: Options, lo
     return jnp.minimum(ranges.between(values[..., 0], values[..., 1], fraction), 0)
 
 
-def _squared_error(counts: Array, values: Array, unit: Array, params: QParams) -> Array:
+def _squared_error(counts: Array, values: Array, unit: AnyArray, params: QParams) -> Array:
     """The expected squared error, in `unit`s squared."""
     codes = values / params.scale[..., None]
     low, high = (end - params.zero_point[..., None] for end in (params.qmin, params.qmax))

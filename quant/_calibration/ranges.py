@@ -15,6 +15,7 @@ from jax import Array, lax
 
 import xops_grad
 from quant._arithmetic.extremes import TINY
+from quant._arithmetic.host import AnyArray
 from quant._runtimes import RUNTIMES
 from quant._tensor.code_types import code_dtype, code_type
 from quant._tensor.encoding import count_steps
@@ -150,7 +151,7 @@ def least_error(
     for compilers that would otherwise store a copy of the data for each.
     """
 
-    def improve(ends: tuple[Array, Array], moves: Array) -> tuple[tuple[Array, Array], None]:
+    def improve(ends: tuple[Array, Array], moves: AnyArray) -> tuple[tuple[Array, Array], None]:
         def scaled(factor: Array) -> tuple[Array, Array]:
             lower, upper = (
                 extend.exact_multiply(ends[i], jnp.where(moves[i], factor, 1)) for i in range(2)

@@ -21,6 +21,7 @@ from quant._arithmetic import (
     round_twice,
     rounding_shift,
 )
+from quant._arithmetic.host import AnyArray
 from quant._ops.lookup import CodeRule, look_up
 from quant._ops.operands import kept_params
 from quant._ops.results import fit_output
@@ -209,7 +210,7 @@ def _hard_swish(
     def times(x: Array, by: Multiplier) -> Array:
         return (x * jnp.minimum(((by.mantissa >> 15) + 1) >> 1, 2**15 - 1) + 2**14) >> 15
 
-    def shift(x: Array, left: Array) -> Array:
+    def shift(x: Array, left: AnyArray) -> Array:
         x = jnp.clip(x << jnp.clip(left, 0, 15), -(2**15), 2**15 - 1)
         return rounding_shift(x, jnp.maximum(-left, 0))
 

@@ -85,6 +85,6 @@ def complete_bias(
 def add_bias(total: Array, codes: AnyArray, largest: int) -> Array:
     """Add codes to a total of magnitude up to `largest`, saturating where int32 would wrap."""
     xp = namespace(codes)
-    if xp is jnp or abs(codes.astype(np.int64)).max(initial=0) + largest > _MAX:
+    if xp is jnp or np.abs(codes.astype(np.int64)).max(initial=0) + largest > _MAX:
         total = jnp.clip(total, _MIN - xp.minimum(codes, 0), _MAX - xp.maximum(codes, 0))
     return total + codes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +21,9 @@ from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_divide, exact_multiply
+
+Rule: TypeAlias = Callable[[QArray, QParams], QArray]
+"""Rescales one array to the parameters of the result, which have its dtype."""
 
 
 def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
@@ -114,10 +118,12 @@ def _float32(codes: Array, params: QParams, out: QParams) -> Array:
     return encode(decode(codes, params), out)
 
 
-_QUANTIZE_FIRST = StandIn(requantize, "The int8 kernel cannot rescale: run QUANTIZE before it.")
+_QUANTIZE_FIRST: StandIn[Rule] = StandIn(
+    requantize, "The int8 kernel cannot rescale: run QUANTIZE before it."
+)
 _litert_uint8 = partial(_by_table, _affine)
 
-_RULES: RuleTable[Callable[[QArray, QParams], QArray]] = RuleTable(
+_RULES: RuleTable[Rule] = RuleTable(
     litert_reference={"int8": _QUANTIZE_FIRST, "uint8": _litert_uint8},
     litert_xnnpack={"int8": _QUANTIZE_FIRST, "uint8": _litert_uint8},
     tflite_micro={

@@ -5,7 +5,6 @@ from functools import partial
 from math import prod
 
 import numpy as np
-from jax import Array
 
 from quant._arithmetic import FactorRule, multiplier, ratio32
 from quant._arithmetic.host import AnyArray, at_rank, namespace
@@ -60,8 +59,8 @@ def conv(
     operands.check_types("conv", out, x=x, kernel=kernel)
     _RULES.find("conv", x._params, kernel._params, out)
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
-    layout = strides, padding, dilation, groups
-    return _conv(x, kernel, *split_bias("conv", bias), out, activation, *layout)
+    codes, real = split_bias("conv", bias)
+    return _conv(x, kernel, codes, real, out, activation, strides, padding, dilation, groups)
 
 
 def depthwise_conv(
@@ -90,16 +89,16 @@ def depthwise_conv(
     operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
     _RULES.find("depthwise_conv", x._params, kernel._params, out)
     check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
-    layout = strides, padding, dilation
-    return _depthwise_conv(x, kernel, *split_bias("depthwise_conv", bias), out, activation, *layout)
+    codes, real = split_bias("depthwise_conv", bias)
+    return _depthwise_conv(x, kernel, codes, real, out, activation, strides, padding, dilation)
 
 
 @public("x", "kernel", "codes", "real", "out", sees_constants=True)
 def _conv(
     x: QArray,
     kernel: QArray,
-    codes: Array | None,
-    real: Array | None,
+    codes: AnyArray | None,
+    real: AnyArray | None,
     out: QParams | None,
     activation: str | None,
     strides: Sizes,
@@ -123,8 +122,8 @@ def _conv(
 def _depthwise_conv(
     x: QArray,
     kernel: QArray,
-    codes: Array | None,
-    real: Array | None,
+    codes: AnyArray | None,
+    real: AnyArray | None,
     out: QParams | None,
     activation: str | None,
     strides: Sizes,

@@ -62,8 +62,8 @@ def matmul(
 def _matmul(
     a: QArray,
     b: QArray,
-    codes: Array | None,
-    real: Array | None,
+    codes: AnyArray | None,
+    real: AnyArray | None,
     out: QParams | None,
     activation: str | None,
 ) -> QArray:

@@ -13,11 +13,11 @@ from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared
-from quant._tensor.qarray import QArray
+from quant._tensor.qarray import QArray, Tree
 from xops import extend
 from xops.extend import ArrayLike
 
-Widths: TypeAlias = int | Sequence[int | Sequence[int]]
+Widths: TypeAlias = int | np.ndarray | Sequence[int] | Sequence[Sequence[int]]
 
 _COPYING = "constant", "edge", "reflect", "symmetric", "wrap", "empty"
 _COMPUTING = "maximum", "minimum", "mean", "median", "linear_ramp"
@@ -58,7 +58,7 @@ def pad(
     options = {name: value for name, value in static.items() if value is not None}
     traced = {} if constant_values is None else {"constant_values": constant_values}
 
-    def twin(x: Array, traced: dict[str, ArrayLike]) -> Array:
+    def twin(x: Array, traced: Tree) -> Array:
         for value in traced.values():  # JAX cannot transpose a pad in its constant alone.
             x = jnp.where(True, x, jnp.sum(value, dtype=x.dtype))
         return jnp.pad(x, widths or 0, mode, **options, **traced)

@@ -24,7 +24,7 @@ from quant._tensor.qarray import (
     real_array,
     reals,
 )
-from quant._tensor.validity import bad_scale, nan_where, spoil
+from quant._tensor.validity import anywhere, bad_scale, nan_where, spoil
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -135,7 +135,7 @@ def _fake_quantize_jvp(
     if dscale is not None:
         steps = (clamped - zero_point).astype(jnp.float32)
         slope = step_size_slope(steps, x.astype(jnp.float32), scale, inside)
-        term = (nan_where(bad_scale(scale), slope) * dscale).astype(wide)
+        term = (dscale * nan_where(bad_scale(scale), slope)).astype(wide)
         tangent = term if tangent is None else tangent + term
     return _fake_quantize(*operands, **static), tangent
 
@@ -166,7 +166,7 @@ def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tr
     if given:
         options |= {"dtype": given[0]._params.dtype.name}
     # `f` may move channels anywhere, so a bad scale in one spoils them all.
-    bad = [faults(q).any() for q in given]
+    bad = [anywhere(faults(q)) for q in given]
 
     def encode_result(result: ArrayLike | QArray) -> QArray:
         q = quantize(result, out) if out is not None else quantize(result, None, **options)

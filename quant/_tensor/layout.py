@@ -29,7 +29,7 @@ def repeat(leaf: AnyArray, values: Array, axis: int) -> AnyArray:
     )
     if isinstance(values, jax.core.Tracer):
         return jax.sharding.reshard(leaf, sharding.update(spec=spec))
-    return jax.device_put(leaf, values.sharding.update(spec=spec))
+    return jax.device_put(leaf, values.sharding.update(spec=spec))  # type: ignore[attr-defined]
 
 
 def reshape(leaf: AnyArray, old: Sequence[int], new: Sequence[int]) -> AnyArray:

@@ -57,6 +57,10 @@ class QParams:
     narrow: bool
     runtime: str
 
+    # Calibration gives valid parameters, so ops need not check them although they are traced.
+    # This is no part of the pytree, and is forgotten wherever the leaves could be replaced.
+    _calibrated = False
+
     def __init__(
         self,
         scale: ArrayLike,
@@ -92,7 +96,7 @@ class QParams:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QParams):
             return NotImplemented
-        pairs = ((value, getattr(other, name)) for name, value in vars(self).items())
+        pairs = ((getattr(self, name), getattr(other, name)) for name in _FIELDS)
         return all(a is b or np.array_equal(a, b) for a, b in pairs)
 
     def __hash__(self) -> int:
@@ -121,12 +125,12 @@ class QParams:
     @classmethod
     def tree_unflatten(cls, static: Static, leaves: Iterable[Leaf]) -> "QParams":
         self = object.__new__(cls)
-        names = "scale", "zero_point", "dtype", "narrow", "runtime"
-        vars(self).update(zip(names, (*leaves, *static), strict=True))
+        vars(self).update(zip(_FIELDS, (*leaves, *static), strict=True))
         return self
 
 
 QParams.__module__ = "quant"  # Pickles name the class, and must outlive this file.
+_FIELDS = "scale", "zero_point", "dtype", "narrow", "runtime"
 _SCALE, _ZERO_POINT = GetAttrKey("scale"), GetAttrKey("zero_point")
 
 
@@ -221,15 +225,24 @@ def fit(op: str, params: QParams, shape: Sequence[int]) -> QParams:
 
 
 def map_leaves(f: Callable[[AnyArray], AnyArray], params: QParams) -> QParams:
-    """`params` with `f` applied to the scale and to the zero point."""
-    static = params.dtype, params.narrow, params.runtime
-    return QParams.tree_unflatten(static, (f(params.scale), f(params.zero_point)))
+    """`params` with `f`, which changes no value, applied to the scale and to the zero point."""
+    return _replace(params, scale=f(params.scale), zero_point=f(params.zero_point))
 
 
 def with_scale(params: QParams, scale: AnyArray) -> QParams:
     """`params` with another scale of the same shape."""
-    static = params.dtype, params.narrow, params.runtime
-    return QParams.tree_unflatten(static, (scale, params.zero_point))
+    return params if scale is params.scale else _replace(params, scale=scale, _calibrated=False)
+
+
+def mark_calibrated(params: QParams) -> QParams:
+    """`params`, marked as valid whatever their traced values turn out to be."""
+    return _replace(params, _calibrated=True)
+
+
+def _replace(params: QParams, **changes: object) -> QParams:
+    changed = object.__new__(QParams)
+    vars(changed).update(vars(params), **changes)
+    return changed
 
 
 def broadcast(x: AnyArray, shape: Sequence[int]) -> AnyArray:

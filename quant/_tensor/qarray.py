@@ -314,6 +314,8 @@ def faults(q: QArray) -> AnyArray:
 
     Stored codes whose zero point lies outside their dtype were restored into the wrong template.
     """
+    if q._params._calibrated:
+        return np.zeros([1] * q.ndim, bool)
     bad = bad_scale(q._params.scale)
     if q._carrier is None:
         bad = bad | bad_zero_point(q._params.zero_point, q._params.dtype)

@@ -63,7 +63,7 @@ def register_for_export(
     export.register_pytree_node_serialization(
         cls,
         serialized_name=f"quant.{cls.__name__}",
-        serialize_auxdata=serialize,  # type: ignore[arg-type]
+        serialize_auxdata=serialize,
         deserialize_auxdata=deserialize,
     )
 

@@ -86,7 +86,7 @@ def _depthwise_on_cpu(x: Array, weights: Array, window: Window) -> Array:
 def _sum_in_a_loop(
     term: Callable[..., Array], corners: AnyArray, weights: Array, unroll: int
 ) -> Array:
-    def step(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+    def step(total: Array, pair: tuple[AnyArray, Array]) -> tuple[Array, None]:
         return total + term(*pair), None
 
     first = term(corners[0], weights[0])

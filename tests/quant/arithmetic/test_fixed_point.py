@@ -11,6 +11,8 @@ import pytest
 from quant import _arithmetic as fixed
 from tests import helpers
 
+RULES = {"double": fixed.multiplier, "float64": fixed.ratio64, "float32": fixed.ratio32}
+
 EXTREMES = [0, 1, -1, 2**30, -(2**30), 2**31 - 1, -(2**31)]
 lowerings = pytest.mark.parametrize("platform", ["cpu", "cuda"])
 
@@ -77,7 +79,7 @@ def test_ratios_known_or_traced(rng, platform):
 
 
 @lowerings
-@pytest.mark.parametrize("rule", fixed.RULES)
+@pytest.mark.parametrize("rule", RULES)
 def test_rescaling_on_rounding_boundaries(rng, rule, platform):
     a, b, c = scales(rng, 2000)
     tie = (rng.integers(-300, 300, a.size) + 0.5) / (a.astype(np.float64) * b / c)
@@ -88,16 +90,16 @@ def test_rescaling_on_rounding_boundaries(rng, rule, platform):
     expected = [min(max(value, -fixed.LIMIT), fixed.LIMIT) for value in exact]
 
     def known_and_traced(x, *traced):
-        return [fixed.rescale(x, fixed.RULES[rule](*scales)) for scales in ((a, b, c), traced)]
+        return [fixed.rescale(x, RULES[rule](*scales)) for scales in ((a, b, c), traced)]
 
     for result in helpers.run_lowering(known_and_traced, platform, x, a, b, c):
         np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("rule", fixed.RULES)
+@pytest.mark.parametrize("rule", RULES)
 def test_a_traced_ratio_is_not_recomputed_for_each_element(rule):
     def f(x, a, b, c):
-        return fixed.rescale(x, fixed.RULES[rule](a, b, c))
+        return fixed.rescale(x, RULES[rule](a, b, c))
 
     x, channels, one = np.zeros((64, 24), np.int32), np.ones(24, np.float32), np.float32(1)
     text = jax.jit(f).lower(x, one, channels, one).compile().as_text()
@@ -111,7 +113,7 @@ def test_a_traced_ratio_is_not_recomputed_for_each_element(rule):
 @pytest.mark.parametrize("rule", ["float32", "float64"])
 def test_a_factor_that_is_not_finite_saturates_all_but_zero(rule, platform):
     def f(x, scale):
-        return fixed.rescale(x, fixed.RULES[rule](scale, 1, 1))
+        return fixed.rescale(x, RULES[rule](scale, 1, 1))
 
     x, scale = np.int32([-1, 0, 1]), np.float32([[np.inf], [np.nan]])
     expected = [[-fixed.LIMIT, 0, fixed.LIMIT]] * 2

@@ -7,6 +7,7 @@ import pytest
 
 import quant
 from quant import QArray, QParams
+from tests import helpers
 
 SCALES = np.float32([0.5, 0, -0.5, np.nan, np.inf, 1e-40])
 BAD = [False] + [True] * 5
@@ -116,6 +117,19 @@ def test_known_scales_stay_known_and_are_not_checked_at_run_time():
 
     program = jax.jit(f).lower(np.ones((4, 6), np.float32)).compile().as_text()
     assert "constant(inf)" not in program and "constant(3.40282347e+38)" not in program
+
+
+def test_scales_calibrated_in_the_trace_need_no_check_and_no_collective():
+    def f(x):
+        rows = quant.quantize(x, quant.calibrate(x, axis=0))
+        y = quant.matmul(rows, quant.quantize(np.ones((6, 2), np.float32), axis=1), out=GOOD)
+        assert isinstance(y.scale, np.ndarray)
+        return y.dequantize()
+
+    split = jax.device_put(jnp.ones((4, 6)), jax.NamedSharding(helpers.mesh(rows=2), jax.P("rows")))
+    assert helpers.collectives(jax.jit(f).lower(split).compile()) == []
+    updated = jax.tree.map(jnp.negative, quant.calibrate([1.0], symmetric=True))
+    assert np.isnan(quant.requantize(QArray([1], updated), GOOD).dequantize())
 
 
 def test_adam_drives_a_scale_below_zero_but_not_its_logarithm(rng):
