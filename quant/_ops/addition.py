@@ -72,13 +72,13 @@ def sub(
 
 @public("a", "b", "out", sees_constants=True)
 def _add(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
-    rule = _ADD_RULES.find("add", a.params, b.params, out)
+    rule = _ADD_RULES.find("add", a._params, b._params, out)
     return binary("add", partial(rule, operator.add), operator.add, a, b, activation, out)
 
 
 @public("a", "b", "out", sees_constants=True)
 def _sub(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
-    rule = _SUB_RULES.find("sub", a.params, b.params, out)
+    rule = _SUB_RULES.find("sub", a._params, b._params, out)
     return binary("sub", partial(rule, operator.sub), operator.sub, a, b, activation, out)
 
 
@@ -111,7 +111,7 @@ def _rounded_once(combine: Combine, a: Operand, b: Operand, out: QParams) -> Arr
 
 
 def _fused(_: Combine, a: Operand, b: Operand, out: QParams) -> Array:
-    """Two fused multiply-adds in float32, on the raw codes. There is no such difference."""
+    """Two fused multiply-adds in float32, on the raw codes. It only ever adds."""
     if _repeats_first(a.codes.shape, b.codes.shape):
         a, b = b, a
     ra, rb = (jnp.minimum(ratio32(x.scale, 1, out.scale), 2.0**100) for x in (a, b))

@@ -57,7 +57,7 @@ def conv(
         Array([ 1.,  2., -4.], dtype=float32)
     """
     operands.check_types("conv", out, x=x, kernel=kernel)
-    _RULES.find("conv", x._params, kernel._params, out)
+    _RULES.find("conv", x._params, kernel._params, out)  # A wrong dtype is the first fault.
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
     codes, real = split_bias("conv", bias)
     return _conv(x, kernel, codes, real, out, activation, strides, padding, dilation, groups)
@@ -87,7 +87,9 @@ def depthwise_conv(
         Array([[ 3., 30.]], dtype=float32)
     """
     operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
-    _RULES.find("depthwise_conv", x._params, kernel._params, out)
+    _RULES.find(
+        "depthwise_conv", x._params, kernel._params, out
+    )  # A wrong dtype is the first fault.
     check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
     codes, real = split_bias("depthwise_conv", bias)
     return _depthwise_conv(x, kernel, codes, real, out, activation, strides, padding, dilation)

@@ -38,7 +38,7 @@ def mul(
 
 @public("a", "b", "out", sees_constants=True)
 def _mul(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
-    rule = _RULES.find("mul", a.params, b.params, out)
+    rule = _RULES.find("mul", a._params, b._params, out)
     return binary("mul", rule, operator.mul, a, b, activation, out)
 
 

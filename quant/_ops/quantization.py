@@ -10,10 +10,18 @@ from jax import Array
 
 from quant._calibration.arrays import calibrate
 from quant._calibration.ranges import Options
-from quant._tensor.dispatch import public
+from quant._tensor.dispatch import is_traced, public
 from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import finish, gate, step_size_slope
-from quant._tensor.params import QParams, check_fit, check_params, common_runtime, fit, with_scale
+from quant._tensor.params import (
+    QParams,
+    check_fit,
+    check_params,
+    common_runtime,
+    fit,
+    mark_calibrated,
+    with_scale,
+)
 from quant._tensor.qarray import (
     QArray,
     Tree,
@@ -58,7 +66,12 @@ def quantize(
             f"quantize: the calibration options are {', '.join(Options._fields)}, got "
             f"{', '.join(sorted(unknown))}."
         )
-    return _quantize(x, params, tuple(calibrate_options.items()))
+    q = _quantize(x, params, tuple(calibrate_options.items()))
+    if not is_traced(q.values) or is_traced((x, params)) or qarrays(x):
+        return q
+    # A constant under `jit` has come back with traced parameters, which later ops would check.
+    kept = mark_calibrated(q._params) if params is None else fit("quantize", params, q.shape)
+    return assemble(q.values, kept, q._carrier)
 
 
 @public("params", reals=["x"], sees_constants=True)

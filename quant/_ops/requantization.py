@@ -41,7 +41,7 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
 
 @public("x", "out", sees_constants=True)
 def _requantize(x: QArray, out: QParams | None) -> QArray:
-    rule = partial(_RULES.find("requantize", x.params, out), Operand.of("requantize", x))
+    rule = partial(_RULES.find("requantize", x._params, out), Operand.of("requantize", x))
     return produce("requantize", rule, operator.pos, (x,), x.shape, None, out)
 
 
