@@ -332,13 +332,10 @@ def _dequantize(q: QArray) -> Array:
 
 
 def _is_tensor(q: QArray) -> bool:
-    """Whether the leaves are codes and a scale, and not a gradient's or an optimizer's."""
-    values, scale = q._values, q._params.scale
-    if not (isinstance(values, Array | np.ndarray) and isinstance(scale, Array | np.ndarray)):
-        return False
-    return (values.dtype, scale.dtype) == (q._params.dtype, np.float32) and not bad_scale(
-        scale
-    ).any()
+    """Whether the leaves are codes and parameters, and not a gradient's or an optimizer's."""
+    leaves = q._values, q._params.scale, q._params.zero_point
+    arrays = all(isinstance(leaf, Array | np.ndarray) for leaf in leaves)
+    return arrays and q._values.dtype == q._params.dtype
 
 
 def _squeeze(leaf: Leaf) -> Leaf:
