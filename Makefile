@@ -49,7 +49,7 @@ wheel:
 	$(PYTHON) tests/installation.py
 
 clean:
-	rm -rf .venv-* build dist site
+	rm -rf .venv-* .jax_cache build dist site
 
 $(NEWEST)/bin/python $(PINNED)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

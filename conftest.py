@@ -1,6 +1,8 @@
 """Settings that the tests and the docstring examples share."""
 
 import gc
+import os
+from pathlib import Path
 
 import hypothesis
 import jax
@@ -13,6 +15,12 @@ import xops
 import xops_grad
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Tests compile many programs that another test, or the last run, has compiled already. JAX does not
+# write its cache atomically, so each worker has a folder of its own.
+CACHE = Path(__file__).parent / ".jax_cache" / os.environ.get("PYTEST_XDIST_WORKER", "main")
+if jax.config.jax_compilation_cache_dir is None:
+    jax.config.update("jax_compilation_cache_dir", str(CACHE))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few of them are garbage.
 
 hypothesis.settings.register_profile(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import costs, eager, matmul, models, ops, windows
+from benchmarks import compiler, costs, eager, matmul, models, ops, windows
 from benchmarks.harness import keep_freed_memory, measure
 
 GROUPS = {"ops": ops, "windows": windows, "matmul": matmul, "models": models, "eager": eager}
@@ -44,13 +44,14 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}, costs; default all")
+    names = [*GROUPS, "costs", "compiler"]
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(names)}; default all")
     parser.add_argument("--match", default="", help="run only the rows that hold this text")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--chart", type=Path, default=Path("build/benchmarks.png"))
     arguments = parser.parse_args()
-    groups = arguments.groups or [*GROUPS, "costs"]
-    if unknown := set(groups) - {*GROUPS, "costs"}:
+    groups = arguments.groups or names
+    if unknown := set(groups) - set(names):
         parser.error(f"no such group: {', '.join(unknown)}")
 
     keep_freed_memory()
@@ -66,6 +67,10 @@ def main():
         print("\n| Cost | Figure |\n|---|---|")
         for name, figure in costs.rows():
             print(f"| {name} | {figure} |", flush=True)
+    if "compiler" in groups:
+        print("\n| Threshold or trick | Lost without it |\n|---|---|")
+        for name, loss in compiler.results(arguments.match, arguments.rounds):
+            print(f"| {name} | {loss} |", flush=True)
     if results and importlib.util.find_spec("matplotlib"):
         chart(results, arguments.chart)
         print(f"\nChart: {arguments.chart}")

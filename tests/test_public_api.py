@@ -106,6 +106,7 @@ def test_imports_run_one_way_and_use_public_names(package, forbidden):
 # quant's parts, each of which may import only those before it.
 QUANT_ORDER = [
     "_runtimes",
+    "_compiler",
     "_arithmetic",
     "_tensor",
     "_calibration",

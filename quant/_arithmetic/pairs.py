@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from quant._arithmetic.host import AnyArray
 from quant._arithmetic.words import same_rank
+from quant._compiler import tricks
 from xops.extend import ArrayLike, exact_divide, exact_multiply, op
 
 Float32: TypeAlias = AnyArray | np.float32
@@ -69,8 +70,7 @@ def multiply_add(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Array:
 @op("fused_multiply_add")
 def _multiply_add(a: Array, b: Array, c: Array) -> Array:
     """Boldo and Melquiond's sum of three floats, which rounds the small part to odd."""
-    # XLA regroups sums with constants, which would cancel the error terms.
-    b, c = lax.optimization_barrier((b, c))
+    b, c = tricks.hidden_constants(b, c)  # Or the error terms would cancel.
     product = exact_product(a, b)
     total = exact_sum(c, product.high)
     rest, lost = exact_sum(total.low, product.low)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from quant._arithmetic.host import AnyArray
 from quant._arithmetic.ratios import Float64, Multiplier
 from quant._arithmetic.words import high_multiply, rounding_shift, same_rank, wide_multiply
+from quant._compiler import tricks
 from xops import extend
 
 Factor: TypeAlias = Multiplier | Float64 | Array | np.ndarray
@@ -34,7 +35,7 @@ def rescale(x: Array, factor: Factor) -> Array:
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
     product = x.astype(jnp.float32) * jnp.where(factor < LIMIT, factor, LIMIT)
-    return _round_by_adding(jnp.clip(product, -LIMIT, LIMIT))
+    return tricks.round_by_adding(jnp.clip(product, -LIMIT, LIMIT))
 
 
 def nearest_even(x: Array) -> Array:
@@ -45,15 +46,6 @@ def nearest_even(x: Array) -> Array:
 def nearest_away(x: Array) -> Array:
     """`nearest_even`, with ties away from zero."""
     return lax.round(jnp.clip(x, -LIMIT, LIMIT)).astype(jnp.int32)
-
-
-def _round_by_adding(x: Array) -> Array:
-    """`nearest_even` in half the time, for floats within `LIMIT` that are not NaN.
-
-    Near `anchor` the floats are one apart, so adding it rounds, and the bits hold the integer.
-    """
-    anchor, bits = np.array(1.5 * 2 ** jnp.finfo(x.dtype).nmant, x.dtype), f"i{x.dtype.itemsize}"
-    return ((x + anchor).view(bits) - anchor.view(bits)).astype(jnp.int32)
 
 
 def round_twice(x: Array, by: Multiplier) -> Array:
@@ -99,7 +91,7 @@ def _times_float64_in_hardware(x: Array, high: Array, low: Array) -> Array:
         product = x.astype(jnp.float64) * lax.bitcast_convert_type(bits, jnp.float64)
         # A tie ends in a zero bit, so setting that bit moves it away from zero.
         nudged = jnp.clip(product, -LIMIT, LIMIT).view(jnp.int64) | 1
-        return _round_by_adding(nudged.view(jnp.float64))
+        return tricks.round_by_adding(nudged.view(jnp.float64))
 
 
 _times_float64.def_shape(lambda x, high, low: x + (high | low).astype(jnp.int32))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from quant._tensor import code_types
+
 Shape = tuple[int, ...]
 
 
@@ -46,4 +48,4 @@ class Tensor:
 
 def is_code(dtype: np.dtype) -> bool:
     """Whether a `QArray` can hold codes of this dtype."""
-    return dtype in (np.int8, np.uint8)
+    return dtype.name in code_types.ACCEPTED

@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from quant._compiler import thresholds, tricks
 from quant._graph.graph import Graph, Node
 
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
-
-_BYTES = 12 * 2**20
-"""How much memory a layer may use on a chunk. Much less would leave threads idle."""
 
 
 def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
@@ -24,7 +22,7 @@ def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs
     """
     first = jax.tree.leaves(inputs)[0]
     largest = max((_working_bytes(graph, node) for node in graph.nodes), default=1)
-    count, most = first.shape[0], max(_BYTES // largest, 1)
+    count, most = first.shape[0], max(thresholds.CHUNK_BYTES // largest, 1)
     on_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(first).sharding.mesh.empty)
     quantized = any(graph.tensors[name].is_quantized for name in (*graph.inputs, *graph.computed))
     if on_mesh or not quantized or not isinstance(count, int) or count <= most:
@@ -35,7 +33,7 @@ def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs
 
     def split(x: Array) -> Array:
         x = jnp.pad(x, [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(chunks, -1)  # Flat, so that XLA cannot pick a layout that costs a copy.
+        return tricks.as_flat_rows(x.reshape(chunks, size, *x.shape[1:]))
 
     def one_chunk(flat: Inputs) -> Outputs:
         return run(jax.tree.map(lambda x, like: x.reshape(size, *like.shape[1:]), flat, inputs))

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import xops
-from quant._ops.patches import SMALL_WINDOW, batch_shape, cell, cell_corners
+from quant._compiler import thresholds
+from quant._ops.patches import batch_shape
 from xops import extend
 from xops.extend import Window
 
@@ -49,17 +50,15 @@ def _by_xla(x: Array, kernel: Array, groups: int, window: Window) -> Array:
 
 
 def _by_slices(x: Array, kernel: Array, groups: int, window: Window) -> Array:
-    x = jnp.pad(x, [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)])
+    x, window = window.pad(x)
     *_, inputs, outputs = kernel.shape
 
-    def term(corner: Any, matrix: Array) -> Array:
-        part = cell(x, corner, window)
-        part = part.reshape(*part.shape[:-1], groups, inputs)
-        return jnp.einsum("...gi,igo->...go", part, matrix, precision=lax.Precision.HIGHEST)
+    def term(tap: tuple[int, ...], matrix: Array) -> Array:
+        cells = window.read(x, tap)
+        cells = cells.reshape(*cells.shape[:-1], groups, inputs)
+        return jnp.einsum("...gi,igo->...go", cells, matrix, precision=lax.Precision.HIGHEST)
 
-    first, *rest = map(
-        term, cell_corners(window), kernel.reshape(-1, inputs, groups, outputs // groups)
-    )
+    first, *rest = map(term, window.taps, kernel.reshape(-1, inputs, groups, outputs // groups))
     return sum(rest, first).reshape(*first.shape[:-2], outputs)
 
 
@@ -98,6 +97,6 @@ _conv.def_transpose(1)(partial(_transpose, 1))
 def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
     if params["find"] != "kernel" and not mapped[params["find"] == "y"]:
         return _conv(*operands, **params)  # With one kernel, it is one more batch axis.
-    method = _by_slices if prod(params["window"].shape) <= SMALL_WINDOW else _by_xla
+    method = _by_slices if prod(params["window"].shape) <= thresholds.SMALL_WINDOW else _by_xla
     axes = tuple(0 if is_mapped else None for is_mapped in mapped)
     return jax.vmap(partial(_solve, method, **params), axes)(*operands)

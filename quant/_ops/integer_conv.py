@@ -1,4 +1,4 @@
-"""Exact convolution of 8-bit codes, as integer dots over patches or as shifted slices."""
+"""Exact convolution of 8-bit codes, as integer dots over patches."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,21 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import xops
 from quant._arithmetic.host import AnyArray, at_rank, namespace, on_host
+from quant._compiler import thresholds
 from quant._ops.integer_matmul import Dot, dot, is_zero, signed
-from quant._ops.patches import (
-    SMALL_WINDOW,
-    batch_shape,
-    cell,
-    cell_corners,
-    pad,
-    patches,
-    whole_patches,
-)
+from quant._ops.patches import batch_shape, pad, patches
 from xops import extend
 from xops.extend import Window
 
-Method = Callable[..., Array]
+Dense = Callable[[Array, Array, Window, int], Array]
+"""Convolves padded codes with a matrix of `(*window, in)` by `out`, as one of so many groups."""
 
 
 def convolve(
@@ -42,7 +37,7 @@ def convolve(
     on_the_host = namespace(kernel, kernel_zero) is np
     sums = (_sum_taps if on_the_host else _traced_sum_taps)(kernel, kernel_zero, shape=shape)
     offset = not is_zero(kernel_zero)
-    total = _conv(x, kernel, x_zero, kernel_zero, shape=shape, window=window, offset=offset)
+    total = conv_op(x, kernel, x_zero, kernel_zero, shape=shape, window=window, offset=offset)
     return total - x_zero * at_rank(sums, total.ndim)
 
 
@@ -52,8 +47,7 @@ def _sum_taps(kernel: AnyArray, zero_point: AnyArray, *, shape: tuple[int, ...])
 
 
 def conv_body(
-    dense: Method,
-    depthwise: Method,
+    dense: Dense,
     x: Array,
     kernel: Array,
     x_zero: Array,
@@ -72,13 +66,14 @@ def conv_body(
     groups = x.shape[-1] // inputs
     if inputs == 1 and groups > 1:
         weights = kernel.reshape(-1, outputs).astype(jnp.int32) - kernel_zero[None]
-        x = pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
-        return depthwise(x, weights.astype(jnp.int16), window)
+        padded, inner = pad(jnp.repeat(x, outputs // groups, -1), x_zero, window)
+        return _depthwise(padded, weights.astype(jnp.int16), inner)
 
     def group(x: Array, kernel: Array) -> Array:
         if offset:  # A channel of ones sums each patch.
             kernel = jnp.concatenate([kernel, jnp.ones_like(kernel[..., :1])], -1)
-        return dense(pad(x, x_zero, window), kernel.reshape(-1, kernel.shape[-1]), window, groups)
+        padded, inner = pad(x, x_zero, window)
+        return dense(padded, kernel.reshape(-1, kernel.shape[-1]), inner, groups)
 
     if groups == 1:
         total = group(x, kernel)
@@ -92,43 +87,41 @@ def conv_body(
 
 
 def zero_total(x: Array, *_: Array, shape: tuple[int, ...], window: Window, **__: object) -> Array:
+    """Zeros in the shape of the convolution."""
     return jnp.zeros((*batch_shape(x, window), *window.output, shape[-1]), jnp.int32)
 
 
 def dense_by_patches(dot: Dot, x: Array, matrix: Array, window: Window, *_: int) -> Array:
-    rows = whole_patches(x, window)
+    """A `Dense` that multiplies all patches at once."""
+    rows = patches(x, window)
     return dot(rows, jnp.pad(matrix, [(0, rows.shape[-1] - len(matrix)), (0, 0)]))
 
 
-def shifted(x: Array, window: Window, corner: AnyArray, weights: Array) -> Array:
-    return cell(x, corner, window).astype(jnp.int32) * at_rank(weights, x.ndim).astype(jnp.int32)
+def weigh(cells: Array, weights: Array) -> Array:
+    """The int32 products of codes with a weight for each channel."""
+    return cells.astype(jnp.int32) * at_rank(weights, cells.ndim).astype(jnp.int32)
 
 
-def depthwise_by_cells(x: Array, weights: Array, window: Window) -> Array:
-    corners = cell_corners(window)
-    if len(corners) <= SMALL_WINDOW:
-        terms = [shifted(x, window, corner, weights[i]) for i, corner in enumerate(corners)]
-        return sum(terms[1:], terms[0])
-    rows = patches(x, corners, x.shape[-1], window).astype(jnp.int32)
-    rows = rows.reshape(*rows.shape[:-1], *weights.shape)
-    return (rows * at_rank(weights, rows.ndim).astype(jnp.int32)).sum(-2, jnp.int32)
+def _depthwise(x: Array, weights: Array, window: Window) -> Array:
+    """Convolve each channel of padded codes with its column of `weights`."""
+    if len(weights) > thresholds.SMALL_WINDOW:
+        kernel = weights.reshape(*window.shape, -1, 1)
+        return xops.depthwise_conv(x, kernel, window.strides, dilation=window.dilation)
+    # `xops.depthwise_conv` would widen all of `x` first, which XLA may then store.
+    terms = [weigh(window.read(x, tap), weights[i]) for i, tap in enumerate(window.taps)]
+    return sum(terms[1:], terms[0])
 
 
 _traced_sum_taps = extend.Op("sum_taps", _sum_taps)
-_conv, _conv_each = (
-    extend.Op(name, partial(conv_body, partial(dense_by_patches, dot), depthwise_by_cells))
-    for name in ("integer_conv", "integer_conv_each")
-)
-CONV_OPS = _conv, _conv_each
-for _op in CONV_OPS:
-    _op.def_shape(zero_total)
+conv_op = extend.Op("integer_conv", partial(conv_body, partial(dense_by_patches, dot)))
+conv_op.def_shape(zero_total)
 
 
-@_conv.def_batch
+@conv_op.def_batch
 def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: object) -> Array:
     """With one kernel, it is one more batch axis, which the bands can then count."""
     x, kernel, x_zero, kernel_zero = operands
-    if mapped[0] and not mapped[1] and not mapped[3]:
-        return _conv(x, kernel, x_zero if mapped[2] else x_zero[None], kernel_zero, **params)
-    axes = tuple(0 if is_mapped else None for is_mapped in mapped)
-    return jax.vmap(partial(_conv_each, **params), axes)(*operands)
+    maps_x, maps_kernel, maps_x_zero, maps_kernel_zero = mapped
+    if not maps_x or maps_kernel or maps_kernel_zero:
+        return NotImplemented
+    return conv_op(x, kernel, x_zero if maps_x_zero else x_zero[None], kernel_zero, **params)

@@ -16,15 +16,11 @@ from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
 from quant._arithmetic.host import AnyArray, on_host
+from quant._compiler import thresholds
 from quant._tensor.code_types import code_type
 from xops import extend
 
 Dot = Callable[[Array, Array], Array]
-
-# Up to this many rows, a dot on the CPU costs little more than reading the other operand.
-_FEW_ROWS = 16
-# Up to this many weights, a sum is as fast as a dot with ones, and XLA folds it if they are known.
-_FEW_WEIGHTS = 2**17
 
 
 def signed(codes: AnyArray, zero_point: AnyArray) -> tuple[AnyArray, AnyArray]:
@@ -65,12 +61,12 @@ def expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequen
     terms, rows = b.shape[-2], count_rows(a, b)
     if not offset[0]:
         total = dot(a, b)
-    elif isinstance(rows, int) and rows <= _FEW_ROWS:
+    elif isinstance(rows, int) and rows <= thresholds.FEW_ROWS:
         # One pass over `b` serves both terms. A new axis is never a split one.
         pair = jnp.stack(jnp.broadcast_arrays(a, za.astype(jnp.int8)))
         both = dot(lax.optimization_barrier(pair), b)
         total = both[0] - both[1]
-    elif isinstance(b.size, int) and b.size <= _FEW_WEIGHTS:
+    elif isinstance(b.size, int) and b.size <= thresholds.FEW_WEIGHTS:
         total = dot(a, b) - za * b.sum(-2, jnp.int32, keepdims=True)
     else:
         total = dot(a, b) - za * dot(jnp.ones((1, terms), jnp.int8), b)

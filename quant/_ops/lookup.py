@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
+from quant._compiler import tricks
 from quant._tensor.code_types import code_type
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import QArray
@@ -30,9 +31,7 @@ def tabulate(
         return f(index, *params)
     scalars = jax.tree.map(operator.methodcaller("reshape", ()), params)
     table = materialize(f(lax.iota(jnp.int32, len(indices)) + indices.start, *scalars))
-    # XLA sees that a broadcast reads each entry many times, but not that a gather does.
-    table = jnp.broadcast_to(table, (2, len(indices))).reshape(-1)
-    entries = table.at[index - indices.start]
+    entries = tricks.read_often(table).at[index - indices.start]
     return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -1,23 +1,13 @@
-"""The cells under a sliding window, one at a time or side by side as the rows of a matrix."""
+"""The cells under a sliding window, side by side as the rows of a matrix."""
 
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.host import AnyArray
+from quant._compiler import thresholds
 from xops.extend import Window, materialize
-
-SMALL_WINDOW = 49
-"""Up to this many cells a window is unrolled. Past it, compile time and memory would grow."""
-
-_LANES = 16
-"""The fewest codes that a CPU moves as one vector."""
-
-_LONG_RUN = 80
-"""A CPU copies a run of this many codes as vectors, and a shorter one code by code."""
 
 _MOST_OFFSETS = 2**31 - 1
 """A gather reaches this many codes of an example, since its offsets are int32."""
@@ -28,80 +18,53 @@ def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
     return x.shape[: -len(window.shape) - 1]
 
 
-def pad(x: Array, zero_point: Array, window: Window) -> Array:
-    """Pad `x` with its zero point.
+def pad(x: Array, zero_point: Array, window: Window) -> tuple[Array, Window]:
+    """Pad `x` with its zero point, and return it with the same windows over that.
 
     The result is stored, or whatever computes `x` would be repeated for each cell of the window.
     """
     if np.any(window.padding):
-        code = zero_point.astype(jnp.int8)
-        widths = [(0, 0)] * len(batch_shape(x, window)) + [*window.padding, (0, 0)]
         # Padding costs nothing in the loop that computes `x`, if that loop can still use vectors.
-        x = x if x.shape[-1] >= _LANES else materialize(x)
-        x = jnp.pad(x ^ code, widths) ^ code
-    return materialize(x) if prod(window.shape) > 1 else x
+        x = x if x.shape[-1] >= thresholds.VECTOR_CODES else materialize(x)
+        code = zero_point.astype(jnp.int8)  # It may differ between examples, and a fill cannot.
+        x, window = window.pad(x ^ code)
+        x ^= code
+    return materialize(x) if prod(window.shape) > 1 else x, window
 
 
-def cell_corners(window: Window) -> np.ndarray:
-    """Where each cell of the first window lies, as a row of coordinates."""
-    cells = np.indices(window.shape).reshape(len(window.shape), -1).T
-    return (cells * window.dilation).astype(np.int32)
+def patches(x: Array, window: Window) -> Array:
+    """The cells of every unpadded window on the last axis, which may end in some spare codes."""
+    taps, channels = window.taps, x.shape[-1]
+    size = prod(x.shape[len(batch_shape(x, window)) :])
+    if len(taps) == 1 or (isinstance(size, int) and size > _MOST_OFFSETS):
+        return jnp.concatenate([window.read(x, tap) for tap in taps], -1)
 
-
-def cell(x: Array, corner: AnyArray, window: Window) -> Array:
-    """One cell of every window."""
-    first = len(batch_shape(x, window))
-    for i, (count, stride) in enumerate(zip(window.output, window.strides, strict=True)):
-        span = (count - 1) * stride + 1
-        if isinstance(corner, np.ndarray):
-            x = lax.slice_in_dim(x, int(corner[i]), int(corner[i]) + span, stride, first + i)
-        else:
-            x = lax.dynamic_slice_in_dim(x, corner[i], span, first + i)
-            x = lax.slice_in_dim(x, 0, span, stride, first + i)
-    return x
-
-
-def whole_patches(x: Array, window: Window) -> Array:
-    """The cells of every window on the last axis, which may end in some spare codes."""
-    corners, channels = cell_corners(window), x.shape[-1]
-    if len(corners) == 1:
-        return cell(x, corners[0], window)
+    # Cells that lie side by side are gathered as one run, unless each is whole vectors already.
     adjacent = window.shape[-1] if window.dilation[-1] == 1 else 1
-    if channels % _LANES == 0 and adjacent * channels < _LONG_RUN:
+    if channels % thresholds.VECTOR_CODES == 0 and adjacent * channels < thresholds.LONG_RUN:
         adjacent = 1
-    corners, run = corners[::adjacent], adjacent * channels
-    while run < _LANES and len(corners) * run % 4:  # A dot is faster on a multiple of 4 terms.
-        corners = np.concatenate([corners, corners[:1]])
-    return patches(x, corners, run, window)
+    taps, run = taps[::adjacent], adjacent * channels
+    while run < thresholds.VECTOR_CODES and len(taps) * run % thresholds.DOT_TERMS:
+        taps.append(taps[0])
+    return _gather_runs(x, np.array(taps, np.int32), run, window)
 
 
-def patches(x: Array, corners: AnyArray, run: int, window: Window) -> Array:
-    """For every window, the `run` consecutive elements from each corner, all on the last axis."""
+def _gather_runs(x: Array, taps: np.ndarray, run: int, window: Window) -> Array:
+    """For every window, the `run` consecutive codes from each of some taps, on the last axis."""
     batch = batch_shape(x, window)
     sizes = x.shape[len(batch) :]
-    if isinstance(prod(sizes), int) and prod(sizes) > _MOST_OFFSETS:
-        return _sliced_patches(x, corners, run, window)
-    pitches = [prod(sizes[i + 1 :]) for i in range(len(window.shape))]
-    grid = jnp.indices(window.output, jnp.int32, sparse=True)
-    origins: Any = sum(
-        i * s * pitch for i, s, pitch in zip(grid, window.strides, pitches, strict=True)
-    )
-    offsets: Any = sum(corners[:, i] * pitch for i, pitch in enumerate(pitches))
+    origins, offsets = jnp.int32(0), np.int32(0)
+    for axis, index in enumerate(jnp.indices(window.output, jnp.int32, sparse=True)):
+        pitch = prod(sizes[axis + 1 :])
+        origins = origins + index * (window.strides[axis] * pitch)
+        offsets = offsets + taps[:, axis] * (window.dilation[axis] * pitch)
     starts = materialize((origins.reshape(-1, 1) + offsets[None]).reshape(-1, 1))
     rank = len(batch)
     axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
     flat = x.reshape(*batch, prod(sizes))
     runs = lax.gather(flat, starts, axes, (*batch, run), mode="promise_in_bounds")
-    if run >= _LONG_RUN or run % _LANES:
+    if run >= thresholds.LONG_RUN or run % thresholds.VECTOR_CODES:
         # Stored as a row for each run, or every code would work out which run it is in.
         apart = [n for n in batch if n != 1][:-1]
         runs = materialize(runs.reshape(*apart, -1, run))
-    return runs.reshape(*batch, *window.output, len(corners) * run)
-
-
-def _sliced_patches(x: Array, corners: AnyArray, run: int, window: Window) -> Array:
-    """`patches` from a slice for each cell, which needs no offset into the whole example."""
-    along_last_axis = np.eye(len(window.shape), dtype=np.int32)[-1]
-    shifts = [i * along_last_axis for i in range(run // x.shape[-1])]
-    cells = [cell(x, corner + shift, window) for corner in corners for shift in shifts]
-    return jnp.concatenate(cells, -1)
+    return runs.reshape(*batch, *window.output, len(taps) * run)

@@ -1,7 +1,7 @@
 """Average and maximum pooling."""
 
-from collections.abc import Callable
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import xops
 from quant._arithmetic import nearest_even
 from quant._ops.averaging import mean_codes, sum_codes
 from quant._ops.operands import Padding, Sizes, check_window, kept_params, spatial_axes
-from quant._ops.ordered_sum import ordered_sum, padding_to_fit
+from quant._ops.ordered_sum import ordered_sum
 from quant._ops.padding import pad_with_zero_point
 from quant._ops.rules import RuleTable, eight_bit, int8_only
 from quant._tensor.dispatch import public
@@ -28,7 +28,7 @@ _ROUNDINGS = None, "half_away", "half_even", "half_up", "floor", "trunc"
 @public("x", sees_constants=True)
 def avg_pool(
     x: QArray,
-    window: Sizes,
+    window: Sequence[int],
     strides: Sizes | None = None,
     padding: Padding = "valid",
     *,
@@ -84,7 +84,7 @@ def avg_pool(
 @public("x", sees_constants=True)
 def max_pool(
     x: QArray,
-    window: Sizes,
+    window: Sequence[int],
     strides: Sizes | None = None,
     padding: Padding = "valid",
     *,
@@ -133,25 +133,17 @@ def _lay_out(op: str, x: QArray, *args: Any, **options: Any) -> tuple[QParams, W
     return params, layout
 
 
-def _counts(layout: Window, include_pad: bool) -> np.ndarray:
-    """How many cells each window averages, with a trailing axis for the channels."""
-    counts = []
-    for i, (size, (before, after)) in enumerate(zip(layout.size, layout.padding, strict=True)):
-        low, high = (0, before + size + after) if include_pad else (before, before + size)
-        starts = np.arange(layout.output[i]) * layout.strides[i]
-        first, end = (
-            np.clip(-((starts - edge) // layout.dilation[i]), 0, layout.shape[i])
-            for edge in (low, high)
-        )
-        counts.append(end - first)
-    return reduce(np.multiply.outer, counts)[..., None]
+def _padding_with_overhang(layout: Window) -> list[tuple[int, int]]:
+    """The window's padding, and whatever its last position overhangs that by."""
+    sides = zip(layout.padding, layout.reach, strict=True)
+    return [(before, max(after, reach)) for (before, after), (_, reach) in sides]
 
 
 def _integer(
     values: Array, params: QParams, layout: Window, include_pad: bool, rounding: str = "half_away"
 ) -> Array:
     """Divide the sum of the codes by their number."""
-    padding = padding_to_fit(layout) if 0 not in layout.size else list(layout.padding)
+    padding = _padding_with_overhang(layout) if 0 not in layout.size else list(layout.padding)
     if include_pad and 0 not in layout.size:
         batch = [(0, 0)] * (values.ndim - len(padding) - 1)
         values = pad_with_zero_point(values, params, [*batch, *layout.padding, (0, 0)])
@@ -159,17 +151,17 @@ def _integer(
     codes = xops.avg_pool(
         values, layout.shape, layout.strides, padding, dilation=layout.dilation, rounding=rounding
     ).astype(jnp.int32)
-    filled = _counts(layout, include_pad) > 0
+    filled = layout.counts(include_pad)[..., None] > 0
     return codes if filled.all() else jnp.where(filled, codes, params.zero_point)
 
 
 def _float32(values: Array, params: QParams, layout: Window, include_pad: bool) -> Array:
     """Average real values, and add the zero point before rounding. A whole image is a mean."""
-    if layout.shape == layout.size and not np.any(padding_to_fit(layout)):
+    if layout.shape == layout.size and not np.any(_padding_with_overhang(layout)):
         axes = tuple(spatial_axes(values.ndim, len(layout.shape), False))
         return mean_codes("avg_pool", *sum_codes("avg_pool", values, axes, True), params, params)
     params = moderate(lax.stop_gradient(params))
-    counts = np.maximum(_counts(layout, include_pad), 1).astype(np.float32)
+    counts = np.maximum(layout.counts(include_pad)[..., None], 1).astype(np.float32)
     mean = exact_divide(ordered_sum(decode(values, params), window=layout), counts)
     return nearest_even(exact_divide(mean, params.scale) + params.zero_point.astype(jnp.float32))
 

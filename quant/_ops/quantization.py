@@ -107,17 +107,11 @@ def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
     quantized, x = qarrays(x), real_array("fake_quantize", x)
     check_fit("fake_quantize", params, x.shape)
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    result = xops_surrogate(x.astype(dtype), params)
+    static = {"dtype": params.dtype, "narrow": params.narrow, "runtime": params.runtime}
+    result = _fake_quantize(x.astype(dtype), params.scale, params.zero_point, **static)
     if quantized:  # Quantizing has turned the NaN of a bad scale into zero.
         return jnp.where(x == x, result, x)
     return result
-
-
-@jax.jit
-def xops_surrogate(x: Array, params: QParams) -> Array:
-    """Binds the primitive under the name by which `check_op` knows a chosen gradient."""
-    static = {"dtype": params.dtype, "narrow": params.narrow, "runtime": params.runtime}
-    return _fake_quantize(x, params.scale, params.zero_point, **static)
 
 
 def _params(*leaves: Array, dtype: np.dtype, narrow: bool, runtime: str) -> QParams:

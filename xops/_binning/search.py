@@ -10,10 +10,9 @@ from jax import Array
 from xops import extend
 from xops._binning import order
 from xops._binning.checks import check_values
+from xops._compiler import thresholds
 from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
-
-_SHORT = 32
 
 
 def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
@@ -129,29 +128,29 @@ def _search(
     falling = order.key(edges[0]) > order.key(edges[-1]) if may_fall else False
     inclusive = jnp.arange(n, dtype=jnp.int32) < n - 1 if ties == "inside" else ties == "above"
     rising = jnp.where(falling, edges[::-1], edges)
-    keys, thresholds, least = order.comparable(x, rising, inclusive)
-    passed = _count_below(keys, extend.materialize(thresholds))
+    keys, limits, least = order.comparable(x, rising, inclusive)
+    passed = _count_below(keys, extend.materialize(limits))
     if least is not None:
         passed = jnp.maximum(passed, least)
     return jnp.where(falling, n - passed, passed)
 
 
-def _count_below(keys: Array, thresholds: Array) -> Array:
-    """How many of the sorted thresholds are below each key, without a branch or a loop.
+def _count_below(keys: Array, limits: Array) -> Array:
+    """How many of the sorted limits are below each key, without a branch or a loop.
 
-    Adding up comparisons with fixed thresholds, which vectorizes, finds the answer in a short
+    Adding up comparisons with fixed limits, which vectorizes, finds the answer in a short
     table, and a sixteenth of a long one. Each halving of that block then takes one gather. Every
     level has a table of its own, so the compiler can see that the index is in range.
     """
-    (n,) = thresholds.shape
-    block = 1 if n <= _SHORT else 1 << n.bit_length() - 4
+    (n,) = limits.shape
+    block = 1 if n <= thresholds.SHORT_TABLE else 1 << n.bit_length() - 4
     if block > 1:
-        highest = np.array(np.iinfo(thresholds.dtype).max, thresholds.dtype)
-        thresholds = jnp.pad(thresholds, (0, 16 * block - 1 - n), constant_values=highest)
-    fixed = extend.materialize(thresholds[block - 1 :: block])
+        highest = np.array(np.iinfo(limits.dtype).max, limits.dtype)
+        limits = jnp.pad(limits, (0, 16 * block - 1 - n), constant_values=highest)
+    fixed = extend.materialize(limits[block - 1 :: block])
     index = sum((keys > fixed[i]).astype(jnp.uint32) for i in range(len(fixed)))
     while block > 1:
-        pivots = extend.materialize(thresholds[block // 2 - 1 :: block])
+        pivots = extend.materialize(limits[block // 2 - 1 :: block])
         pivot = pivots.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
         index, block = 2 * index + (keys > pivot), block // 2
     return jnp.asarray(index, jnp.int32)

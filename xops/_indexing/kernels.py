@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
+from xops._compiler import thresholds
 from xops._indexing import sums
 from xops._indexing.arguments import per_slice
 from xops._indexing.dtypes import identity, widen
@@ -20,7 +21,6 @@ _COMBINE: dict[str, Any] = {
     "min": jnp.minimum,
     "max": jnp.maximum,
 }
-_UNROLLED_WIDTHS = range(32, 80)
 
 
 def gather(x: Array, indices: Array, batch_dims: int) -> Array:
@@ -36,7 +36,7 @@ def gather_on_cpu(x: Array, indices: Array, batch_dims: int) -> Array:
     LLVM unrolls a cheap loop over such a row into scalar moves, which take twice as long.
     """
     width = x.shape[-1] if slice_shape(x.shape, indices, batch_dims) else 0
-    if not isinstance(width, int) or width not in _UNROLLED_WIDTHS:
+    if not isinstance(width, int) or width not in thresholds.UNROLLED_ROWS:
         return gather(x, indices, batch_dims)
     values = take(x, indices, batch_dims)
 

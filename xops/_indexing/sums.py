@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
+from xops._compiler import thresholds
 from xops._indexing.indices import HIGHEST, in_range, indexed_sizes, slice_shape
 from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
@@ -18,7 +19,6 @@ from xops._indexing.slices import count_points, keep_only, positions, put, runni
 _CHAIN = 4096  # Loses 2.5e-4 at worst, and no sum passes through more than three chains.
 _SMALL_RESULT = 8  # With this many updates for each slot, a sum is precise without being asked.
 _FEW_SLOTS = _CHAIN // 4  # A table for each block then takes a quarter of the updates' memory.
-_WIDE_ROW = 4  # A float64 copy of narrower rows is no larger than the indices of partial sums.
 
 
 def add(x: Array, indices: Array, updates: Array, batch_dims: int, precise: bool) -> Array:
@@ -47,7 +47,7 @@ def add_on_cpu(x: Array, indices: Array, updates: Array, batch_dims: int, precis
 def suits_float64(x: Array, indices: Array, batch_dims: int) -> bool:
     """Whether a CPU should add in float64, which is slow on wide rows but adds no collective."""
     width = prod(slice_shape(x.shape, indices, batch_dims))
-    narrow = not export.is_symbolic_dim(width) and width < _WIDE_ROW
+    narrow = not export.is_symbolic_dim(width) and width < thresholds.WIDE_ROW
     return narrow or auto_mesh(indices) is not None
 
 

@@ -1,24 +1,23 @@
 """Average pooling."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from math import prod
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from xops import extend
+from xops._compiler import tricks
 from xops._windows import folding, geometry
 from xops._windows.folding import Fold
 from xops._windows.geometry import Axes, PoolWindow
 from xops.extend import ArrayLike
-from xops.extend._precision import may_overflow, widen
-from xops.extend._window import Padding, PerAxis, window_of
-from xops.extend._window_axis import read_tap
+from xops.extend._precision import widen
+from xops.extend._window import Padding, PerAxis
 
 Counts: TypeAlias = Array | np.number
 
@@ -167,56 +166,18 @@ def _mean_transpose(
 
 
 def _float_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool) -> Array:
-    wide, on_cpu = widen(x), fold is folding.by_slices
+    wide = widen(x)
     if all(axis.output == 1 for axis in spatial):
         fold = folding.by_reduction  # Every platform has a tuned kernel for a global sum.
     total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
-    plain = partial(_divide, total, spatial, include_pad)
-    guarded = partial(_mean_despite_overflow, fold, wide, total, spatial, include_pad)
-    if not may_overflow(x.dtype, _headroom(spatial)):
-        return plain().astype(x.dtype)
-    # A branch spares a large window its second pass. On several devices it would communicate.
-    if on_cpu and not folding.has_few_taps(spatial) and jax.device_count() == 1:
-        return lax.cond(jnp.isfinite(total).all(), plain, guarded).astype(x.dtype)
-    return guarded().astype(x.dtype)
-
-
-def _headroom(spatial: Axes) -> int:
-    """A power of two that is at least twice the number of cells in a window."""
-    return 2 ** (2 * geometry.cells(spatial) - 1).bit_length()
-
-
-def _mean_despite_overflow(
-    fold: Fold, x: Array, total: Array, spatial: Axes, include_pad: bool
-) -> Array:
-    """The mean from `total` where that is finite, and elsewhere from a sum of scaled-down cells.
-
-    Taking the scaled sum everywhere would flush tiny cells to zero.
-    """
-    zero, shrink = np.zeros((), x.dtype), np.asarray(1 / _headroom(spatial), x.dtype)
-    if fold is folding.by_slices and folding.has_few_taps(spatial):
-        # One tap at a time, or XLA would store the scaled array for its many readers. And by a
-        # hidden factor, which XLA cannot move out of the sum.
-        factor = lax.optimization_barrier(shrink)
-        taps = [read_tap(x, spatial, tap, zero) for tap in window_of(spatial).taps]
-        scaled = reduce(lax.add, [cells * factor for cells in taps])
-    else:
-        scaled = fold(x * shrink, spatial, zero, lax.add)
-    counts = _counts(spatial, include_pad, x.ndim, x.dtype)
-    # No mean of finite cells is past the largest float, though rounding may take it there.
-    limit = counts * (np.finfo(x.dtype).max * shrink)
-    scaled = jnp.where(jnp.isinf(scaled), scaled, jnp.clip(scaled, -limit, limit))
-    fits = jnp.isfinite(total)
-    return jnp.where(fits, total, scaled) / jnp.where(fits, counts, counts * shrink)
+    return _divide(total, spatial, include_pad).astype(x.dtype)
 
 
 def _divide(y: Array, spatial: Axes, include_pad: bool) -> Array:
     counts = _counts(spatial, include_pad, y.ndim, y.dtype)
     if counts.ndim == 0 and int(counts).bit_count() == 1:
         return y * (1 / counts)
-    # XLA would multiply by the reciprocal of a constant, and 41 ones would not average to one.
-    # `extend.exact_divide` prevents that too, but at the cost of a second pass.
-    return y / jnp.where(y == y, counts, 1)
+    return tricks.divide_in_place(y, counts)  # Or 41 ones would not average to one.
 
 
 def _digit_bits(spatial: Axes) -> int:

@@ -10,15 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
+from xops._compiler import thresholds
 from xops._windows import folding, geometry
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
 from xops.extend._precision import LONE_SUM, LONG_SUM
 from xops.extend._window import Padding, PerAxis, axes_of, window_of
 from xops.extend._window_axis import WindowAxis, map_tap, pad_to_reach
-
-UNROLL = 49
-"""The most taps that one fused loop spells out."""
 
 Axes: TypeAlias = tuple[WindowAxis, ...]
 Number: TypeAlias = Array | np.int32
@@ -85,7 +83,7 @@ def depthwise_conv(
 
     for axis in spatial:
         geometry.check_int32("depthwise_conv", "the span of a window", axis.span)
-        if geometry.cells(spatial) > UNROLL:
+        if geometry.cells(spatial) > thresholds.DEPTHWISE_UNROLL:
             geometry.check_int32("depthwise_conv", "an axis under a large kernel", axis.extent)
 
     dtype = jnp.result_type(x, kernel)
@@ -123,7 +121,7 @@ def _as_images(x: Array, spatial: Axes) -> Array:
 def _conv(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
     """The convolution with a kernel of shape `(*window, channels)`."""
     spatial = axes_of(window, channels_first)
-    if geometry.cells(spatial) <= UNROLL:
+    if geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL:
         return _conv_by_slices(x, kernel, spatial)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _conv_by_patches(x, kernel, spatial)
@@ -143,7 +141,7 @@ def _conv(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> A
 @_conv.def_lowering("cpu")
 def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
     spatial = axes_of(window, channels_first)
-    if geometry.cells(spatial) <= UNROLL:
+    if geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL:
         return _conv_by_slices(x, kernel, spatial)
     padded, inner = window.pad(x, channels_first=channels_first)
     weights = kernel.reshape(-1, kernel.shape[-1])
@@ -194,7 +192,7 @@ def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:
 def _correlate(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
     """For each tap and channel, the inner product of `y` with the cells of `x` at that tap."""
     spatial = axes_of(window, channels_first)
-    if geometry.cells(spatial) <= UNROLL:
+    if geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL:
         read = partial(window.read, x, channels_first=channels_first)
         sums = [_sum_by_channel(read(tap) * y, spatial) for tap in window.taps]
         return jnp.stack(sums).reshape(_kernel_shape(x, spatial))

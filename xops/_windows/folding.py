@@ -14,17 +14,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from xops import extend
+from xops._compiler import thresholds, tricks
 from xops._windows import geometry
 from xops._windows.geometry import Axes, Axis
 from xops.extend._precision import LONG_SUM
 from xops.extend._window import window_of
 from xops.extend._window_axis import WindowAxis, pad, pad_to_reach, read_tap
-
-UNROLL = 27
-"""The most terms that one fused loop spells out. Compile time grows with it."""
-
-BRANCHES = 8
-"""The most terms in each level of a tree. At most `UNROLL`."""
 
 Cells = TypeVar("Cells", Array, tuple[Array, Array])
 """What is folded: an array, or values with their positions."""
@@ -41,12 +36,12 @@ def slides(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
 
 def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
     """Whether a window has few enough cells to unroll."""
-    return slides(spatial) and geometry.cells(spatial) <= UNROLL
+    return slides(spatial) and geometry.cells(spatial) <= thresholds.POOL_UNROLL
 
 
 def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
     """Whether a cell lies in few enough windows to unroll."""
-    return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= UNROLL
+    return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= thresholds.POOL_UNROLL
 
 
 def lags(spatial: Sequence[WindowAxis]) -> list[tuple[int, ...]]:
@@ -57,7 +52,7 @@ def lags(spatial: Sequence[WindowAxis]) -> list[tuple[int, ...]]:
 def by_reduction(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """Fold with XLA's reductions: a small window at once, a large one an axis at a time."""
     if combine is lax.max:
-        combine = _max_or_nan
+        combine = tricks.max_or_nan
     drifts = combine is lax.add and jnp.issubdtype(x.dtype, jnp.floating)
     if not drifts or not any(map(_is_long_slide, spatial)):
         return reduce_cells(x, spatial, identity, combine)
@@ -90,10 +85,10 @@ def _is_long_slide(axis: Axis) -> TypeGuard[WindowAxis]:
 def _sum_in_blocks(x: Array, axis: WindowAxis, zero: ArrayLike) -> Array:
     """Sum each window as a shorter one over the sums of blocks of cells, and a few cells more."""
     x, axis = pad_to_reach(x, [axis], zero), axis.padded()
-    count, rest = divmod(axis.width, BRANCHES)
-    pitch = BRANCHES * axis.dilation
+    count, rest = divmod(axis.width, thresholds.BRANCHES)
+    pitch = thresholds.BRANCHES * axis.dilation
     step = gcd(axis.stride, pitch)  # Every block starts at a multiple of this.
-    blocks = replace(axis, width=BRANCHES, stride=step)
+    blocks = replace(axis, width=thresholds.BRANCHES, stride=step)
     blocks = replace(blocks, output=(axis.size - blocks.span) // step + 1)
     windows = replace(
         axis, size=blocks.output, width=count, stride=axis.stride // step, dilation=pitch // step
@@ -125,13 +120,11 @@ def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Arr
 
 
 def _in_tiles(spatial: Axes, channels: int) -> tuple[Axes, Axes] | None:
-    """Large tiles of an image as small tiles, and tiles of those, if that divides them.
-
-    A CPU then reads only a few rows at a time, which is faster if the channels fill its vectors.
-    """
+    """Large tiles of an image as small tiles, and tiles of those, if that divides them."""
     if len(spatial) != 2 or not slides(spatial) or not all(axis.tiled for axis in spatial):
         return None
-    if spatial[-1].dim == -1 or not isinstance(channels, int) or channels < 16:
+    channels_last = spatial[-1].dim != -1
+    if not channels_last or not isinstance(channels, int) or channels < thresholds.TILED_CHANNELS:
         return None
     fine, coarse = [], []
     for axis in spatial:
@@ -149,7 +142,7 @@ def _in_tiles(spatial: Axes, channels: int) -> tuple[Axes, Axes] | None:
 def shorten(x: Array, dim: int, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """One level of a tree: cut an axis into equal parts, and fold those onto one another."""
     size = x.shape[dim]
-    length = -(-size // BRANCHES)
+    length = -(-size // thresholds.BRANCHES)
     parts = WindowAxis(dim, size, length, width=-(-size // length), dilation=length)
     return by_slices(x, (parts,), identity, combine)
 
@@ -165,11 +158,6 @@ def spread(y: Array, spatial: Axes, fold: Fold) -> Array:
     if isinstance(axis, WindowAxis):
         y = geometry.unstride(y, [axis])
     return fold(y, (axis.transposed(),), zero, lax.add)
-
-
-def _max_or_nan(a: Array, b: Array) -> Array:
-    """`lax.max`, in a form that XLA does not hand to a CPU library that skips NaNs."""
-    return lax.select(a != a, a, lax.max(a, b))
 
 
 def _share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Array:

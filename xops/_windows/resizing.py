@@ -10,14 +10,12 @@ import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
+from xops._compiler import thresholds, tricks
 from xops._windows import geometry
 from xops._windows.resampling import Resampling, Table
 from xops.extend import ArrayLike
 from xops.extend._precision import may_overflow, widen
 from xops.extend._window import spatial_dims
-
-UNROLL = 16
-"""The most taps that one fused loop spells out."""
 
 HEADROOM = 4
 """A power of two above 1.375**3, the most by which a cubic's partial sums exceed its cells."""
@@ -165,15 +163,15 @@ def _mix(x: Array, table: Table, dim: int, shrink: bool = False) -> Array:
     def term(indices: np.ndarray, weights: np.ndarray) -> Array:
         cells = geometry.take(x, indices, dim)
         factors = geometry.along(dim, weights.astype(x.dtype), cells.ndim)
-        if shrink:  # Behind a barrier, or XLA would add up cells of equal weight first.
-            factors = lax.optimization_barrier(factors / HEADROOM)
+        if shrink:
+            factors = tricks.hidden_weights(factors / HEADROOM)
         scaled = cells * factors
         if weights.all():
             return scaled
         return jnp.where(geometry.along(dim, weights != 0, cells.ndim), scaled, 0)
 
     indices, weights = table
-    if indices.shape[1] > UNROLL:
+    if indices.shape[1] > thresholds.RESIZE_UNROLL:
         return term(indices, weights).sum(dim)
     return reduce(lax.add, map(term, indices.T, weights.T))
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from xops._compiler import tricks
 from xops.extend._arguments import ArrayLike, promote, public
 from xops.extend._op import op
 from xops.extend._precision import widen
@@ -39,21 +40,14 @@ def exact_multiply(x: ArrayLike, y: ArrayLike) -> Array:
     return _multiply(x, y)
 
 
-def _opaque(x: Array) -> Array:
-    """`x`, behind a select that no algebraic rewrite sees through."""
-    return jnp.where(x == x, x, jnp.nan)
-
-
 def _narrow(x: Array, dtype: DTypeLike) -> Array:
-    return x if x.dtype == dtype else _opaque(x.astype(dtype))
+    return x if x.dtype == dtype else tricks.opaque(x.astype(dtype))
 
 
 @op("exact_multiply")
 def _multiply(x: Array, y: Array) -> Array:
-    product = _opaque(widen(x)) * _opaque(widen(y))
-    # LLVM can prove that some products are never NaN, but not that they are never subnormal.
-    product = jnp.where(abs(product) < jnp.finfo(product.dtype).tiny, product * 0, product)
-    return _narrow(product, x.dtype)
+    product = tricks.opaque(widen(x)) * tricks.opaque(widen(y))
+    return _narrow(tricks.unfused(product), x.dtype)
 
 
 @_multiply.def_jvp
@@ -74,10 +68,7 @@ def _divide(x: Array, y: Array) -> Array:
 
 @_divide.def_lowering("cpu")
 def _divide_in_hardware(x: Array, y: Array) -> Array:
-    # A divisor that depends on x is no constant, and the barriers keep it from becoming one.
-    wide = lax.optimization_barrier(widen(x))
-    divisor = lax.optimization_barrier(jnp.where(wide == wide, widen(y), 1))
-    return _narrow(_opaque(wide / divisor), x.dtype)
+    return _narrow(tricks.opaque(tricks.true_divide(widen(x), widen(y))), x.dtype)
 
 
 def _long_division(x: Array, y: Array) -> Array:

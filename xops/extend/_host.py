@@ -13,6 +13,8 @@ from jax.typing import DTypeLike
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_ON_HOST = int, list, tuple, np.ndarray, np.generic
+
 
 def known(x: object) -> np.ndarray | None:
     """The value of `x` on the host, or `None` if it is traced or spans other processes."""
@@ -74,10 +76,10 @@ def never_wraps(
         @functools.wraps(f)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             result = f(*args, **kwargs)
-            given = dict(zip(names, args, strict=False)) | kwargs
-            operands = {name: given[name] for name in names}
-            if all(isinstance(x, Array | float) for x in operands.values()):
+            values = (*args[: len(names)], *(kwargs[name] for name in names[len(args) :]))
+            if not any(isinstance(x, _ON_HOST) for x in values):
                 return result
+            operands = dict(zip(names, values, strict=True))
             dtype = jax.tree.leaves(result)[0].dtype
             check_promotes(f.__name__, operands, dtype)
             if bound is not None and _may_have_wrapped(list(operands.values()), dtype, bound):

@@ -34,6 +34,9 @@ class Rearranging(Layer):
 class Reshaping(Rearranging):
     """A layer that changes the shape of `x` and not the order of its elements."""
 
+    def shape(self, x: Shape) -> Shape:
+        raise NotImplementedError
+
     def in_float(self, x: Array) -> Array:
         return x.reshape(self.shape(x.shape))
 

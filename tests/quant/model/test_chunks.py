@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
-from quant._model import chunks
+from quant._compiler import thresholds
 from tests import helpers
 from tests.quant.models import Builder, random_inputs, raw
 from tests.quant.oracles import Tensor, constant, run_tflite
@@ -15,7 +15,7 @@ from tests.quant.oracles import Tensor, constant, run_tflite
 
 @pytest.fixture(autouse=True)
 def chunks_of_three_examples(monkeypatch):
-    monkeypatch.setattr(chunks, "_BYTES", 3 * 4 * 5)
+    monkeypatch.setattr(thresholds, "CHUNK_BYTES", 3 * 4 * 5)
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
 from quant._arithmetic.pairs import multiply_add
+from quant._compiler import thresholds
 from quant._ops.bias import Bias, quantize_bias
-from quant._ops.cpu import convolution as cpu_convolution
 from tests import helpers
 from tests.quant.ops import exact
 
@@ -82,7 +82,7 @@ def test_convolution_accumulates_exactly(rng, name, x, kernel, options, platform
 
 @pytest.mark.parametrize("bands", [2, 3, 11])
 def test_a_convolution_in_bands_accumulates_exactly(rng, monkeypatch, bands):
-    monkeypatch.setattr(cpu_convolution, "_BAND_BYTES", 2 * 11 * 5 * 72 // bands + 1)
+    monkeypatch.setattr(thresholds, "BAND_BYTES", 2 * 11 * 5 * 72 // bands + 1)
     x, kernel = codes(rng, (2, 22, 5, 8), "uint8", [-4]), codes(rng, (3, 3, 8, bands + 4))
     options = {"strides": (2, 1), "padding": "same", "dilation": (2, 1)}
     expected = exact.conv(exact.steps(x), exact.steps(kernel), **options)

@@ -1,9 +1,7 @@
 """The rule tables, the width of a code as data, and the order of the folders."""
 
-import ast
 import importlib
 import pkgutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -40,19 +38,6 @@ def test_a_missing_entry_is_refused_by_name():
     for params in QParams(1, 0), QParams(1, 0, np.uint8, runtime="onnxruntime"):
         with pytest.raises(TypeError, match=f"op: under '{params.runtime}' .* got {params.dtype}"):
             table.find("op", params)
-
-
-def test_the_folders_import_in_one_order():
-    order = ["_runtimes", "_arithmetic", "_tensor", "_calibration", "_ops"]
-    root = Path(quant.__file__).parent
-    for i, part in enumerate(order):
-        for path in [*root.glob(f"{part}.py"), *root.glob(f"{part}/**/*.py")]:
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                    for package, *inner in ((prefix + x.name).split(".") for x in node.names):
-                        assert package not in ("importlib", "None"), path
-                        assert package != "quant" or inner[0] in order[: i + 1], path
 
 
 def test_rescaling_saturates_outside_every_code_type():

@@ -75,6 +75,7 @@ def test_leaf_paths_and_types_are_fixed():
     assert layout(QParams(1.0, 0)) == [(".scale", "float32", ()), (".zero_point", "int32", ())]
 
 
+@pytest.mark.frameworks
 def test_orbax_checkpoint(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     state = {"w": weights(), "x": quant.quantize([1.0, 2.0]), "out": QParams(0.5, 3)}
@@ -85,6 +86,7 @@ def test_orbax_checkpoint(tmp_path):
     assert_identical(restored, state)
 
 
+@pytest.mark.frameworks
 def test_frozen_state_in_flax_nnx():
     nnx = pytest.importorskip("flax.nnx")
 
@@ -102,6 +104,7 @@ def test_frozen_state_in_flax_nnx():
     np.testing.assert_allclose(*jax.tree.leaves(gradients), (np.asarray(weights()) ** 2).sum(0))
 
 
+@pytest.mark.frameworks
 def test_frozen_state_in_equinox(tmp_path):
     eqx = pytest.importorskip("equinox")
 

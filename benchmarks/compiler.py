@@ -1,0 +1,243 @@
+"""Each threshold and trick in `xops._compiler` and `quant._compiler`, against its absence.
+
+A row compiles some work twice: as the library stands, and with one name replaced by its plain
+form. Where nothing is lost without it, on the oldest JAX and the newest, it can go.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import quant
+import xops
+from benchmarks.harness import Race, measure, normal
+from quant import _ops
+from quant._arithmetic import pairs
+from quant._compiler import thresholds as quant_thresholds
+from quant._compiler import tricks as quant_tricks
+from xops._compiler import thresholds, tricks
+from xops.extend import exact_divide as divide
+from xops.extend import exact_multiply as multiply
+
+NEVER = 2**40
+EXACT = True
+IMAGES = (8, 112, 112, 64)
+EDGES = np.sort(normal(255))
+PARAMS = quant.QParams(0.1, 3)
+
+
+@dataclass
+class Check:
+    """`work()` gives a function and its arguments. Without the trick, `name` is `plain`.
+
+    `exact` marks a trick that is there for the result, which is then compared bit for bit.
+    """
+
+    module: ModuleType
+    name: str
+    plain: object
+    work: Callable[[], tuple]
+    exact: bool = False
+
+
+def codes(*shape, zero_point=3):
+    values = np.random.default_rng(0).integers(-127, 128, shape, np.int8)
+    return quant.QArray(values, quant.QParams(0.1, zero_point))
+
+
+def on(f, *shapes):
+    """`f` on random floats."""
+    return lambda: (f, *[normal(*shape, seed=i) for i, shape in enumerate(shapes)])
+
+
+def on_codes(op, x_shape, weights_shape, **options):
+    """An integer op whose parameters are known, as they are in a model."""
+
+    def work():
+        x, weights = codes(*x_shape), codes(*weights_shape, zero_point=0)
+
+        def f(a, b):
+            operands = quant.QArray(a, x.params), quant.QArray(b, weights.params)
+            return op(*operands, out=quant.QParams(9.0, 0), **options).values
+
+        return f, x.values, weights.values
+
+    return work
+
+
+def conv(x_shape, kernel_shape, **options):
+    return on_codes(quant.conv, x_shape, kernel_shape, padding="same", **options)
+
+
+def depthwise(x_shape, kernel_shape):
+    return on_codes(quant.depthwise_conv, x_shape, kernel_shape, padding="same")
+
+
+def transposed_matmul():
+    return on_codes(lambda a, b, out: quant.matmul(a, b.T, out=out), (64, 4096), (4096, 4096))
+
+
+def multiply_add(x):
+    return pairs.multiply_add(jnp.round(50 * x), 0.1, 0.3)
+
+
+def round_plainly(x):
+    return jnp.rint(x).astype(jnp.int32)
+
+
+def rows(op, width):
+    def work():
+        ids = np.random.default_rng(0).integers(0, 5000, (100_000, 1), np.int32)
+        return op, normal(100_000, width), ids
+
+    return work
+
+
+def network():
+    kernels = [normal(3, 3, n, 16) / 6 for n in (3, 16, 16)]
+
+    def f(x):
+        for kernel in kernels:
+            layout = ("NHWC", "HWIO", "NHWC")
+            x = jax.nn.relu(lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout))
+        return x.mean((1, 2))
+
+    model = quant.convert(f, [normal(4, 32, 32, 3)])
+    return lambda x: model(x).values, codes(512, 32, 32, 3).values
+
+
+def maxima_with_nan():
+    x = normal(64, 4096, 16)
+    x[:, ::97] = np.nan
+    return lambda x: lax.reduce(x, -np.inf, tricks.max_or_nan, [1]), x
+
+
+def largest_floats():
+    return partial(xops.resize, size=(4,)), np.full((8, 64), 3e38, np.float32)
+
+
+def softmax_in_order():
+    x = quant.QArray(codes(4096, 10).values, quant.QParams(0.1, 3, runtime="litert_xnnpack"))
+    return lambda values: quant.softmax(quant.QArray(values, x.params)).values, x.values
+
+
+def requantize_in_float():
+    params = quant.QParams(0.1, 3, runtime="litert_xnnpack")
+
+    def f(values):
+        x = quant.QArray(values, params)
+        return quant.mul(x, x, out=params).values
+
+    return f, codes(2048, 2048).values
+
+
+def logistic():
+    out = quant.QParams(1 / 256, -128)
+    return lambda x: _ops.logistic(quant.QArray(x, PARAMS), out).values, codes(2048, 1024).values
+
+
+def kernel_gradient(kernel, x):
+    return jax.grad(lambda kernel: jnp.sum(xops.depthwise_conv(x, kernel) ** 2))(kernel)
+
+
+def into_few_rows(x, ids):
+    return xops.scatter_nd(ids % 99, x, (99, x.shape[1]))
+
+
+def identity(x):
+    return x
+
+
+def pool(op, side, strides=None, shape=IMAGES):
+    return on(partial(op, window=(side, side), strides=strides), shape)
+
+
+def matmul(rows, terms, columns):
+    return on_codes(quant.matmul, (rows, terms), (terms, columns))
+
+
+def elementwise(f):
+    return on(f, (100_000,))
+
+
+CHECKS = [
+    Check(thresholds, "POOL_UNROLL", NEVER, pool(xops.max_pool, 17, 2, (8, 64, 64, 64))),
+    Check(thresholds, "BRANCHES", 2, on(kernel_gradient, (3, 3, 64, 1), (8, 56, 56, 64))),
+    Check(thresholds, "TILED_CHANNELS", NEVER, pool(xops.avg_pool, 16)),
+    Check(thresholds, "DEPTHWISE_UNROLL", 0, on(xops.depthwise_conv, IMAGES, (3, 3, 64, 1))),
+    Check(thresholds, "RESIZE_UNROLL", 0, on(partial(xops.resize, size=(150, 150)), IMAGES)),
+    Check(thresholds, "SHORT_TABLE", NEVER, on(partial(xops.digitize, bins=EDGES), (2**22,))),
+    Check(thresholds, "UNROLLED_ROWS", (), rows(xops.gather_nd, 64)),
+    Check(thresholds, "WIDE_ROW", NEVER, rows(into_few_rows, 64)),
+    Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),
+    Check(tricks, "opaque", identity, elementwise(lambda x: multiply(x * 0.1, 0.3)), EXACT),
+    Check(tricks, "unfused", identity, elementwise(lambda x: multiply(x, x) - 1), EXACT),
+    Check(tricks, "true_divide", jnp.divide, elementwise(lambda x: divide(x, 7.0)), EXACT),
+    Check(tricks, "divide_in_place", jnp.divide, pool(xops.avg_pool, 3), EXACT),
+    Check(tricks, "hidden_weights", identity, largest_floats, EXACT),
+    Check(tricks, "max_or_nan", lax.max, maxima_with_nan, EXACT),
+    Check(tricks, "stored_on_cpu", lax.optimization_barrier, conv((32, 32, 32, 3), (3, 3, 3, 16))),
+    Check(quant_thresholds, "CHUNK_BYTES", NEVER, network),
+    Check(quant_thresholds, "BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
+    Check(quant_thresholds, "SMALL_WINDOW", NEVER, conv((8, 4096, 1), (255, 1, 1))),
+    Check(quant_thresholds, "SMALL_KERNEL", 0, conv((32, 96, 96, 3), (3, 3, 3, 8), strides=2)),
+    Check(quant_thresholds, "VECTOR_CODES", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
+    Check(quant_thresholds, "LONG_RUN", NEVER, conv((64, 16, 16, 32), (3, 3, 32, 32))),
+    Check(quant_thresholds, "DOT_TERMS", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
+    Check(quant_thresholds, "DOT_SIDE", 1, matmul(2048, 2048, 1)),
+    Check(quant_thresholds, "FEW_ROWS", 0, matmul(4, 4096, 4096)),
+    Check(quant_thresholds, "FEW_WEIGHTS", NEVER, matmul(32, 2048, 2048)),
+    Check(quant_thresholds, "ORDERED_SUM_UNROLL", 1, softmax_in_order),
+    Check(quant_tricks, "hidden_constants", lambda *xs: xs, elementwise(multiply_add), EXACT),
+    Check(quant_tricks, "read_often", identity, logistic),
+    Check(quant_tricks, "round_by_adding", round_plainly, requantize_in_float),
+    Check(quant_tricks, "as_batch_of_one", identity, transposed_matmul()),
+    Check(quant_tricks, "as_flat_rows", identity, network),
+]
+
+
+def compiled(f, arguments):
+    """The executable, and the seconds that it took to trace and compile."""
+    jax.clear_caches()
+    start = time.perf_counter()
+    return jax.jit(f).lower(*arguments).compile(), time.perf_counter() - start
+
+
+def run(check, rounds):
+    """What is lost without one threshold or trick."""
+    f, *arguments = check.work()
+    arguments = jax.device_put(arguments)
+    ours, our_seconds = compiled(f, arguments)
+    with mock.patch.object(check.module, check.name, check.plain):
+        plain, plain_seconds = compiled(f, arguments)
+    if check.exact:
+        same = np.array_equal(ours(*arguments), plain(*arguments), equal_nan=True)
+        return "**nothing here**" if same else "the right result"
+
+    contenders = {
+        name: lambda program=program: jax.block_until_ready(program(*arguments))
+        for name, program in {"xops": ours, "plain": plain}.items()
+    }
+    seconds = measure(Race(check.name, contenders, 1e-5), rounds)
+    memory = [program.memory_analysis().temp_size_in_bytes + 2**20 for program in (ours, plain)]
+    speed, space = seconds["plain"] / seconds["xops"], memory[1] / memory[0]
+    build = plain_seconds / our_seconds
+    figures = f"{speed:.2f}x time, {space:.2f}x temporaries, {build:.2f}x compiling"
+    return figures if speed >= 1.1 or space >= 1.5 or build >= 2 else f"**little**: {figures}"
+
+
+def results(match, rounds):
+    """Pairs of a name and what is lost without it."""
+    for check in CHECKS:
+        name = f"{check.module.__name__.partition('.')[0]}: {check.name}"
+        if match in name:
+            yield name, run(check, rounds)
+    jax.clear_caches()

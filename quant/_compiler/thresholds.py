@@ -1,0 +1,37 @@
+"""Sizes at which a lowering changes its algorithm. No code depends on them."""
+
+CHUNK_BYTES = 12 * 2**20
+"""How much memory a layer may use on one chunk of a batch, so that it stays in a CPU's cache.
+
+Much less would leave threads idle.
+"""
+
+BAND_BYTES = 8 * 2**20
+"""About how many bytes of patches a CPU gathers at a time, in whole rows of windows."""
+
+SMALL_WINDOW = 49
+"""Up to this many cells a window is unrolled. Past it, compile time and memory would grow."""
+
+SMALL_KERNEL = 256
+"""Up to this many weights, a CPU multiplies slices faster than it gathers patches for a dot."""
+
+VECTOR_CODES = 16
+"""The fewest codes that a CPU moves as one vector."""
+
+LONG_RUN = 80
+"""A CPU copies a run of this many codes as vectors, and a shorter one code by code."""
+
+DOT_TERMS = 4
+"""A CPU's int8 dot is faster on a multiple of this many terms."""
+
+DOT_SIDE = 2
+"""The fewest rows and columns for which a CPU has a fast int8 dot."""
+
+FEW_ROWS = 16
+"""Up to this many rows, a dot costs little more than reading the other operand."""
+
+FEW_WEIGHTS = 2**17
+"""Up to this many weights, a sum is as fast as a dot with ones, and XLA folds it if it can."""
+
+ORDERED_SUM_UNROLL = 16
+"""The most terms of an ordered sum that a CPU adds without a loop, which is quick to compile."""

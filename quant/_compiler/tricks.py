@@ -1,0 +1,37 @@
+"""Identities that keep XLA from a rewrite that changes a result, or makes it slow."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+def hidden_constants(*arrays: Array) -> tuple[Array, ...]:
+    """Arrays that XLA cannot see are constant, or it would regroup the sums that they are in."""
+    return lax.optimization_barrier(arrays)
+
+
+def read_often(table: Array) -> Array:
+    """A vector that starts with `table`, which XLA then computes once and not for each lookup.
+
+    XLA sees that a broadcast reads each entry many times, but not that a gather does.
+    """
+    return jnp.broadcast_to(table, (2, len(table))).reshape(-1)
+
+
+def round_by_adding(x: Array) -> Array:
+    """`rint(x)` as int32, in half the time, for floats that are not NaN and are far below 2**22.
+
+    Near `anchor` the floats are one apart, so adding it rounds, and the bits hold the integer.
+    """
+    anchor, bits = np.array(1.5 * 2 ** jnp.finfo(x.dtype).nmant, x.dtype), f"i{x.dtype.itemsize}"
+    return ((x + anchor).view(bits) - anchor.view(bits)).astype(jnp.int32)
+
+
+def as_batch_of_one(matrix: Array) -> Array:
+    """The left operand of a dot with a leading axis, or XLA would copy a transposed right one."""
+    return matrix[None]
+
+
+def as_flat_rows(x: Array) -> Array:
+    """`x` as a matrix, for a loop over its rows. XLA could pick a layout that costs a copy."""
+    return x.reshape(len(x), -1)

@@ -1,0 +1,31 @@
+"""Sizes at which a lowering changes its algorithm. No result depends on them, beyond rounding."""
+
+POOL_UNROLL = 27
+"""The most cells of a pool that one fused loop spells out. Compile time grows with them."""
+
+BRANCHES = 8
+"""The most terms in each level of a tree of sums or maxima. At most `POOL_UNROLL`."""
+
+TILED_CHANNELS = 16
+"""From this many channels, which fill a CPU's vectors, large tiles are pooled as small ones first.
+
+The CPU then reads only a few rows of the image at a time.
+"""
+
+DEPTHWISE_UNROLL = 49
+"""The most taps of a depthwise convolution that one fused loop spells out."""
+
+RESIZE_UNROLL = 16
+"""The most cells that a resize weighs one by one. More are gathered together and summed."""
+
+SHORT_TABLE = 32
+"""Up to this many edges, comparing with them all is faster than a search, which must gather."""
+
+UNROLLED_ROWS = range(32, 80)
+"""The widths of gathered rows that LLVM would copy with scalar moves, unless given more to do."""
+
+WIDE_ROW = 4
+"""From this width a CPU adds duplicates in float32 blocks, since float64 is slow on wide rows."""
+
+CHEAP_COPY = 2**16
+"""Up to this many bytes, `tricks.stored_on_cpu` uses a branch, which copies, and not a loop."""

@@ -1,0 +1,60 @@
+"""Identities that keep XLA from a rewrite that changes a result, or makes it slow."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from xops._compiler import thresholds
+
+
+def opaque(x: Array) -> Array:
+    """`x`, behind a select that XLA cannot see through to regroup products or drop a rounding."""
+    return jnp.where(x == x, x, jnp.nan)
+
+
+def unfused(product: Array) -> Array:
+    """A product that LLVM cannot contract with a later sum into a fused multiply-add.
+
+    LLVM can prove that some products are never NaN, but not that they are never subnormal.
+    """
+    return jnp.where(abs(product) < jnp.finfo(product.dtype).tiny, product * 0, product)
+
+
+def true_divide(x: Array, y: Array) -> Array:
+    """`x / y` on a CPU, where XLA would multiply by the reciprocal of a constant or broadcast `y`.
+
+    A divisor that depends on `x` is neither, and the barriers keep it from becoming one.
+    """
+    x = lax.optimization_barrier(x)
+    return x / lax.optimization_barrier(jnp.where(x == x, y, 1))
+
+
+def divide_in_place(x: Array, y: ArrayLike) -> Array:
+    """`true_divide` without the barriers, which would cost a pass, for a `y` that is a constant."""
+    return x / jnp.where(x == x, y, 1)
+
+
+def hidden_weights(weights: Array) -> Array:
+    """Constant weights that XLA cannot see are equal, or it would add up their terms first."""
+    return lax.optimization_barrier(weights)
+
+
+def max_or_nan(a: Array, b: Array) -> Array:
+    """`lax.max`, in a form that XLA does not hand to a CPU library that skips NaNs."""
+    return lax.select(a != a, a, lax.max(a, b))
+
+
+def stored_on_cpu(x: Array) -> Array:
+    """`x`, kept in memory, where XLA would compute it again for each of its readers.
+
+    Older XLA fuses through a barrier, but not through control flow that it cannot predict.
+    """
+    never = lax.optimization_barrier(jnp.array(False))
+    change = lax.neg if jnp.issubdtype(x.dtype, jnp.inexact) else lax.bitwise_not
+    if isinstance(x.size, int) and x.size * x.dtype.itemsize <= thresholds.CHEAP_COPY:
+        return lax.cond(never, change, lambda x: x, x)
+    # A branch copies its result. A loop keeps its state in place, unless axes of size 1 let XLA
+    # choose another layout for it.
+    state = never, x.reshape([n for n in x.shape if n != 1])
+    _, stored = lax.while_loop(lambda s: s[0], lambda s: (~s[0], change(s[1])), state)
+    return stored.reshape(x.shape)
