@@ -7,8 +7,11 @@ NEWEST := .venv-$(TAG)
 PINNED := .venv-$(TAG)-pinned
 PYTEST := -m pytest -q -n auto --dist worksteal
 OUT ?= build/notebooks
+ifneq ($(wildcard build/models),)
+export XOPS_MODELS ?= $(CURDIR)/build/models
+endif
 
-.PHONY: demo test test-slow test-frameworks peers lint bench docs notebooks wheel accelerator clean
+.PHONY: demo test test-slow test-frameworks peers models lint bench docs notebooks wheel accelerator clean
 
 demo: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/digits.py
@@ -24,6 +27,10 @@ test-frameworks: $(PINNED)/.frameworks $(PINNED)/.test
 
 # Installs PyTorch, so that the tests and benchmarks that compare with it run.
 peers: $(NEWEST)/.peers
+
+# Downloads the public models, which later runs of make then find.
+models: $(NEWEST)/.test
+	$(NEWEST)/bin/python tests/fetch_models.py build/models
 
 lint: $(NEWEST)/.lint
 	$(NEWEST)/bin/ruff check .
