@@ -15,7 +15,7 @@ AnyArray: TypeAlias = Array | np.ndarray
 
 def on_host(x: AnyArray) -> AnyArray:
     """`x` as a NumPy array if it is known, and otherwise as it is."""
-    value = extend.known(x)
+    value = x if type(x) is np.ndarray else extend.known(x)
     return x if value is None else value
 
 

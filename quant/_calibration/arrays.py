@@ -71,8 +71,9 @@ def _calibrate(
     method: str,
     percentile: float,
 ) -> QParams:
-    options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
-    options = ranges.check_options("calibrate", options)
+    options = ranges.checked_options(
+        "calibrate", axis, symmetric, dtype, runtime, method, percentile
+    )
     x = ranges.samples("calibrate", x, options)
     if options.method == "percentile":
         ranges.check_tally("calibrate", x.shape, options.axis, _DIGITS)

@@ -20,6 +20,7 @@ from quant._calibration import counting, ranges
 from quant._calibration.ranges import Options
 from quant._tensor import storage
 from quant._tensor.dispatch import real_operand
+from quant._tensor.gradient import without_gradient
 from quant._tensor.params import KeyedLeaves, Leaf, QParams, with_scale
 from quant._tensor.qarray import QArray
 from quant._tensor.validity import nan_where
@@ -60,8 +61,9 @@ class Observer:
         method: str = "minmax",
         percentile: float = 99.99,
     ):
-        options = Options(axis, symmetric, dtype, runtime, method, percentile)  # type: ignore[arg-type]
-        self._options = ranges.check_options("Observer", options)
+        self._options = ranges.checked_options(
+            "Observer", axis, symmetric, dtype, runtime, method, percentile
+        )
         shapes = [(), ()] if method == "minmax" else [(), (), (_slots(axis),)]
         self._state: tuple[Leaf, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
 
@@ -110,7 +112,7 @@ def _to_fields(options: Options) -> storage.Fields:
 
 
 def _from_fields(fields: storage.Fields) -> Options:
-    return ranges.check_options("Observer", Options(*(fields[name] for name in Options._fields)))
+    return ranges.checked_options("Observer", *(fields[name] for name in Options._fields))
 
 
 Observer.__module__ = "quant"  # Pickles name the class, and must outlive this file.
@@ -146,7 +148,7 @@ def _update(observer: Observer, x: Array | QArray) -> Observer:
         )
     if observer._options.method != "minmax":
         ranges.check_tally("Observer", x.shape, axis, _slots(axis))
-    state = _observe(x, *lax.stop_gradient(observer._state), axis=axis)
+    state = _observe(x, *without_gradient(observer._state), axis=axis)
     return Observer.tree_unflatten(observer._options, state)
 
 
@@ -195,7 +197,7 @@ def _slide(counts: Array, distance: Array) -> Array:
 @jax.jit
 def _params(observer: Observer) -> QParams:
     _check_state(observer)
-    options, state = observer._options, lax.stop_gradient(observer._state)
+    options, state = observer._options, without_gradient(observer._state)
     low, high = state if options.method == "minmax" else _range(*state, options=options)
     params = ranges.cover(low, high, options)
     if options.symmetric:  # It sees only magnitudes, so a negative value is another's state.

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-import xops_grad
 from quant._arithmetic.extremes import TINY
 from quant._arithmetic.host import AnyArray
 from quant._runtimes import RUNTIMES
 from quant._tensor.code_types import code_dtype, code_type
 from quant._tensor.encoding import count_steps
+from quant._tensor.gradient import without_gradient
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, real_array
 from xops import extend
@@ -36,9 +37,16 @@ class Options(NamedTuple):
     percentile: float
 
 
-def check_options(op: str, options: Options) -> Options:
-    """`options` as plain hashable values, or an error."""
-    axis, symmetric, dtype, runtime, method, percentile = options
+def checked_options(
+    op: str,
+    axis: int | None,
+    symmetric: bool,
+    dtype: DTypeLike,
+    runtime: str,
+    method: str,
+    percentile: float,
+) -> Options:
+    """The options as plain hashable values, or an error."""
     extend.check_choice(op, "runtime", runtime, RUNTIMES)
     extend.check_choice(op, "method", method, ["minmax", "percentile", "mse"])
     if isinstance(axis, bool) or not isinstance(axis, Integral | None):
@@ -56,7 +64,7 @@ def samples(op: str, x: ArrayLike | QArray, options: Options) -> Array:
         raise ValueError(
             f"{op}: `axis` must be an axis of `x`, got axis={options.axis} and x.shape={x.shape}."
         )
-    x = xops_grad.surrogate(lambda x: x, lambda _: np.float32(0))(x)
+    x = without_gradient(x)
     return abs(x) if options.symmetric else x
 
 

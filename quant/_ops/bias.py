@@ -10,13 +10,12 @@ from jax import Array, lax
 import xops
 from quant._arithmetic.extremes import lifted_product
 from quant._arithmetic.host import AnyArray, at_rank, namespace, on_host
+from quant._ops.operands import INT32_MAX, INT32_MIN
 from quant._tensor.encoding import QUANTIZERS
 from quant._tensor.params import broadcasts_to, checked_array
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike, materialize
-
-_MIN, _MAX = -(2**31), 2**31 - 1
 
 
 class Bias(NamedTuple):
@@ -37,7 +36,7 @@ def quantize_bias(real: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, runti
     ratio = extend.exact_divide(extend.exact_multiply(real, lift), scale)
     ratio = xops.round(jnp.where(ratio == ratio, ratio, 0), mode=QUANTIZERS[runtime].tie)
     codes = jnp.clip(ratio, -(2.0**31), 2.0**31 - 128).astype(jnp.int32)
-    return materialize(jnp.where(ratio < 2.0**31, codes, _MAX))
+    return materialize(jnp.where(ratio < 2.0**31, codes, INT32_MAX))
 
 
 def split_bias(op: str, bias: ArrayLike | Bias | None) -> Bias:
@@ -59,9 +58,9 @@ def split_bias(op: str, bias: ArrayLike | Bias | None) -> Bias:
         )
     if bias.dtype == np.int64:
         value = extend.known(bias)
-        if value is not None and (wide := (value < _MIN) | (value > _MAX)).any():
+        if value is not None and (wide := (value < INT32_MIN) | (value > INT32_MAX)).any():
             raise ValueError(f"{op}: the codes in `bias` must fit int32, got {value[wide][0]}.")
-        bias = bias.clip(_MIN, _MAX).astype(np.int32)
+        bias = bias.clip(INT32_MIN, INT32_MAX).astype(np.int32)
     return Bias(bias, None)
 
 
@@ -79,12 +78,12 @@ def complete_bias(
     if bias.codes is not None or bias.real is None:
         return bias
     codes = quantize_bias(bias.real, a_scale, b_scale, runtime)
-    return Bias(codes, jnp.where((codes > _MIN) & (codes < _MAX), bias.real, 0))
+    return Bias(codes, jnp.where((codes > INT32_MIN) & (codes < INT32_MAX), bias.real, 0))
 
 
 def add_bias(total: Array, codes: AnyArray, largest: int) -> Array:
     """Add codes to a total of magnitude up to `largest`, saturating where int32 would wrap."""
     xp = namespace(codes)
-    if xp is jnp or np.abs(codes.astype(np.int64)).max(initial=0) + largest > _MAX:
-        total = jnp.clip(total, _MIN - xp.minimum(codes, 0), _MAX - xp.maximum(codes, 0))
+    if xp is jnp or np.abs(codes.astype(np.int64)).max(initial=0) + largest > INT32_MAX:
+        total = jnp.clip(total, INT32_MIN - xp.minimum(codes, 0), INT32_MAX - xp.maximum(codes, 0))
     return total + codes

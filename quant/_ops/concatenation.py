@@ -18,7 +18,7 @@ from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared
-from quant._tensor.qarray import QArray
+from quant._tensor.qarray import QArray, check_quantized
 from xops import extend
 from xops.extend import exact_divide, exact_multiply
 
@@ -50,7 +50,7 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
     if not arrays:
         raise ValueError("concatenate: `arrays` must hold at least one QArray, got none.")
     for i, x in enumerate(arrays):
-        kept_params("concatenate", x, f"arrays[{i}]")
+        check_quantized("concatenate", f"arrays[{i}]", x)
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
     return concatenation_layer(arrays, axis, None)

@@ -1,6 +1,5 @@
 """Quantized convolutions."""
 
-from collections.abc import Sequence
 from functools import partial
 from math import prod
 
@@ -13,7 +12,7 @@ from quant._ops.accumulator import Accumulator, check_length, rescale
 from quant._ops.bias import Bias, split_bias
 from quant._ops.float_conv import float_conv
 from quant._ops.integer_conv import convolve
-from quant._ops.operands import Padding, Sizes
+from quant._ops.operands import Padding, PerAxis
 from quant._ops.rules import RuleTable, eight_bit, int8_only
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
@@ -25,10 +24,10 @@ def conv(
     x: QArray,
     kernel: QArray,
     bias: ArrayLike | None = None,
-    strides: int | Sequence[int] = 1,
+    strides: PerAxis = 1,
     padding: Padding = "valid",
     *,
-    dilation: int | Sequence[int] = 1,
+    dilation: PerAxis = 1,
     groups: int = 1,
     activation: str | None = None,
     out: QParams | None = None,
@@ -57,7 +56,6 @@ def conv(
         Array([ 1.,  2., -4.], dtype=float32)
     """
     operands.check_types("conv", out, x=x, kernel=kernel)
-    _RULES.find("conv", x._params, kernel._params, out)  # A wrong dtype is the first fault.
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
     codes, real = split_bias("conv", bias)
     return _conv(x, kernel, codes, real, out, activation, strides, padding, dilation, groups)
@@ -67,10 +65,10 @@ def depthwise_conv(
     x: QArray,
     kernel: QArray,
     bias: ArrayLike | None = None,
-    strides: int | Sequence[int] = 1,
+    strides: PerAxis = 1,
     padding: Padding = "valid",
     *,
-    dilation: int | Sequence[int] = 1,
+    dilation: PerAxis = 1,
     activation: str | None = None,
     out: QParams | None = None,
 ) -> QArray:
@@ -87,9 +85,6 @@ def depthwise_conv(
         Array([[ 3., 30.]], dtype=float32)
     """
     operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
-    _RULES.find(
-        "depthwise_conv", x._params, kernel._params, out
-    )  # A wrong dtype is the first fault.
     check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
     codes, real = split_bias("depthwise_conv", bias)
     return _depthwise_conv(x, kernel, codes, real, out, activation, strides, padding, dilation)
@@ -103,9 +98,9 @@ def _conv(
     real: AnyArray | None,
     out: QParams | None,
     activation: str | None,
-    strides: Sizes,
+    strides: PerAxis,
     padding: Padding,
-    dilation: Sizes,
+    dilation: PerAxis,
     groups: int,
 ) -> QArray:
     window = _window("conv", x, kernel, strides, padding, dilation)
@@ -128,9 +123,9 @@ def _depthwise_conv(
     real: AnyArray | None,
     out: QParams | None,
     activation: str | None,
-    strides: Sizes,
+    strides: PerAxis,
     padding: Padding,
-    dilation: Sizes,
+    dilation: PerAxis,
 ) -> QArray:
     op = "depthwise_conv"
     window = _window(op, x, kernel, strides, padding, dilation)
@@ -175,7 +170,7 @@ def _convolve(
 
 
 def _window(
-    op: str, x: QArray, kernel: QArray, strides: Sizes, padding: Padding, dilation: Sizes
+    op: str, x: QArray, kernel: QArray, strides: PerAxis, padding: Padding, dilation: PerAxis
 ) -> Window:
     if not 3 <= kernel.ndim <= 5:
         raise ValueError(

@@ -53,7 +53,6 @@ def matmul(
         Array([[2.5, 0. ]], dtype=float32)
     """
     operands.check_types("matmul", out, a=a, b=b)
-    _RULES.find("matmul", a._params, b._params, out)  # A wrong dtype is the first fault.
     check_length("matmul", prod(a.shape[-1:]), a, b)
     return _matmul(a, b, *split_bias("matmul", bias), out, activation)
 

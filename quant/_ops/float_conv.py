@@ -7,7 +7,6 @@ convolution, which gathers a split batch onto every device. Matrix products of s
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +81,7 @@ def _solve(
     return jax.linear_transpose(lambda x: conv(x, u), x)(v)[0]
 
 
-def _transpose(i: int, cotangent: Array, *operands: Array, find: str, **params: Any) -> Array:
+def _transpose(i: int, cotangent: Array, *operands: Array, find: str, **params: object) -> Array:
     roles = [role for role in _ROLES if role != find]
     given = {find: cotangent, roles[1 - i]: operands[1 - i]}
     return _conv(*(given[role] for role in _ROLES if role in given), find=roles[i], **params)
@@ -94,9 +93,20 @@ _conv.def_transpose(1)(partial(_transpose, 1))
 
 
 @_conv.def_batch
-def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
-    if params["find"] != "kernel" and not mapped[params["find"] == "y"]:
-        return _conv(*operands, **params)  # With one kernel, it is one more batch axis.
-    method = _by_slices if prod(params["window"].shape) <= thresholds.SMALL_WINDOW else _by_xla
+def _conv_batch(
+    operands: Sequence[Array],
+    mapped: Sequence[bool],
+    *,
+    find: str,
+    shape: tuple[int, ...],
+    groups: int,
+    window: Window,
+) -> Array:
+    kernel_position = 1 if find == "y" else 0
+    if find != "kernel" and not mapped[kernel_position]:
+        # With one kernel, it is one more batch axis.
+        return _conv(*operands, find=find, shape=shape, groups=groups, window=window)
+    method = _by_slices if prod(window.shape) <= thresholds.SMALL_WINDOW else _by_xla
     axes = tuple(0 if is_mapped else None for is_mapped in mapped)
-    return jax.vmap(partial(_solve, method, **params), axes)(*operands)
+    solve = partial(_solve, method, find=find, shape=shape, groups=groups, window=window)
+    return jax.vmap(solve, axes)(*operands)

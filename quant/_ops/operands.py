@@ -4,19 +4,22 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-import numpy as np
 from jax import lax
 
 from quant._arithmetic.host import on_host
 from quant._tensor.dispatch import is_traced
+from quant._tensor.gradient import without_gradient
 from quant._tensor.params import QParams, check_params, check_shared, fit, map_leaves
 from quant._tensor.qarray import QArray, check_quantized
 from xops.extend import Window
 
-Sizes: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+PerAxis: TypeAlias = int | Sequence[int]
+"""One number for all spatial axes, or one for each."""
 
-INT32_MAX = int(np.iinfo(np.int32).max)
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+"""Whatever `xops.extend.Window.over` takes as `padding`."""
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
 def check_types(op: str, out: QParams | None, **operands: QArray) -> None:
@@ -75,10 +78,13 @@ def shared_params(op: str, name: str, q: QArray, axes: Sequence[int]) -> QParams
     return params
 
 
-def kept_params(op: str, x: QArray, name: str = "x") -> QParams:
-    """The parameters of the argument `name`, at its rank, for a result that keeps them.
+def kept_params(op: str, x: QArray) -> QParams:
+    """The parameters of `x`, at its rank, for a result that keeps them.
 
     A scale that is being learned keeps its gradient. That of a stored `QArray` is frozen.
     """
-    check_quantized(op, name, x)
-    return fit(op, frozen(x.params) if x._carrier is None else x.params, x.shape)
+    check_quantized(op, "x", x)
+    params = x.params
+    if x._carrier is None:
+        params = frozen(map_leaves(without_gradient, params))
+    return fit(op, params, x.shape)

@@ -13,7 +13,7 @@ from quant._ops.addition import add, sub
 from quant._ops.dense import float_matmul, matmul
 from quant._ops.multiplication import mul
 from quant._ops.quantization import apply
-from quant._tensor.dispatch import Operand, carries_gradient, real_operand
+from quant._tensor.dispatch import Argument, carries_gradient, real_operand
 from quant._tensor.qarray import QArray
 from xops import extend
 
@@ -24,7 +24,7 @@ IntegerOp: TypeAlias = Callable[[QArray, QArray], QArray]
 def _install_arithmetic(name: str, on_floats: FloatOp, on_codes: IntegerOp | None = None) -> None:
     """Install an operator and its reflection, which use `on_codes` if both sides are quantized."""
 
-    def method(a: Operand, b: Operand) -> QArray:
+    def method(a: Argument, b: Argument) -> QArray:
         if not (_is_operand(a) and _is_operand(b)):
             return NotImplemented
         if on_codes and isinstance(a, QArray) and isinstance(b, QArray):
@@ -41,7 +41,7 @@ def _install_unary(name: str, on_floats: FloatOp) -> None:
 
 
 def _install_comparison(name: str, on_floats: FloatOp) -> None:
-    def method(q: QArray, other: Operand) -> Array:
+    def method(q: QArray, other: Argument) -> Array:
         if not _is_operand(other):
             return NotImplemented
         return on_floats(q.dequantize(), jnp.asarray(real_operand(name, "b", other)))
@@ -57,7 +57,7 @@ def _dividing(f: FloatOp) -> FloatOp:
     return xops_grad.surrogate(f, lambda a, b: f(a, jnp.where(b == 0, 1, b)))
 
 
-def _apply(f: FloatOp, *operands: Operand) -> QArray:
+def _apply(f: FloatOp, *operands: Argument) -> QArray:
     """`apply` for an `f` that closes over nothing, so that stored operands give the stored form."""
     result = apply(f, *operands)
     return result if carries_gradient(operands) else result.detach()

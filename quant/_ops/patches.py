@@ -7,10 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from quant._compiler import thresholds
+from quant._ops.operands import INT32_MAX
 from xops.extend import Window, materialize
-
-_MOST_OFFSETS = 2**31 - 1
-"""A gather reaches this many codes of an example, since its offsets are int32."""
 
 
 def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
@@ -36,7 +34,8 @@ def patches(x: Array, window: Window) -> Array:
     """The cells of every unpadded window on the last axis, which may end in some spare codes."""
     taps, channels = window.taps, x.shape[-1]
     size = prod(x.shape[len(batch_shape(x, window)) :])
-    if len(taps) == 1 or (isinstance(size, int) and size > _MOST_OFFSETS):
+    too_large = isinstance(size, int) and size > INT32_MAX  # For a gather's int32 offsets.
+    if len(taps) == 1 or too_large:
         return jnp.concatenate([window.read(x, tap) for tap in taps], -1)
 
     # Cells that lie side by side are gathered as one run, unless each is whole vectors already.
@@ -53,7 +52,7 @@ def _gather_runs(x: Array, taps: np.ndarray, run: int, window: Window) -> Array:
     """For every window, the `run` consecutive codes from each of some taps, on the last axis."""
     batch = batch_shape(x, window)
     sizes = x.shape[len(batch) :]
-    origins, offsets = jnp.int32(0), np.int32(0)
+    origins, offsets = jnp.int32(0), np.zeros(len(taps), np.int32)
     for axis, index in enumerate(jnp.indices(window.output, jnp.int32, sparse=True)):
         pitch = prod(sizes[axis + 1 :])
         origins = origins + index * (window.strides[axis] * pitch)

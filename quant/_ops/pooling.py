@@ -11,7 +11,7 @@ from jax import Array, lax
 import xops
 from quant._arithmetic import nearest_even
 from quant._ops.averaging import mean_codes, sum_codes
-from quant._ops.operands import Padding, Sizes, check_window, kept_params, spatial_axes
+from quant._ops.operands import Padding, PerAxis, check_window, kept_params, spatial_axes
 from quant._ops.ordered_sum import ordered_sum
 from quant._ops.padding import pad_with_zero_point
 from quant._ops.rules import RuleTable, eight_bit, int8_only
@@ -29,10 +29,10 @@ _ROUNDINGS = None, "half_away", "half_even", "half_up", "floor", "trunc"
 def avg_pool(
     x: QArray,
     window: Sequence[int],
-    strides: Sizes | None = None,
+    strides: PerAxis | None = None,
     padding: Padding = "valid",
     *,
-    dilation: Sizes = 1,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = False,
     rounding: str | None = None,
@@ -53,8 +53,18 @@ def avg_pool(
         >>> quant.avg_pool(x, (2,)).values[:, 0]
         Array([ 2, -2], dtype=int8)
     """
-    geometry: dict[str, Any] = {"ceil_mode": ceil_mode, "channels_first": channels_first}
-    params, layout = _lay_out("avg_pool", x, window, strides, padding, dilation, **geometry)
+    params = kept_params("avg_pool", x)
+    layout = Window.over(
+        "avg_pool",
+        x.shape,
+        window,
+        strides,
+        padding,
+        dilation,
+        ceil_mode=ceil_mode,
+        channels_first=channels_first,
+    )
+    _check_layout("avg_pool", params, layout, channels_first)
     check_choice("avg_pool", "rounding", rounding, _ROUNDINGS)
     twin = partial(
         xops.avg_pool,
@@ -63,7 +73,8 @@ def avg_pool(
         padding=layout.padding,
         dilation=layout.dilation,
         count_include_pad=count_include_pad,
-        **geometry,
+        ceil_mode=ceil_mode,
+        channels_first=channels_first,
     )
     rule = _AVERAGE_RULES.find("avg_pool", params)
     if rounding is not None or 0 in layout.size:
@@ -85,10 +96,10 @@ def avg_pool(
 def max_pool(
     x: QArray,
     window: Sequence[int],
-    strides: Sizes | None = None,
+    strides: PerAxis | None = None,
     padding: Padding = "valid",
     *,
-    dilation: Sizes = 1,
+    dilation: PerAxis = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
     channels_first: bool = False,
@@ -109,15 +120,26 @@ def max_pool(
         >>> quant.max_pool(x, (2,)).values[:, 0]
         Array([ 2, -1], dtype=int8)
     """
-    geometry: dict[str, Any] = {"ceil_mode": ceil_mode, "channels_first": channels_first}
-    params, _ = _lay_out("max_pool", x, window, strides, padding, dilation, **geometry)
-    pool: Callable[..., Any] = partial(
+    params = kept_params("max_pool", x)
+    layout = Window.over(
+        "max_pool",
+        x.shape,
+        window,
+        strides,
+        padding,
+        dilation,
+        ceil_mode=ceil_mode,
+        channels_first=channels_first,
+    )
+    _check_layout("max_pool", params, layout, channels_first)
+    pool = partial(
         xops.max_pool,
         window=window,
         strides=strides,
         padding=padding,
         dilation=dilation,
-        **geometry,
+        ceil_mode=ceil_mode,
+        channels_first=channels_first,
     )
     if not return_indices:
         return finish(pool(x.values).astype(jnp.int32), params, pool, x)
@@ -125,12 +147,9 @@ def max_pool(
     return finish(values.astype(jnp.int32), params, pool, x), indices
 
 
-def _lay_out(op: str, x: QArray, *args: Any, **options: Any) -> tuple[QParams, Window]:
-    params = kept_params(op, x)
-    layout = Window.over(op, x.shape, *args, **options)
+def _check_layout(op: str, params: QParams, layout: Window, channels_first: bool) -> None:
     check_window(op, layout)
-    check_shared(op, params, spatial_axes(x.ndim, len(layout.shape), options["channels_first"]))
-    return params, layout
+    check_shared(op, params, spatial_axes(params.scale.ndim, len(layout.shape), channels_first))
 
 
 def _padding_with_overhang(layout: Window) -> list[tuple[int, int]]:

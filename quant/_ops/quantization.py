@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from quant._arithmetic.host import namespace
 from quant._calibration.arrays import calibrate
 from quant._calibration.ranges import Options
 from quant._tensor.dispatch import is_traced, public
@@ -32,7 +33,7 @@ from quant._tensor.qarray import (
     real_array,
     reals,
 )
-from quant._tensor.validity import anywhere, bad_scale, nan_where, spoil
+from quant._tensor.validity import bad_scale, known_false, nan_where, spoil
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -67,7 +68,7 @@ def quantize(
             f"{', '.join(sorted(unknown))}."
         )
     q = _quantize(x, params, tuple(calibrate_options.items()))
-    if not is_traced(q.values) or is_traced((x, params)) or qarrays(x):
+    if not isinstance(q.values, jax.core.Tracer) or is_traced((x, params)) or qarrays(x):
         return q
     # A constant under `jit` has come back with traced parameters, which later ops would check.
     kept = mark_calibrated(q._params) if params is None else fit("quantize", params, q.shape)
@@ -114,13 +115,11 @@ def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
     return result
 
 
-def _params(*leaves: Array, dtype: np.dtype, narrow: bool, runtime: str) -> QParams:
-    return QParams.tree_unflatten((dtype, narrow, runtime), leaves)
-
-
 @extend.op("fake_quantize")
-def _fake_quantize(x: Array, scale: Array, zero_point: Array, **static: Any) -> Array:
-    params = _params(scale, zero_point, **static)
+def _fake_quantize(
+    x: Array, scale: Array, zero_point: Array, *, dtype: np.dtype, narrow: bool, runtime: str
+) -> Array:
+    params = QParams.tree_unflatten((dtype, narrow, runtime), (scale, zero_point))
     codes = jnp.clip(encode(x, params), params.qmin, params.qmax)
     return decode(codes, with_scale(params, nan_where(bad_scale(scale), scale)), x.dtype)
 
@@ -130,10 +129,15 @@ _fake_quantize.def_shape(lambda x, *_, **__: x)
 
 @_fake_quantize.def_jvp
 def _fake_quantize_jvp(
-    operands: Sequence[Array], tangents: Sequence[Array | None], **static: Any
+    operands: Sequence[Array],
+    tangents: Sequence[Array | None],
+    *,
+    dtype: np.dtype,
+    narrow: bool,
+    runtime: str,
 ) -> tuple[Array, Array | None]:
     (x, scale, zero_point), (dx, dscale, _) = operands, tangents
-    params = _params(scale, zero_point, **static)
+    params = QParams.tree_unflatten((dtype, narrow, runtime), (scale, zero_point))
     codes = encode(x, params)
     clamped = jnp.clip(codes, params.qmin, params.qmax)
     inside = (codes == clamped) & (x == x)
@@ -144,7 +148,7 @@ def _fake_quantize_jvp(
         slope = step_size_slope(steps, x.astype(jnp.float32), scale, inside)
         term = (dscale * nan_where(bad_scale(scale), slope)).astype(wide)
         tangent = term if tangent is None else tangent + term
-    return _fake_quantize(*operands, **static), tangent
+    return _fake_quantize(*operands, dtype=dtype, narrow=narrow, runtime=runtime), tangent
 
 
 def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tree:
@@ -166,17 +170,22 @@ def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tr
     if out is not None:
         check_params("apply", "out", out)
     for leaf in jax.tree.leaves(args, is_leaf=is_qarray):
-        if isinstance(leaf, np.ndarray | np.integer):  # JAX itself refuses a wide Python integer.
+        if isinstance(leaf, np.ndarray | np.integer):
             extend.check_fits("apply", "args", leaf)
     given = qarrays(args)
-    options = {"runtime": common_runtime("apply", *(q._params for q in given), out)}
-    if given:
-        options |= {"dtype": given[0]._params.dtype.name}
+    runtime = common_runtime("apply", *(q._params for q in given), out)
+    dtype = given[0]._params.dtype if given else np.dtype(np.int8)
+    options = {"dtype": dtype, "runtime": runtime} if out is None else {}
     # `f` may move channels anywhere, so a bad scale in one spoils them all.
-    bad = [anywhere(faults(q)) for q in given]
+    bad = [namespace(mask).any(mask) for mask in map(faults, given) if not known_false(mask)]
 
     def encode_result(result: ArrayLike | QArray) -> QArray:
-        q = quantize(result, out) if out is not None else quantize(result, None, **options)
+        q = quantize(result, out, **options)
         return assemble(q.values, with_scale(q._params, spoil(q._params.scale, bad)), q._carrier)
 
-    return jax.tree.map(encode_result, f(*reals(args)), is_leaf=is_qarray)
+    try:
+        results = f(*reals(args))
+    except OverflowError:  # A wide Python integer is a fault only if `f` hands it to JAX.
+        extend.check_fits("apply", "args", [n for n in jax.tree.leaves(args) if isinstance(n, int)])
+        raise
+    return jax.tree.map(encode_result, results, is_leaf=is_qarray)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_multiply
 
+Image = TypeVar("Image", Array, QArray)
 Axes: TypeAlias = tuple[Axis, ...]
 NearestRule: TypeAlias = Callable[[Axis], np.ndarray]
 """Gives the cell that each output along an axis copies."""
@@ -104,8 +105,8 @@ def resize_bilinear(
 
 @public("x", sees_constants=True)
 def resize_nearest(
-    x: Any, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
-) -> Any:
+    x: Image, size: Sequence[int], align_corners: bool, half_pixel_centers: bool
+) -> Image:
     """LiteRT's RESIZE_NEAREST_NEIGHBOR, of a `QArray` or of a plain array."""
     dims = spatial_axes(x.ndim, len(size), False)
     flags = bool(align_corners), bool(half_pixel_centers)

@@ -54,9 +54,9 @@ def code_type(dtype: np.dtype) -> CodeType:
 def code_dtype(op: str, dtype: DTypeLike) -> np.dtype:
     """`dtype` as a NumPy dtype, or a `TypeError` unless it is one of `ACCEPTED`."""
     try:
-        name = str(np.dtype(dtype))
+        if (found := np.dtype(dtype)) in ACCEPTED:
+            return found
+        name = str(found)
     except TypeError:
         name = repr(dtype)
-    if name not in ACCEPTED:
-        raise TypeError(f"{op}: `dtype` must be {' or '.join(ACCEPTED)}, got {name}.")
-    return np.dtype(name)
+    raise TypeError(f"{op}: `dtype` must be {' or '.join(ACCEPTED)}, got {name}.")

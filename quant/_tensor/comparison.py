@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-import xops_grad
 from quant._tensor import storage
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public, real_operand
+from quant._tensor.gradient import without_gradient
 from quant._tensor.qarray import QArray, real_array
 from xops import extend
 from xops.extend import ArrayLike
@@ -82,8 +82,7 @@ def compare(actual: ArrayLike | QArray, expected: ArrayLike | QArray) -> Compari
         Comparison(max_error=1.5, max_steps=3, sqnr_db=32.6, cosine=0.99998..., clipped=25.00%)
     """
     got, want = _real_pair("compare", actual, expected)
-    got, want = xops_grad.surrogate(lambda *xs: xs, lambda *_: (0.0, 0.0))(got, want)
-    actual, expected = lax.stop_gradient((actual, expected))
+    got, want, actual, expected = without_gradient((got, want, actual, expected))
     same = (got == want) | jnp.isnan(got) & jnp.isnan(want)
     error = jnp.where(same, 0, abs(got - want))
     clipped = _clipped(actual, want) if isinstance(actual, QArray) else _clipped(expected, got)

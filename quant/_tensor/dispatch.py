@@ -17,7 +17,7 @@ from xops import extend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-Operand: TypeAlias = Any
+Argument: TypeAlias = Any
 """A `QArray`, a list of them, a `QParams`, `None`, or anything like an array."""
 
 
@@ -65,7 +65,7 @@ def public(
     return decorate
 
 
-def carries_gradient(x: Operand) -> bool:
+def carries_gradient(x: Argument) -> bool:
     """Whether a transformation might be differentiating this operand."""
     if isinstance(x, list | tuple):
         return any(map(carries_gradient, x))
@@ -83,12 +83,12 @@ def _in_jit() -> bool:
     return is_traced(lax.iota(jnp.int32, 1))
 
 
-def real_operand(op: str, name: str, x: Operand) -> Operand:
+def real_operand(op: str, name: str, x: Argument) -> Argument:
     """An operand, with wide host integers made float32 before JAX can wrap them to 32 bits."""
     return _operand(op, name, _wide_integers_as_floats(x))
 
 
-def _wide_integers_as_floats(x: Operand) -> Operand:
+def _wide_integers_as_floats(x: Argument) -> Argument:
     if not isinstance(x, int | list | tuple | np.ndarray | np.integer):
         return x
     try:
@@ -108,7 +108,7 @@ def _detach(x: object) -> object:
     return x.detach() if isinstance(x, QArray) else x
 
 
-def _operand(op: str, name: str, x: Operand) -> Operand:
+def _operand(op: str, name: str, x: Argument) -> Argument:
     """`x` in a form that `jit` takes."""
     if isinstance(x, QParams):
         check_zero_point(op, x.zero_point, x.dtype)

@@ -4,15 +4,19 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
+import xops_grad
 from quant._arithmetic.host import AnyArray
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.params import QParams, fit, with_scale
 from quant._tensor.qarray import QArray, Tree, assemble, faults, is_qarray, qarrays, reals
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
+
+_zero_derivative = xops_grad.surrogate(lambda x: x, lambda _: np.float32(0))
 
 
 def finish(
@@ -51,6 +55,14 @@ def finish(
         operands = codes, clamped, out.zero_point, out.scale, *leaves
         carrier = _carrier(*operands, twin=twin, tree=tree, ends=(out.qmin, out.qmax))
     return assemble(clamped.astype(out.dtype), out, carrier)
+
+
+def without_gradient(tree: Tree) -> Tree:
+    """`tree` with a derivative chosen to be zero.
+
+    `check_op` accepts that, but reports a `lax.stop_gradient` on the way to a float result.
+    """
+    return jax.tree.map(lambda x: _zero_derivative(x) if carries_gradient(x) else x, tree)
 
 
 def step_size_slope(steps: Array, real: Array, scale: Array, inside: Array) -> Array:

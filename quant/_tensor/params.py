@@ -276,6 +276,8 @@ def show(leaf: Leaf) -> str:
 def checked_array(op: str, name: str, x: ArrayLike) -> AnyArray:
     """`x` in NumPy if it is known. Otherwise in JAX, which must not wrap an integer of a list."""
     if (value := extend.known(x)) is not None:
+        if value.dtype == object:  # Which is how NumPy holds an integer past 64 bits.
+            extend.check_fits(op, name, x)
         return value
     for item in jax.tree.leaves(x):
         extend.check_fits(op, name, item)
@@ -284,8 +286,12 @@ def checked_array(op: str, name: str, x: ArrayLike) -> AnyArray:
 
 def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
     """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
-    if isinstance(zero_point, np.ndarray) and (bad := bad_zero_point(zero_point, dtype)).any():
-        codes = code_type(dtype)
+    if not isinstance(zero_point, np.ndarray):
+        return
+    codes = code_type(dtype)
+    if zero_point.size == 1 and codes.lowest <= zero_point.item() <= codes.highest:
+        return  # Every eager op checks its parameters, and Python compares one number faster.
+    if (bad := bad_zero_point(zero_point, dtype)).any():
         raise ValueError(
             f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
             f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."
@@ -294,8 +300,6 @@ def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
 
 def _numbers(name: str, x: ArrayLike) -> AnyArray:
     array = checked_array("QParams", name, x)
-    if array.dtype == object:
-        extend.check_fits("QParams", name, array)
     if not any(jnp.issubdtype(array.dtype, base) for base in (jnp.integer, jnp.floating)):
         raise TypeError(f"QParams: `{name}` must hold real numbers, got dtype {array.dtype}.")
     return array

@@ -151,7 +151,11 @@ class QArray:
 
     def __getitem__(self, key: layout.Key) -> "QArray":
         items = layout.normalize(key)
-        values = jnp.asarray(self._values)[items]
+        try:
+            values = jnp.asarray(self._values)[items]
+        except OverflowError:  # A wide Python integer is a fault only if the axis is shorter.
+            extend.check_fits("QArray", "index", [k for k in items if isinstance(k, int)])
+            raise
         params = map_leaves(lambda leaf: layout.index(leaf, items, values.ndim), self._params)
         carrier = None if self._carrier is None else jnp.asarray(self._carrier)[items]
         return assemble(values, params, carrier)

@@ -1,6 +1,6 @@
 """What pickles, copies and exported functions hold of our pytrees.
 
-A stored form is a dict of plain values with a format number. Every format that a release has
+A stored form is a dict of plain values with a format version. Every version that a release has
 written must open for good, so a change to what is stored takes the next number.
 """
 
@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from jax import export
 
-FORMAT = 1
+FORMAT_VERSION = 2
+"""Version 1 is what release 0.1.0 wrote, which carries no number."""
 
 Fields: TypeAlias = Mapping[str, Any]
 Reduced: TypeAlias = tuple[Callable[..., object], tuple[type], Fields]
@@ -23,15 +24,15 @@ Static = TypeVar("Static")
 
 def reduce_to(cls: type, fields: Fields) -> Reduced:
     """What `__reduce__` returns to pickle `fields`, which `cls.__setstate__` gets back."""
-    return object.__new__, (cls,), {"format": FORMAT, **jax.tree.map(_to_numpy, fields)}
+    return object.__new__, (cls,), {"format": FORMAT_VERSION, **jax.tree.map(_to_numpy, fields)}
 
 
 def check_format(name: str, fields: Fields) -> None:
     """Raise a `ValueError` if a later release stored these fields of the class `name`."""
-    if fields["format"] > FORMAT:
+    if fields["format"] > FORMAT_VERSION:
         raise ValueError(
-            f"{name}: this release reads formats up to {FORMAT}, got format {fields['format']}. "
-            "Upgrade to the release that saved it."
+            f"{name}: this release reads format versions up to {FORMAT_VERSION}, got "
+            f"{fields['format']}. Upgrade to the release that saved it."
         )
 
 
@@ -53,7 +54,7 @@ def register_for_export(
     """
 
     def serialize(static: Static) -> bytes:
-        return json.dumps({"format": FORMAT, **to_fields(static)}).encode()
+        return json.dumps({"format": FORMAT_VERSION, **to_fields(static)}).encode()
 
     def deserialize(data: bytes) -> Static:
         fields = json.loads(data)

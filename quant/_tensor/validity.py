@@ -31,11 +31,6 @@ def known_false(mask: AnyArray) -> bool:
     return not isinstance(mask, jax.Array) and not mask.any()
 
 
-def anywhere(mask: AnyArray) -> AnyArray:
-    """Whether `mask` holds anywhere, as a scalar that is on the host if the mask is."""
-    return namespace(mask).any(mask)
-
-
 def nan_where(bad: AnyArray, x: AnyArray) -> AnyArray:
     """Float32 `x` with NaN where `bad` holds, in its value and in its derivative."""
     if known_false(bad):
@@ -52,7 +47,7 @@ def spoil(scale: AnyArray, faults: Iterable[AnyArray]) -> AnyArray:
         if known_false(bad):
             continue
         if bad.ndim != scale.ndim:
-            bad = anywhere(bad)
+            bad = namespace(bad).any(bad)
         elif axes := tuple(i for i, n in enumerate(bad.shape) if n not in (1, scale.shape[i])):
             bad = namespace(bad).any(bad, axes, keepdims=True)
         scale = nan_where(bad, scale)

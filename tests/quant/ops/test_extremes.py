@@ -1,6 +1,7 @@
 """Wide integers, the ends of a float's range, sizes past int32 and long sums."""
 
 import operator
+import re
 from functools import partial
 
 import jax
@@ -62,6 +63,8 @@ def test_a_wide_integer_beside_a_tracer_is_a_real_number():
         lambda q, n: jax.jit(lambda m: quant.matmul(q, q, [m, n]))(1),
         lambda q, n: jax.jit(lambda m: QParams(1.0, [m, n]))(1),
         lambda q, n: QParams(2**70, 0),
+        lambda q, n: QArray([2**70], UNIT),
+        lambda q, n: quant.matmul(q, q, [2**70]),
     ],
 )
 def test_a_wide_integer_that_is_no_real_number_is_refused(call):
@@ -149,11 +152,15 @@ def abstract(*shape):
 @pytest.mark.parametrize(
     ("name", "kernel"), [("conv", (3, 3, 64, 2)), ("depthwise_conv", (8, 8, 64, 1))]
 )
-def test_an_image_past_int32_is_not_gathered(name, kernel):
-    f = partial(getattr(quant, name), out=UNIT)
-    for size, gathers in (60, True), (6000, False):
-        exported = helpers.exported(f, "cuda", abstract(1, size, size, 64), abstract(*kernel))
-        assert ("stablehlo.gather" in exported.mlir_module()) == gathers
+def test_no_gather_indexes_an_axis_past_int32(name, kernel):
+    def gathered_axes(size):
+        f, x = partial(getattr(quant, name), out=UNIT), abstract(1, size, size, 64)
+        module = helpers.exported(f, "cuda", x, abstract(*kernel)).mlir_module()
+        shapes = re.findall(r'"stablehlo.gather".* : \(tensor<([\dx]+)x[a-z]', module)
+        return [int(n) for shape in shapes for n in shape.split("x")]
+
+    assert gathered_axes(60)
+    assert all(n < 2**31 for n in gathered_axes(6000))
 
 
 @pytest.mark.parametrize(
@@ -165,7 +172,7 @@ def test_an_image_past_int32_is_not_gathered(name, kernel):
     ],
 )
 def test_the_way_for_such_an_image_is_exact(rng, monkeypatch, name, kernel, platform):
-    monkeypatch.setattr(patches, "_MOST_OFFSETS", 0)
+    monkeypatch.setattr(patches, "INT32_MAX", 0)
     x, kernel = (rng.integers(-128, 128, shape, np.int8) for shape in [(2, 13, 11, 5), kernel])
     options = {"strides": (2, 1), "padding": "same"}
     total = getattr(exact, name)(np.int64(x), np.int64(kernel), **options)

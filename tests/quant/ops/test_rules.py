@@ -1,4 +1,4 @@
-"""The rule tables, the width of a code as data, and the order of the folders."""
+"""The rule tables, and the width of a code as data."""
 
 import importlib
 import pkgutil
@@ -81,9 +81,10 @@ def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
     q = QArray([[low, 1], [high, -2]], QParams(0.5, 3, dtype))
     byte, x = QArray([[1, 2], [3, 4]], QParams(0.5, 0)), np.float32([[low, 1], [high, -2]])
     refusals = [
-        *[(name, (q, q)) for name in ("add", "sub", "mul", "matmul")],
+        *[(name, (q, q)) for name in ("add", "sub", "mul")],
         *[(name, (byte, q)) for name in ("add", "matmul")],
-        *[(name, (q, q[None])) for name in ("conv", "depthwise_conv")],
+        ("matmul", (q[:, :1], q[:1])),  # Two int16 products are refused as too long a sum.
+        *[(name, (q[:, :1], q[None, :1])) for name in ("conv", "depthwise_conv")],
         *[(name, (q, byte.params)) for name in ("logistic", "tanh", "hard_swish", "relu", "relu6")],
         ("leaky_relu", (q, 0.1, q.params)),
         ("requantize", (byte, q.params)),

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import quant
+import xops_grad
 from quant import QParams
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
@@ -166,3 +167,16 @@ def test_gradient_crosses_jit_scan_cond_and_remat():
 def test_apply_differentiates_what_its_function_closes_over():
     q = quant.quantize([1.0, 2.0], PARAMS)
     assert jax.grad(lambda w: jnp.sum(quant.apply(lambda x: w * x, q)))(2.0) == 3
+
+
+@pytest.mark.parametrize("name", ["observer", "compare", "max_pool"])
+def test_check_op_accepts_the_gradients_that_are_stopped_on_purpose(name):
+    x = np.float32([[0.3], [1.1]])
+    seen, stored = quant.Observer().update(2 * x), quant.quantize(x, quant.QParams(0.5, 0))
+    f, argument = {
+        "observer": (lambda seen: (seen.update(x), seen.params()), seen),
+        "compare": (lambda q: quant.compare(q, x).max_steps, stored),
+        "max_pool": (lambda q: quant.max_pool(q, (2,)), stored),
+    }[name]
+    with pytest.warns(UserWarning, match="finite differences of chosen gradients"):
+        xops_grad.check_op(f, argument)

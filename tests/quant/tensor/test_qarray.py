@@ -170,3 +170,14 @@ def test_batched_parameters_are_split_like_the_values_on_an_explicit_mesh():
     with jax.set_mesh(mesh):
         for result in f(q), jax.jit(f)(q):
             np.testing.assert_array_equal(result, codes * [0.5, 2.0])
+
+
+def test_a_wide_python_integer_is_refused_by_name_where_jax_cannot_take_it():
+    q = QArray([1, 2, 3], QParams(0.5, 0))
+    with pytest.raises(ValueError, match="QArray: `index` must fit"):
+        q[2**70]
+    with pytest.raises(ValueError, match="apply: `args` must fit"):
+        quant.apply(jnp.multiply, q, 2**70)
+    assert q[: 2**70].shape == (3,)
+    doubled = quant.apply(lambda x, n: x * (n / 2**69), q, 2**70, out=q.params)
+    assert doubled.values.tolist() == [2, 4, 6]

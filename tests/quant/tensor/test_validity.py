@@ -136,19 +136,25 @@ def test_adam_drives_a_scale_below_zero_but_not_its_logarithm(rng):
     w = np.float32(0.05 * rng.normal(size=(64, 8)))
     start = quant.calibrate(w, axis=1, symmetric=True).scale
 
-    def train(to_scale, parameter):
+    def train(to_scale, parameter, target):
         def loss(parameter):
-            return jnp.mean((quant.fake_quantize(w, QParams(to_scale(parameter), 0)) - w / 2) ** 2)
+            params = QParams(to_scale(parameter), 0, narrow=True)
+            return jnp.mean((quant.fake_quantize(w, params) - target) ** 2)
 
         def adam(state, t):
             parameter, mean, square = state
-            gradient = jax.grad(loss)(parameter)
+            value, gradient = jax.value_and_grad(loss)(parameter)
             mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
             move = mean / (1 - 0.9**t) / (jnp.sqrt(square / (1 - 0.999**t)) + 1e-8)
-            return (parameter - 1e-3 * move, mean, square), loss(parameter)
+            return (parameter - 1e-3 * move, mean, square), (to_scale(parameter), value)
 
         return jax.lax.scan(adam, (parameter, 0 * start, 0 * start), jnp.arange(1.0, 301))[1]
 
-    assert np.isnan(train(lambda scale: scale, start)[-1])
-    losses = train(jnp.exp, jnp.log(start))
-    assert np.isfinite(losses).all() and losses[-1] < losses[0]
+    scales, losses = train(lambda scale: scale, start, w)
+    first_negative = np.flatnonzero((scales < 0).any((1, 2)))[0]
+    assert np.isfinite(losses[:first_negative]).all() and np.isnan(losses[first_negative:]).all()
+
+    scales, losses = train(jnp.exp, jnp.log(start), w)
+    assert (scales > 0).all() and (losses < start.max() ** 2 / 12).all()  # Rounding noise.
+    scales, losses = train(jnp.exp, jnp.log(start), w / 2)  # Only clipping gets closer to this.
+    assert (scales > 0).all() and losses[-1] < losses[0]
