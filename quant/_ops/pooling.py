@@ -53,18 +53,9 @@ def avg_pool(
         >>> quant.avg_pool(x, (2,)).values[:, 0]
         Array([ 2, -2], dtype=int8)
     """
-    params = kept_params("avg_pool", x)
-    layout = Window.over(
-        "avg_pool",
-        x.shape,
-        window,
-        strides,
-        padding,
-        dilation,
-        ceil_mode=ceil_mode,
-        channels_first=channels_first,
+    params, layout = _lay_out(
+        "avg_pool", x, window, strides, padding, dilation, ceil_mode, channels_first
     )
-    _check_layout("avg_pool", params, layout, channels_first)
     check_choice("avg_pool", "rounding", rounding, _ROUNDINGS)
     twin = partial(
         xops.avg_pool,
@@ -120,18 +111,9 @@ def max_pool(
         >>> quant.max_pool(x, (2,)).values[:, 0]
         Array([ 2, -1], dtype=int8)
     """
-    params = kept_params("max_pool", x)
-    layout = Window.over(
-        "max_pool",
-        x.shape,
-        window,
-        strides,
-        padding,
-        dilation,
-        ceil_mode=ceil_mode,
-        channels_first=channels_first,
+    params, _ = _lay_out(
+        "max_pool", x, window, strides, padding, dilation, ceil_mode, channels_first
     )
-    _check_layout("max_pool", params, layout, channels_first)
     pool = partial(
         xops.max_pool,
         window=window,
@@ -147,9 +129,23 @@ def max_pool(
     return finish(values.astype(jnp.int32), params, pool, x), indices
 
 
-def _check_layout(op: str, params: QParams, layout: Window, channels_first: bool) -> None:
+def _lay_out(
+    op: str,
+    x: QArray,
+    window: Sequence[int],
+    strides: PerAxis | None,
+    padding: Padding,
+    dilation: PerAxis,
+    ceil_mode: bool,
+    channels_first: bool,
+) -> tuple[QParams, Window]:
+    """Check a pool's arguments, and return the parameters that it keeps and where it looks."""
+    params = kept_params(op, x)
+    options = {"ceil_mode": ceil_mode, "channels_first": channels_first}
+    layout = Window.over(op, x.shape, window, strides, padding, dilation, **options)
     check_window(op, layout)
-    check_shared(op, params, spatial_axes(params.scale.ndim, len(layout.shape), channels_first))
+    check_shared(op, params, spatial_axes(x.ndim, len(layout.shape), channels_first))
+    return params, layout
 
 
 def _padding_with_overhang(layout: Window) -> list[tuple[int, int]]:
