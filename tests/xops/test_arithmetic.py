@@ -183,7 +183,7 @@ def test_results_of_narrowed_integers_are_right_or_raise():
         lambda: xops.round(high, -1),
     ]:
         for call in wraps, jax.jit(wraps):
-            with pytest.raises(ValueError, match="the result must fit in int32 while x64 is off"):
+            with pytest.raises(ValueError, match="the result must fit in int32, got"):
                 call()
 
 

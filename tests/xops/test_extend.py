@@ -247,11 +247,16 @@ def test_integers_that_would_wrap_are_refused(f):
 def test_a_list_is_checked_beside_a_tracer_but_not_if_it_holds_floats():
     with pytest.raises(ValueError, match="floor: `x` must fit in int32"):
         jax.jit(lambda x: xops.floor([x, np.int64(2**40)]))(1)
-    assert xops.floor([0.5, 2**40]).tolist() == [0, 2**40]
+    for wide in 2**40, np.int64(2**40):
+        for half in 0.5, np.array(0.5), jnp.float32(0.5):
+            assert xops.floor([half, wide]).tolist() == [0, 2**40]
+        assert jax.jit(lambda x, wide=wide: xops.floor([x, wide]))(0.5).tolist() == [0, 2**40]
+        assert jax.jit(lambda x, wide=wide: xops.floor([x, wide, 0.5]))(1).tolist() == [1, 2**40, 0]
 
 
 def test_promotion_does_not_wrap():
-    for operands in [(np.int8(1), 300), (np.uint32([2**31]), np.int32(1))]:
+    unsigned = np.uint32([2**31])
+    for operands in [(np.int8(1), 300), (unsigned, np.int32(1)), (jnp.array(unsigned), [1])]:
         with pytest.raises(ValueError, match=r"promote: .* the operands' common dtype"):
             extend.promote(*operands)
 

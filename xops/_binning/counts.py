@@ -11,6 +11,7 @@ from xops._binning.search import operands, search
 from xops._indexing import overflow, scatter_nd
 from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
+from xops.extend._host import x64_is_on
 
 
 def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -> Array:
@@ -31,7 +32,7 @@ def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -
         that is a narrower integer. Float totals do not drift, however many weights they add.
 
     Raises:
-        ValueError: If a total of known integer weights does not fit in its 32 bits.
+        ValueError: If the arguments are known, and an integer total does not fit in its 32 bits.
 
     Examples:
         >>> xops.histogram([0, 1, 1, 2, 7], [0, 1, 2])
@@ -40,9 +41,9 @@ def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -
     counts = _histogram(x, bins, weights)
     check_values("histogram", "bins", bins)
     if weights is not None:
-        x64 = overflow.x64_is_on()
+        x64 = x64_is_on()
 
-        def rerun(weights: Array, _: Array) -> Array:
+        def rerun(weights: ArrayLike, _: ArrayLike) -> Array:
             with jax.enable_x64(x64):  # The values must round as they did, to keep their bins.
                 rounded = jnp.asarray(x), jnp.asarray(bins)
             return _histogram(*rounded, weights)
@@ -99,7 +100,7 @@ def _histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None) -> Arra
             f"histogram: `weights` must have the shape of `x`, got {weights.shape} and {x.shape}."
         )
     if not jnp.issubdtype(weights.dtype, jnp.floating):
-        weights = order.widen(weights)
+        weights = order.at_least_32_bits(weights)
     return _tally(search(x, bins, ties="inside"), weights, size=bins.size + 1, rows=0)[1:-1]
 
 

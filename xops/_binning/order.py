@@ -7,14 +7,14 @@ import numpy as np
 from jax import Array, lax
 
 
-def widen(x: Array) -> Array:
+def at_least_32_bits(x: Array) -> Array:
     """The same values in a dtype of at least 32 bits."""
     return x if x.itemsize >= 4 else x.astype(jnp.float32 if _is_float(x) else jnp.int32)
 
 
 def key(x: Array) -> Array:
     """Integers in the order of `x`. The two zeros are equal, and every NaN comes last."""
-    x = widen(x)
+    x = at_least_32_bits(x)
     if not _is_float(x):
         return x
     integer = np.dtype(f"i{x.itemsize}")
@@ -36,7 +36,7 @@ def comparable(x: Array, edges: Array, inclusive: Any) -> tuple[Array, Array, Ar
         The keys of `x` and the thresholds. For integer `x`, also how many edges the lowest
         integer is past, which no threshold can express.
     """
-    x, edges = widen(x), widen(edges)
+    x, edges = at_least_32_bits(x), at_least_32_bits(edges)
     if _is_float(x) and _is_float(edges) and edges.itemsize > x.itemsize:
         x = x.astype(edges.dtype)
     near, below, above = _nearest(edges, x.dtype)

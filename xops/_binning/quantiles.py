@@ -99,7 +99,7 @@ def _quantiles_sharding(x: Any, *, num_bins: int, along: tuple[int, ...]) -> Par
 def _samples_last(x: Array, along: tuple[int, ...]) -> Array:
     kept = [a for a in range(x.ndim) if a not in along]
     shape = (*[x.shape[a] for a in kept], prod(x.shape[a] for a in along))
-    return order.widen(x).transpose(*kept, *along).reshape(shape)
+    return order.at_least_32_bits(x).transpose(*kept, *along).reshape(shape)
 
 
 def _neighbours(rows: Array, num_bins: int) -> tuple[Array, Array, Array]:

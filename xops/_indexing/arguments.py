@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, export
 
 from xops import extend
-from xops._indexing.dtypes import has_infinity, has_nan, widen
+from xops._indexing.dtypes import has_infinity, has_nan
 from xops._indexing.indices import HIGHEST, MODES, as_int32
 from xops.extend import ArrayLike
+from xops.extend._precision import widen
 
 
 def check_size(op: str, name: str, size: Any) -> None:

@@ -1,22 +1,8 @@
-"""What each dtype can hold, and the dtype that it accumulates in."""
+"""What each dtype can hold."""
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import DTypeLike
-
-
-def accumulator(dtype: DTypeLike) -> np.dtype:
-    """The dtype that sums and products of `dtype` accumulate in."""
-    dtype = np.dtype(dtype)
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype
-
-
-def widen(x: Array) -> Array:
-    """`x` in the dtype that it accumulates in."""
-    dtype = accumulator(x.dtype)
-    return x if dtype == x.dtype else x.astype(dtype)
 
 
 def has_infinity(dtype: DTypeLike) -> bool:

@@ -10,10 +10,11 @@ from xops import extend
 from xops._compiler import thresholds
 from xops._indexing import sums
 from xops._indexing.arguments import per_slice
-from xops._indexing.dtypes import identity, widen
+from xops._indexing.dtypes import identity
 from xops._indexing.indices import in_range, indexed_sizes, slice_shape
 from xops._indexing.runs import Runs
 from xops._indexing.slices import count_points, keep_only, positions, put, take
+from xops.extend._precision import widen
 
 _COMBINE: dict[str, Any] = {
     "add": jnp.add,

@@ -9,9 +9,9 @@ from jax import Array, lax
 
 from xops import extend
 from xops._indexing import kernels, sums
-from xops._indexing.dtypes import accumulator, widen
 from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import put
+from xops.extend._precision import accumulator, widen
 
 _SHRINK = 2.0**32  # There are fewer than 2**31 terms, so terms this much smaller cannot overflow.
 

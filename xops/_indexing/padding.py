@@ -17,6 +17,7 @@ from xops._indexing.scatter import scatter_into_zeros
 from xops._indexing.sharding import Placement
 from xops._indexing.slices import running_sum
 from xops.extend import ArrayLike
+from xops.extend._host import is_narrowed
 
 
 def remove_padding(x: ArrayLike, mask: ArrayLike, size: int) -> tuple[Array, Array, Array]:
@@ -113,8 +114,7 @@ def restore_padding(rows: ArrayLike, indices: ArrayLike, shape: Sequence[int]) -
     """
     indices = saturate(indices)
     result = _restore_padding(rows, indices, shape)
-    # Indices from `remove_padding` never repeat, so traced ones are no reason to refuse.
-    if overflow.is_narrowed(rows) and (host := extend.known(indices)) is not None:
+    if is_narrowed(rows) and (host := extend.known(indices)) is not None:
         overflow.check_totals(
             "restore_padding",
             "rows",

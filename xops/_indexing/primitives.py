@@ -15,10 +15,10 @@ from jax import Array
 from xops import extend
 from xops._indexing import kernels, means
 from xops._indexing.arguments import check_count, per_slice, spread
-from xops._indexing.dtypes import accumulator, widen
 from xops._indexing.indices import in_range, indexed_sizes
 from xops._indexing.sharding import Split, gather_by_shard, update_by_shard
 from xops._indexing.slices import count_points, positions
+from xops.extend._precision import accumulator, widen
 
 
 def _gather(

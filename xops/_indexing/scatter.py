@@ -14,6 +14,7 @@ from xops._indexing.indices import check_in_range, indexed_sizes, resolve, satur
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
 from xops._indexing.slices import REDUCTIONS, count_points
 from xops.extend import ArrayLike
+from xops.extend._host import is_narrowed
 
 
 def scatter_nd(
@@ -61,7 +62,7 @@ def scatter_nd(
     options = batch_dims, mode, wrap_negative, deterministic, precise
     coordinates = saturate(indices)
     result = _scatter_nd(coordinates, updates, shape, *options, out_sharding)
-    if overflow.is_narrowed(updates):
+    if is_narrowed(updates):
         overflow.check_totals(
             "scatter_nd",
             "updates",
@@ -180,7 +181,7 @@ def scatter_nd_update(
     coordinates = saturate(indices)
     result = _scatter_nd_update(x, coordinates, updates, *options, out_sharding)
     _check_promotion(x, updates, result.dtype, reduce)
-    if reduce in ("add", "mul") and overflow.is_narrowed(x, updates):
+    if reduce in ("add", "mul") and is_narrowed(x, updates):
         overflow.check_totals(
             op,
             "updates",

@@ -12,6 +12,7 @@ from xops._indexing.dtypes import identity
 from xops._indexing.indices import as_int32, saturate
 from xops._indexing.sharding import OutSharding, Placement, split_of
 from xops.extend import ArrayLike
+from xops.extend._host import is_narrowed
 
 
 def segment_reduce(
@@ -58,7 +59,7 @@ def segment_reduce(
     """
     ids, options = saturate(ids), (deterministic, precise)
     result = _segment_reduce(x, ids, num_segments, reduce, fill_value, *options, out_sharding)
-    if reduce in ("sum", "prod") and overflow.is_narrowed(x):
+    if reduce in ("sum", "prod") and is_narrowed(x):
         overflow.check_totals(
             "segment_reduce",
             "x",

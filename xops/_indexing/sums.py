@@ -1,7 +1,8 @@
 """Adding up duplicates so that long float32 sums do not drift.
 
 A scatter adds one term at a time to a running total, and each addition can lose 2**-24 of that
-total. So no total here takes much more than `_CHAIN` terms: longer sums are sums of partial sums.
+total. So no total here takes much more than `LONG_SUM` terms. A longer sum is a sum of
+partial sums, in at most three stages.
 """
 
 from math import prod
@@ -15,17 +16,17 @@ from xops._compiler import thresholds
 from xops._indexing.indices import HIGHEST, in_range, indexed_sizes, slice_shape
 from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
+from xops.extend._precision import LONG_SUM
 
-_CHAIN = 4096  # Loses 2.5e-4 at worst, and no sum passes through more than three chains.
 _SMALL_RESULT = 8  # With this many updates for each slot, a sum is precise without being asked.
-_FEW_SLOTS = _CHAIN // 4  # A table for each block then takes a quarter of the updates' memory.
+_FEW_SLOTS = LONG_SUM // 4  # A table for each block then takes a quarter of the updates' memory.
 
 
 def add(x: Array, indices: Array, updates: Array, batch_dims: int, precise: bool) -> Array:
     """Add `updates` into `x`, without drift if `precise` or if `x` is small beside them."""
     points = count_points(indices, batch_dims)
     most = HIGHEST if export.is_symbolic_dim(points) else points
-    if most <= _CHAIN or not _needs_care(x, indices, batch_dims, precise):
+    if most <= LONG_SUM or not _needs_care(x, indices, batch_dims, precise):
         return put(x, indices, updates, batch_dims, "add")
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
     if not export.is_symbolic_dim(slots) and slots <= _FEW_SLOTS:
@@ -59,14 +60,14 @@ def _needs_care(x: Array, indices: Array, batch_dims: int, precise: bool) -> boo
     if precise or export.is_symbolic_dim(points):
         return True
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
-    return points > _CHAIN and (export.is_symbolic_dim(slots) or points >= _SMALL_RESULT * slots)
+    return points > LONG_SUM and (export.is_symbolic_dim(slots) or points >= _SMALL_RESULT * slots)
 
 
 def _add_by_blocks(x: Array, indices: Array, updates: Array, batch_dims: int) -> Array:
-    """Add each block of `_CHAIN` updates into a table of its own, and then sum the tables."""
-    blocks = count_points(indices, batch_dims) // _CHAIN + 1
+    """Add each block of `LONG_SUM` updates into a table of its own, and then sum the tables."""
+    blocks = count_points(indices, batch_dims) // LONG_SUM + 1
     tables = jnp.zeros((*x.shape[:batch_dims], blocks, *x.shape[batch_dims:]), x.dtype)
-    block = positions(indices, batch_dims) // _CHAIN
+    block = positions(indices, batch_dims) // LONG_SUM
     indices = jnp.concatenate([block[..., None], indices], -1)
     totals = put(tables, indices, updates, batch_dims, "add").sum(batch_dims)
     return jnp.where(totals == 0, x, x + totals)  # A slot with no update keeps its bits.
@@ -75,13 +76,13 @@ def _add_by_blocks(x: Array, indices: Array, updates: Array, batch_dims: int) ->
 def _add_by_spilling(x: Array, indices: Array, updates: Array, batch_dims: int, most: int) -> Array:
     """Deal the updates of each crowded slot over spare rows, and then add those rows into it.
 
-    A slot gets a row for every `_CHAIN // 2` of its updates, so all the spare rows together are a
+    A slot gets a row for every `LONG_SUM // 2` of its updates, so all the spare rows together are a
     small fraction of the updates, whatever the size of the table. `most` bounds their number.
     """
-    if most <= _CHAIN:
+    if most <= LONG_SUM:
         return put(x, indices, updates, batch_dims, "add")
     batch, window = x.shape[:batch_dims], slice_shape(x.shape, indices, batch_dims)
-    sizes, per_row = indexed_sizes(x.shape, indices, batch_dims), _CHAIN // 2
+    sizes, per_row = indexed_sizes(x.shape, indices, batch_dims), LONG_SUM // 2
 
     ones = jnp.ones(indices.shape[:-1], jnp.int32)
     counts = put(jnp.zeros(batch + sizes, jnp.int32), indices, ones, batch_dims, "add")

@@ -94,7 +94,7 @@ def _in_nested_loops(f: Callable[[Any], Any], xs: Sequence[Array]) -> Any:
 
 
 def _is_narrow(x: object) -> bool:
-    return isinstance(x, Array) and is_narrow_float(x)
+    return isinstance(x, Array) and is_narrow_float(x.dtype)
 
 
 def _regroup(x: Array, rank: int, sizes: tuple[int, ...], batch_axis: int = 0) -> Array:

@@ -14,7 +14,7 @@ from xops._compiler import thresholds
 from xops._windows import folding, geometry
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
-from xops.extend._precision import LONE_SUM, LONG_SUM
+from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM, accumulator
 from xops.extend._window import Padding, PerAxis, axes_of, window_of
 from xops.extend._window_axis import WindowAxis, map_tap, pad_to_reach
 
@@ -88,7 +88,7 @@ def depthwise_conv(
 
     dtype = jnp.result_type(x, kernel)
     if jnp.issubdtype(dtype, jnp.floating):
-        wide = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
+        wide = accumulator(dtype)
     else:
         wide = dtype = np.dtype(f"{'u' if dtype.kind == 'u' else 'i'}{max(dtype.itemsize, 4)}")
     x = geometry.repeat(x.astype(wide), multiplier, dim)
@@ -154,7 +154,7 @@ def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: boo
 
 def _sum_in_loops(term: Callable[[Number], Array], count: int) -> Array:
     """`sum(map(term, range(count)))` as a loop, or as a loop of loops where one would drift."""
-    if count <= LONE_SUM:
+    if count <= SINGLE_STAGE_SUM:
         later = jnp.asarray(np.arange(1, count, dtype=np.int32))
         return lax.scan(lambda total, n: (total + term(n), None), term(np.int32(0)), later)[0]
 

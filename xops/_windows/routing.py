@@ -14,7 +14,7 @@ from xops import extend
 from xops._windows import folding, geometry
 from xops._windows.geometry import Axes, Axis
 from xops.extend import ArrayLike
-from xops.extend._precision import LONE_SUM, widen
+from xops.extend._precision import SINGLE_STAGE_SUM, widen
 from xops.extend._window_axis import WindowAxis
 
 Index = TypeVar("Index", int, Array)
@@ -150,7 +150,7 @@ def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
         ]
         return reduce(lax.add, terms).astype(y.dtype)
 
-    may_drift = prod(map(_most_holders, spatial)) > LONE_SUM
+    may_drift = prod(map(_most_holders, spatial)) > SINGLE_STAGE_SUM
 
     def plane(y: Array, indices: Array) -> Array:
         if may_drift:

@@ -1,13 +1,13 @@
 """Values that are known on the host, and the rule that no integer among them wraps."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.typing import DTypeLike
 
 Arguments = ParamSpec("Arguments")
@@ -18,12 +18,33 @@ _ON_HOST = int, list, tuple, np.ndarray, np.generic
 
 def known(x: object) -> np.ndarray | None:
     """The value of `x` on the host, or `None` if it is traced or spans other processes."""
+    return np.asarray(x) if is_known(x) else None
+
+
+def is_known(x: object) -> bool:
+    """Whether `known` has a value for `x`. This fetches nothing from a device."""
     for leaf in jax.tree.leaves(x):
         if isinstance(leaf, jax.core.Tracer):
-            return None
+            return False
         if isinstance(leaf, Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-            return None
-    return np.asarray(x)
+            return False
+    return True
+
+
+def x64_is_on() -> bool:
+    """Whether JAX keeps 64-bit dtypes."""
+    return jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+
+
+def is_narrowed(*operands: object) -> bool:
+    """Whether the operands would promote to 64-bit integers, were x64 not off."""
+    if all(isinstance(x, Array) for x in operands) or x64_is_on():
+        return False
+    if all(isinstance(x, int) for x in operands):
+        return True
+    # Beside an array, a Python integer takes that array's dtype.
+    arrays = [known(x) for x in operands if not isinstance(x, Array | int)]
+    return any(x is not None and x.dtype in (np.int64, np.uint64) for x in arrays)
 
 
 def check_fits(op: str, name: str, x: object) -> None:
@@ -40,7 +61,7 @@ def check_fits(op: str, name: str, x: object) -> None:
     if isinstance(x, Array | float) or (type(x) is int and -(2**31) <= x < 2**31):
         return
     for wide, value in _extremes(x, least_bits=64):
-        _check_value(op, f"`{name}`", value, wide)
+        _check_value(op, name, value, wide)
 
 
 def check_promotes(op: str, operands: Mapping[str, object], dtype: DTypeLike) -> None:
@@ -51,12 +72,54 @@ def check_promotes(op: str, operands: Mapping[str, object], dtype: DTypeLike) ->
     for name, x in operands.items():
         if isinstance(x, np.ndarray) and x.dtype == dtype:
             continue
-        for _, value in _extremes(x, least_bits=8):
+        loses_a_bit = isinstance(x, Array) and x.dtype == np.uint32 and dtype == np.int32
+        for _, value in _extremes(known(x) if loses_a_bit else x, least_bits=8):
             if not limits.min <= value <= limits.max:
                 raise ValueError(
                     f"{op}: `{name}` must fit in {np.dtype(dtype)}, the operands' common dtype, "
                     f"got {value}. Convert them to a dtype that holds both."
                 )
+
+
+def check_result(
+    op: str,
+    subject: str,
+    result: Array,
+    operands: Sequence[object],
+    *,
+    bound: Callable[..., float],
+    compute: Callable[..., object],
+) -> None:
+    """Raise a `ValueError` if a 32-bit `result` of known integers has wrapped.
+
+    Nearly always, `bound` shows that it cannot have. Otherwise the op runs again in 64 bits.
+
+    Args:
+        op: The op's name.
+        subject: What the error calls the result.
+        result: What the op returned.
+        operands: The integers that it was given. If any is traced, nothing is checked.
+        bound: Takes the operands as NumPy arrays, and limits the magnitude of the result.
+        compute: The op, as a function of the operands.
+    """
+    if result.dtype not in (np.int32, np.uint32) or not is_known(operands):
+        return
+    values, limits = [np.asarray(x) for x in operands], np.iinfo(result.dtype)
+    if any(x.dtype == object for x in values) or any(map(export.is_symbolic_dim, result.shape)):
+        return
+    if bound(*values) <= limits.max:
+        return
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:  # Inside `shard_map`, nothing can be computed at once.
+        mesh = jax.sharding.AbstractMesh((), ())
+    with jax.sharding.use_abstract_mesh(mesh), jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        exact = np.asarray(compute(*[x.astype(np.int64) for x in values]))
+    outside = exact[(exact < limits.min) | (exact > limits.max)]
+    if outside.size:
+        raise ValueError(
+            f"{op}: {subject} must fit in {result.dtype}, got {outside[0]:.0f}. Use int64 with "
+            "`jax_enable_x64` on, or floats."
+        )
 
 
 def never_wraps(
@@ -79,16 +142,12 @@ def never_wraps(
             values = (*args[: len(names)], *(kwargs[name] for name in names[len(args) :]))
             if not any(isinstance(x, _ON_HOST) for x in values):
                 return result
-            operands = dict(zip(names, values, strict=True))
-            dtype = jax.tree.leaves(result)[0].dtype
-            check_promotes(f.__name__, operands, dtype)
-            if bound is not None and _may_have_wrapped(list(operands.values()), dtype, bound):
-                # Copies, because JAX remembers the dtype that it narrowed a NumPy array to.
-                args, kwargs = jax.tree.map(_copy_on_host, (args, kwargs))
-                with jax.enable_x64(True), jax.ensure_compile_time_eval():
-                    exact = [np.asarray(y) for y in jax.tree.leaves(f(*args, **kwargs))]
-                for wide, value in _extremes(exact, least_bits=64):
-                    _check_value(f.__name__, "the result", value, wide)
+            op, first = f.__name__, jax.tree.leaves(result)[0]
+            check_promotes(op, dict(zip(names, values, strict=True)), first.dtype)
+            if bound is not None and first.dtype.kind in "iu" and is_narrowed(*values):
+                options = {name: value for name, value in kwargs.items() if name not in names}
+                compute = functools.partial(_call_with, f, args[len(names) :], options)
+                check_result(op, "the result", first, values, bound=bound, compute=compute)
             return result
 
         return call
@@ -101,36 +160,22 @@ def magnitude(x: np.ndarray) -> int:
     return max(-int(x.min()), int(x.max())) if x.size else 0
 
 
-def _copy_on_host(x: object) -> object:
-    return x.copy() if isinstance(x, np.ndarray) else x
-
-
-def _may_have_wrapped(operands: list[object], dtype: np.dtype, bound: Callable[..., int]) -> bool:
-    if dtype not in (np.int32, np.uint32) or jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
-        return False
-    if not any(_extremes(x, least_bits=64) for x in operands):
-        return False
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(operands)):
-        return False
-    if any(isinstance(x, int) for x in operands) and any(isinstance(x, Array) for x in operands):
-        return False  # A Python scalar takes the array's dtype, with x64 on too.
-    values = [known(x) for x in operands]
-    if any(x is None or x.dtype == object for x in values):
-        return False
-    return bound(*values) > np.iinfo(dtype).max
+def _call_with(
+    f: Callable[..., object], rest: Sequence[object], options: Mapping[str, object], *first: object
+) -> object:
+    return f(*first, *rest, **options)
 
 
 def _extremes(x: object, least_bits: int) -> list[tuple[np.dtype, int]]:
     """The lowest and highest host integers in `x`, each with its dtype. Python's are int64."""
     leaves = jax.tree.leaves(x) if isinstance(x, list | tuple) else [x]
-    has_floats = any(isinstance(leaf, float | complex | np.inexact) for leaf in leaves)
-    if has_floats and not any(isinstance(leaf, Array) for leaf in leaves):
-        return []  # The whole list becomes floats on the host.
+    if any(map(_holds_floats, leaves)):
+        return []  # Each integer in the list goes straight to a float.
     integers = [leaf for leaf in leaves if isinstance(leaf, int) and not isinstance(leaf, bool)]
     int64 = np.dtype(np.int64)
     extremes = [(int64, min(integers)), (int64, max(integers))] if integers else []
     for leaf in leaves:
-        if isinstance(leaf, int | float | Array) or hasattr(leaf, "__jax_array__"):
+        if isinstance(leaf, int | Array) or hasattr(leaf, "__jax_array__"):
             continue
         try:
             host = np.asarray(leaf)
@@ -141,14 +186,20 @@ def _extremes(x: object, least_bits: int) -> list[tuple[np.dtype, int]]:
     return extremes
 
 
-def _check_value(op: str, subject: str, value: int, wide: np.dtype) -> None:
+def _holds_floats(leaf: object) -> bool:
+    if isinstance(leaf, Array | np.ndarray | np.generic):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def _check_value(op: str, name: str, value: int, wide: np.dtype) -> None:
     """Raise unless `value` fits the dtype that JAX gives to the 64-bit dtype `wide`."""
     dtype = jax.dtypes.canonicalize_dtype(np.uint64 if wide.kind == "u" else np.int64)
     if np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
         return
     if not np.iinfo(wide).min <= value <= np.iinfo(wide).max:
-        raise ValueError(f"{op}: {subject} must fit in {dtype}, got {value}. Convert it to floats.")
+        raise ValueError(f"{op}: `{name}` must fit in {dtype}, got {value}. Convert it to floats.")
     raise ValueError(
-        f"{op}: {subject} must fit in {dtype} while x64 is off, got {value}. Turn on "
+        f"{op}: `{name}` must fit in {dtype} while x64 is off, got {value}. Turn on "
         "`jax_enable_x64`, or convert it to floats."
     )

@@ -6,23 +6,30 @@ from jax import Array
 from jax.typing import DTypeLike
 
 LONG_SUM = 2**12
-"""The most float32 terms to add one after another. They drift by at most 1.2e-4 of their sum."""
+"""The most float32 terms to add one after another. They drift by at most 2.5e-4 of their size.
 
-LONE_SUM = 4 * LONG_SUM
-"""The same for a sum that is not one of several stages, whose drifts would add up."""
+A longer sum is taken in stages, as a sum of partial sums. Four stages stay within 1e-3.
+"""
+
+SINGLE_STAGE_SUM = 4 * LONG_SUM
+"""The most terms of a sum that has one stage only, and so may use up the whole of that 1e-3."""
 
 
-def is_narrow_float(x: Array) -> bool:
-    """Whether `x` holds floats of fewer than 32 bits."""
-    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+def is_narrow_float(dtype: DTypeLike) -> bool:
+    """Whether `dtype` is a float of fewer than 32 bits."""
+    return jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+
+
+def accumulator(dtype: DTypeLike) -> np.dtype:
+    """The dtype that arithmetic on `dtype` is done in: float32 for any narrower float."""
+    return np.dtype(np.float32 if is_narrow_float(dtype) else dtype)
 
 
 def widen(x: Array) -> Array:
-    """`x` in the precision that its arithmetic is done in: float32 for any narrower float."""
-    return x.astype(jnp.float32) if is_narrow_float(x) else x
+    """`x` in its `accumulator` dtype."""
+    return x.astype(jnp.float32) if is_narrow_float(x.dtype) else x
 
 
 def may_overflow(dtype: DTypeLike, terms: int) -> bool:
     """Whether a sum of so many floats of this dtype can overflow, once they are widened."""
-    wide = np.float64 if np.dtype(dtype).itemsize > 4 else np.float32
-    return float(jnp.finfo(dtype).max) > float(np.finfo(wide).max) / terms
+    return float(jnp.finfo(dtype).max) > float(jnp.finfo(accumulator(dtype)).max) / terms

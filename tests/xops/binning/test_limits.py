@@ -44,10 +44,17 @@ def test_totals_of_known_weights_are_right_or_raise(convert):
     assert xops.histogram(np.float64([0, 0, 1 - 1e-12]), bins, weights).tolist() == [2 * BIG, BIG]
 
 
-def test_wide_weights_of_traced_values_must_fit_in_one_bin():
-    with pytest.raises(ValueError, match="however traced"):
-        jax.jit(lambda x: xops.histogram(x, [0, 9], [BIG] * 3))(np.zeros(3))
-    assert jax.jit(lambda x: xops.histogram(x, [0, 9], [BIG] * 2))(np.zeros(2)) == 2 * BIG
+def test_weights_of_traced_values_are_not_refused_for_what_one_bin_could_total():
+    totals = jax.jit(lambda x: xops.histogram(x, [0, 1, 2], [BIG] * 3))(np.int32([0, 0, 1]))
+    assert totals.tolist() == [2 * BIG, BIG]
+
+
+def test_integer_weights_may_be_any_object_that_converts_to_an_array():
+    class Weights:
+        def __jax_array__(self):
+            return jnp.array([1, 2])
+
+    assert xops.histogram([0, 0], [0, 1], Weights()).tolist() == [3]
 
 
 @pytest.mark.parametrize("convert", [np.int64, list])

@@ -41,26 +41,34 @@ def test_sums_of_wide_integers_are_right_or_raise(op, convert):
         assert f(convert([BIG] * 3), together).tolist() == [3 * BIG, 0, 0]
 
 
-def test_wide_integers_with_traced_ids_must_fit_however_they_meet():
-    ids = np.arange(3)
-    total = jax.jit(partial(SUMS["segment_reduce"], [2 * BIG, -BIG, 5]))(ids)
-    assert total.tolist() == [2 * BIG, -BIG, 5]
-    with pytest.raises(ValueError, match="however traced indices group them"):
-        jax.jit(partial(SUMS["segment_reduce"], [BIG] * 3))(ids)
+@pytest.mark.parametrize("op", SUMS)
+def test_traced_ids_are_not_refused_for_what_one_slot_could_total(op):
+    total = jax.jit(partial(SUMS[op], np.int64([BIG] * 3)))(np.int32([0, 0, 1]))
+    assert total.tolist() == [2 * BIG, BIG, 0]
 
 
-def test_known_sums_are_checked_inside_shard_map():
-    def run(ids):
-        def local(y):
-            return y + xops.segment_reduce([BIG] * 3, ids, 2)
+def test_a_traced_table_is_not_taken_for_zeros():
+    add = jax.jit(lambda x: xops.scatter_nd_update(x, [[0]] * 3, [BIG] * 3, reduce="add"))
+    assert add(np.int32([-BIG])) == 2 * BIG
 
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda terms: xops.segment_reduce(terms, [0, 0, 0], 1),
+        lambda terms: xops.depthwise_conv(np.int64(terms)[:, None], [[[1]]] * 3)[0],
+    ],
+    ids=["segment_reduce", "depthwise_conv"],
+)
+def test_known_sums_are_checked_inside_shard_map(total):
+    def run(terms):
         with jax.set_mesh(helpers.mesh(a=2)):
-            y = jax.device_put(np.int32([0, 0, 1, 1]), P("a"))
-            return jax.jit(jax.shard_map(local, out_specs=P("a")))(y).tolist()
+            y = jax.device_put(np.int32([0, 1]), P("a"))
+            return jax.jit(jax.shard_map(lambda y: y + total(terms), out_specs=P("a")))(y).tolist()
 
-    assert run([0, 0, 1]) == [2 * BIG, BIG, 2 * BIG + 1, BIG + 1]
+    assert run([2 * BIG, BIG, -BIG]) == [2 * BIG, 2 * BIG + 1]
     with pytest.raises(ValueError, match="got 2700000000"):
-        run([0, 0, 0])
+        run([BIG] * 3)
 
 
 def test_products_scalars_and_tables_count_too():
