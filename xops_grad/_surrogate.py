@@ -48,11 +48,14 @@ def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any
 def call_frozen(
     op: str, f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """Call `f` without differentiating it, refusing NumPy integers that JAX would wrap."""
-    for name, tree in [("args", args), ("kwargs", kwargs)]:
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            if isinstance(leaf, np.ndarray | np.integer):
-                extend.check_fits(op, name + jax.tree_util.keystr(path), leaf)
+    """Call `f` without differentiating it.
+
+    NumPy integers that JAX would wrap are refused in the first argument and in the results. The
+    other arguments are left to `f`, which may use them on the host, as it would a seed.
+    """
+    for path, leaf in jax.tree.leaves_with_path(args[:1]):
+        if isinstance(leaf, np.ndarray | np.integer):
+            extend.check_fits(op, "args" + jax.tree_util.keystr(path), leaf)
     args, kwargs = jax.tree.map(_freeze, (args, kwargs))
     results = f(*args, **kwargs)
     for leaf in jax.tree.leaves(results):

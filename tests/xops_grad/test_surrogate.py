@@ -70,3 +70,12 @@ def test_integers_that_would_wrap_are_refused():
         xops_grad.surrogate(lambda: wide, lambda: 0)()
     with jax.enable_x64(True):
         assert f(wide) == 1
+
+
+def test_later_arguments_may_be_wide_integers_that_stay_on_the_host():
+    def dither(x, seed):
+        return x + int(seed) % 7
+
+    seed = np.uint64(2**40)
+    for f in xops_grad.straight_through(dither), xops_grad.surrogate(dither, lambda x, _: x):
+        assert jax.value_and_grad(f)(1.0, seed) == (1 + 2**40 % 7, 1)
