@@ -1,5 +1,6 @@
 """The laws of an op, checked for any function."""
 
+import contextlib
 import functools
 import itertools
 import re
@@ -223,13 +224,22 @@ def _check_differences(
     nans = [np.isnan(np.asarray(y, np.float64)) for y in results]
     if any(mask.any() for mask in nans):
         skipped["finite differences of NaN results"] = "they have no slope"
-    smooth = zeroed(smoothed(f, args, shift), nans)
-    try:
-        compare_with_differences(smooth, args, order)
-    except AssertionError:
-        # Rounding puts values on jumps and kinks, wherever the caller has put `args`.
-        compare_with_differences(smooth, args, order, allow_kinks=True)
-        skipped["finite differences across jumps and kinks"] = "some lie within a step of `args`"
+
+    def compare(allow_kinks: bool = False, trust_stops: bool = False) -> None:
+        smooth = zeroed(smoothed(f, args, shift, trust_stops), nans)
+        compare_with_differences(smooth, args, order, allow_kinks)
+
+    with contextlib.suppress(AssertionError):
+        compare()
+        return skipped
+    # Rounding puts values on jumps and kinks, wherever the caller has put `args`.
+    skipped["finite differences across jumps and kinks"] = "some may lie within a step of `args`"
+    with contextlib.suppress(AssertionError):
+        compare(allow_kinks=True)
+        return skipped
+    # A quantizer's scale is often computed from the data, and then stopped on purpose.
+    skipped["finite differences of stop_gradient"] = "one leads into a chosen gradient"
+    compare(allow_kinks=True, trust_stops=True)
     return skipped
 
 

@@ -7,7 +7,7 @@ and the point. The replacement's batching rule then sees both, and JAX takes car
 and of every other derivative rule.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import batching, mlir
 
 from xops_grad._jaxprs import AnyJaxpr, equations, rewrite
@@ -38,11 +38,12 @@ def custom_rule_hides_one(jaxpr: AnyJaxpr) -> bool:
 
 
 def smoothed(
-    f: Callable[..., Any], args: Sequence[Any], shift: float
+    f: Callable[..., Any], args: Sequence[Any], shift: float, trust_stops: bool = False
 ) -> Callable[..., list[Array]]:
     """The float results of `f`, with tangent lines at `args` in place of chosen gradients.
 
     The function moves each of its arguments towards zero, by a random share of at most `shift`.
+    With `trust_stops`, a `stop_gradient` on the way into a chosen gradient counts as chosen too.
     """
     anchors = [np.asarray(x, np.float64) for x in flatten("check_op", f, args)[1] if is_float(x)]
     rng = np.random.default_rng(0)
@@ -55,7 +56,9 @@ def smoothed(
             jnp.stack([anchor.astype(x.dtype), x + np.asarray(move, x.dtype)])
             for x, anchor, move in zip(floats, anchors, moves, strict=True)
         ]
-        jaxpr = rewrite(jax.make_jaxpr(part)(*floats), _replace)
+        jaxpr = jax.make_jaxpr(part)(*floats)
+        stops = set(_stops_before_chosen(jaxpr.jaxpr) if trust_stops else ())
+        jaxpr = rewrite(jaxpr, partial(_replace, stops))
         return [y[1] for y in jax.vmap(jaxpr_as_fun(jaxpr))(*rows)]
 
     return smooth
@@ -66,10 +69,24 @@ def _finite_nonzero(x: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(x) & (x != 0), x, -1)
 
 
-def _replace(eqn: JaxprEqn) -> JaxprEqn:
+def _stops_before_chosen(jaxpr: Jaxpr, results_lead_to_one: bool = False) -> Iterator[Var]:
+    """The result of each `stop_gradient` that leads to an operand of a chosen gradient."""
+    leading = {v for v in jaxpr.outvars if isinstance(v, Var)} if results_lead_to_one else set()
+    for eqn in reversed(jaxpr.eqns):
+        leads = not leading.isdisjoint(eqn.outvars)
+        if leads and eqn.primitive.name == "stop_gradient":
+            yield from eqn.outvars
+        called = list(jaxprs_in_params(eqn.params))
+        for inner in called:
+            yield from _stops_before_chosen(inner, leads)
+        if leads or eqn.primitive.name in _CHOSEN or any(map(chosen_gradients, called)):
+            leading.update(v for v in eqn.invars if isinstance(v, Var))
+
+
+def _replace(stops: set[Var], eqn: JaxprEqn) -> JaxprEqn:
     if eqn.primitive.name == _LIMIT:
         return eqn.replace(params={**eqn.params, "lifted": True})
-    if eqn.primitive.name in _CHOSEN:
+    if eqn.primitive.name in _CHOSEN or not stops.isdisjoint(eqn.outvars):
         original = partial(eqn.primitive.bind, **eqn.params)
         return eqn.replace(primitive=_tangent_line_p, params={"original": original})
     return eqn

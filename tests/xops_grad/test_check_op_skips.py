@@ -116,6 +116,20 @@ def test_stop_gradient_is_a_fault_unless_it_is_marked_as_chosen():
     assert marked == {CHOSEN}
 
 
+def test_a_stopped_scale_is_named_and_hides_no_wrong_derivative():
+    def layer(slope):
+        def f(x):
+            scale = lax.stop_gradient(abs(x).max() / 7.3)
+            return xops_grad.round(sine(slope)(x) / scale) * scale
+
+        return f
+
+    skipped = skipped_by_check_op(layer(jnp.cos), X)
+    assert skipped == {CHOSEN, KINKS, "finite differences of stop_gradient"}
+    with pytest.raises(AssertionError, match="finite differences"):
+        check_op(layer(off), X)
+
+
 def test_a_chosen_gradient_inside_a_custom_rule_is_checked_to_first_order():
     f = jax.custom_jvp(lambda x: xops_grad.round(x) ** 2)
     f.defjvps(lambda t, _, x: 2 * xops_grad.round(x) * t)
