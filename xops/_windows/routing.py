@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from xops import extend
+from xops._indexing.indices import saturate
 from xops._windows import folding, geometry
 from xops._windows.geometry import Axes, Axis
 from xops.extend import ArrayLike
@@ -42,18 +42,7 @@ def max_unpool(
         >>> xops.max_unpool(y, indices, (4,))[:, 0]
         Array([0, 4, 3, 0], dtype=int32)
     """
-    return _max_unpool(x, _clip_on_host(indices), size, channels_first)
-
-
-def _clip_on_host(indices: ArrayLike) -> ArrayLike:
-    """Move host integers that JAX would wrap to just outside any result, which drops them."""
-    if isinstance(indices, list | tuple):
-        return [_clip_on_host(row) for row in indices]
-    if type(indices) is int:
-        return min(max(indices, -1), 2**31 - 1)
-    if isinstance(indices, np.ndarray | np.generic) and indices.dtype in (np.int64, np.uint64):
-        return np.clip(indices, -1 if indices.dtype == np.int64 else 0, 2**31 - 1)
-    return indices
+    return _max_unpool(x, saturate(indices), size, channels_first)
 
 
 @extend.public("x", "indices")

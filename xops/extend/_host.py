@@ -107,7 +107,8 @@ def check_result(
     values, limits = [np.asarray(x) for x in operands], np.iinfo(result.dtype)
     if any(x.dtype == object for x in values) or any(map(export.is_symbolic_dim, result.shape)):
         return
-    if bound(*values) <= limits.max:
+    may_pass_zero = limits.min == 0 and any(x.min(initial=0) < 0 for x in values)
+    if bound(*values) <= limits.max and not may_pass_zero:
         return
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.manual_axes:  # Inside `shard_map`, nothing can be computed at once.
@@ -144,10 +145,14 @@ def never_wraps(
                 return result
             op, first = f.__name__, jax.tree.leaves(result)[0]
             check_promotes(op, dict(zip(names, values, strict=True)), first.dtype)
-            if bound is not None and first.dtype.kind in "iu" and is_narrowed(*values):
+            if bound is None or first.dtype.kind not in "iu" or not is_narrowed(*values):
+                return result
+
+            def compute(*operands: np.ndarray) -> object:
                 options = {name: value for name, value in kwargs.items() if name not in names}
-                compute = functools.partial(_call_with, f, args[len(names) :], options)
-                check_result(op, "the result", first, values, bound=bound, compute=compute)
+                return f(*operands, *args[len(names) :], **options)  # type: ignore[arg-type]
+
+            check_result(op, "the result", first, values, bound=bound, compute=compute)
             return result
 
         return call
@@ -158,12 +163,6 @@ def never_wraps(
 def magnitude(x: np.ndarray) -> int:
     """The largest absolute value among some integers."""
     return max(-int(x.min()), int(x.max())) if x.size else 0
-
-
-def _call_with(
-    f: Callable[..., object], rest: Sequence[object], options: Mapping[str, object], *first: object
-) -> object:
-    return f(*first, *rest, **options)
 
 
 def _extremes(x: object, least_bits: int) -> list[tuple[np.dtype, int]]:

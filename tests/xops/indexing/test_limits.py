@@ -80,6 +80,7 @@ def test_products_scalars_and_tables_count_too():
         lambda: product([2**16] * 4, [0] * 4),
         lambda: xops.segment_reduce(np.uint64([2**31] * 2), [0, 0], 1),
         lambda: xops.scatter_nd([[0]] * 3, BIG, 1),
+        lambda: xops.scatter_nd_update(np.uint64([0]), [[0]], -1, reduce="add"),
         lambda: xops.scatter_nd_update([2 * BIG], [[0]], BIG, reduce="add"),
         lambda: xops.scatter_nd_update([BIG], [[0]], np.int8([3]), reduce="mul"),
     ]:
