@@ -5,6 +5,7 @@ module that holds just what those pickles need.
 """
 
 import sys
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +13,8 @@ import numpy as np
 
 from quant._calibration.observer import Observer
 from quant._calibration.ranges import Options
-from quant._graph import graph, tensor
-from quant._graph.tensor import Shape
+from quant._graph.graph import Graph, Node
+from quant._graph.tensor import Shape, Tensor
 from quant.tflite._operators import OPERATORS
 
 
@@ -39,7 +40,9 @@ class _Layer:
 
 
 class _Graph:
-    """A graph of version 1."""
+    """A graph of version 1. It was also the static part of a model's pytree."""
+
+    was_traced = False
 
     tensors: dict[str, _Tensor]
     layers: tuple[_Layer, ...]
@@ -48,20 +51,17 @@ class _Graph:
     runtime: str
     source: bytes | None
 
-    def upgraded(self) -> graph.Graph:
+    @cached_property
+    def graph(self) -> Graph:
         """The same graph, as a model holds it now."""
-        tensors = {name: tensor.Tensor(**vars(old)) for name, old in self.tensors.items()}
+        tensors = {name: Tensor(**vars(old)) for name, old in self.tensors.items()}
         nodes = []
         for old in self.layers:
             operator = OPERATORS[old.kind]
             operands, _ = operator.name_inputs(old.inputs)
             shapes = {role: tensors[name].shape for role, name in operands.items()}
-            nodes.append(
-                graph.Node(operator.to_layer(old.options, shapes), operands, (old.output,))
-            )
-        return graph.Graph(
-            tensors, tuple(nodes), self.inputs, self.outputs, self.runtime, self.source
-        )
+            nodes.append(Node(operator.to_layer(old.options, shapes), operands, (old.output,)))
+        return Graph(tensors, tuple(nodes), self.inputs, self.outputs, self.runtime, self.source)
 
 
 _OLD_MODULES: dict[str, dict[str, type]] = {

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -12,7 +11,7 @@ from quant._convert.building import FloatModel
 from quant._graph.graph import Node
 from quant._graph.layers import Weighted
 from quant._graph.tensor import Tensor
-from quant._model.model import Model, assemble_model
+from quant._model.model import Model, new_model
 from quant._model.weights import BIAS_LIMIT, bias_scale
 from quant._tensor.params import QParams
 
@@ -33,7 +32,7 @@ def quantize_model(model: FloatModel, activations: Mapping[str, QParams]) -> Mod
             chosen = [_constant(model, tensors[name], tensors[node.results[0]]) for name in names]
         tensors |= {tensor.name: tensor for tensor in chosen}
     stored = {name: _encode(tensors[name], real) for name, real in model.constants.items()}
-    return assemble_model(replace(model.graph, tensors=tensors), jax.device_put(stored), {})
+    return new_model(replace(model.graph, tensors=tensors), stored)
 
 
 def _weights_and_bias(

@@ -83,9 +83,9 @@ def _layer(entry: Plain) -> Layer:
 
 
 def _as_lists(value: Any) -> Any:
-    """An option as plain data. A `Window` is the one kind that becomes a dict."""
+    """An option as plain data. An object becomes a dict whose one key says what it is."""
     if isinstance(value, Window):
-        return {name: _as_lists(field) for name, field in dataclasses.asdict(value).items()}
+        return {"window": {name: _as_lists(v) for name, v in dataclasses.asdict(value).items()}}
     if isinstance(value, tuple):
         return [_as_lists(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
@@ -93,7 +93,7 @@ def _as_lists(value: Any) -> Any:
 
 def _as_tuples(value: Any) -> Any:
     if isinstance(value, dict):
-        return Window(**{name: _as_tuples(field) for name, field in value.items()})
+        return Window(**{name: _as_tuples(field) for name, field in value["window"].items()})
     if isinstance(value, list):
         return tuple(_as_tuples(item) for item in value)
     return value

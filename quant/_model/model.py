@@ -1,7 +1,7 @@
 """`Model`: a graph with its constants, as a JAX function."""
 
-import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export
+from jax import Array
 from jax.tree_util import GetAttrKey
 
 from quant._graph.graph import Graph
@@ -22,6 +22,15 @@ from quant._tensor.comparison import Comparison, compare
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
+from quant._tensor.storage import (
+    FORMAT_VERSION,
+    Fields,
+    Reduced,
+    check_format,
+    copy_arrays,
+    reduce_to,
+    register_for_export,
+)
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -46,13 +55,21 @@ class Model:
     batch may have any size: the result is that of running each example alone.
     """
 
-    _graph: Graph
     _stored: Arrays
     _carriers: Arrays
-    _scales: tuple[ArrayLike, ...]  # The leaf of `checkpoints.record`, if the model has one.
+    _scales: Arrays  # See `checkpoints`. It is empty in a float model, and in format version 1.
+    _latest: tuple[Graph, object]  # The graph, and the record whose scales it is known to have.
 
     def __init__(self) -> None:
         raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
+
+    @property
+    def _graph(self) -> Graph:
+        """The graph with the recorded scales. Flax NNX restores a record by writing it in place."""
+        (graph, known), record = self._latest, _record_in(self._scales)
+        if record is not known:
+            self._latest = checkpoints.with_recorded_scales(graph, record), record
+        return self._latest[0]
 
     @property
     def runtime(self) -> str:
@@ -115,7 +132,7 @@ class Model:
         template has the scales of the model that was saved.
         """
         extend.check_choice("in_format", "version", version, [1, 2])
-        scales = () if version == 1 else None
+        scales = {} if version == 1 else checkpoints.new_leaves(self._graph)
         return assemble_model(self._graph, self._stored, self._carriers, scales)
 
     def __repr__(self) -> str:
@@ -124,30 +141,38 @@ class Model:
     def _repr_html_(self) -> str:
         return f"<p>{self._heading()}</p>{tables.as_html(self._rows(), labels=3)}"
 
-    def __getstate__(self) -> storage.State:
-        return storage.to_state(self._graph, self._stored, self._carriers)
+    def __reduce__(self) -> Reduced:
+        leaves = [dict(self._stored), dict(self._carriers), dict(self._scales)]
+        cls, arguments, state = reduce_to(Model, {"leaves": leaves})
+        return cls, arguments, {**state, **storage.graph_fields(self._graph)}
 
-    def __setstate__(self, state: storage.State) -> None:
-        vars(self).update(vars(assemble_model(*storage.from_state(state))))
+    def __setstate__(self, fields: Fields) -> None:
+        vars(self).update(vars(assemble_model(*storage.parts_from(fields))))
 
     def __copy__(self) -> "Model":
         return assemble_model(self._graph, self._stored, self._carriers, self._scales)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Model":
-        leaves = copy.deepcopy((self._stored, self._carriers, self._scales), memo)
-        return assemble_model(self._graph, *leaves)
+        return copy_arrays(self, memo)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, object]], Graph]:
-        keys = map(GetAttrKey, ["stored", "carriers", "scales"])
-        children = self._stored, self._carriers, *self._scales
-        return list(zip(keys, children, strict=False)), self._graph
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Arrays]], "_Static"]:
+        children = {"stored": self._stored, "carriers": self._carriers}
+        if not isinstance(self._scales, Mapping) or self._scales:
+            children["scales"] = self._scales
+        return [(GetAttrKey(name), child) for name, child in children.items()], _Static(self._graph)
 
     @classmethod
-    def tree_unflatten(cls, graph: Graph, children: Iterable[Any]) -> "Model":
-        stored, carriers, *scales = children
-        if scales:
-            graph = checkpoints.with_recorded_scales(graph, scales[0])
-        return assemble_model(graph, stored, carriers, tuple(scales))
+    def tree_unflatten(cls, static: "_Static", children: Iterable[Any]) -> "Model":
+        stored, carriers, *rest = children
+        scales = rest[0] if rest else {}
+        graph = checkpoints.with_recorded_scales(static.graph, _record_in(scales))
+        return assemble_model(graph, stored, carriers, scales)
+
+    @classmethod
+    def tree_static(cls, fields: Fields) -> "_Static":
+        """The static part of a model, from a pickle of its tree structure."""
+        check_format("Model", fields)
+        return _Static(storage.graph_from(fields))
 
     def _evaluate(
         self, inputs: Sequence[ArrayLike | QArray], names: tuple[str, ...]
@@ -162,7 +187,9 @@ class Model:
         differentiable = carries_gradient(list(new.values()))
         codes, carriers = weights.encode(self._graph, self._stored, new, differentiable)
         kept = {name: carrier for name, carrier in self._carriers.items() if name not in new}
-        return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers, self._scales)
+        with jax.ensure_compile_time_eval():  # A copy, so that donating one model spares the other.
+            scales = copy_arrays(self._scales, {})
+        return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers, scales)
 
     def _check_weight(self, name: str, given: ArrayLike) -> Array:
         if name not in self._stored:
@@ -211,30 +238,44 @@ class Model:
         return rows
 
 
+@dataclass(frozen=True)
+class _Static:
+    """The static part of a model's pytree, which pickles under public names."""
+
+    graph: Graph
+
+    def __reduce__(self) -> tuple[Callable[[Fields], "_Static"], tuple[Fields]]:
+        return Model.tree_static, ({"format": FORMAT_VERSION, **storage.graph_fields(self.graph)},)
+
+
 Model.__module__ = "quant"  # Pickles name the class, and must outlive this file.
-export.register_pytree_node_serialization(
-    Model,
-    serialized_name="quant.Model",
-    serialize_auxdata=storage.to_bytes,
-    deserialize_auxdata=storage.from_bytes,
-)
+register_for_export(Model, lambda static: storage.graph_fields(static.graph), Model.tree_static)
 
 
-def assemble_model(
-    graph: Graph, stored: Arrays, carriers: Arrays, scales: tuple[ArrayLike, ...] | None = None
-) -> Model:
+def assemble_model(graph: Graph, stored: Arrays, carriers: Arrays, scales: Arrays) -> Model:
     """A model from its parts.
 
     Args:
         graph: Its layers and scales.
         stored: Its constants, as codes where they are quantized.
         carriers: What carries the gradients of some of those.
-        scales: Its further leaves, by default those of the newest format.
+        scales: The record of the graph's scales, from `checkpoints.new_leaves`.
     """
     model = object.__new__(Model)
-    model._graph, model._stored, model._carriers = graph, stored, carriers
-    model._scales = checkpoints.leaves(graph) if scales is None else scales
+    model._stored, model._carriers, model._scales = stored, carriers, scales
+    model._latest = graph, _record_in(scales)
     return model
+
+
+def new_model(graph: Graph, stored: Mapping[str, np.ndarray]) -> Model:
+    """A model from a graph and its constants on the host."""
+    with jax.ensure_compile_time_eval():
+        return assemble_model(graph, jax.device_put(stored), {}, checkpoints.new_leaves(graph))
+
+
+def _record_in(scales: object) -> object:
+    """The record among a model's leaves. A transformation may put anything in their place."""
+    return scales.get("record") if isinstance(scales, Mapping) else None
 
 
 @partial(jax.jit, static_argnames=["graph", "names", "differentiable"])

@@ -1,61 +1,54 @@
-"""A model in a pickle, and its graph in a serialized export."""
+"""What a pickle or a serialized export holds of a model."""
 
 import base64
-import json
-from typing import Any, TypeAlias
+from collections.abc import Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from quant._graph.graph import Graph
 from quant._graph.plain import from_plain, to_plain
+from quant._model import checkpoints
 from quant._model.weights import Arrays
-
-FORMAT_VERSION = 2
-
-State: TypeAlias = dict[str, Any]
-"""What a pickle holds: Python's own types and NumPy arrays."""
+from quant._tensor.storage import Fields, check_format
 
 
-def to_state(graph: Graph, stored: Arrays, carriers: Arrays) -> State:
-    """The parts of a model, for a pickle."""
-    constants = {"stored": dict(stored), "carriers": dict(carriers)}
-    on_host = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, constants)
-    return {"format": FORMAT_VERSION, "graph": to_plain(graph), "source": graph.source, **on_host}
-
-
-def from_state(state: State) -> tuple[Graph, Arrays, Arrays]:
-    """The graph, the stored constants and the carriers in a pickle of any format version."""
-    if "format" not in state:  # Version 1 held the attributes, with a graph from `quant._compat`.
-        return state["_graph"].upgraded(), state["_stored"], state["_carriers"]
-    _check_version(state["format"])
-    with jax.ensure_compile_time_eval():
-        stored, carriers = jax.tree.map(
-            lambda x: jax.device_put(x) if isinstance(x, np.ndarray) and x.dtype.kind != "V" else x,
-            (state["stored"], state["carriers"]),
-        )
-    return from_plain(state["graph"], state["source"]), stored, carriers
-
-
-def to_bytes(graph: Graph) -> bytes:
-    """A graph, for `jax.export`."""
+def graph_fields(graph: Graph) -> Fields:
+    """A graph as JSON values."""
     source = None if graph.source is None else base64.b64encode(graph.source).decode()
-    return json.dumps(
-        {"format": FORMAT_VERSION, "graph": to_plain(graph), "source": source}
-    ).encode()
+    return {"graph": to_plain(graph), "source": source}
 
 
-def from_bytes(data: bytes) -> Graph:
-    """The graph that `to_bytes` wrote."""
-    state = json.loads(bytes(data))
-    _check_version(state["format"])
-    source = None if state["source"] is None else base64.b64decode(state["source"])
-    return from_plain(state["graph"], source)
+def graph_from(fields: Fields) -> Graph:
+    """The graph that `graph_fields` described."""
+    source = None if fields["source"] is None else base64.b64decode(fields["source"])
+    return from_plain(fields["graph"], source)
 
 
-def _check_version(version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"Model: this release reads format versions up to {FORMAT_VERSION}, got {version}. "
-            "Upgrade xops."
-        )
+def parts_from(fields: Fields) -> tuple[Graph, Arrays, Arrays, Arrays]:
+    """The graph, constants, carriers and record of scales in a pickle of any format version."""
+    if "format" not in fields:  # Version 1 held the attributes, with a graph from `quant._compat`.
+        graph, stored = fields["_graph"].graph, fields["_stored"]
+        return graph, stored, fields["_carriers"], _record_like(graph, stored)
+    check_format("Model", fields)
+    with jax.ensure_compile_time_eval():
+        stored, carriers, scales = jax.tree.map(_to_device, fields["leaves"])
+    return graph_from(fields), stored, carriers, scales
+
+
+def _to_device(leaf: object) -> object:
+    is_array = isinstance(leaf, np.ndarray) and leaf.dtype != jax.dtypes.float0
+    return jax.device_put(leaf) if is_array else leaf
+
+
+def _record_like(graph: Graph, stored: Mapping[str, object]) -> Arrays:
+    """A record for constants that a `tree.map` may have stacked, or replaced by `None`."""
+    leaves = checkpoints.new_leaves(graph)
+    for name, leaf in stored.items():
+        if leaf is None:
+            return jax.tree.map(lambda _: None, leaves)
+        shape = getattr(leaf, "shape", ())
+        if (extra := len(shape) - len(graph.tensors[name].shape)) > 0:
+            return {key: jnp.tile(record, (*shape[:extra], 1)) for key, record in leaves.items()}
+    return leaves

@@ -38,6 +38,8 @@ def contradictions(
             _params(x) != _params(result) for x in operands.values()
         ):
             yield "int8 inputs whose scale or zero point is not the output's"
+    if layer.keeps_params and "x" in operands and result.is_quantized:
+        yield from _of_kept_params(layer, operands["x"], result, runtime)
     if isinstance(layer, layers.Softmax | layers.Logistic) and result.is_quantized:
         yield from _of_probabilities(layer, result, runtime)
 
@@ -65,6 +67,18 @@ def _of_multiplier(multiplier: int, x: Tensor, result: Tensor, runtime: str) -> 
     by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and x.dtype != np.uint8
     if multiplier != by_shapes and (runtime == "tflite_micro" or by_xnnpack):
         yield f"a depth_multiplier of {multiplier}, where its shapes give {by_shapes}"
+
+
+def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
+    """The reference kernels move codes whatever their parameters are, and some others check."""
+    if runtime == "litert_xnnpack":
+        checking = layers.MaxPool | layers.Pad | layers.Transpose | layers.ResizeBilinear
+        refused = isinstance(layer, checking) and _params(x) != _params(result)
+    else:
+        differ = abs(x.scale[0] - result.scale[0]) > 1e-6 or x.zero_point != result.zero_point
+        refused = runtime == "tflite_micro" and isinstance(layer, layers.Pool) and differ
+    if refused:
+        yield "an output whose scale or zero point is not the input's"
 
 
 def _of_probabilities(layer: layers.Layer, result: Tensor, runtime: str) -> Iterator[str]:

@@ -6,13 +6,12 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from quant._graph.graph import Graph, Node
 from quant._graph.layers import Weighted
 from quant._graph.tensor import Shape, Tensor, is_code
-from quant._model.model import Model, assemble_model
+from quant._model.model import Model, new_model
 from quant._model.weights import bias_scale
 from quant._runtimes import RUNTIMES
 from quant.tflite import _container
@@ -70,8 +69,7 @@ def load(path_or_bytes: str | os.PathLike[str] | bytes, runtime: str = "litert_r
             f"load: {label} has what {runtime} would ignore or refuse: "
             f"{'; '.join(dict.fromkeys(reader.contradictions))}. Convert the model again."
         )
-    with jax.ensure_compile_time_eval():
-        return assemble_model(graph, jax.device_put(reader.constants), {})
+    return new_model(graph, reader.constants)
 
 
 class _Reader:

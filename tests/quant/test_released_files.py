@@ -48,6 +48,26 @@ def test_the_oldest_pickle_protocol_opens_too():
     assert_same(old, new)
 
 
+def test_stacks_blanks_and_flattened_models_open():
+    model = unpickled("model_converted")
+    stacked, blank, (leaves, structure) = unpickled("model_trees")
+    assert_same(jax.tree.map(lambda leaf: leaf[2], stacked), model)
+    assert jax.tree.structure(blank) == jax.tree.structure(jax.tree.map(lambda _: None, model))
+    assert_same(jax.tree.unflatten(structure, leaves).in_format(2), model)
+
+
+def test_format_2_keeps_its_record_of_scales():
+    """Checkpoints hold this, and restore only while the same model gives the same one."""
+    *_, record = jax.tree.leaves(unpickled("model_every_layer"))
+    assert np.asarray(record).tobytes() == (FOLDER.parent / "format_2/record.bin").read_bytes()
+
+
+def test_a_pickle_of_format_2_opens():
+    model = pickle.loads((FOLDER.parent / "format_2/model.pickle").read_bytes())
+    assert jax.tree.structure(model) == jax.tree.structure(unpickled("model_every_layer"))
+    assert_same(model, unpickled("model_every_layer"))
+
+
 def test_a_pickled_model_saves_the_same_file(tmp_path):
     pytest.importorskip("ai_edge_litert")
     quant.tflite.save(unpickled("model_converted"), tmp_path / "model.tflite")

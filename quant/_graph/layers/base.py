@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from quant import _ops
 from quant._graph.tensor import Shape, is_code
@@ -143,7 +143,9 @@ class Weighted(Fusing):
 
     def finish_in_float(self, sums: Array, bias: Array | None) -> Array:
         """Add the bias, and apply the fused activation."""
-        return _ops.activate(sums if bias is None else sums + bias.ravel(), self.activation)
+        if bias is not None:
+            sums += lax.broadcast_to_rank(bias.ravel(), sums.ndim)
+        return _ops.activate(sums, self.activation)
 
 
 def is_real(dtype: np.dtype) -> bool:

@@ -52,6 +52,9 @@ def main():
         inputs = random_inputs(model, 2)
         expected |= {f"{name}:{k}": raw(v) for k, v in model.trace(*inputs).items()}
     (HERE / "model_protocol_0.pickle").write_bytes(pickle.dumps(converted, 0))
+    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), converted)
+    trees = stacked, jax.tree.map(lambda _: None, converted), jax.tree.flatten(converted)
+    (HERE / "model_trees.pickle").write_bytes(pickle.dumps(trees, 4))
     quant.tflite.save(converted, HERE / "converted.tflite")
 
     params = quant.QParams([0.5, 0.25], [128, 130], jnp.uint8, narrow=True, runtime="onnxruntime")

@@ -13,7 +13,7 @@ from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import relabel
 from quant._graph.tensor import Tensor
-from quant._model.model import assemble_model
+from quant._model.model import new_model
 from quant.tflite._operators import NAMES
 from tests.helpers import assert_same
 from tests.quant.models import random_inputs, raw
@@ -36,7 +36,7 @@ def model_of(shape, steps, **constants):
     outputs = tuple(name for name in shapes if name not in read)
     tensors = {name: tensor(name, shape) for name, shape in shapes.items()}
     graph = Graph(tensors, nodes, ("x",), outputs, "litert_reference")
-    return assemble_model(graph, jax.device_put(constants), {})
+    return new_model(graph, constants)
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,16 @@ def test_leaves_restored_under_other_scales_give_the_saved_model(model, rescaled
         quant.assert_close(restored(X), X @ W, steps=2)
 
 
+def test_the_record_survives_stacking_and_other_dtypes(model, rescaled):
+    def stacked(m):
+        return jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), m)
+
+    assert_identical(restored_into(stacked(rescaled), stacked(model)), stacked(model))
+    for dtype in np.int64, jnp.bfloat16:
+        cast = jax.tree.map(lambda leaf, dtype=dtype: np.asarray(leaf).astype(dtype), model)
+        assert restored_into(rescaled, cast).outputs == model.outputs
+
+
 @pytest.mark.parametrize(
     "other",
     [
@@ -110,6 +120,28 @@ def test_equinox_restores_the_saved_model_or_raises(model, rescaled, tmp_path):
         eqx.tree_deserialise_leaves(tmp_path / "model.eqx", rescaled)
 
 
+@pytest.mark.frameworks
+def test_flax_nnx_updates_a_model_in_place(model, rescaled):
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Holder(nnx.Module):
+        def __init__(self, model):
+            self.model = nnx.data(copy.deepcopy(model))
+
+    holder = Holder(rescaled)
+    nnx.update(holder, nnx.state(Holder(model)))
+    assert_identical(holder.model, model)
+    assert_same(nnx.jit(lambda holder: holder.model(X).dequantize())(holder), model(X).dequantize())
+
+
+def test_pickles_keep_stacks_blanks_and_tree_structures(model):
+    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), model)
+    for tree in stacked, jax.tree.map(lambda _: None, model), model.in_format(1):
+        assert_identical(pickle.loads(pickle.dumps(tree)), tree)
+    data = pickle.dumps(jax.tree.structure(model))
+    assert b"quant._" not in data and pickle.loads(data) == jax.tree.structure(model)
+
+
 @pytest.mark.parametrize("protocol", [0, pickle.HIGHEST_PROTOCOL])
 def test_pickles_name_only_public_things(model, protocol):
     for original in model, quant.tflite.load(small_network(np.uint8).build(), "tflite_micro"):
@@ -120,18 +152,18 @@ def test_pickles_name_only_public_things(model, protocol):
 
 
 def test_a_pickle_of_a_later_format_is_refused_by_name(model):
-    state = model.__getstate__()
+    *_, state = model.__reduce__()
     assert state["format"] == 2
-    with pytest.raises(ValueError, match="versions up to 2, got 3"):
+    with pytest.raises(ValueError, match=r"Model: .* up to 2, got .*3"):
         copy.copy(model).__setstate__(state | {"format": 3})
 
 
 def test_a_deep_copy_outlives_a_donation(model):
     donated = jax.device_put(pickle.loads(pickle.dumps(model)))
-    kept = copy.deepcopy(donated)
+    kept, tuned = copy.deepcopy(donated), donated.with_weights(donated.weights())
     jax.jit(lambda m: jax.tree.map(lambda leaf: leaf + 1, m), donate_argnums=0)(donated)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(donated))
-    assert_identical(kept, model)
+    assert_identical([kept, tuned], [model, model])
 
 
 def test_exports_serialize_and_run_in_another_process(model, tmp_path):

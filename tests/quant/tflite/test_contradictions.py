@@ -48,7 +48,27 @@ def both_samplings(b, x):
     )
 
 
+POOL = {"filterHeight": 2, "filterWidth": 2, "strideH": 1, "strideW": 1}
+MOVING = {
+    "MAX_POOL_2D": ([], (1, 5, 4, 4), POOL),
+    "AVERAGE_POOL_2D": ([], (1, 5, 4, 4), POOL),
+    "PAD": ([[[0, 0], [1, 0], [0, 0], [0, 0]]], (1, 6, 4, 4), {}),
+    "TRANSPOSE": ([[0, 2, 1, 3]], (1, 4, 5, 4), {}),
+    "RESIZE_BILINEAR": ([[7, 6]], (1, 7, 6, 4), {}),
+}
+
+
+def relabelled(b, x, kind):
+    settings, shape, options = MOVING[kind]
+    b.add(kind, [x, *map(constant, settings)], b.tensor(shape), **options)
+
+
 CASES = {
+    **{
+        f"{kind} of {np.dtype(dtype)} to other parameters": (dtype, partial(relabelled, kind=kind))
+        for kind in MOVING
+        for dtype in (np.int8, np.uint8)
+    },
     **{
         f"{kind} with a zero point, {per_channel=}": (
             np.int8,
@@ -77,8 +97,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "runtime"),
+    [
+        (case, runtime)
+        for case, (dtype, _) in CASES.items()
+        for runtime in TFLITE_RUNTIMES
+        if (dtype, runtime) != (np.uint8, "tflite_micro")  # It has no uint8 kernels to match.
+    ],
+)
 def test_load_refuses_just_what_the_runtime_does_not_compute_as_written(case, runtime):
     dtype, add_layer = CASES[case]
     b = Builder(dtype)
