@@ -1,5 +1,6 @@
 """Ops that a user defines with `xops.extend`."""
 
+import re
 from functools import partial
 
 import jax
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import xops
 from tests import helpers
 from xops import extend
+from xops.extend._long_division import divide_wide
 from xops_grad import check_gradients, check_op
 
 
@@ -170,6 +172,37 @@ def test_exact_divide_is_correctly_rounded(rng, platform):
     normal = ~(np.min(np.abs([x, y, expected]), axis=0) < np.finfo(np.float32).tiny)
     actual = helpers.run_lowering(extend.exact_divide, platform, x[normal], y[normal])
     helpers.assert_same(actual, expected[normal])
+
+
+@pytest.mark.parametrize("platform", helpers.ACCELERATORS)
+def test_exact_divide_on_accelerators_is_ieee_at_the_ends_of_the_range(rng, platform):
+    ends = [0, 1e-45, 3e-45, 4e-45, 1e-40, 2.0**-126, 2.0**-126 - 2.0**-149, 1, 2, 3, 4, 3e38]
+    ends = np.array([*ends, np.finfo(np.float32).max, np.inf, np.nan], np.float32)
+    subnormal = rng.integers(0, 2**23, 300, np.int32).view(np.float32)
+    others = np.ldexp(rng.uniform(1, 2, 300), rng.integers(-126, 128, 300)).astype(np.float32)
+    x = np.concatenate([ends, -ends, subnormal, others])
+    with np.errstate(all="ignore"):
+        expected = x[:, None] / x
+    helpers.assert_same(helpers.run_lowering(extend.exact_divide, platform, x[:, None], x), expected)
+
+
+@pytest.mark.parametrize("ulps", [-16, 0, 16])
+def test_long_division_corrects_an_estimate_as_rough_as_an_accelerators(rng, ulps):
+    divisor = rng.integers(1, 2**24, 100_000)
+    dividend = rng.integers(-(2**25) * divisor, 2**25 * divisor)
+    estimate = (dividend * (1 + ulps * 2.0**-23)).astype(np.float32)
+    results = jax.jit(divide_wide)(dividend.astype(np.int32), estimate, divisor.astype(np.int32))
+    quotient, rest = np.asarray(results, np.int64)
+    np.testing.assert_array_equal(quotient * divisor + rest, dividend)
+    assert (abs(rest) <= 0.501 * divisor).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+@pytest.mark.parametrize("f", [extend.exact_divide, extend.exact_multiply])
+def test_a_tpu_stores_each_half_precision_result(f, dtype):
+    x = np.ones(4, dtype)
+    module = helpers.exported(f, "tpu", x, x).mlir_module()
+    assert re.search(r"optimization_barrier %\w+ : tensor<4xb?f16>", module)
 
 
 def test_xla_does_not_rewrite_exact_arithmetic(rng):

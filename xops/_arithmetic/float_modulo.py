@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xops.extend._long_division import divide_wide
+
 _SIGN, _EXPONENT, _FRACTION = -(2**31), 0x7F800000, 0x7FFFFF
 
 
@@ -20,7 +22,7 @@ def by_float64(x: Array, y: Array, floored: bool) -> Array:
 
 
 def by_int32(x: Array, y: Array, floored: bool) -> Array:
-    """Shift and reduce in 32-bit integers, which every platform has."""
+    """Square and multiply in 32-bit words, which every platform has."""
     return _remainder(x, y, floored, _residue_by_int32)
 
 
@@ -68,8 +70,15 @@ def _residue_by_float64(a: Array, gap: Array, m: Array) -> Array:
 
 
 def _residue_by_int32(a: Array, gap: Array, m: Array) -> Array:
-    residue, modulus = abs(a).astype(jnp.uint32), m.astype(jnp.uint32)
-    for done in range(0, 256, 8):
-        residue = lax.rem(residue << jnp.clip(gap - done, 0, 8).astype(jnp.uint32), modulus)
-    residue = jnp.where((a < 0) & (residue > 0), modulus - residue, residue)
-    return residue.astype(jnp.float32) * 2.0**-23
+    """Five reductions: of the power for the top bits of `gap`, three squares, and the product."""
+    modulus, gap = m.astype(jnp.int32), jnp.maximum(gap, 0)
+
+    def times(u: Array, v: Array) -> Array:
+        estimate = u.astype(jnp.float32) * v.astype(jnp.float32)
+        return divide_wide(u * v, estimate, modulus)[1]
+
+    power = divide_wide(1 << (gap >> 3), _with_exponent(0, gap >> 3), modulus)[1]
+    for bit in (2, 1, 0):
+        power = times(power, power << (gap >> bit & 1))
+    residue = times(power, a.astype(jnp.int32))
+    return jnp.where(residue < 0, residue + modulus, residue).astype(jnp.float32) * 2.0**-23

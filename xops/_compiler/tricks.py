@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from xops._compiler import thresholds
 
@@ -12,12 +12,23 @@ def opaque(x: Array) -> Array:
     return jnp.where(x == x, x, jnp.nan)
 
 
+def narrowed(x: Array, dtype: DTypeLike) -> Array:
+    """`x`, rounded to a float dtype even if what reads it computes in a wider one.
+
+    A TPU holds half precision as float32 until it is stored, so there it takes a barrier.
+    """
+    if x.dtype == dtype:
+        return x
+    return lax.platform_dependent(x.astype(dtype), tpu=lax.optimization_barrier, default=opaque)
+
+
 def unfused(product: Array) -> Array:
     """A product that LLVM cannot contract with a later sum into a fused multiply-add.
 
     LLVM can prove that some products are never NaN, but not that they are never subnormal.
     """
-    return jnp.where(abs(product) < jnp.finfo(product.dtype).tiny, product * 0, product)
+    subnormal = abs(product) < jnp.finfo(product.dtype).tiny
+    return jnp.where(subnormal, product + product * 0, product)
 
 
 def true_divide(x: Array, y: Array) -> Array:
