@@ -5,13 +5,21 @@ TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 # Equinox, Optax and Orbax are pinned to.
 NEWEST := .venv-$(TAG)
 PINNED := .venv-$(TAG)-pinned
+# Each accelerator's compiler has an environment to itself.
+H100 := .venv-$(TAG)-h100
+V5E := .venv-$(TAG)-v5e
+FOR_H100 := JAX_PLATFORMS=cpu XOPS_TARGET=h100 $(H100)/bin/python
+# libtpu asks a cloud's metadata address when it loads, so it never gets a network.
+FOR_V5E := JAX_PLATFORMS=cpu XOPS_TARGET=v5e TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
+	TPU_WORKER_HOSTNAMES=localhost unshare -rn $(V5E)/bin/python
 PYTEST := -m pytest -q -n auto --dist worksteal
 OUT ?= build/notebooks
 ifneq ($(wildcard build/models),)
 export XOPS_MODELS ?= $(CURDIR)/build/models
 endif
 
-.PHONY: demo test test-slow test-frameworks peers models lint bench docs notebooks wheel accelerator clean
+.PHONY: demo test test-slow test-frameworks peers models lint bench docs notebooks wheel clean
+.PHONY: compilers compile-h100 compile-v5e estimate-h100 estimate-v5e accelerator
 
 demo: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/digits.py
@@ -40,6 +48,22 @@ lint: $(NEWEST)/.lint
 bench: $(NEWEST)/.test
 	$(NEWEST)/bin/python -m benchmarks $(ARGS)
 
+# The real compilers, with no device. These need Python 3.12 or later.
+compilers: compile-h100 compile-v5e
+
+compile-h100: $(H100)/.compiler-h100
+	$(FOR_H100) $(PYTEST) tests/compilers $(ARGS)
+
+# Only one process at a time can hold libtpu.
+compile-v5e: $(V5E)/.compiler-v5e
+	$(FOR_V5E) -m pytest -q tests/compilers $(ARGS)
+
+estimate-h100: $(H100)/.compiler-h100
+	$(FOR_H100) -m benchmarks.estimates $(ARGS)
+
+estimate-v5e: $(V5E)/.compiler-v5e
+	$(FOR_V5E) -m benchmarks.estimates $(ARGS)
+
 # In the current environment, whose JAX finds the accelerator.
 accelerator:
 	$(PYTHON) -m pytest -q
@@ -58,7 +82,7 @@ wheel:
 clean:
 	rm -rf .venv-* .jax_cache build dist site
 
-$(NEWEST)/bin/python $(PINNED)/bin/python:
+$(addsuffix /bin/python,$(NEWEST) $(PINNED) $(H100) $(V5E)):
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 # A stamp for each extra that an environment holds.
@@ -68,4 +92,10 @@ $(NEWEST)/.%: pyproject.toml | $(NEWEST)/bin/python
 	$(INSTALL)
 
 $(PINNED)/.%: pyproject.toml | $(PINNED)/bin/python
+	$(INSTALL)
+
+$(H100)/.%: pyproject.toml | $(H100)/bin/python
+	$(INSTALL)
+
+$(V5E)/.%: pyproject.toml | $(V5E)/bin/python
 	$(INSTALL)

@@ -14,6 +14,8 @@ import quant
 import xops
 import xops_grad
 
+collect_ignore = [] if "XOPS_TARGET" in os.environ else ["tests/compilers"]
+
 jax.config.update("jax_num_cpu_devices", 4)
 # Tests compile many programs that another test, or the last run, has compiled already. JAX does not
 # write its cache atomically, so each worker has a folder of its own.

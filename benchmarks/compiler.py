@@ -89,6 +89,11 @@ def multiply_add(x):
     return pairs.multiply_add(jnp.round(50 * x), 0.1, 0.3)
 
 
+def product_in_bfloat16(x):
+    half = x.astype(jnp.bfloat16)
+    return multiply(half, half) + x
+
+
 def round_plainly(x):
     return jnp.rint(x).astype(jnp.int32)
 
@@ -201,6 +206,14 @@ CHECKS = [
     Check(quant_tricks, "round_by_adding", round_plainly, requantize_in_float),
     Check(quant_tricks, "as_batch_of_one", identity, transposed_matmul()),
     Check(quant_tricks, "as_flat_rows", identity, network),
+]
+
+# These matter only on an accelerator, so `benchmarks.estimates` asks its compiler about them.
+ACCELERATOR_CHECKS = [
+    Check(thresholds, "NATIVE_WINDOW", 0, pool(xops.avg_pool, 7, 2)),
+    Check(tricks, "rounded", identity, elementwise(product_in_bfloat16)),
+    Check(quant_thresholds, "GPU_BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
+    Check(quant_thresholds, "GPU_BANDS", NEVER, conv((8, 2**20, 16), (15, 16, 16))),
 ]
 
 

@@ -35,14 +35,15 @@ def torch_pool(torch, x, kind, window, stride, first):
     return pool(x.permute(0, 3, 1, 2), window, stride).permute(0, 2, 3, 1)
 
 
+def with_gradient(f):
+    def both(cotangent, *args):
+        value, pull = jax.vjp(f, *args)
+        return value, pull(cotangent)
+
+    return both
+
+
 def race(name, ours, stock, theirs, args, gradient=False):
-    def with_gradient(f):
-        def both(cotangent, *args):
-            value, pull = jax.vjp(f, *args)
-            return value, pull(cotangent)
-
-        return both
-
     cotangent = normal(*jax.eval_shape(ours, *args).shape, seed=2)
     contenders = {
         key: jitted(with_gradient(f), cotangent, *args) if gradient else jitted(f, *args)

@@ -66,8 +66,10 @@ def run_lowering(f, platform, *args):
         return exported(f, platform, *args).call(*args)
 
 
-def assert_fits_accelerators(module):
-    """StableHLO text has no 64-bit tensor, serial loop, integer convolution or lossy matmul."""
+def assert_fits_accelerators(lowering):
+    """An export has no 64-bit tensor, serial loop or lossy matmul, nor an integer convolution
+    unless it is for a TPU."""
+    module = lowering.mlir_module()
     for line in module.splitlines():
         # Attributes such as padding are 64-bit without being data.
         data = re.sub(r"= dense<[^>]*> : tensor<[^>]*>(?=[,}])|array<i64[^>]*>", "", line)
@@ -75,7 +77,7 @@ def assert_fits_accelerators(module):
         assert "stablehlo.while" not in line, line
         if "stablehlo.convolution" in line or "stablehlo.dot_general" in line:
             if re.search(r"x?u?i\d+>\) ->", line):
-                assert "stablehlo.convolution" not in line, line
+                assert "convolution" not in line or lowering.platforms == ("tpu",), line
             else:
                 assert "HIGHEST" in line, line
 

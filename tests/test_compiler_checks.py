@@ -16,4 +16,5 @@ def test_each_has_a_row(module):
         for name, value in vars(module).items()
         if name.isupper() or (inspect.isfunction(value) and value.__module__ == module.__name__)
     }
-    assert own == {check.name for check in compiler.CHECKS if check.module is module}
+    checks = [*compiler.CHECKS, *compiler.ACCELERATOR_CHECKS]
+    assert own == {check.name for check in checks if check.module is module}

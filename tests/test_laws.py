@@ -76,9 +76,10 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
     g, first = first_call(entry)
     f, gradient, distinct = jax.jit(f), jax.jit(lambda *xs: pull_back(g, xs)), {}
     for platform in helpers.ACCELERATORS:
-        helpers.assert_fits_accelerators(helpers.exported(gradient, platform, *first).mlir_module())
+        helpers.assert_fits_accelerators(helpers.exported(gradient, platform, *first))
         lowering = helpers.exported(f, platform, inputs)
-        helpers.assert_fits_accelerators(module := lowering.mlir_module())
+        helpers.assert_fits_accelerators(lowering)
+        module = lowering.mlir_module()
         distinct[re.sub(r"^#loc.*\n| ?loc\([^ ]*\)", "", module, flags=re.MULTILINE)] = lowering
     for lowering in distinct.values():
         with jax.default_device(jax.devices("cpu")[0]):
@@ -116,7 +117,9 @@ def test_chosen_gradient_is_the_stated_one(entry):
         helpers.assert_near(gradient(entry.bind(case), arrays), expected)
 
 
-@each([entry for entry in ENTRIES if entry.batch], slow="quant.")
+# `check_op` splits and exports the axis that `vmap` adds. These two take the op's own batch axis.
+@pytest.mark.slow
+@each([entry for entry in ENTRIES if entry.batch])
 def test_split_batch_axis_needs_no_collective(entry):
     f, arrays = first_call(entry)
     gradient = jax.jit(lambda *xs: pull_back(f, xs))
@@ -133,6 +136,7 @@ def test_split_batch_axis_needs_no_collective(entry):
         helpers.assert_near(actual, expected)
 
 
+@pytest.mark.slow
 @each([entry for entry in ENTRIES if entry.batch])
 def test_exports_with_a_symbolic_batch_axis(entry):
     f, arrays = first_call(entry)

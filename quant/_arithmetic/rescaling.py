@@ -34,8 +34,7 @@ def rescale(x: Array, factor: Factor) -> Array:
         return y if _known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
-    product = x.astype(jnp.float32) * jnp.where(factor < LIMIT, factor, LIMIT)
-    return tricks.round_by_adding(jnp.clip(product, -LIMIT, LIMIT))
+    return _times_float32(*same_rank(x, jnp.where(factor < LIMIT, factor, LIMIT)))
 
 
 def nearest_even(x: Array) -> Array:
@@ -58,6 +57,17 @@ def round_twice(x: Array, by: Multiplier) -> Array:
 
 def _known_below(exponent: AnyArray, bound: int) -> bool:
     return not isinstance(exponent, Array) and bool(np.all(exponent < bound))
+
+
+@extend.op("times_float32")
+def _times_float32(x: Array, factor: Array) -> Array:
+    """Plain steps, which a GPU takes inside the matrix product that makes `x`."""
+    return nearest_even(x.astype(jnp.float32) * factor)
+
+
+@_times_float32.def_lowering("cpu")
+def _times_float32_on_cpu(x: Array, factor: Array) -> Array:
+    return tricks.round_by_adding(jnp.clip(x.astype(jnp.float32) * factor, -LIMIT, LIMIT))
 
 
 @extend.op("times_float64")

@@ -5,7 +5,7 @@ runtime's arithmetic. They share `operands` (checking arguments), `rules` (the t
 (the result's parameters and activation), `lookup`, `elementwise`, `accumulator` and `bias`.
 """
 
-from quant._ops import cpu, operators  # noqa: F401  # Importing them installs them.
+from quant._ops import accelerators, cpu, operators  # noqa: F401  # Importing them installs them.
 from quant._ops.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
 from quant._ops.addition import add, sub
 from quant._ops.averaging import mean

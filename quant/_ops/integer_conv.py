@@ -56,6 +56,7 @@ def conv_body(
     shape: tuple[int, ...],
     window: Window,
     offset: bool,
+    **_: object,
 ) -> Array:
     """The convolution of `x`, padded with its zero point, with `kernel - kernel_zero`."""
     kernel = kernel.reshape(shape)
@@ -119,9 +120,15 @@ conv_op.def_shape(zero_total)
 
 @conv_op.def_batch
 def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: object) -> Array:
-    """With one kernel, it is one more batch axis, which the bands can then count."""
+    """With one kernel, it is one more batch axis, which the bands can then count.
+
+    Otherwise the body is mapped, and `mapped_body` tells a lowering so.
+    """
     x, kernel, x_zero, kernel_zero = operands
     maps_x, maps_kernel, maps_x_zero, maps_kernel_zero = mapped
-    if not maps_x or maps_kernel or maps_kernel_zero:
+    if maps_x and not maps_kernel and not maps_kernel_zero:
+        return conv_op(x, kernel, x_zero if maps_x_zero else x_zero[None], kernel_zero, **params)
+    if "mapped_body" in params:
         return NotImplemented
-    return conv_op(x, kernel, x_zero if maps_x_zero else x_zero[None], kernel_zero, **params)
+    axes = tuple(0 if is_mapped else None for is_mapped in mapped)
+    return jax.vmap(partial(conv_op, **params, mapped_body=True), axes)(*operands)

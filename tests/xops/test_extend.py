@@ -183,7 +183,8 @@ def test_exact_divide_on_accelerators_is_ieee_at_the_ends_of_the_range(rng, plat
     x = np.concatenate([ends, -ends, subnormal, others])
     with np.errstate(all="ignore"):
         expected = x[:, None] / x
-    helpers.assert_same(helpers.run_lowering(extend.exact_divide, platform, x[:, None], x), expected)
+    actual = helpers.run_lowering(extend.exact_divide, platform, x[:, None], x)
+    helpers.assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("ulps", [-16, 0, 16])

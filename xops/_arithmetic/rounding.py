@@ -9,10 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
-from xops._compiler import tricks
 from xops.extend import ArrayLike
 from xops.extend._host import magnitude, never_wraps
-from xops.extend._precision import widen
+from xops.extend._precision import narrow, widen
 
 
 @never_wraps("x", bound=lambda x: 2 * magnitude(x))
@@ -121,7 +120,7 @@ def _round_places(x: Array, *, decimals: int, mode: str) -> Array:
     wide = widen(x)
     if decimals == 0:
         return _NEAREST[mode](wide).astype(x.dtype)
-    rounded = tricks.narrowed(_round_scaled(wide, decimals, mode), x.dtype)
+    rounded = narrow(_round_scaled(wide, decimals, mode), x.dtype)
     rounded = jnp.where(jnp.isfinite(rounded), rounded, x)
     if x.dtype == jnp.float16 and abs(decimals) <= 4:
         stepwise = _round_scaled(x, decimals, mode)  # NumPy rounds each step to float16.

@@ -3,6 +3,12 @@
 POOL_UNROLL = 27
 """The most cells of a pool that one fused loop spells out. Compile time grows with them."""
 
+NATIVE_WINDOW = 64
+"""The most cells that an accelerator pools with one window reduction, which stores nothing.
+
+A larger window that overlaps its neighbours is less work an axis at a time.
+"""
+
 BRANCHES = 8
 """The most terms in each level of a tree of sums or maxima. At most `POOL_UNROLL`."""
 

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from xops._compiler import thresholds
 
@@ -12,14 +12,14 @@ def opaque(x: Array) -> Array:
     return jnp.where(x == x, x, jnp.nan)
 
 
-def narrowed(x: Array, dtype: DTypeLike) -> Array:
-    """`x`, rounded to a float dtype even if what reads it computes in a wider one.
+def rounded(x: Array) -> Array:
+    """`x`, with no more precision than its dtype has.
 
-    A TPU holds half precision as float32 until it is stored, so there it takes a barrier.
+    A TPU holds half precision as float32 until it is stored, so there this takes a barrier.
     """
-    if x.dtype == dtype:
+    if x.dtype.itemsize >= 4 or not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    return lax.platform_dependent(x.astype(dtype), tpu=lax.optimization_barrier, default=opaque)
+    return lax.platform_dependent(x, tpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def unfused(product: Array) -> Array:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from xops import extend
 from xops._compiler import tricks
-from xops._windows import folding, geometry
+from xops._windows import folding, geometry, reducing
 from xops._windows.folding import Fold
 from xops._windows.geometry import Axes, PoolWindow
 from xops.extend import ArrayLike
@@ -152,7 +152,7 @@ def _mean(
 
 
 def _mean_transpose(
-    fold: Fold,
+    spread: Callable[[Array, Axes], Array],
     y: Array,
     *,
     window: PoolWindow,
@@ -162,13 +162,13 @@ def _mean_transpose(
 ) -> Array:
     spatial = geometry.pool_axes(window, channels_first)
     shares = _divide(widen(y), spatial, count_include_pad)
-    return folding.spread(shares, spatial, fold).astype(y.dtype)
+    return spread(shares, spatial).astype(y.dtype)
 
 
 def _float_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool) -> Array:
     wide = widen(x)
-    if all(axis.output == 1 for axis in spatial):
-        fold = folding.by_reduction  # Every platform has a tuned kernel for a global sum.
+    if fold is folding.by_slices and all(axis.output == 1 for axis in spatial):
+        fold = folding.by_reduction  # Even a CPU has a tuned kernel for a global sum.
     total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
     return _divide(total, spatial, include_pad).astype(x.dtype)
 
@@ -177,7 +177,12 @@ def _divide(y: Array, spatial: Axes, include_pad: bool) -> Array:
     counts = _counts(spatial, include_pad, y.ndim, y.dtype)
     if counts.ndim == 0 and int(counts).bit_count() == 1:
         return y * (1 / counts)
-    return tricks.divide_in_place(y, counts)  # Or 41 ones would not average to one.
+    # With a reciprocal, 41 ones would not average to one.
+    return lax.platform_dependent(
+        y,
+        cpu=lambda y: tricks.divide_in_place(y, counts),
+        default=lambda y: extend.exact_divide(y, counts),
+    )
 
 
 def _digit_bits(spatial: Axes) -> int:
@@ -202,12 +207,15 @@ def _integer_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool, roundi
     return jnp.where(_ROUNDS_UP[rounding](quotient, rest, counts), quotient + 1, quotient)
 
 
-def _pooling(name: str, formula: Callable[..., Array], shape: geometry.ShapeRule) -> extend.Op:
-    """An op that computes `formula` with the best fold that each platform has."""
-    pooling = extend.Op(name, partial(formula, folding.by_reduction))
-    pooling.def_lowering("cpu")(partial(formula, folding.by_slices))
-    pooling.def_shape(partial(geometry.zeros_after_pool, shape))
+def _pooling(name: str) -> extend.Op:
+    pooling = extend.Op(name, partial(_mean, reducing.at_once))
+    pooling.def_lowering("cpu")(partial(_mean, folding.by_slices))
+    pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
     return pooling
+
+
+def _transpose_by(fold: Fold) -> Callable[..., Array]:
+    return partial(_mean_transpose, partial(folding.spread, fold=fold))
 
 
 def _pool(x: Array, *, window: PoolWindow, **params: object) -> Array:
@@ -215,9 +223,13 @@ def _pool(x: Array, *, window: PoolWindow, **params: object) -> Array:
     return pool(x, window=window, **params)
 
 
-_avg_pool = _pooling("avg_pool", _mean, geometry.output_shape)
-_adaptive_avg_pool = _pooling("adaptive_avg_pool", _mean, geometry.output_shape)
-_avg_pool_transpose = _pooling("avg_pool_transpose", _mean_transpose, geometry.input_shape)
+_avg_pool = _pooling("avg_pool")
+_adaptive_avg_pool = _pooling("adaptive_avg_pool")
+
+_avg_pool_transpose = extend.Op("avg_pool_transpose", _transpose_by(reducing.at_once))
+_avg_pool_transpose.def_lowering("cpu")(_transpose_by(folding.by_slices))
+_avg_pool_transpose.def_lowering("tpu")(partial(_mean_transpose, reducing.spread_at_once))
+_avg_pool_transpose.def_shape(partial(geometry.zeros_after_pool, geometry.input_shape))
 
 _avg_pool.def_transpose(0)(lambda y, _, **params: _avg_pool_transpose(y, **params))
 _adaptive_avg_pool.def_transpose(0)(lambda y, _, **params: _avg_pool_transpose(y, **params))

@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from xops import extend
 from xops._compiler import thresholds
-from xops._windows import folding, geometry
+from xops._windows import convolving, folding, geometry
+from xops._windows.convolving import with_stand_in
+from xops._windows.geometry import channel_dim
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
 from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM, accumulator
@@ -73,7 +75,7 @@ def depthwise_conv(
         "depthwise_conv", x.shape, window, strides, padding, dilation, channels_first=channels_first
     )
     spatial = axes_of(layout, channels_first)
-    dim = _channel_dim(spatial)
+    dim = channel_dim(spatial)
     if x.shape[dim] != channels:
         raise ValueError(
             f"depthwise_conv: `kernel` must be (*window, channels, multiplier) for the "
@@ -98,23 +100,12 @@ def depthwise_conv(
     return _conv(x, kernel, window=layout, channels_first=bool(channels_first)).astype(dtype)
 
 
-def _channel_dim(spatial: Axes) -> int:
-    return -1 if spatial[-1].dim == -2 else spatial[0].dim - 1
-
-
 def _weigh(cells: Array, weights: Array, spatial: Axes) -> Array:
-    return cells * geometry.along(_channel_dim(spatial), weights, cells.ndim)
+    return cells * geometry.along(channel_dim(spatial), weights, cells.ndim)
 
 
 def _sum_by_channel(x: Array, spatial: Axes) -> Array:
-    return x.sum([dim for dim in range(-x.ndim, 0) if dim != _channel_dim(spatial)], x.dtype)
-
-
-def _as_images(x: Array, spatial: Axes) -> Array:
-    """`x` as `(batch, channels, *spatial)`."""
-    rank = len(spatial) + 1
-    x = jnp.moveaxis(x, _channel_dim(spatial), -rank)
-    return x.reshape(prod(x.shape[:-rank]), *x.shape[-rank:])
+    return x.sum([dim for dim in range(-x.ndim, 0) if dim != channel_dim(spatial)], x.dtype)
 
 
 @extend.op("depthwise_conv")
@@ -123,19 +114,17 @@ def _conv(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> A
     spatial = axes_of(window, channels_first)
     if geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL:
         return _conv_by_slices(x, kernel, spatial)
+    return _conv_natively(x, kernel, window=window, channels_first=channels_first)
+
+
+@_conv.def_lowering("tpu")
+def _conv_natively(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    spatial = axes_of(window, channels_first)
+    small = geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL
+    by_hand = partial(_conv_by_slices if small else _conv_by_patches, spatial=spatial)
     if jnp.issubdtype(x.dtype, jnp.integer):
-        return _conv_by_patches(x, kernel, spatial)
-    y = lax.conv_general_dilated(
-        _as_images(pad_to_reach(x, spatial, 0), spatial),
-        jnp.moveaxis(kernel, -1, 0)[:, None],
-        [axis.stride for axis in spatial],
-        "VALID",
-        rhs_dilation=[axis.dilation for axis in spatial],
-        feature_group_count=kernel.shape[-1],
-        precision=lax.Precision.HIGHEST,
-    )
-    rank = len(spatial) + 1
-    return jnp.moveaxis(y.reshape(*x.shape[:-rank], *y.shape[1:]), -rank, _channel_dim(spatial))
+        return by_hand(x, kernel)
+    return with_stand_in(partial(convolving.convolve, spatial=spatial), by_hand)(x, kernel)
 
 
 @_conv.def_lowering("cpu")
@@ -182,31 +171,26 @@ def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:
         starts = geometry.along(i - 2 * rank, lax.iota(jnp.int32, axis.output), 2 * rank)
         taps = geometry.along(i - rank, lax.iota(jnp.int32, axis.width), 2 * rank)
         index.append(starts * axis.stride + taps * axis.dilation)
-    padded = jnp.moveaxis(pad_to_reach(x, spatial, 0), _channel_dim(spatial), -1)
+    padded = jnp.moveaxis(pad_to_reach(x, spatial, 0), channel_dim(spatial), -1)
     patches = padded.at[..., *index, :].get(mode="promise_in_bounds")
     y = (patches * lax.broadcast_to_rank(kernel, patches.ndim)).sum(range(-rank - 1, -1), x.dtype)
-    return jnp.moveaxis(y, -1, _channel_dim(spatial))
+    return jnp.moveaxis(y, -1, channel_dim(spatial))
 
 
 @extend.op("depthwise_conv_kernel_transpose")
 def _correlate(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
     """For each tap and channel, the inner product of `y` with the cells of `x` at that tap."""
     spatial = axes_of(window, channels_first)
-    if geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL:
+    natively = partial(convolving.correlate, spatial=spatial)
+    if geometry.cells(spatial) > thresholds.DEPTHWISE_UNROLL:
+        return natively(x, y)
+
+    def by_taps(x: Array, y: Array) -> Array:
         read = partial(window.read, x, channels_first=channels_first)
         sums = [_sum_by_channel(read(tap) * y, spatial) for tap in window.taps]
         return jnp.stack(sums).reshape(_kernel_shape(x, spatial))
-    # The batch is contracted, and strides and dilation trade places.
-    kernel = lax.conv_general_dilated(
-        _as_images(pad_to_reach(x, spatial, 0), spatial).swapaxes(0, 1),
-        _as_images(y, spatial).swapaxes(0, 1),
-        [axis.dilation for axis in spatial],
-        "VALID",
-        rhs_dilation=[axis.stride for axis in spatial],
-        batch_group_count=x.shape[_channel_dim(spatial)],
-        precision=lax.Precision.HIGHEST,
-    )
-    return jnp.moveaxis(kernel[0], 0, -1)
+
+    return with_stand_in(natively, by_taps)(x, y)
 
 
 @_correlate.def_lowering("cpu")
@@ -225,14 +209,30 @@ def _correlate_on_cpu(x: Array, y: Array, *, window: Window, channels_first: boo
 
 
 def _kernel_shape(x: Array, spatial: Axes) -> Sequence[int]:
-    return (*(axis.width for axis in spatial), x.shape[_channel_dim(spatial)])
+    return (*(axis.width for axis in spatial), x.shape[channel_dim(spatial)])
 
 
-def _conv_transpose(y: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+def _conv_of_unstrided(y: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    """The transpose in `x`, as a convolution of `y` with zeros where the strides skipped."""
     spatial = axes_of(window, channels_first)
     flipped = lax.rev(kernel, range(len(spatial)))
     back = window_of([axis.transposed() for axis in spatial])
     return _conv(geometry.unstride(y, spatial), flipped, window=back, channels_first=channels_first)
+
+
+_strided_transpose = extend.Op("depthwise_conv_transpose", _conv_of_unstrided)
+
+
+@_strided_transpose.def_lowering("tpu")
+def _transpose_on_tpu(y: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    natively = partial(convolving.convolve_back, spatial=axes_of(window, channels_first))
+    unstrided = partial(_conv_of_unstrided, window=window, channels_first=channels_first)
+    return with_stand_in(natively, unstrided)(y, kernel)
+
+
+def _conv_transpose(y: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    transpose = _strided_transpose if max(window.strides) > 1 else _conv_of_unstrided
+    return transpose(y, kernel, window=window, channels_first=channels_first)
 
 
 @_conv.def_shape
@@ -249,3 +249,5 @@ _conv.def_transpose(0)(lambda y, _, kernel, **params: _conv_transpose(y, kernel,
 _conv.def_transpose(1)(lambda y, x, _, **params: _correlate(x, y, **params))
 _correlate.def_transpose(0)(lambda kernel, _, y, **params: _conv_transpose(y, kernel, **params))
 _correlate.def_transpose(1)(lambda kernel, x, _, **params: _conv(x, kernel, **params))
+_strided_transpose.def_transpose(0)(lambda x, _, kernel, **params: _conv(x, kernel, **params))
+_strided_transpose.def_transpose(1)(lambda x, y, _, **params: _correlate(x, y, **params))

@@ -67,12 +67,12 @@ def by_reduction(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[
 def reduce_cells(x: Cells, spatial: Axes, identity: Identity, combine: Combine[Cells]) -> Cells:
     """Hand each window to an XLA reduction, which may take its cells in any order."""
     if has_few_taps(spatial):
-        return _reduce_window(x, spatial, identity, combine)
+        return reduce_window(x, spatial, identity, combine)
     for axis in spatial:
         if isinstance(axis, WindowAxis) and not axis.tiled:
-            x = _reduce_window(x, [axis], identity, combine)
+            x = reduce_window(x, [axis], identity, combine)
         else:
-            x = jax.tree.map(partial(_split, axis), x, identity)
+            x = jax.tree.map(partial(split, axis), x, identity)
             x = lax.reduce(x, identity, combine, [jax.tree.leaves(x)[0].ndim + axis.dim])
     return x
 
@@ -113,7 +113,7 @@ def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Arr
     (axis,) = spatial
     if isinstance(axis, WindowAxis) and not axis.tiled:
         return by_reduction(x, spatial, identity, combine)
-    x = _split(axis, x, identity)
+    x = split(axis, x, identity)
     while x.shape[axis.dim] > 1:
         x = shorten(x, axis.dim, identity, combine)
     return x.squeeze(axis.dim)
@@ -171,9 +171,10 @@ def _share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Arra
     return share
 
 
-def _reduce_window(
+def reduce_window(
     x: Cells, spatial: Sequence[WindowAxis], identity: Identity, combine: Combine[Cells]
 ) -> Cells:
+    """Fold with one of XLA's window reductions."""
     ndim = jax.tree.leaves(x)[0].ndim
     shape, strides, dilation, padding = [1] * ndim, [1] * ndim, [1] * ndim, [(0, 0)] * ndim
     for axis in spatial:
@@ -189,7 +190,7 @@ def _reduce_window(
     return lax.reduce_window(x, identity, combine, shape, strides, padding, None, dilation)
 
 
-def _split(axis: Axis, x: Array, fill: ArrayLike) -> Array:
+def split(axis: Axis, x: Array, fill: ArrayLike) -> Array:
     """`x` with an axis of windows before `axis.dim`, which then runs over the cells of each."""
     if isinstance(axis, WindowAxis):
         dim = x.ndim + axis.dim

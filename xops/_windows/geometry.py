@@ -139,6 +139,11 @@ def cells(spatial: Sequence[Axis]) -> int:
     return prod(axis.width for axis in spatial)
 
 
+def channel_dim(spatial: Sequence[Mapped]) -> int:
+    """The negative axis of the channels, which come just after or just before the spatial axes."""
+    return -1 if spatial[-1].dim == -2 else spatial[0].dim - 1
+
+
 def resized(shape: Sequence[int], sizes: dict[int, int]) -> tuple[int, ...]:
     """`shape` with new sizes at some negative axes."""
     return tuple(sizes.get(dim, n) for dim, n in enumerate(shape, -len(shape)))

@@ -1,9 +1,9 @@
 """Max pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +11,15 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from xops import extend
-from xops._windows import folding, geometry, routing
+from xops._compiler import tricks
+from xops._windows import folding, geometry, reducing, routing
 from xops._windows.geometry import Axes, PoolWindow
 from xops.extend import ArrayLike
 from xops.extend._window import Padding, PerAxis, window_of
 from xops.extend._window_axis import WindowAxis, map_tap
+
+Pair: TypeAlias = tuple[Array, Array]
+"""Cells, and their positions."""
 
 
 @extend.public("x")
@@ -130,7 +134,7 @@ def _largest_jvp(
 
 
 def _pooling(name: str) -> extend.Op:
-    pooling = extend.Op(name, partial(_largest, folding.by_reduction))
+    pooling = extend.Op(name, partial(_largest, reducing.at_once))
     pooling.def_lowering("cpu")(partial(_largest, folding.by_slices))
     pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
     pooling.def_jvp(_largest_jvp)
@@ -142,18 +146,17 @@ def _pool(x: Array, window: PoolWindow, channels_first: bool) -> Array:
     return pool(x, window=window, channels_first=channels_first)
 
 
-@extend.op("argmax_pool")
-def _argmax_pool(x: Array, y: Array, *, spatial: Axes) -> Array:
+def _argmax(reduce_cells: Callable[..., Pair], x: Array, y: Array, *, spatial: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
     if folding.has_few_taps(spatial) and _offsets_fit(spatial):
         # Stored, or each cell of the gradient would search the windows that hold it again.
-        return extend.materialize(_search_taps(x, y, spatial))
+        return extend.materialize(_search_taps(tricks.rounded(x), tricks.rounded(y), spatial))
     positions = jnp.broadcast_to(routing.positions(spatial, x.ndim), x.shape)
     nothing = _lowest(x.dtype), np.int32(-1)
-    return folding.reduce_cells((x, positions), spatial, nothing, _better)[1]
+    return reduce_cells((x, positions), spatial, nothing, _better)[1]
 
 
-def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+def _better(a: Pair, b: Pair) -> Pair:
     """The winner of two cells with their positions, whichever order they come in."""
     (u, i), (v, j) = a, b
     earlier = i.astype(jnp.uint32) < j.astype(jnp.uint32)  # Padding, at -1, comes last.
@@ -195,4 +198,6 @@ def _search_taps(x: Array, y: Array, spatial: Sequence[WindowAxis]) -> Array:
 
 _max_pool = _pooling("max_pool")
 _adaptive_max_pool = _pooling("adaptive_max_pool")
+_argmax_pool = extend.Op("argmax_pool", partial(_argmax, reducing.reduce_cells))
+_argmax_pool.def_lowering("cpu")(partial(_argmax, folding.reduce_cells))
 _argmax_pool.def_shape(lambda x, y, *, spatial: jnp.zeros(y.shape, jnp.int32))

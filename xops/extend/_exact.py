@@ -13,7 +13,7 @@ from xops._compiler import tricks
 from xops.extend._arguments import ArrayLike, promote, public
 from xops.extend._long_division import divide_float32
 from xops.extend._op import op
-from xops.extend._precision import widen
+from xops.extend._precision import narrow, widen
 
 
 @public("x", "y")
@@ -43,7 +43,7 @@ def exact_multiply(x: ArrayLike, y: ArrayLike) -> Array:
 @op("exact_multiply")
 def _multiply(x: Array, y: Array) -> Array:
     product = tricks.opaque(widen(x)) * tricks.opaque(widen(y))
-    return tricks.narrowed(tricks.unfused(product), x.dtype)
+    return narrow(tricks.unfused(product), x.dtype)
 
 
 @_multiply.def_jvp
@@ -59,12 +59,12 @@ def _multiply_jvp(
 def _divide(x: Array, y: Array) -> Array:
     if x.dtype.itemsize > 4:
         return _divide_in_hardware(x, y)
-    return tricks.narrowed(divide_float32(*jnp.broadcast_arrays(widen(x), widen(y))), x.dtype)
+    return narrow(divide_float32(*jnp.broadcast_arrays(widen(x), widen(y))), x.dtype)
 
 
 @_divide.def_lowering("cpu")
 def _divide_in_hardware(x: Array, y: Array) -> Array:
-    return tricks.narrowed(tricks.opaque(tricks.true_divide(widen(x), widen(y))), x.dtype)
+    return narrow(tricks.opaque(tricks.true_divide(widen(x), widen(y))), x.dtype)
 
 
 @_divide.def_jvp

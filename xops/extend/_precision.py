@@ -5,6 +5,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from xops._compiler import tricks
+
 LONG_SUM = 2**12
 """The most float32 terms to add one after another. They drift by at most 2.5e-4 of their size.
 
@@ -28,6 +30,11 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
 def widen(x: Array) -> Array:
     """`x` in its `accumulator` dtype."""
     return x.astype(jnp.float32) if is_narrow_float(x.dtype) else x
+
+
+def narrow(x: Array, dtype: DTypeLike) -> Array:
+    """The reverse of `widen`, with its rounding kept even if a reader widens the result again."""
+    return x if x.dtype == dtype else tricks.rounded(tricks.opaque(x.astype(dtype)))
 
 
 def may_overflow(dtype: DTypeLike, terms: int) -> bool:

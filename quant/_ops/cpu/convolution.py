@@ -1,6 +1,5 @@
 """The integer convolution on a CPU, by whichever way suits the sizes."""
 
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import ceil, prod
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from quant._compiler import thresholds
+from quant._ops.bands import band_height, cut_band
 from quant._ops.cpu.matmul import dot_on_cpu
 from quant._ops.integer_conv import conv_body, conv_op, dense_by_patches, weigh, zero_total
 from quant._ops.patches import batch_shape
@@ -32,20 +32,17 @@ def _dense_by_slices(x: Array, matrix: Array, window: Window) -> Array:
 
 
 def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Array:
-    """`dense_by_patches` in bands of the first spatial axis, which leaves a split batch alone."""
-    batch, (rows, *rest), stride = batch_shape(x, window), window.output, window.strides[0]
-    size = prod((*batch, *window.output, groups, len(matrix)))
-    if prod(window.shape) == 1 or not isinstance(size, int) or size <= thresholds.BAND_BYTES:
+    """`dense_by_patches` in a loop over bands, of which the last may overlap the one before."""
+    rows, axis = window.output[0], len(batch_shape(x, window))
+    height = band_height(x, matrix, window, groups, thresholds.BAND_BYTES)
+    if height == rows:
         return dense_by_patches(dot_on_cpu, x, matrix, window)
-    height = ceil(rows / ceil(size / thresholds.BAND_BYTES))
-    span = (height - 1) * stride + (window.shape[0] - 1) * window.dilation[0] + 1
-    over_band = replace(window, size=(span, *window.size[1:]), output=(height, *rest))
 
     def step(i: Array, total: Array) -> Array:
         first = jnp.minimum(i * height, rows - height)
-        part = materialize(lax.dynamic_slice_in_dim(x, first * stride, span, len(batch)))
-        band = dense_by_patches(dot_on_cpu, part, matrix, over_band)
-        return lax.dynamic_update_slice_in_dim(total, band, first, len(batch))
+        part, over_band = cut_band(x, window, first, height)
+        band = dense_by_patches(dot_on_cpu, materialize(part), matrix, over_band)
+        return lax.dynamic_update_slice_in_dim(total, band, first, axis)
 
     total = zero_total(x, shape=matrix.shape, window=window)
     return lax.fori_loop(0, ceil(rows / height), step, total)

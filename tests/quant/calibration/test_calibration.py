@@ -156,7 +156,7 @@ def test_accelerator_lowerings_choose_the_same_parameters(data):
         return jax.tree.leaves([params, quant.calibrate(x, symmetric=True, method="percentile")])
 
     for g in (f, streamed):
-        helpers.assert_fits_accelerators(helpers.exported(g, "cuda", data).mlir_module())
+        helpers.assert_fits_accelerators(helpers.exported(g, "cuda", data))
     assert_same(helpers.run_lowering(f, "cuda", data), f(data))
 
 

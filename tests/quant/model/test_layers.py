@@ -42,7 +42,7 @@ def test_every_layer_and_its_gradient_lower_for_accelerators():
         step = helpers.exported(
             jax.value_and_grad(loss, (0, 1)), platform, model.weights(), *inputs
         )
-        helpers.assert_fits_accelerators(step.mlir_module())
+        helpers.assert_fits_accelerators(step)
 
 
 def test_weights_may_be_dequantized_constants(rng):

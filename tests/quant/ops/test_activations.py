@@ -148,6 +148,6 @@ def test_constant_scales_and_accelerators_give_the_same_codes(name, runtime, rng
         return layer(quant.QArray(x, params), out.params(runtime, "int8")).values
 
     args = scales.astype(np.float32), zeros.astype(np.int32)
-    helpers.assert_fits_accelerators(helpers.exported(jax.vmap(f), "cuda", *args).mlir_module())
+    helpers.assert_fits_accelerators(helpers.exported(jax.vmap(f), "cuda", *args))
     helpers.assert_same(helpers.run_lowering(jax.vmap(f), "cuda", *args), expected)
     helpers.assert_same(jax.jit(lambda: f(args[0][0], args[1][0]))(), expected[0])

@@ -43,7 +43,7 @@ def test_channels_with_their_own_parameters_equal_a_loop_on_every_platform(runti
     loop = [one(codes[..., [i]], SCALES[i], ZERO_POINTS[i]) for i in range(2)]
     expected = [np.concatenate(parts, -1) for parts in zip(*loop, strict=True)]
     args = codes, SCALES, ZERO_POINTS
-    helpers.assert_fits_accelerators(helpers.exported(f, "cuda", *args).mlir_module())
+    helpers.assert_fits_accelerators(helpers.exported(f, "cuda", *args))
     helpers.assert_same(helpers.run_lowering(f, "cuda", *args), expected)
 
 

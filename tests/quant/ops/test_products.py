@@ -56,6 +56,17 @@ def test_matmul_accumulates_exactly(rng, a, b, dtype):
     assert_accumulates(quant.matmul, a, b, exact.steps(a) @ exact.steps(b), "cpu")
 
 
+def test_matmul_of_symmetric_weights_accumulates_exactly_on_a_gpu(rng):
+    a, b = codes(rng, (3, 20, 9), varying=[-3]), codes(rng, (9, 5)).values
+
+    def f(a, b):
+        bias = np.int32(1 - expected)
+        return quant.matmul(a, quant.QArray(b, UNIT), bias, out=UNIT).values
+
+    expected = exact.steps(a) @ np.int64(b)
+    assert (helpers.run_lowering(f, "cuda", a, b) == 1).all()
+
+
 @pytest.mark.parametrize(
     ("name", "x", "kernel", "options", "platform"),
     [
@@ -71,6 +82,10 @@ def test_matmul_accumulates_exactly(rng, a, b, dtype):
         ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "cpu"),
         ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "cuda"),
         ("depthwise_conv", (2, 9, 1), (4, 1, 8), {"padding": [(3, 0)]}, "cpu"),
+        ("conv", (2, 2, 5, 4, 6, 4), (2, 3, 2, 2, 6), {"groups": 2, "padding": 1}, "tpu"),
+        ("conv", (2, 20, 12, 5), (9, 7, 5, 3), {"strides": (2, 3), "dilation": (2, 1)}, "tpu"),
+        ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "tpu"),
+        ("depthwise_conv", (2, 9, 1), (4, 1, 8), {"padding": [(3, 0)]}, "tpu"),
     ],
     ids=str,
 )
@@ -81,12 +96,13 @@ def test_convolution_accumulates_exactly(rng, name, x, kernel, options, platform
 
 
 @pytest.mark.parametrize("bands", [2, 3, 11])
-def test_a_convolution_in_bands_accumulates_exactly(rng, monkeypatch, bands):
-    monkeypatch.setattr(thresholds, "BAND_BYTES", 2 * 11 * 5 * 72 // bands + 1)
+@pytest.mark.parametrize(("platform", "limit"), [("cpu", "BAND_BYTES"), ("cuda", "GPU_BAND_BYTES")])
+def test_a_convolution_in_bands_accumulates_exactly(rng, monkeypatch, platform, limit, bands):
+    monkeypatch.setattr(thresholds, limit, 2 * 11 * 5 * 72 // bands + 1)
     x, kernel = codes(rng, (2, 22, 5, 8), "uint8", [-4]), codes(rng, (3, 3, 8, bands + 4))
     options = {"strides": (2, 1), "padding": "same", "dilation": (2, 1)}
     expected = exact.conv(exact.steps(x), exact.steps(kernel), **options)
-    assert_accumulates(partial(quant.conv, **options), x, kernel, expected, "cpu")
+    assert_accumulates(partial(quant.conv, **options), x, kernel, expected, platform)
 
 
 @pytest.mark.parametrize(("mapped", "groups"), [(False, 1), (True, 1), (False, 4)])
@@ -257,14 +273,15 @@ def test_constant_parameters_stay_out_of_the_graph(rng):
     assert "ratio" not in str(jax.make_jaxpr(layer)(x.values))
 
 
-@pytest.mark.parametrize("name", ["conv", "depthwise_conv"])
-def test_a_large_window_costs_no_more_code_or_memory(rng, name):
+# The narrower convolution already has more patches than one band holds.
+@pytest.mark.parametrize(("name", "narrow"), [("conv", 601), ("depthwise_conv", 201)])
+def test_a_large_window_costs_no_more_code_or_memory(rng, name, narrow):
     def cost(width):
         f = jax.jit(partial(getattr(quant, name), padding="same", out=UNIT))
         compiled = f.lower(codes(rng, (4000, 4)), codes(rng, (width, 4, 2))).compile()
         return len(compiled.as_text().splitlines()), compiled.memory_analysis().temp_size_in_bytes
 
-    assert np.less(cost(2001), 2 * np.array(cost(201))).all()
+    assert np.less(cost(10 * narrow), 2 * np.array(cost(narrow))).all()
 
 
 @pytest.mark.parametrize("name", ["conv", "depthwise_conv", "matmul"])

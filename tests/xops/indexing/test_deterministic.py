@@ -44,7 +44,7 @@ def arguments(rng, rows):
 def test_sorts_and_then_scatters_to_unique_indices(name, platform, rng):
     module = helpers.exported(with_gradient(CALLS[name]), platform, *arguments(rng, 4))
     text = module.mlir_module()
-    helpers.assert_fits_accelerators(text)
+    helpers.assert_fits_accelerators(module)
     scatters = re.findall(r'"stablehlo\.scatter".*', text)
     assert "stablehlo.sort" in text
     assert scatters

@@ -154,8 +154,9 @@ def test_symbolic_sizes(platform):
 def test_partial_sums_suit_accelerators(slots):
     f = partial(xops.segment_reduce, num_segments=slots, reduce="mean")
     specs = (jax.ShapeDtypeStruct((N,), dtype) for dtype in (np.float32, np.int32))
-    text = helpers.exported(f, "tpu", *specs).mlir_module()
-    helpers.assert_fits_accelerators(text)
+    lowering = helpers.exported(f, "tpu", *specs)
+    helpers.assert_fits_accelerators(lowering)
+    text = lowering.mlir_module()
     assert "stablehlo.sort" not in text
 
 

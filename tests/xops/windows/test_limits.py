@@ -11,7 +11,7 @@ import xops
 from tests import helpers
 from tests.table import windows as oracle
 
-each_platform = pytest.mark.parametrize("platform", ["cpu", "cuda"])
+each_platform = pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 
 
 def tenths(*shape):
@@ -156,3 +156,25 @@ def test_indices_are_right_where_padding_makes_offsets_pass_int32(rng):
     _, indices = xops.max_pool(x, (2, 2), return_indices=True, **layout)
     starts = np.arange(0, 2**16, 2**12)
     assert indices.ravel().tolist() == (starts + (x[0, starts + 1] > x[0, starts])[:, 0]).tolist()
+
+
+@each_platform
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_a_maximum_of_freshly_rounded_cells_keeps_its_gradient(rng, platform, dtype):
+    def total(x):
+        return xops.max_pool((x * np.float32(1.1)).astype(dtype), (2,)).astype(np.float32).sum()
+
+    x = rng.normal(size=(200, 8)).astype(np.float32)
+    gradient = np.asarray(helpers.run_lowering(jax.grad(total), platform, x))
+    np.testing.assert_array_equal(gradient.reshape(100, 2, 8).sum(1), np.float32(1.1))
+
+
+@each_platform
+def test_kernels_mapped_twice_export_with_a_symbolic_batch(rng, platform):
+    def gradients(x, kernel):
+        return jax.grad(lambda *xs: (xops.depthwise_conv(*xs, 2) ** 2).sum(), (0, 1))(x, kernel)
+
+    f = jax.vmap(jax.vmap(gradients, (0, None)))
+    args = [rng.normal(size=shape).astype(np.float32) for shape in [(3, 2, 9, 4), (3, 3, 4, 1)]]
+    specs = jax.export.symbolic_args_specs(args, "batch, ...")
+    helpers.assert_near(helpers.exported(f, platform, *specs).call(*args), f(*args))

@@ -172,6 +172,7 @@ def test_values_and_gradients(name, rng):
     compare(name, rng, kinds[2:] if name.startswith("resize") else kinds, None)
 
 
-@pytest.mark.parametrize("name", ["avg_pool", "max_pool", "depthwise_conv"])
-def test_values_and_gradients_as_lowered_for_accelerators(name, rng):
-    compare(name, rng, [(2, False), (2, True)], "cuda")
+@pytest.mark.parametrize("platform", helpers.ACCELERATORS)
+@pytest.mark.parametrize("name", [name for name in PAIRS if "_pool" in name or "conv" in name])
+def test_values_and_gradients_as_lowered_for_accelerators(name, rng, platform):
+    compare(name, rng, [(1, False), (2, False), (3, False), (2, True)], platform)
