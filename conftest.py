@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from pathlib import Path
 
 import hypothesis
@@ -29,6 +30,20 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+
+
+STARTED = time.monotonic()
+QUICK_MINUTES = 10
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """If `make test` overran its budget, name the tests to mark as slow."""
+    if config.option.markexpr != "not slow" or time.monotonic() - STARTED < 60 * QUICK_MINUTES:
+        return
+    terminalreporter.section(f"over {QUICK_MINUTES} minutes: mark some of these as slow", red=True)
+    passed = terminalreporter.stats.get("passed", [])
+    for report in sorted(passed, key=lambda report: -report.duration)[:10]:
+        terminalreporter.line(f"{report.duration:.0f} s  {report.nodeid}")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -36,6 +36,7 @@ nav:
       - models.md
       - convert.md
   - sharding.md
+  - accelerators.md
   - performance.md
   - architecture.md
   - extending.md

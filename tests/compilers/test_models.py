@@ -10,26 +10,27 @@ from benchmarks.models import MOBILENET, TINY
 from tests.quant.models import every_layer, public_file, random_inputs
 
 
-def codes_of(model):
-    return lambda *inputs: [getattr(y, "values", y) for y in jax.tree.leaves(model(*inputs), is_q)]
-
-
-def is_q(x):
-    return isinstance(x, quant.QArray)
-
-
-@pytest.mark.parametrize("name", [*TINY.values(), MOBILENET])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name == TINY["ResNet-8"] else pytest.mark.slow)
+        for name in [*TINY.values(), MOBILENET]
+    ],
+)
 def test_a_public_model_compiles_with_no_loop(name):
     model = quant.tflite.load(public_file(f"{name}.tflite"))
-    assert compile_for_target(codes_of(model), *random_inputs(model, batch=256)).loops == 0
+    (x,) = random_inputs(model, batch=256)
+    assert compile_for_target(lambda x: model(x).values, x).loops == 0
 
 
+@pytest.mark.slow
 def test_every_layer_compiles_with_its_gradient_and_no_loop():
     model = quant.tflite.load(every_layer(np.int8).build())
     inputs = [x.astype(np.float32) for x in random_inputs(model, batch=2)]
 
     def loss(weights, *inputs):
-        return sum(y.dequantize().sum() for y in model.with_weights(weights)(*inputs) if is_q(y))
+        outputs = model.with_weights(weights)(*inputs)
+        return sum(y.dequantize().sum() for y in outputs if isinstance(y, quant.QArray))
 
     step = jax.value_and_grad(loss, (0, 1))
     assert compile_for_target(step, model.weights(), *inputs).loops == 0
