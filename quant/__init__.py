@@ -1,6 +1,7 @@
-"""Affine int8 tensors that compute what a deployment runtime computes."""
+"""Quantized tensors and models, which train in JAX and can match a deployment runtime's bits."""
 
 from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
+from quant._autoquant import Scheme, autoquant, quantize_weights, sensitivity
 from quant._calibration import Observer, calibrate
 from quant._convert import convert
 from quant._model import Model
@@ -11,6 +12,8 @@ from quant._ops import (
     concatenate,
     conv,
     depthwise_conv,
+    dot_general,
+    einsum,
     fake_quantize,
     matmul,
     max_pool,
@@ -30,9 +33,11 @@ __all__ = [
     "Observer",
     "QArray",
     "QParams",
+    "Scheme",
     "add",
     "apply",
     "assert_close",
+    "autoquant",
     "avg_pool",
     "calibrate",
     "compare",
@@ -41,6 +46,8 @@ __all__ = [
     "convert",
     "depthwise_conv",
     "dequantize",
+    "dot_general",
+    "einsum",
     "fake_quantize",
     "matmul",
     "max_pool",
@@ -48,8 +55,10 @@ __all__ = [
     "mul",
     "pad",
     "quantize",
+    "quantize_weights",
     "requantize",
     "resize",
+    "sensitivity",
     "softmax",
     "sub",
     "tflite",

@@ -25,7 +25,10 @@ NOT_OPS = {
     "xops_grad.straight_through",
     "xops_grad.surrogate",
     "quant.assert_close",
+    "quant.autoquant",
     "quant.convert",
+    "quant.quantize_weights",
+    "quant.sensitivity",
 }
 
 
@@ -116,6 +119,7 @@ QUANT_ORDER = [
     "tflite",
     "_jaxpr",
     "_convert",
+    "_autoquant",
     "_compat",
     "__init__",
 ]

@@ -21,7 +21,9 @@ from jax.interpreters import batching, mlir
 from xops_grad._jaxprs import AnyJaxpr, equations, rewrite
 from xops_grad._probe import flatten, float_part, is_float
 
-_CHOSEN = frozenset({"xops_surrogate", "xops_surrogate_carrier", "xops_fake_quantize"})
+_CHOSEN = frozenset(
+    {"xops_surrogate", "xops_surrogate_carrier", "xops_surrogate_product", "xops_fake_quantize"}
+)
 _LIMIT = "xops_gradient_limit"
 _CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 

@@ -3,6 +3,7 @@
 Every sum here is of integers, so the result does not depend on how the array is sharded.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 
 from quant._arithmetic.host import AnyArray
 from quant._calibration import ranges
-from quant._calibration.ranges import Options, per_channel
+from quant._calibration.ranges import Axes, Options, per_channel
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode
@@ -28,24 +29,27 @@ _DIGITS = 256
 def calibrate(
     x: ArrayLike | QArray,
     *,
-    axis: int | None = None,
+    axis: int | Sequence[int] | None = None,
+    block: int | None = None,
     symmetric: bool = False,
     dtype: DTypeLike = jnp.int8,
     runtime: str = "litert_reference",
     method: str = "minmax",
     percentile: float = 99.99,
 ) -> QParams:
-    """Choose parameters for `x`: `scale = (high - low) / 255`, with `low` at the lowest code.
+    """Choose parameters for `x`. For 8 bits, `scale = (high - low) / 255` with `low` lowest.
 
     The range `[low, high]` is widened to hold zero, and an empty one gets scale 1. Values are
     read as float32, and those that are not finite are ignored. The result passes no gradient.
 
     Args:
         x: Real array.
-        axis: The channel axis of per-channel parameters, which keep the rank of `x`.
-        symmetric: Whether to calibrate on `abs(x)`, with `scale = high / 127`, narrow codes, and
-            zero point 0 for int8 or 128 for uint8.
-        dtype: int8 or uint8.
+        axis: The axis or axes that keep parameters of their own. They then have the rank of `x`.
+        block: Also give each run of so many elements its own, along the one axis that `axis`
+            leaves. The last run may be shorter.
+        symmetric: Whether to calibrate on `abs(x)`, with `high` at the highest code, narrow
+            codes, and zero point 0, or 128 for uint8.
+        dtype: int4, int8, uint8 or int16.
         runtime: See `QParams`.
         method: How to find the range. `"minmax"` takes the extremes. `"percentile"` takes
             `np.percentile(x, [100 - percentile, percentile])`. `"mse"` searches for the least
@@ -58,27 +62,30 @@ def calibrate(
         >>> quant.calibrate([[127.0, -254.0], [1.0, 1.0]], axis=1, symmetric=True)
         QParams(scale=[[1.0, 2.0]], zero_point=[[0, 0]], dtype=int8, narrow=True)
     """
-    return mark_calibrated(_calibrate(x, axis, symmetric, dtype, runtime, method, percentile))
+    options = axis, symmetric, dtype, runtime, method, percentile, block
+    return mark_calibrated(_calibrate(x, *options))
 
 
 @public(reals=["x"])
 def _calibrate(
     x: ArrayLike | QArray,
-    axis: int | None,
+    axis: Axes,
     symmetric: bool,
     dtype: DTypeLike,
     runtime: str,
     method: str,
     percentile: float,
+    block: int | None,
 ) -> QParams:
-    options = ranges.checked_options(
-        "calibrate", axis, symmetric, dtype, runtime, method, percentile
+    given = ranges.checked_options(
+        "calibrate", axis, symmetric, dtype, runtime, method, percentile, block
     )
-    x = ranges.samples("calibrate", x, options)
+    x = ranges.samples("calibrate", x, given)
+    options = ranges.by_channel(given, x.ndim)
     if options.method == "percentile":
         ranges.check_tally("calibrate", x.shape, options.axis, _DIGITS)
     low, high = _range(x, options=options)
-    return ranges.cover(low, high, options)
+    return ranges.by_block(ranges.cover(low, high, options), given)
 
 
 def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Array, Array]:
@@ -131,7 +138,7 @@ def _reorder(bits: Array) -> Array:
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
-def _squared_error(x: Array, per_step: Array, axis: int | None, params: QParams) -> Array:
+def _squared_error(x: Array, per_step: Array, axis: Axes, params: QParams) -> Array:
     """The squared error of quantizing `x`, in units of `2**-14` of the min-max step squared."""
     x = jnp.where(jnp.isfinite(x), x, 0)
     rounded = decode(jnp.clip(encode(x, params), params.qmin, params.qmax), params)

@@ -4,7 +4,7 @@ The histogram's bins are the bfloat16 numbers: 128 to an octave, whatever the da
 ever rebinned, so the counts do not depend on the order or the size of the batches.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import jax
@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 
 from quant._arithmetic.host import AnyArray
 from quant._calibration import counting, ranges
-from quant._calibration.ranges import Options
+from quant._calibration.ranges import Axes, Options
 from quant._tensor import storage
 from quant._tensor.dispatch import real_operand
 from quant._tensor.gradient import without_gradient
@@ -54,7 +54,8 @@ class Observer:
     def __init__(
         self,
         *,
-        axis: int | None = None,
+        axis: int | Sequence[int] | None = None,
+        block: int | None = None,
         symmetric: bool = False,
         dtype: DTypeLike = jnp.int8,
         runtime: str = "litert_reference",
@@ -62,9 +63,9 @@ class Observer:
         percentile: float = 99.99,
     ):
         self._options = ranges.checked_options(
-            "Observer", axis, symmetric, dtype, runtime, method, percentile
+            "Observer", axis, symmetric, dtype, runtime, method, percentile, block
         )
-        shapes = [(), ()] if method == "minmax" else [(), (), (_slots(axis),)]
+        shapes = [(), ()] if method == "minmax" else [(), (), (_slots(self._options),)]
         self._state: tuple[Leaf, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
 
     def update(self, x: ArrayLike | QArray) -> "Observer":
@@ -76,7 +77,7 @@ class Observer:
         return _params(self)
 
     def __repr__(self) -> str:
-        options = ", ".join(f"{name}={value!r}" for name, value in self._options._asdict().items())
+        options = ", ".join(f"{name}={value!r}" for name, value in _given(self._options).items())
         return f"Observer({options})"
 
     def __reduce__(self) -> storage.Reduced:
@@ -107,27 +108,33 @@ class Observer:
         return self
 
 
+def _given(options: Options) -> dict[str, object]:
+    """The options by name, with `block` only if there is one."""
+    return {k: v for k, v in options._asdict().items() if k != "block" or v is not None}
+
+
 def _to_fields(options: Options) -> storage.Fields:
-    return options._asdict() | {"dtype": options.dtype.name}
+    return _given(options) | {"dtype": options.dtype.name}
 
 
 def _from_fields(fields: storage.Fields) -> Options:
-    return ranges.checked_options("Observer", *(fields[name] for name in Options._fields))
+    given = {name: fields[name] for name in Options._fields if name in fields}
+    return ranges.checked_options("Observer", **given)
 
 
 Observer.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 storage.register_for_export(Observer, _to_fields, _from_fields)
 
 
-def _slots(axis: int | None) -> int:
+def _slots(options: Options) -> int:
     """The length of a histogram, which has bins for both signs."""
-    return 2 * (_TENSOR_BINS if axis is None else _CHANNEL_BINS)
+    return 2 * (_TENSOR_BINS if options.axis is None and options.block is None else _CHANNEL_BINS)
 
 
 def _check_state(observer: Observer) -> None:
     """Raise if the state was saved by an observer with another `method` or `axis`."""
     options, lengths = observer._options, [x.shape[-1] for x in observer._state[2:]]
-    if lengths != ([] if options.method == "minmax" else [_slots(options.axis)]):
+    if lengths != ([] if options.method == "minmax" else [_slots(options)]):
         raise ValueError(
             f"Observer: the state must suit method={options.method!r} and axis={options.axis}, "
             f"got leaves of shapes {[x.shape for x in observer._state]}. Restore a checkpoint "
@@ -138,24 +145,22 @@ def _check_state(observer: Observer) -> None:
 @jax.jit
 def _update(observer: Observer, x: Array | QArray) -> Observer:
     _check_state(observer)
-    axis, seen = observer._options.axis, observer._state[0].shape
     x = ranges.samples("Observer", x, observer._options)
-    shape = [] if axis is None else [n if i == axis % x.ndim else 1 for i, n in enumerate(x.shape)]
-    if seen and seen != tuple(shape):
+    axis, seen = ranges.by_channel(observer._options, x.ndim).axis, observer._state[0].shape
+    shape = ranges.parameter_shape(x.shape, axis)
+    if seen and seen != shape:
         raise ValueError(
             f"Observer: batches must agree in rank and channels, got shape {x.shape} after "
             f"parameters of shape {seen}. Use one observer for each tensor."
         )
     if observer._options.method != "minmax":
-        ranges.check_tally("Observer", x.shape, axis, _slots(axis))
+        ranges.check_tally("Observer", x.shape, axis, _slots(observer._options))
     state = _observe(x, *without_gradient(observer._state), axis=axis)
     return Observer.tree_unflatten(observer._options, state)
 
 
 @extend.op("observe", multiple_results=True)
-def _observe(
-    x: Array, low: Array, high: Array, *histogram: Array, axis: int | None
-) -> tuple[Array, ...]:
+def _observe(x: Array, low: Array, high: Array, *histogram: Array, axis: Axes) -> tuple[Array, ...]:
     least, greatest = ranges.extremes(x, axis)
     ends = jnp.minimum(low, least), jnp.maximum(high, greatest)
     if not histogram:
@@ -197,12 +202,13 @@ def _slide(counts: Array, distance: Array) -> Array:
 @jax.jit
 def _params(observer: Observer) -> QParams:
     _check_state(observer)
-    options, state = observer._options, without_gradient(observer._state)
+    state = without_gradient(observer._state)
+    options = ranges.by_channel(observer._options, state[0].ndim)
     low, high = state if options.method == "minmax" else _range(*state, options=options)
     params = ranges.cover(low, high, options)
     if options.symmetric:  # It sees only magnitudes, so a negative value is another's state.
-        return with_scale(params, nan_where(state[0] < 0, params.scale))
-    return params
+        params = with_scale(params, nan_where(state[0] < 0, params.scale))
+    return ranges.by_block(params, observer._options)
 
 
 def _find_range(

@@ -4,9 +4,9 @@ Symmetric calibration sees magnitudes, so its range always starts at zero.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,77 +17,151 @@ from jax.typing import DTypeLike
 from quant._arithmetic.extremes import TINY
 from quant._arithmetic.host import AnyArray
 from quant._runtimes import RUNTIMES
+from quant._tensor import blocks
 from quant._tensor.code_types import code_dtype, code_type
 from quant._tensor.encoding import count_steps
 from quant._tensor.gradient import without_gradient
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, map_leaves, with_block
 from quant._tensor.qarray import QArray, real_array
 from xops import extend
 from xops.extend import ArrayLike
 
+Axes: TypeAlias = int | tuple[int, ...] | None
+"""The axes that keep parameters of their own. With `None` the parameters are scalars."""
+
 
 class Options(NamedTuple):
-    """The options of `calibrate`. Released pickles hold these six fields, in this order."""
+    """The options of `calibrate`. Released pickles hold the first six fields, in this order."""
 
-    axis: int | None
+    axis: Axes
     symmetric: bool
     dtype: np.dtype
     runtime: str
     method: str
     percentile: float
+    block: int | None = None
 
 
 def checked_options(
     op: str,
-    axis: int | None,
+    axis: int | Sequence[int] | None,
     symmetric: bool,
     dtype: DTypeLike,
     runtime: str,
     method: str,
     percentile: float,
+    block: int | None = None,
 ) -> Options:
     """The options as plain hashable values, or an error."""
     extend.check_choice(op, "runtime", runtime, RUNTIMES)
     extend.check_choice(op, "method", method, ["minmax", "percentile", "mse"])
-    if isinstance(axis, bool) or not isinstance(axis, Integral | None):
-        raise TypeError(f"{op}: `axis` must be one integer or None, got {axis!r}.")
     if not isinstance(percentile, Real) or not 50 <= float(percentile) <= 100:
         raise ValueError(f"{op}: `percentile` must lie in [50, 100], got {percentile!r}.")
-    axis = None if axis is None else int(axis)
-    return Options(axis, bool(symmetric), code_dtype(op, dtype), runtime, method, float(percentile))
+    return Options(
+        _checked_axes(op, axis),
+        bool(symmetric),
+        code_dtype(op, dtype),
+        runtime,
+        method,
+        float(percentile),
+        None if block is None else blocks.checked_length(op, block),
+    )
+
+
+def _checked_axes(op: str, axis: int | Sequence[int] | None) -> Axes:
+    if axis is None:
+        return None
+    axes = tuple(axis) if isinstance(axis, Sequence) else (axis,)
+    if not all(isinstance(i, Integral) and not isinstance(i, bool) for i in axes):
+        raise TypeError(f"{op}: `axis` must be an integer, a tuple of them or None, got {axis!r}.")
+    return tuple(map(int, axes)) if isinstance(axis, Sequence) else int(axis)
+
+
+def _listed(axis: Axes) -> tuple[int, ...]:
+    return () if axis is None else axis if isinstance(axis, tuple) else (axis,)
+
+
+def shared_axes(axis: Axes, rank: int) -> list[int]:
+    """The axes that keep no parameters of their own."""
+    own = [i % rank for i in _listed(axis)]
+    return [i for i in range(rank) if i not in own]
 
 
 def samples(op: str, x: ArrayLike | QArray, options: Options) -> Array:
-    """`x` as the float32 values to calibrate on, which pass no gradient."""
-    x = real_array(op, x).astype(jnp.float32)
-    if options.axis is not None and not -x.ndim <= options.axis < x.ndim:
+    """`x` as the float32 values to calibrate on, which pass no gradient.
+
+    With blocks, their axis is split in two, and `by_channel(options)` then applies.
+    """
+    x, axes = real_array(op, x).astype(jnp.float32), _listed(options.axis)
+    if not all(-x.ndim <= i < x.ndim for i in axes):
         raise ValueError(
             f"{op}: `axis` must be an axis of `x`, got axis={options.axis} and x.shape={x.shape}."
         )
+    if len({i % x.ndim for i in axes}) < len(axes):
+        raise ValueError(f"{op}: `axis` must not repeat an axis, got axis={options.axis}.")
+    if options.block is not None:
+        x = _split_into_blocks(op, x, options.axis, options.block)
     x = without_gradient(x)
     return abs(x) if options.symmetric else x
 
 
-def per_channel(
-    reduce: Callable[..., Array], x: Array, axis: int | None, **kwargs: object
-) -> Array:
+def _split_into_blocks(op: str, x: Array, axis: Axes, length: int) -> Array:
+    """`x` with a count of blocks in place of its one shared axis, and their elements after it."""
+    if len(shared := shared_axes(axis, x.ndim)) != 1:
+        raise ValueError(
+            f"{op}: with `block`, `axis` must name every axis but that of the blocks, got "
+            f"axis={axis} and x.shape={x.shape}. For runs down a matrix's columns, pass axis=1."
+        )
+    (along,) = shared
+    count = blocks.count(x.shape[along], length)
+    if (missing := count * length - x.shape[along]) != 0:  # Calibration ignores NaN.
+        padding = [(0, missing if i == along else 0) for i in range(x.ndim)]
+        x = jnp.pad(x, padding, constant_values=np.nan)
+    return x.reshape(*x.shape[:along], count, length, *x.shape[along + 1 :])
+
+
+def by_channel(options: Options, rank: int) -> Options:
+    """The options for `samples` of this rank, among whose channels the blocks count."""
+    if options.block is None or rank == 0:
+        return options
+    (along,) = shared_axes(options.axis, rank - 1)
+    return options._replace(axis=tuple(i for i in range(rank) if i != along + 1), block=None)
+
+
+def by_block(params: QParams, options: Options) -> QParams:
+    """Parameters found `by_channel`, as those of the blocks."""
+    if options.block is None or params.scale.ndim == 0:
+        return params
+    rank = params.scale.ndim - 1
+    (along,) = shared_axes(options.axis, rank)
+    block = blocks.along(along, options.block, rank) if options.block > 1 else None
+    return with_block(map_leaves(lambda leaf: leaf.squeeze(along + 1), params), block)
+
+
+def parameter_shape(shape: tuple[int, ...], axis: Axes) -> tuple[int, ...]:
+    """The shape of the parameters of an array of this shape."""
+    shared = shared_axes(axis, len(shape))
+    return () if axis is None else tuple(1 if i in shared else n for i, n in enumerate(shape))
+
+
+def per_channel(reduce: Callable[..., Array], x: Array, axis: Axes, **kwargs: object) -> Array:
     """Reduce `x` to the shape of its parameters."""
     if axis is None:
         return reduce(x, **kwargs)
-    return reduce(x, [i for i in range(x.ndim) if i != axis % x.ndim], keepdims=True, **kwargs)
+    return reduce(x, shared_axes(axis, x.ndim), keepdims=True, **kwargs)
 
 
-def extremes(x: Array, axis: int | None) -> tuple[Array, Array]:
+def extremes(x: Array, axis: Axes) -> tuple[Array, Array]:
     """The least and greatest of zero and the finite values."""
     x = jnp.where(jnp.isfinite(x), x, 0)
     return per_channel(jnp.min, x, axis, initial=0), per_channel(jnp.max, x, axis, initial=0)
 
 
-def check_tally(op: str, shape: tuple[int, ...], axis: int | None, size: int) -> None:
+def check_tally(op: str, shape: tuple[int, ...], axis: Axes, size: int) -> None:
     """Raise unless int32 can count a channel's values, and number `size` slots a channel."""
     most = np.iinfo(np.int32).max
-    channels = 1 if axis is None else shape[axis]
-    count = math.prod(n for i, n in enumerate(shape) if axis is None or i != axis % len(shape))
+    channels = math.prod(parameter_shape(shape, axis))
+    count = math.prod(shape[i] for i in shared_axes(axis, len(shape)))
     if isinstance(count, int) and count > most:
         raise ValueError(
             f"{op}: a histogram counts at most {most} values of a channel at once, got {count}. "

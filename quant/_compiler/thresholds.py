@@ -39,5 +39,17 @@ FEW_ROWS = 16
 FEW_WEIGHTS = 2**17
 """Up to this many weights, a sum is as fast as a dot with ones, and XLA folds it if it can."""
 
+GROUP_BYTES = 64 * 2**20
+"""The most bytes of sums, one for each block, that a product holds. Past it, blocks take turns."""
+
+SMALL_MATRIX = 2**14
+"""Up to this many codes, a CPU converts them all to floats before it multiplies them by floats."""
+
+FUSED_ROWS = 2
+"""Up to this many rows of floats, a CPU multiplies them by each code as it reads it."""
+
+COLUMN_BYTES = 2**20
+"""For more rows, about how many bytes of floats a CPU makes from codes at a time."""
+
 ORDERED_SUM_UNROLL = 16
 """The most terms of an ordered sum that a CPU adds without a loop, which is quick to compile."""

@@ -47,5 +47,5 @@ class Tensor:
 
 
 def is_code(dtype: np.dtype) -> bool:
-    """Whether a `QArray` can hold codes of this dtype."""
-    return dtype.name in code_types.ACCEPTED
+    """Whether a model can hold codes of this dtype."""
+    return dtype.name in code_types.IN_MODELS

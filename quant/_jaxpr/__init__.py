@@ -1,5 +1,5 @@
 """Reading the jaxpr of a user's function."""
 
-from quant._jaxpr.walker import Walker
+from quant._jaxpr.walker import AnyJaxpr, Walker
 
-__all__ = ["Walker"]
+__all__ = ["AnyJaxpr", "Walker"]

@@ -29,6 +29,11 @@ class Walker(ABC, Generic[T]):
     def constant(self, value: ArrayLike) -> T:
         """The value of a literal, or of an array that the function closes over."""
 
+    def literal(self, literal: core.Literal) -> T:
+        """The value of a literal, by default as a `constant` on the host."""
+        aval: Any = literal.aval
+        return self.constant(np.asarray(literal.val, aval.dtype))
+
     @abstractmethod
     def apply(self, equation: core.JaxprEqn, operands: list[T], line: str) -> Sequence[T]:
         """The results of an equation that is no call. `line` is the user's, as "file:number"."""
@@ -46,10 +51,7 @@ class Walker(ABC, Generic[T]):
         values = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
 
         def read(atom: core.Var | core.Literal) -> T:
-            if isinstance(atom, core.Var):
-                return values[atom]
-            aval: Any = atom.aval
-            return self.constant(np.asarray(atom.val, aval.dtype))
+            return values[atom] if isinstance(atom, core.Var) else self.literal(atom)
 
         is_users = caller is None or lines.is_users(body)
         for equation in body.eqns:

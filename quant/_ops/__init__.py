@@ -5,12 +5,13 @@ runtime's arithmetic. They share `operands` (checking arguments), `rules` (the t
 (the result's parameters and activation), `lookup`, `elementwise`, `accumulator` and `bias`.
 """
 
-from quant._ops import accelerators, cpu, operators  # noqa: F401  # Importing them installs them.
+from quant._ops import accelerators, cpu, operators, selecting  # noqa: F401  # Importing them installs them.
 from quant._ops.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
 from quant._ops.addition import add, sub
 from quant._ops.averaging import mean
 from quant._ops.bias import Bias
 from quant._ops.concatenation import concatenate, concatenation_layer
+from quant._ops.contraction import dot_general, einsum
 from quant._ops.convolution import conv, depthwise_conv
 from quant._ops.dense import matmul
 from quant._ops.multiplication import mul
@@ -33,6 +34,8 @@ __all__ = [
     "concatenation_layer",
     "conv",
     "depthwise_conv",
+    "dot_general",
+    "einsum",
     "fake_quantize",
     "hard_swish",
     "leaky_relu",

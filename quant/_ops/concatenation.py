@@ -4,21 +4,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from quant._arithmetic import nearest_away
 from quant._arithmetic.host import AnyArray
 from quant._ops.lookup import CodeRule, look_up
-from quant._ops.operands import axis_index, kept_params
+from quant._ops.operands import axis_index, frozen, kept_params
 from quant._ops.requantization import requantize
 from quant._ops.results import fit_output
 from quant._ops.rules import RuleTable, StandIn, eight_bit
+from quant._tensor import blocks
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, check_shared
-from quant._tensor.qarray import QArray, check_quantized
+from quant._tensor.params import QParams, check_shared, common_runtime
+from quant._tensor.qarray import QArray, assemble, check_quantized, without_blocks
 from xops import extend
 from xops.extend import exact_divide, exact_multiply
 
@@ -31,10 +33,10 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
 
     The others are rescaled to those if theirs differ, which may clip them. That follows the
     runtime's concatenation kernel where it rescales, and `quant.requantize` where it does not.
+    If the parameters of the first vary along `axis`, though, every array keeps its own.
 
     Args:
-        arrays: `QArray`s whose shapes differ only along `axis`. The parameters of the first must
-            not vary along it.
+        arrays: `QArray`s whose shapes differ only along `axis`.
         axis: The axis to join, or `None` to flatten each array first.
 
     Examples:
@@ -53,7 +55,55 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
         check_quantized("concatenate", f"arrays[{i}]", x)
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
+    axis = axis_index("concatenate", axis, arrays[0].ndim)
+    if arrays[0]._params.scale.shape[axis] != 1:
+        return join(arrays, axis)
     return concatenation_layer(arrays, axis, None)
+
+
+def join(arrays: Sequence[QArray], axis: int) -> QArray:
+    """Concatenate along an axis that counts from the front, keeping every code and parameter."""
+    _check_shapes(arrays, axis)
+    runtime = common_runtime("concatenate", *(x._params for x in arrays))
+    if len(dtypes := sorted({x._params.dtype.name for x in arrays})) > 1:
+        raise TypeError(
+            f"concatenate: arrays that keep their parameters must have one dtype, got "
+            f"{' and '.join(dtypes)}. Quantize them alike."
+        )
+    if not _blocks_line_up(arrays, axis):
+        arrays = [without_blocks("concatenate", x) for x in arrays]
+    block = arrays[0]._params.block
+    grids = [blocks.grid(x.shape, block) for x in arrays]
+    varies = [any(x._params.scale.shape[i] != 1 for x in arrays) for i in range(arrays[0].ndim)]
+
+    def join_leaves(*leaves: AnyArray) -> Array:
+        shapes = [[n if varies[i] or i == axis else 1 for i, n in enumerate(g)] for g in grids]
+        return jnp.concatenate(list(map(jnp.broadcast_to, leaves, shapes)), axis)
+
+    own = [x._params if x._carrier is not None else frozen(x._params) for x in arrays]
+    leaves = join_leaves(*(p.scale for p in own)), join_leaves(*(p.zero_point for p in own))
+    static = arrays[0]._params.dtype, all(p.narrow for p in own), runtime, block
+    carrier = None
+    if any(x._carrier is not None for x in arrays):
+        carrier = jnp.concatenate(jax.tree.leaves([x.attach()._carrier for x in arrays]), axis)
+    values = jnp.concatenate([x.values for x in arrays], axis)
+    return assemble(values, QParams.tree_unflatten(static, leaves), carrier)
+
+
+def _blocks_line_up(arrays: Sequence[QArray], axis: int) -> bool:
+    """Whether all have one block, and joining them leaves no short run in the middle."""
+    block = arrays[0]._params.block
+    if any(x._params.block != block for x in arrays):
+        return False
+    return block is None or all(x.shape[axis] % block[axis] == 0 for x in arrays[:-1])
+
+
+def _check_shapes(arrays: Sequence[QArray], axis: int) -> None:
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
+        raise ValueError(
+            f"concatenate: the shapes must differ only along axis {axis}, got "
+            f"{[x.shape for x in arrays]}."
+        )
 
 
 def concatenation_layer(arrays: Sequence[QArray], axis: int, out: QParams | None) -> QArray:
@@ -74,7 +124,8 @@ def _same(a: QParams, b: QParams) -> bool:
         comparable = first.shape == second.shape or first.size == second.size == 1
         return comparable and bool((first == second).all())
 
-    return a.dtype == b.dtype and equal(a.scale, b.scale) and equal(a.zero_point, b.zero_point)
+    alike = a.dtype == b.dtype and a.block == b.block
+    return alike and equal(a.scale, b.scale) and equal(a.zero_point, b.zero_point)
 
 
 @public("arrays", "out", sees_constants=True)
@@ -82,11 +133,7 @@ def _concatenate(
     arrays: list[QArray], out: QParams | None, axis: int, same: tuple[bool, ...]
 ) -> QArray:
     axis = axis_index("concatenate", axis, arrays[0].ndim)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
-        raise ValueError(
-            f"concatenate: the shapes must differ only along axis {axis}, got "
-            f"{[x.shape for x in arrays]}."
-        )
+    _check_shapes(arrays, axis)
     first = kept_params("concatenate", arrays[0])
     out = fit_output("concatenate", first, first if out is None else out, arrays[0].shape)
     check_shared("concatenate", out, [axis], "arrays[0]")

@@ -1,5 +1,6 @@
 """The quantized matrix product."""
 
+import warnings
 from math import prod
 
 import jax.numpy as jnp
@@ -54,7 +55,20 @@ def matmul(
     """
     operands.check_types("matmul", out, a=a, b=b)
     check_length("matmul", prod(a.shape[-1:]), a, b)
+    if out is None:
+        warn_of_merged_rows(a)
     return _matmul(a, b, *split_bias("matmul", bias), out, activation)
+
+
+def warn_of_merged_rows(a: QArray) -> None:
+    """Warn if `a` has a scale for each row, which a calibrated product would not."""
+    if any(size != 1 for size in a._params.scale.shape[:-1]):
+        warnings.warn(
+            "matmul: the rows of `a` have scales of their own, but the result is about to get one "
+            "for all of them, which rounds quiet rows to zero. `quant.einsum` gives a float "
+            "result instead. To keep codes, pass `out`.",
+            stacklevel=3,
+        )
 
 
 @public("a", "b", "codes", "real", "out", sees_constants=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -30,19 +30,35 @@ from quant._ops.rules import RuleTable, eight_bit, int8_only
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, check_shared
+from quant._tensor.params import QParams, broadcasts_to, check_shared
 from quant._tensor.qarray import QArray
 from xops import extend
-from xops.extend import Window, exact_divide, exact_multiply, materialize
+from xops.extend import ArrayLike, Window, exact_divide, exact_multiply, materialize
 
-Rule: TypeAlias = Callable[[Array, range, Array, np.float32, QParams], Array]
-"""`rule(gaps, possible gaps, scale, beta, out)` gives unclamped int32 codes.
-
-A gap is how many steps a code lies below the greatest in its row.
-"""
+Rule: TypeAlias = Callable[["Row", Array, np.float32, QParams], Array]
+"""`rule(row, scale, beta, out)` gives unclamped int32 codes."""
 
 
-def softmax(x: QArray, axis: int = -1) -> QArray:
+class Row(NamedTuple):
+    """The codes that a softmax compares, along the last axis.
+
+    Attributes:
+        gaps: How many steps each code lies below the greatest.
+        possible: The gaps that there can be.
+        where: Which codes take part, or `None` for all.
+    """
+
+    gaps: Array
+    possible: range
+    where: Array | None
+
+    def powers(self, power: Callable[[Array, Array], Array], scale: Array) -> Array:
+        """`power(gap, scale)` for the codes that take part, and zero for the others."""
+        powers = tabulate(power, self.gaps, self.possible, scale)
+        return powers if self.where is None else jnp.where(self.where, powers, 0)
+
+
+def softmax(x: QArray, axis: int = -1, *, where: ArrayLike | None = None) -> QArray:
     """`exp(x) / sum(exp(x))` along an axis, as the runtime of `x` computes it.
 
     The result has scale 1/256 and the lowest code as its zero point, so a probability of 1 is
@@ -53,22 +69,26 @@ def softmax(x: QArray, axis: int = -1) -> QArray:
     Args:
         x: A `QArray` whose parameters do not vary along `axis`.
         axis: The axis of the classes.
+        where: Booleans that broadcast to `x`. The others take no part and get exactly zero, which
+            no code can stand in for, since `-inf` is quantized to a finite value.
 
     Examples:
         >>> x = quant.quantize([0.0, 1.0, 2.0], quant.QParams(0.1, 0))
         >>> quant.softmax(x).dequantize() * 256
         Array([ 23.,  63., 170.], dtype=float32)
     """
-    return _softmax(x, None, axis, 1.0)
+    return _softmax(x, None, where, axis, 1.0)
 
 
 def softmax_layer(x: QArray, beta: float, out: QParams) -> QArray:
     """LiteRT's SOFTMAX of `beta * x`. Its fixed-point kernel assumes that `out` is the usual."""
-    return _softmax(x, out, -1, beta)
+    return _softmax(x, out, None, -1, beta)
 
 
-@public("x", "out", sees_constants=True)
-def _softmax(x: QArray, out: QParams | None, axis: int, beta: float) -> QArray:
+@public("x", "out", "where", sees_constants=True)
+def _softmax(
+    x: QArray, out: QParams | None, where: ArrayLike | None, axis: int, beta: float
+) -> QArray:
     params = kept_params("softmax", x)
     axis = axis_index("softmax", axis, x.ndim)
     check_shared("softmax", params, [axis])
@@ -79,14 +99,33 @@ def _softmax(x: QArray, out: QParams | None, axis: int, beta: float) -> QArray:
         result = code_type(params.dtype)
         out = QParams(1 / result.levels, result.lowest, params.dtype, runtime=params.runtime)
     out = fit_output("softmax", params, out, x.shape)
-    leaves, tree = jax.tree.flatten((params.scale, out))
+    mask = None if where is None else _checked_mask(where, x.shape)
+    leaves, tree = jax.tree.flatten((params.scale, out, mask))
     rule = _RULES.find("softmax", params, out)
     codes = _codes(x.values, *leaves, tree=tree, rule=rule, axis=axis, beta=beta)
-    return finish(codes, out, partial(_twin, axis=axis, beta=beta), x)
+    return finish(codes, out, partial(_twin, axis=axis, beta=beta), x, mask)
 
 
-def _twin(x: Array, axis: int, beta: float) -> Array:
-    return jax.nn.softmax(beta * x, axis)
+def _checked_mask(where: ArrayLike, shape: tuple[int, ...]) -> Array:
+    mask = jnp.asarray(where)
+    if mask.dtype != bool:
+        raise TypeError(
+            f"softmax: `where` must be booleans, got dtype {mask.dtype}. For an additive mask, "
+            "pass `mask == 0`."
+        )
+    if not broadcasts_to(mask.shape, shape):
+        raise ValueError(
+            f"softmax: `where` must broadcast to `x`, got shapes {mask.shape} and {shape}."
+        )
+    return lax.broadcast_to_rank(mask, len(shape))
+
+
+def _twin(x: Array, where: Array | None, axis: int, beta: float) -> Array:
+    if where is None:
+        return jax.nn.softmax(beta * x, axis)
+    # A row with no part would be NaN in the derivative, so it takes all, and is then zeroed.
+    some = where | ~where.any(axis, keepdims=True)
+    return jnp.where(where, jax.nn.softmax(jnp.where(some, beta * x, -np.inf), axis), 0)
 
 
 @extend.op("quantized_softmax")
@@ -96,27 +135,34 @@ def _codes(
     if 0 in values.shape:
         return values.astype(jnp.int32)
     values, *rows = (jnp.moveaxis(x, axis, -1) for x in (values, *leaves))
-    scale, out = tree.unflatten(rows)
-    gaps = values.max(-1, keepdims=True).astype(jnp.int32) - values.astype(jnp.int32)
-    codes = rule(gaps, range(code_type(values.dtype).levels), scale, np.float32(beta), out)
+    scale, out, where = tree.unflatten(rows)
+    kind, wide = code_type(values.dtype), values.astype(jnp.int32)
+    if where is None:
+        gaps = values.max(-1, keepdims=True).astype(jnp.int32) - wide
+    else:
+        wide = jnp.where(where, wide, kind.lowest)
+        gaps = wide.max(-1, keepdims=True) - wide
+    codes = rule(Row(gaps, range(kind.levels), where), scale, np.float32(beta), out)
+    if where is not None:
+        codes = jnp.where(where, codes, out.zero_point)
     return jnp.moveaxis(codes, -1, axis)
 
 
 _codes.def_shape(lambda values, *_, **__: values.astype(jnp.int32))
 
 
-def _fixed_point(
-    gaps: Array, possible: range, scale: Array, beta: np.float32, out: QParams
-) -> Array:
+def _fixed_point(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array:
     def power(gap: Array, scale: Array) -> Array:
         by = multiplier(beta, scale, 2.0**-26)
         return jnp.where(gap <= gemmlowp.radius(by, 5), gemmlowp.exp(round_twice(-gap, by), 5), 0)
 
-    powers = tabulate(power, gaps, possible, scale)
+    powers = row.powers(power, scale)
     terms = rounding_shift(powers, 12)
     total = terms.sum(-1, jnp.int32, keepdims=True)
     flat = total >> 28 != 0
-    if not isinstance(gaps.shape[-1], int) or gaps.shape[-1] >= 2**12:  # The sum may have wrapped.
+    if (
+        not isinstance(row.gaps.shape[-1], int) or row.gaps.shape[-1] >= 2**12
+    ):  # The sum may have wrapped.
         flat |= terms.sum(-1, jnp.float32, keepdims=True) > 2.0**30
     headroom = lax.clz(total)
     inverse = jnp.where(flat, 0, gemmlowp.one_over_one_plus(total << headroom & gemmlowp.ONE))
@@ -125,13 +171,11 @@ def _fixed_point(
     return rounding_shift(high_multiply(powers, materialize(inverse)), shift) + result.lowest
 
 
-def _reciprocal(
-    gaps: Array, possible: range, scale: Array, beta: np.float32, out: QParams
-) -> Array:
+def _reciprocal(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array:
     def power(gap: Array, scale: Array) -> Array:
         return libm.expf(exact_multiply(exact_multiply(scale, -beta), gap))
 
-    powers = tabulate(power, gaps, possible, scale)
+    powers = row.powers(power, scale)
     inverse = exact_divide(1.0, exact_multiply(_sum_rows(powers), out.scale))
     shares = exact_multiply(powers, materialize(inverse))
     if out.dtype == np.uint8:
@@ -139,16 +183,18 @@ def _reciprocal(
     return nearest_away(shares) + out.zero_point
 
 
-def _divide(gaps: Array, possible: range, scale: Array, beta: np.float32, out: QParams) -> Array:
+def _divide(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array:
     # ONNX Runtime lifts its table to near overflow. Whole powers of two change no rounding.
-    room = float(np.float32(math.log(np.finfo(np.float32).max / np.float32(gaps.shape[-1])))) - 5
+    room = (
+        float(np.float32(math.log(np.finfo(np.float32).max / np.float32(row.gaps.shape[-1])))) - 5
+    )
 
     def power(gap: Array, scale: Array) -> Array:
         slope = jnp.maximum(exact_multiply(scale, -beta), -(2.0**64))  # Or the product overflows.
         exponent = pairs.exact_product(gap.astype(jnp.float32), slope)
         return libm.exp(pairs.add(exponent, pairs.constant(room % math.log(2)))).high
 
-    powers = tabulate(power, gaps, possible, scale)
+    powers = row.powers(power, scale)
     total, levels = _sum_rows(powers), jnp.floor(exact_divide(1.0, out.scale))
     # The quotient is a float64, so compare exactly with the tie that is nearest to it.
     share = pairs.exact_product(powers, levels)

@@ -10,7 +10,7 @@ from jax import Array
 import xops
 import xops_grad
 from quant._ops.addition import add, sub
-from quant._ops.dense import float_matmul, matmul
+from quant._ops.dense import float_matmul, matmul, warn_of_merged_rows
 from quant._ops.multiplication import mul
 from quant._ops.quantization import apply
 from quant._tensor.dispatch import Argument, carries_gradient, real_operand
@@ -29,6 +29,8 @@ def _install_arithmetic(name: str, on_floats: FloatOp, on_codes: IntegerOp | Non
             return NotImplemented
         if on_codes and isinstance(a, QArray) and isinstance(b, QArray):
             return on_codes(a, b)
+        if on_codes is matmul and isinstance(a, QArray):
+            warn_of_merged_rows(a)
         a, b = real_operand(name, "a", a), real_operand(name, "b", b)
         return _apply(lambda a, b: on_floats(jnp.asarray(a), jnp.asarray(b)), a, b)
 

@@ -20,6 +20,7 @@ from quant._tensor.params import (
     check_params,
     common_runtime,
     fit,
+    fit_blocks,
     mark_calibrated,
     with_scale,
 )
@@ -71,7 +72,7 @@ def quantize(
     if not isinstance(q.values, jax.core.Tracer) or is_traced((x, params)) or qarrays(x):
         return q
     # A constant under `jit` has come back with traced parameters, which later ops would check.
-    kept = mark_calibrated(q._params) if params is None else fit("quantize", params, q.shape)
+    kept = mark_calibrated(q._params) if params is None else fit_blocks("quantize", params, q.shape)
     return assemble(q.values, kept, q._carrier)
 
 
@@ -82,11 +83,15 @@ def _quantize(
     bad, options = [faults(q) for q in qarrays(x)], dict(pairs)
     x = real_array("quantize", x).astype(jnp.float32)
     covers = params is None and options.get("method", "minmax") == "minmax"
-    params = fit("quantize", calibrate(x, **options) if params is None else params, x.shape)
+    given = fit_blocks("quantize", calibrate(x, **options) if params is None else params, x.shape)
+    params = fit("quantize", given, x.shape)
     codes = encode(x, params)
     if covers:  # Rounding the zero point can push the maximum a code too far. That is no clipping.
         codes = jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
-    return finish(codes, params, _drop_nan, x, bad=bad)
+    q = finish(codes, params, _drop_nan, x, bad=bad)
+    if given.block is None:
+        return q
+    return assemble(q.values, with_scale(given, spoil(given.scale, bad)), q._carrier)
 
 
 def _drop_nan(x: Array) -> Array:
@@ -107,6 +112,8 @@ def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
     """
     quantized, x = qarrays(x), real_array("fake_quantize", x)
     check_fit("fake_quantize", params, x.shape)
+    if params.block is not None:
+        params = fit("fake_quantize", params, x.shape)
     dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
     static = {"dtype": params.dtype, "narrow": params.narrow, "runtime": params.runtime}
     result = _fake_quantize(x.astype(dtype), params.scale, params.zero_point, **static)

@@ -40,8 +40,8 @@ CODE_TYPES = {
     "int16": CodeType(bits=16, lowest=-32768),
 }
 
-ACCEPTED = ("int8", "uint8")
-"""The dtypes that users may ask for."""
+IN_MODELS = ("int8", "uint8")
+"""The dtypes that the runtimes' kernels take, and so a model's tensors."""
 
 _BY_DTYPE = {np.dtype(name): code_type for name, code_type in CODE_TYPES.items()}
 
@@ -52,11 +52,11 @@ def code_type(dtype: np.dtype) -> CodeType:
 
 
 def code_dtype(op: str, dtype: DTypeLike) -> np.dtype:
-    """`dtype` as a NumPy dtype, or a `TypeError` unless it is one of `ACCEPTED`."""
+    """`dtype` as a NumPy dtype, or a `TypeError` unless it is one of `CODE_TYPES`."""
     try:
-        if (found := np.dtype(dtype)) in ACCEPTED:
+        if (found := np.dtype(dtype)) in _BY_DTYPE:
             return found
         name = str(found)
     except TypeError:
         name = repr(dtype)
-    raise TypeError(f"{op}: `dtype` must be {' or '.join(ACCEPTED)}, got {name}.")
+    raise TypeError(f"{op}: `dtype` must be int4, int8, uint8 or int16, got {name}.")

@@ -12,7 +12,7 @@ from quant._tensor import storage
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public, real_operand
 from quant._tensor.gradient import without_gradient
-from quant._tensor.qarray import QArray, real_array
+from quant._tensor.qarray import QArray, real_array, without_blocks
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -135,7 +135,8 @@ def assert_close(
             "assert_close: the values must be known, got traced ones or ones that span processes. "
             "Use `quant.compare` there."
         )
-    scales = [np.asarray(x.scale, np.float64) for x in (actual, expected) if isinstance(x, QArray)]
+    sides = [without_blocks("assert_close", x) for x in (actual, expected) if isinstance(x, QArray)]
+    scales = [np.asarray(x.scale, np.float64) for x in sides]
     with np.errstate(invalid="ignore"):
         excess = abs(got.astype(np.float64) - want) - atol
         if scales:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant._tensor.params import QParams, check_zero_point
-from quant._tensor.qarray import QArray, Tree, is_qarray
+from quant._tensor.qarray import QArray, Tree, is_qarray, without_blocks
 from xops import extend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,7 +22,10 @@ Argument: TypeAlias = Any
 
 
 def public(
-    *operands: str, reals: Sequence[str] = (), sees_constants: bool = False
+    *operands: str,
+    reals: Sequence[str] = (),
+    sees_constants: bool = False,
+    takes_blocks: bool = False,
 ) -> Callable[[Function], Function]:
     """Jit a function whose arguments named in `operands` are traced, and the others static.
 
@@ -33,6 +36,8 @@ def public(
     A nested `jit` hides which operands are constants. With `sees_constants` there is none, so
     multipliers and sums can be worked out on the host, zero terms never enter the graph, and
     known parameters are still known in the result, for the next op.
+
+    Unless the function `takes_blocks`, it gets a `QArray`'s parameters for each element instead.
     """
     operands = (*operands, *reals)
 
@@ -40,12 +45,18 @@ def public(
         op, names = f.__name__.lstrip("_"), list(inspect.signature(f).parameters)
 
         @functools.wraps(f)
-        def stored(*args: Any, **kwargs: Any) -> Any:
-            results = f(*args, **kwargs)
+        def differentiable(**given: Any) -> Any:
+            if not takes_blocks:
+                given |= {name: _spread(op, given[name]) for name in operands if name in given}
+            return f(**given)
+
+        @functools.wraps(f)
+        def stored(**given: Any) -> Any:
+            results = differentiable(**given)
             return jax.tree.map(_detach, results, is_leaf=is_qarray)
 
         static = [name for name in names if name not in operands]
-        plain: list[Callable[..., Any]] = [stored, f]
+        plain: list[Callable[..., Any]] = [stored, differentiable]
         jitted = [jax.jit(g, static_argnames=static, inline=True) for g in plain]
 
         @functools.wraps(f)
@@ -102,6 +113,12 @@ def _wide_integers_as_floats(x: Argument) -> Argument:
         with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
             return host.astype(np.float32)
     return x
+
+
+def _spread(op: str, x: Argument) -> Argument:
+    if isinstance(x, list):
+        return [_spread(op, item) for item in x]
+    return without_blocks(op, x) if isinstance(x, QArray) else x
 
 
 def _detach(x: object) -> object:

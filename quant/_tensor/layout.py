@@ -1,20 +1,16 @@
 """What happens to a parameter, kept at the rank of the values, when the values are rearranged."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from math import prod
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
 from quant._arithmetic.host import AnyArray
-from quant._tensor.params import broadcast
-from xops import extend
-
-Key: TypeAlias = Any
-"""Whatever NumPy takes between square brackets, or one item of that."""
+from quant._tensor import blocks
+from quant._tensor.params import QParams, broadcast, fit, fit_blocks, map_leaves
 
 
 def repeat(leaf: AnyArray, values: Array, axis: int) -> AnyArray:
@@ -32,8 +28,31 @@ def repeat(leaf: AnyArray, values: Array, axis: int) -> AnyArray:
     return jax.device_put(leaf, values.sharding.update(spec=spec))  # type: ignore[attr-defined]
 
 
-def reshape(leaf: AnyArray, old: Sequence[int], new: Sequence[int]) -> AnyArray:
-    """The parameter for values reshaped from `old` to `new`."""
+def reshape(params: QParams, old: Sequence[int], new: Sequence[int]) -> QParams:
+    """The parameters for values reshaped from `old` to `new`. Blocks that stay whole are kept."""
+    if params.block is not None:
+        params = fit_blocks("reshape", params, old)
+    if params.block is not None:
+        if (moved := _moved_block(params.block, old, new)) is None:
+            params = fit("reshape", params, old)
+        else:
+            old, new = blocks.grid(old, params.block), blocks.grid(new, moved)
+    return map_leaves(lambda leaf: _reshape_leaf(leaf, old, new), params)
+
+
+def _moved_block(
+    block: blocks.Block, old: Sequence[int], new: Sequence[int]
+) -> blocks.Block | None:
+    """The same runs as a block of the new shape, if they still lie along one axis."""
+    axis, length = blocks.axis_of(block) + len(old), max(block)
+    for i, size in enumerate(new):
+        same_stride = size != 1 and prod(new[i + 1 :]) == prod(old[axis + 1 :])
+        if same_stride and (size == old[axis] or size % length == old[axis] % length == 0):
+            return blocks.along(i, length, len(new))
+    return None
+
+
+def _reshape_leaf(leaf: AnyArray, old: Sequence[int], new: Sequence[int]) -> AnyArray:
     if 0 in old and leaf.size != 1:  # No value is left for a parameter to describe.
         return np.ones([1] * len(new), leaf.dtype)
 
@@ -57,40 +76,3 @@ def reshape(leaf: AnyArray, old: Sequence[int], new: Sequence[int]) -> AnyArray:
             f"parameters of shape {leaf.shape}. Requantize per tensor, or dequantize, first."
         )
     return leaf.reshape(shape)
-
-
-def normalize(key: Key) -> tuple[Key, ...]:
-    """An index as a tuple, with lists as arrays. An integer that JAX would wrap raises."""
-    items = key if isinstance(key, tuple) else (key,)
-    for item in items:
-        if isinstance(item, list | tuple | np.ndarray | np.integer):
-            extend.check_fits("QArray", "index", item)
-    return tuple(np.array(k, None if k else np.int32) if isinstance(k, list) else k for k in items)
-
-
-def index(leaf: AnyArray, key: tuple[Key, ...], rank: int) -> AnyArray:
-    """The parameter for `values[key]`, which has this rank."""
-    if leaf.size == 1:
-        return leaf.reshape([1] * rank)
-    items = [item for k in key for item in (np.nonzero(np.asarray(k)) if _is_mask(k) else [k])]
-    skipped = leaf.ndim - sum(map(_takes_axis, items))
-    axis = 0
-    for i, item in enumerate(items):
-        # Along an axis of size 1, read that one element by an index of the same kind and rank.
-        if _takes_axis(item) and leaf.shape[axis] == 1:
-            is_slice = isinstance(item, slice)
-            items[i] = slice(None) if is_slice else np.zeros([1] * np.ndim(item), np.int32)
-        axis += skipped if item is ... else _takes_axis(item)
-    return jnp.asarray(leaf)[tuple(items)]
-
-
-def _is_boolean(item: Key) -> bool:
-    return isinstance(item, bool) or getattr(item, "dtype", None) == np.dtype(bool)
-
-
-def _is_mask(item: Key) -> bool:
-    return _is_boolean(item) and np.ndim(item) > 0
-
-
-def _takes_axis(item: Key) -> bool:
-    return item is not None and item is not ... and not _is_boolean(item)

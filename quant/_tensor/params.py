@@ -12,14 +12,15 @@ from jax.typing import DTypeLike
 
 from quant._arithmetic.host import AnyArray
 from quant._runtimes import RUNTIMES
-from quant._tensor import storage
+from quant._tensor import blocks, storage
+from quant._tensor.blocks import Block
 from quant._tensor.code_types import code_dtype, code_type
 from quant._tensor.validity import bad_scale, bad_zero_point
 from xops import extend
 from xops.extend import ArrayLike
 
-Static: TypeAlias = tuple[np.dtype, bool, str]
-"""The fields that are not leaves: `dtype`, `narrow` and `runtime`."""
+Static: TypeAlias = tuple[Any, ...]
+"""The fields that are not leaves: `dtype`, `narrow`, `runtime`, and `block` if there is one."""
 
 Leaf: TypeAlias = Any
 """An array, or whatever else a transformation or a library puts in a pytree."""
@@ -40,10 +41,13 @@ class QParams:
     Args:
         scale: The size of a step, positive and finite. Stored as float32.
         zero_point: The code of real zero. Stored as int32.
-        dtype: The dtype of the codes, int8 or uint8.
+        dtype: The dtype of the codes: int4, int8, uint8 or int16.
         narrow: Whether to leave out the lowest code.
         runtime: Whose arithmetic to reproduce: `"litert_reference"`, `"litert_xnnpack"`,
             `"tflite_micro"` or `"onnxruntime"`.
+        block: The shape of a run of elements that share their parameters, such as `(32, 1)`.
+            Along its one long axis there are parameters for each run, of which the last may be
+            shorter. An integer `n` means `(n,)`.
 
     Examples:
         >>> params = quant.QParams(0.5, 0, narrow=True)
@@ -56,6 +60,7 @@ class QParams:
     dtype: np.dtype
     narrow: bool
     runtime: str
+    block: Block | None = None
 
     # Calibration gives valid parameters, so ops need not check them although they are traced.
     # This is no part of the pytree, and is forgotten wherever the leaves could be replaced.
@@ -69,10 +74,12 @@ class QParams:
         *,
         narrow: bool = False,
         runtime: str = "litert_reference",
+        block: int | Sequence[int] | None = None,
     ):
         dtype = code_dtype("QParams", dtype)
         extend.check_choice("QParams", "runtime", runtime, RUNTIMES)
         vars(self).update(dtype=dtype, narrow=bool(narrow), runtime=runtime)
+        vars(self).update(block=blocks.checked_block("QParams", block))
         scale, zero_point = _scale(scale), _zero_point(zero_point, dtype)
         try:
             shape = jnp.broadcast_shapes(scale.shape, zero_point.shape)
@@ -120,34 +127,41 @@ class QParams:
 
     def tree_flatten_with_keys(self) -> tuple[KeyedLeaves, Static]:
         leaves = (_SCALE, self.scale), (_ZERO_POINT, self.zero_point)
-        return leaves, (self.dtype, self.narrow, self.runtime)
+        return leaves, _static(self)
 
     @classmethod
     def tree_unflatten(cls, static: Static, leaves: Iterable[Leaf]) -> "QParams":
         self = object.__new__(cls)
-        vars(self).update(zip(_FIELDS, (*leaves, *static), strict=True))
+        vars(self).update(zip(_FIELDS, (*leaves, *static), strict=False))
         return self
 
 
 QParams.__module__ = "quant"  # Pickles name the class, and must outlive this file.
-_FIELDS = "scale", "zero_point", "dtype", "narrow", "runtime"
+_FIELDS = "scale", "zero_point", "dtype", "narrow", "runtime", "block"
 _SCALE, _ZERO_POINT = GetAttrKey("scale"), GetAttrKey("zero_point")
+
+
+def _static(params: QParams) -> Static:
+    static = params.dtype, params.narrow, params.runtime
+    return static if params.block is None else (*static, params.block)
 
 
 def static_to_fields(static: Static) -> storage.Fields:
     """The fields that are not leaves, as plain values."""
-    dtype, narrow, runtime = static
-    return {"dtype": dtype.name, "narrow": narrow, "runtime": runtime}
+    dtype, narrow, runtime, *block = static
+    fields = {"dtype": dtype.name, "narrow": narrow, "runtime": runtime}
+    return fields | {"block": list(block[0])} if block else fields
 
 
 def static_from_fields(fields: storage.Fields) -> Static:
     """The inverse of `static_to_fields`."""
-    return code_dtype("QParams", fields["dtype"]), fields["narrow"], fields["runtime"]
+    static = code_dtype("QParams", fields["dtype"]), fields["narrow"], fields["runtime"]
+    return (*static, tuple(fields["block"])) if "block" in fields else static
 
 
 def to_fields(params: QParams) -> storage.Fields:
     """What a pickle holds of `params`."""
-    static = static_to_fields((params.dtype, params.narrow, params.runtime))
+    static = static_to_fields(_static(params))
     return {"scale": params.scale, "zero_point": params.zero_point, **static}
 
 
@@ -188,12 +202,27 @@ def kind(x: object) -> str:
 def check_fit(op: str, params: QParams, shape: Sequence[int]) -> None:
     """Raise unless `params` broadcast to `shape`."""
     check_params(op, "params", params)
+    if params.block is not None:
+        _check_blocks_fit(op, params, params.block, shape)
+        return
     for own in map(np.shape, (params.scale, params.zero_point)):
         if not broadcasts_to(own, shape):
             raise ValueError(
                 f"{op}: the parameters must broadcast to the shape of the values, got shapes "
                 f"{own} and {tuple(shape)}. Give them size 1 on every axis but the channels'."
             )
+
+
+def _check_blocks_fit(op: str, params: QParams, block: Block, shape: Sequence[int]) -> None:
+    owns = [np.shape(params.scale), np.shape(params.zero_point)]
+    if len(block) > len(shape) or not all(
+        broadcasts_to(own, blocks.grid(shape, block)) for own in owns
+    ):
+        raise ValueError(
+            f"{op}: the parameters must have an entry for each block of the values, got shapes "
+            f"{owns[0]} and {tuple(shape)} with block={block}. A mesh may split the axis of the "
+            "blocks only into whole ones."
+        )
 
 
 def broadcasts_to(own: Sequence[int], shape: Sequence[int]) -> bool:
@@ -214,14 +243,27 @@ def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x")
 
 
 def fit(op: str, params: QParams, shape: Sequence[int]) -> QParams:
-    """`params` at the rank of `shape`, to which they must broadcast."""
+    """`params` at the rank of `shape`, with those of a block repeated for each of its elements."""
+    params = fit_blocks(op, params, shape)
+    if params.block is None:
+        return params
+    axis, length = blocks.axis_of(params.block), max(params.block)
+    spread = map_leaves(lambda leaf: blocks.spread(leaf, axis, length, shape[axis]), params)
+    return with_block(spread, None)
+
+
+def fit_blocks(op: str, params: QParams, shape: Sequence[int]) -> QParams:
+    """`params` at the rank of `shape`, to whose elements or blocks they must broadcast."""
     check_fit(op, params, shape)
 
     def lift(leaf: AnyArray) -> AnyArray:
         missing = len(shape) - np.ndim(leaf)
         return np.reshape(leaf, (1,) * missing + np.shape(leaf)) if missing else leaf
 
-    return map_leaves(lift, params)
+    lifted = map_leaves(lift, params)
+    if params.block is None:
+        return lifted
+    return with_block(lifted, blocks.find(lifted.scale.shape, shape, max(params.block)))
 
 
 def map_leaves(f: Callable[[AnyArray], AnyArray], params: QParams) -> QParams:
@@ -232,6 +274,11 @@ def map_leaves(f: Callable[[AnyArray], AnyArray], params: QParams) -> QParams:
 def with_scale(params: QParams, scale: AnyArray) -> QParams:
     """`params` with another scale of the same shape."""
     return params if scale is params.scale else _replace(params, scale=scale, _calibrated=False)
+
+
+def with_block(params: QParams, block: Block | None) -> QParams:
+    """The same leaves, with another block."""
+    return _replace(params, block=block)
 
 
 def mark_calibrated(params: QParams) -> QParams:
@@ -260,6 +307,8 @@ def describe(params: QParams) -> str:
     fields += [f"dtype={params.dtype}"] + ["narrow=True"] * params.narrow
     if params.runtime != "litert_reference":
         fields.append(f"runtime={params.runtime!r}")
+    if params.block is not None:
+        fields.append(f"block={params.block}")
     return ", ".join(fields)
 
 

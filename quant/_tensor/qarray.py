@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
@@ -9,27 +10,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
+from jax.typing import DTypeLike
 
 import xops_grad
 from quant._arithmetic.host import AnyArray
-from quant._tensor import layout, storage
+from quant._tensor import advice, blocks, indexing, layout, placement, statics, storage
+from quant._tensor.code_types import code_type
 from quant._tensor.encoding import decode
 from quant._tensor.params import (
     KeyedLeaves,
     Leaf,
     QParams,
-    Static,
     checked_array,
     describe,
     fit,
+    fit_blocks,
     from_fields,
     kind,
     map_leaves,
-    static_from_fields,
-    static_to_fields,
     to_fields,
+    with_block,
     with_scale,
 )
+from quant._tensor.placement import Placement
+from quant._tensor.statics import PLAIN, Extras, Static
 from quant._tensor.validity import bad_scale, bad_zero_point, nan_where
 from xops import extend
 from xops.extend import ArrayLike
@@ -40,7 +44,7 @@ Tree: TypeAlias = Any
 
 @jax.tree_util.register_pytree_with_keys_class
 class QArray:
-    """An 8-bit tensor that stands for `(values - zero_point) * scale`.
+    """An integer tensor that stands for `(values - zero_point) * scale`.
 
     A pytree. Its stored form has the leaves `values`, `scale` and `zero_point`, and is frozen:
     no gradient passes through it. A result that may be differentiated has one more leaf, a float
@@ -64,18 +68,20 @@ class QArray:
     # The parameters always have the rank of the values, so that whichever axis a transformation
     # adds or removes, the two stay aligned. The carrier is None in the stored form. Otherwise it
     # holds float32 zeros whose tangent is that of the real values.
-    __slots__ = ("__weakref__", "_carrier", "_params", "_values")
+    __slots__ = ("__weakref__", "_carrier", "_extras", "_params", "_values")
     _values: Array
     _params: QParams
     _carrier: Array | None
+    _extras: Extras
 
     __array_priority__ = 1000  # NumPy's operators defer to ours.
     __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
 
     def __init__(self, values: ArrayLike, params: QParams):
-        self._params = fit("QArray", params, np.shape(values))
+        self._params = fit_blocks("QArray", params, np.shape(values))
         self._values = _codes(values, params.dtype)
         self._carrier = None
+        self._extras = statics.describe_blocks(self._params.block, self.shape, PLAIN.real_dtype)
 
     @property
     def values(self) -> Array:
@@ -109,19 +115,46 @@ class QArray:
     def size(self) -> int:
         return self._values.size
 
-    def dequantize(self) -> Array:
-        """The real values, in float32."""
-        return dequantize(self)
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its leaves, with int4 codes at two to a byte."""
+        others = jax.tree.leaves([self._params, self._carrier])
+        codes = (self.size * code_type(self._params.dtype).bits + 7) // 8
+        return codes + sum(leaf.size * leaf.dtype.itemsize for leaf in others)
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
+        """The real values, computed in float32. Those too large for the float `dtype` saturate."""
+        check_quantized("dequantize", "q", self)
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"dequantize: `dtype` must be a float, got {np.dtype(dtype)}. The codes are "
+                "`q.values`."
+            )
+        return _dequantize(self, jax.dtypes.canonicalize_dtype(dtype))
 
     def detach(self) -> "QArray":
         """The stored form, which passes no gradient."""
-        return assemble(self._values, self._params, None)
+        return self._with_carrier(None)
 
     def attach(self) -> "QArray":
         """The differentiable form, which a `scan` carry or a `cond` branch may have to match."""
         if self._carrier is not None:
             return self
-        return assemble(self._values, self._params, jnp.zeros_like(self._values, jnp.float32))
+        return self._with_carrier(jnp.zeros_like(self._values, jnp.float32))
+
+    def place(self, sharding: Placement) -> "QArray":
+        """Split the codes by a `NamedSharding` or a `PartitionSpec`, and the parameters to match.
+
+        `jax.device_put` would split every leaf alike, which fails along an axis where they share
+        one scale.
+        """
+        named = placement.resolve("place", sharding, self._values)
+
+        def put_parameter(leaf: AnyArray) -> Array:
+            return placement.put(leaf, placement.for_parameter(leaf.shape, named))
+
+        params = map_leaves(put_parameter, self._params)
+        return self._rearrange(lambda x: placement.put(x, named), params)
 
     def batched(self, axis: int = 0) -> "QArray":
         """Repeat the parameters along `axis`, so that `vmap` and `scan` can split every leaf."""
@@ -130,7 +163,11 @@ class QArray:
                 f"batched: `axis` must be an axis of the array, got axis={axis} and shape "
                 f"{self.shape}."
             )
-        return self._rearrange(lambda x: x, lambda leaf: layout.repeat(leaf, self._values, axis))
+        params = self._params
+        if params.block is not None and params.block[axis] > 1:
+            params = fit("batched", params, self.shape)
+        repeated = map_leaves(lambda leaf: layout.repeat(leaf, self._values, axis), params)
+        return self._rearrange(lambda x: x, repeated)
 
     def reshape(self, *shape: int | Sequence[int], **numpy_options: Any) -> Any:
         """Reshape, unless that would merge a channel axis with an axis of another kind."""
@@ -138,33 +175,41 @@ class QArray:
             return self.dequantize().reshape(*shape, **numpy_options)
         new = self._values.reshape(*shape).shape
         return self._rearrange(
-            lambda x: x.reshape(new), lambda leaf: layout.reshape(leaf, self.shape, new)
+            lambda x: x.reshape(new), layout.reshape(self._params, self.shape, new)
         )
+
+    def squeeze(self, axis: int | Sequence[int] | None = None) -> "QArray":
+        """Remove these axes, which must have size 1, or else all that have."""
+        if axis is None:
+            axis = [i for i, n in enumerate(self.shape) if n == 1]
+        squeeze = operator.methodcaller("squeeze", tuple(np.atleast_1d(axis).astype(int).tolist()))
+        values = squeeze(self._values)  # It raises the clearest error.
+        carrier = None if self._carrier is None else squeeze(self._carrier)
+        return assemble(values, map_leaves(squeeze, self._params), carrier, self._extras.real_dtype)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "QArray":
         """Permute the axes, by default into reverse order."""
-        return self._rearrange(lambda x: x.transpose(*axes), lambda leaf: leaf.transpose(*axes))
+        permute = operator.methodcaller("transpose", *axes)
+        return self._rearrange(permute, map_leaves(permute, self._params))
+
+    def swapaxes(self, axis1: int, axis2: int) -> "QArray":
+        """Exchange two axes."""
+        swap = operator.methodcaller("swapaxes", axis1, axis2)
+        return self._rearrange(swap, map_leaves(swap, self._params))
 
     @property
     def T(self) -> "QArray":
         return self.transpose()
 
-    def __getitem__(self, key: layout.Key) -> "QArray":
-        items = layout.normalize(key)
-        try:
-            values = jnp.asarray(self._values)[items]
-        except OverflowError:  # A wide Python integer is a fault only if the axis is shorter.
-            extend.check_fits("QArray", "index", [k for k in items if isinstance(k, int)])
-            raise
-        params = map_leaves(lambda leaf: layout.index(leaf, items, values.ndim), self._params)
-        carrier = None if self._carrier is None else jnp.asarray(self._carrier)[items]
-        return assemble(values, params, carrier)
+    def __setitem__(self, key: indexing.Key, value: object) -> None:
+        raise TypeError("QArray: it is immutable. Write `q = q.at[index].set(value)`.")
 
-    def _rearrange(
-        self, f: Callable[[Array], Array], on_params: Callable[[AnyArray], AnyArray]
-    ) -> "QArray":
+    def _rearrange(self, f: Callable[[Array], Array], params: QParams) -> "QArray":
         carrier = None if self._carrier is None else f(self._carrier)
-        return assemble(f(self._values), map_leaves(on_params, self._params), carrier)
+        return assemble(f(self._values), params, carrier, self._extras.real_dtype)
+
+    def _with_carrier(self, carrier: Array | None) -> "QArray":
+        return _from_parts(self._values, self._params, carrier, self._extras)
 
     def __len__(self) -> int:
         return len(self._values)
@@ -172,7 +217,16 @@ class QArray:
     def __iter__(self) -> Iterator["QArray"]:
         return (self[i] for i in range(len(self)))
 
-    if TYPE_CHECKING:  # `quant._ops.operators` installs these, since the ops need this class.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            raise advice.missing_attribute(name)
+
+    else:  # `quant._ops` installs these, since the ops need this class.
+
+        @property
+        def at(self) -> Any: ...
+        def __getitem__(self, key: indexing.Key) -> "QArray": ...
 
         def __add__(self, other: "ArrayLike | QArray") -> "QArray": ...
         def __radd__(self, other: "ArrayLike | QArray") -> "QArray": ...
@@ -222,12 +276,13 @@ class QArray:
     def __reduce__(self) -> storage.Reduced:
         carrier = None if _is_tensor(self) else self._carrier
         fields = {"values": self._values, "carrier": carrier, **to_fields(self._params)}
-        return storage.reduce_to(QArray, fields)
+        return storage.reduce_to(QArray, {**fields, **statics.to_fields(self._static)})
 
     def __setstate__(self, fields: storage.Fields) -> None:
         storage.check_format("QArray", fields)
         self._values, self._carrier = fields["values"], fields["carrier"]
         self._params = from_fields(fields)
+        self._extras = Extras(*fields.get("extras", ()))
         if _is_tensor(self):
             self._values = jnp.asarray(self._values)
 
@@ -237,21 +292,29 @@ class QArray:
     def __deepcopy__(self, memo: dict[int, object]) -> "QArray":
         return storage.copy_arrays(self, memo)
 
+    @property
+    def _static(self) -> Static:
+        static = self._params.dtype, self._params.narrow, self._params.runtime
+        return static if self._extras == PLAIN else (*static, self._extras)
+
     def tree_flatten_with_keys(self) -> tuple[KeyedLeaves, Static]:
-        leaves, static = self._params.tree_flatten_with_keys()
+        leaves, _ = self._params.tree_flatten_with_keys()
         carrier = () if self._carrier is None else ((_CARRIER, self._carrier),)
-        return ((_VALUES, self._values), *leaves, *carrier), static
+        return ((_VALUES, self._values), *leaves, *carrier), self._static
 
     @classmethod
     def tree_unflatten(cls, static: Static, leaves: Iterable[Leaf]) -> "QArray":
         values, scale, zero_point, *carrier = leaves
-        params = QParams.tree_unflatten(static, (scale, zero_point))
-        return assemble(values, params, carrier[0] if carrier else None)
+        params = QParams.tree_unflatten(static[:3], (scale, zero_point))
+        extras = static[3] if static[3:] else PLAIN
+        if extras.run:
+            params = with_block(params, statics.recover_block(extras, scale, values))
+        return _from_parts(values, params, carrier[0] if carrier else None, extras)
 
 
 QArray.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 _VALUES, _CARRIER = GetAttrKey("values"), GetAttrKey("carrier")
-storage.register_for_export(QArray, static_to_fields, static_from_fields)
+storage.register_for_export(QArray, statics.to_fields, statics.from_fields)
 
 
 def dequantize(q: QArray) -> Array:
@@ -265,14 +328,37 @@ def dequantize(q: QArray) -> Array:
         Array([0. , 0.5, 2. ], dtype=float32)
     """
     check_quantized("dequantize", "q", q)
-    return _dequantize(q)
+    return _dequantize(q, np.dtype(np.float32))
 
 
-def assemble(values: Array, params: QParams, carrier: Array | None) -> QArray:
-    """A `QArray` from parts that already fit together, `params` at the rank of `values`."""
+def assemble(
+    values: Array, params: QParams, carrier: Array | None, real_dtype: str = PLAIN.real_dtype
+) -> QArray:
+    """A `QArray` from parts that already fit together, `params` at the rank of `values`.
+
+    Of a block only the length counts, so it need not have been moved with the axes.
+    """
+    if params.block is None and real_dtype == PLAIN.real_dtype:
+        return _from_parts(values, params, carrier, PLAIN)
+    if params.block is not None:
+        params = with_block(
+            params, blocks.find(params.scale.shape, values.shape, max(params.block))
+        )
+    extras = statics.describe_blocks(params.block, values.shape, real_dtype)
+    return _from_parts(values, params, carrier, extras)
+
+
+def _from_parts(values: Array, params: QParams, carrier: Array | None, extras: Extras) -> QArray:
     q = object.__new__(QArray)
-    q._values, q._params, q._carrier = values, params, carrier
+    q._values, q._params, q._carrier, q._extras = values, params, carrier, extras
     return q
+
+
+def without_blocks(op: str, q: QArray) -> QArray:
+    """`q` with the parameters of each block repeated for its elements."""
+    if q._params.block is None:
+        return q
+    return assemble(q._values, fit(op, q._params, q.shape), q._carrier)
 
 
 def is_qarray(x: object) -> bool:
@@ -326,13 +412,13 @@ def faults(q: QArray) -> AnyArray:
     return bad
 
 
-@jax.jit
-def _dequantize(q: QArray) -> Array:
+@partial(jax.jit, static_argnames="dtype")
+def _dequantize(q: QArray, dtype: np.dtype) -> Array:
     q = assemble(q._values, fit("dequantize", q._params, q.shape), q._carrier)
     bad = faults(q)
     params = with_scale(q._params, nan_where(bad, q._params.scale))
     source = np.float32(0) if q._carrier is None else nan_where(bad, q._carrier)
-    return xops_grad.surrogate(decode, lambda *_: source)(q._values, params)
+    return xops_grad.surrogate(partial(decode, dtype=dtype), lambda *_: source)(q._values, params)
 
 
 def _is_tensor(q: QArray) -> bool:

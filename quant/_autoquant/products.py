@@ -1,0 +1,153 @@
+"""The primitives that multiply by a weight, computed on quantized operands."""
+
+from collections.abc import Sequence
+from math import prod
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+from jax.typing import DTypeLike
+
+import xops_grad
+from quant._arithmetic.host import on_host
+from quant._autoquant.control import type_of
+from quant._autoquant.layouts import bind
+from quant._autoquant.scheme import quantize_along
+from quant._ops.contraction import dot_general, multiplies_as_integers
+from quant._ops.contraction.matrices import MOST_TERMS
+from quant._ops.integer_conv import convolve
+from quant._tensor.qarray import QArray, faults
+from quant._tensor.validity import nan_where
+from xops import extend
+
+Operand = Array | QArray
+
+
+def summed_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
+    """For each operand of a float product, the axes within which a row lies. Otherwise nothing.
+
+    A convolution's row is a whole example, since its windows overlap.
+    """
+    name, params = equation.primitive.name, equation.params
+    if name not in ("dot_general", "conv_general_dilated", "xops_depthwise_conv"):
+        return ()
+    types = [type_of(variable) for variable in equation.invars]
+    if not all(jnp.issubdtype(own.dtype, jnp.floating) for own in types):
+        return ()
+    if name == "dot_general":
+        axes = params["dimension_numbers"][0]
+    elif name == "conv_general_dilated":
+        axes = [spec[1:] for spec in params["dimension_numbers"][:2]]
+    else:
+        rank, kernel_rank = len(params["window"].shape), types[1].ndim
+        axes = (
+            range(types[0].ndim - rank - 1, types[0].ndim),
+            range(kernel_rank - rank - 1, kernel_rank - 1),
+        )
+    return () if all(types[1].shape[axis] == 1 for axis in axes[1]) else axes
+
+
+def channel_axes(equation: JaxprEqn, weight: int) -> list[int]:
+    """The axes of a product's result that run over the channels of one of its operands."""
+    rank = type_of(equation.outvars[0]).ndim
+    if equation.primitive.name == "conv_general_dilated":
+        return [equation.params["dimension_numbers"].out_spec[1]]
+    if equation.primitive.name != "dot_general":
+        return []
+    summed, batch = equation.params["dimension_numbers"]
+    end_of_left = type_of(equation.invars[0]).ndim - len(summed[0])
+    return list(range(end_of_left, rank) if weight else range(len(batch[0]), end_of_left))
+
+
+def multiply(
+    equation: JaxprEqn, operands: Sequence[Operand], dtypes: Sequence[DTypeLike | None]
+) -> Array:
+    """A product, after quantizing the rows of each operand that has a dtype for that."""
+    a, b = (
+        x if dtype is None or isinstance(x, QArray) else quantize_along(x, axes, dtype)
+        for x, dtype, axes in zip(operands, dtypes, summed_axes(equation), strict=True)
+    )
+    if equation.primitive.name == "dot_general":
+        return _dot(equation, a, b)
+
+    def in_float(*operands: Operand) -> Array:
+        pairs = zip(operands, equation.invars, strict=True)
+        reals = [x.dequantize(type_of(v).dtype) if isinstance(x, QArray) else x for x, v in pairs]
+        return bind(equation, *reals)[0]
+
+    if not (isinstance(a, QArray) and isinstance(b, QArray) and _suits_integers(equation, a, b)):
+        return in_float(a, b)
+    return xops_grad.surrogate(lambda a, b: _integer_conv(equation, a, b), in_float)(a, b)
+
+
+def _dot(equation: JaxprEqn, a: Operand, b: Operand) -> Array:
+    numbers = equation.params["dimension_numbers"]
+    if (
+        isinstance(a, QArray)
+        and isinstance(b, QArray)
+        and not multiplies_as_integers(a, b, *numbers[0])
+    ):
+        # A weight that is summed along two axes in turn has scales for only one of them.
+        a, b = (a.dequantize(), b) if a.size < b.size else (a, b.dequantize())
+    return dot_general(a, b, numbers, preferred_element_type=type_of(equation.outvars[0]).dtype)
+
+
+def _suits_integers(equation: JaxprEqn, x: QArray, kernel: QArray) -> bool:
+    """Whether a convolution is one of bytes, with a scale for each example and for each channel."""
+    if equation.primitive.name != "conv_general_dilated":
+        return False
+    axes = summed_axes(equation)
+    shared = all(
+        q._params.scale.shape[i] == 1 for q, own in zip((x, kernel), axes, strict=True) for i in own
+    )
+    return (
+        shared
+        and np.int16 not in (x.values.dtype, kernel.values.dtype)
+        and equation.params["batch_group_count"] == 1
+        and 3 <= x.ndim <= 5
+        and prod(kernel.shape[axis] for axis in axes[1]) <= MOST_TERMS
+        and 0 not in type_of(equation.outvars[0]).shape
+    )
+
+
+def _integer_conv(equation: JaxprEqn, x: QArray, kernel: QArray) -> Array:
+    options = equation.params
+    (batch, channels, *cells), (outputs, inputs, *taps), result = options["dimension_numbers"]
+    x, kernel = x.transpose(batch, *cells, channels), kernel.transpose(*taps, inputs, outputs)
+    x_codes, kernel_codes = (
+        q.values if q.values.dtype == np.uint8 else q.values.astype(jnp.int8) for q in (x, kernel)
+    )
+    x_zero = on_host(x._params.zero_point)
+
+    gaps = [
+        (*ends, step - 1)
+        for ends, step in zip(options["padding"], options["lhs_dilation"], strict=True)
+    ]
+    code = jnp.asarray(x_zero).astype(x_codes.dtype)  # It may differ between examples.
+    padded = lax.pad(x_codes ^ code, np.zeros((), code.dtype), [(0, 0, 0), *gaps, (0, 0, 0)]) ^ code
+    window = extend.Window.over(
+        "autoquant",
+        padded.shape,
+        kernel.shape[:-2],
+        options["window_strides"],
+        "valid",
+        options["rhs_dilation"],
+    )
+    total = convolve(
+        padded,
+        x_zero,
+        kernel_codes,
+        on_host(kernel._params.zero_point).ravel(),
+        kernel.shape,
+        window,
+    )
+
+    x_scale, kernel_scale = (nan_where(faults(q), q._params.scale) for q in (x, kernel))
+    y = (
+        total.astype(jnp.float32)
+        * jnp.minimum(x_scale, kernel_scale)
+        * jnp.maximum(x_scale, kernel_scale)
+    )
+    order = np.argsort([result[0], *result[2:], result[1]])
+    return y.transpose(order).astype(type_of(equation.outvars[0]).dtype)

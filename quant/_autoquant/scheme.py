@@ -1,0 +1,112 @@
+"""`Scheme`: how a weight and its products are quantized."""
+
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from quant._ops import quantize
+from quant._tensor import blocks
+from quant._tensor.code_types import code_dtype
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray, assemble
+from quant._tensor.validity import nan_where
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How `autoquant` treats a weight, and the products that it takes part in.
+
+    Everything is symmetric. A weight has a scale for each output channel, and an activation one
+    for each row, which is found as the row arrives.
+
+    Args:
+        weights: The dtype of the weight's codes: int4, int8 or int16.
+        activations: The dtype of the codes that it is multiplied by, or `None` to leave them float.
+        block: Give the weight a scale for each run of so many summed elements.
+        attention: Whether products of two activations are quantized too, to `activations`.
+
+    Examples:
+        >>> quant.Scheme(jnp.int4, block=32)
+        Scheme(weights=dtype(int4), activations=None, block=32, attention=False)
+    """
+
+    weights: DTypeLike = jnp.int8
+    activations: DTypeLike | None = None
+    _: KW_ONLY
+    block: int | None = None
+    attention: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(weights=_signed("weights", self.weights))
+        if self.activations is not None:
+            vars(self).update(activations=_signed("activations", self.activations))
+        elif self.attention:
+            raise ValueError(
+                "Scheme: `attention` needs a dtype for `activations`, got None. Pass "
+                "activations=jnp.int8."
+            )
+        if self.block is not None:
+            vars(self).update(block=blocks.checked_length("Scheme", self.block))
+
+
+Schemes: TypeAlias = Scheme | Callable[[str], Scheme | None]
+"""One scheme for all weights, or a function from a weight's path to its own, or to `None`."""
+
+
+def check_schemes(op: str, schemes: object) -> None:
+    """Raise a `TypeError` unless the argument `scheme` is one, or a function."""
+    if not isinstance(schemes, Scheme) and (not callable(schemes) or isinstance(schemes, type)):
+        raise TypeError(
+            f"{op}: `scheme` must be a Scheme, or a function from a weight's path to one, got "
+            f"{schemes!r}. Write quant.Scheme(jnp.int8)."
+        )
+
+
+def scheme_for(op: str, schemes: Schemes, path: str) -> Scheme | None:
+    """The scheme of one weight."""
+    chosen = schemes if isinstance(schemes, Scheme) else schemes(path)
+    if not isinstance(chosen, Scheme | None):
+        raise TypeError(
+            f"{op}: `scheme` must return a Scheme or None, got {chosen!r} for {path!r}."
+        )
+    return chosen
+
+
+def quantize_along(
+    x: Array, summed: Collection[int], dtype: DTypeLike, block: int | None = None
+) -> QArray:
+    """`x` with symmetric scales that are shared along the `summed` axes, or by blocks along one.
+
+    Quantizing would hide a NaN or an infinity, so one of those makes its scale NaN.
+    """
+    longest = max(sorted(summed), key=lambda axis: x.shape[axis]) if block else 0
+    if block is not None and x.shape[longest] > block:
+        summed = [longest]
+    else:
+        block = None
+    own = [axis for axis in range(x.ndim) if axis not in summed]
+    q = quantize(x, axis=own, block=block, symmetric=True, dtype=dtype)
+    bad = (~jnp.isfinite(x)).any(tuple(summed), keepdims=True)
+    # The zeros stay on the host, where a product sees that it can leave their terms out.
+    shape = q._params.scale.shape
+    known = all(isinstance(size, int) for size in shape)
+    zero_point = np.broadcast_to(np.int32(0), shape) if known else q._params.zero_point
+    leaves, static = (
+        (nan_where(bad, q._params.scale), zero_point),
+        q._params.tree_flatten_with_keys()[1],
+    )
+    return assemble(q.values, QParams.tree_unflatten(static, leaves), q._carrier)
+
+
+def _signed(name: str, dtype: DTypeLike) -> np.dtype:
+    try:
+        if (found := code_dtype("Scheme", dtype)) != np.uint8:
+            return found
+    except TypeError:
+        pass
+    raise TypeError(f"Scheme: `{name}` must be int4, int8 or int16, got {dtype!r}.")

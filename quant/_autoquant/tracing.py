@@ -1,0 +1,81 @@
+"""The jaxpr of `fn(params, *inputs)`, in which every parameter is a float array."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
+
+from quant._tensor.qarray import QArray, Tree, check_quantized, is_qarray
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """A pytree, taken apart into its arrays and the rest, such as functions and flags."""
+
+    leaves: list[Any]
+    tree: PyTreeDef
+    positions: list[int]
+
+    @classmethod
+    def of(cls, tree: Tree, kinds: type | tuple[type, ...]) -> "Arrays":
+        """The leaves of these `kinds` are the arrays."""
+        leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, kinds))
+        return cls(leaves, structure, [i for i, x in enumerate(leaves) if isinstance(x, kinds)])
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.leaves[i] for i in self.positions]
+
+    def replaced(self, arrays: Sequence[object]) -> Tree:
+        """The pytree with other arrays."""
+        new = dict(zip(self.positions, arrays, strict=True))
+        return self.tree.unflatten(new.get(i, x) for i, x in enumerate(self.leaves))
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A call as a jaxpr, whose arguments are the arrays of `params` and then those of `inputs`.
+
+    Attributes:
+        paths: That of each array of `params`.
+        results: Puts the jaxpr's results together.
+    """
+
+    jaxpr: ClosedJaxpr
+    params: Arrays
+    paths: list[str]
+    inputs: Arrays
+    results: Arrays
+
+
+def trace(
+    op: str, fn: Callable[..., Tree], params: Tree, args: Sequence[Tree], kwargs: Mapping[str, Tree]
+) -> Traced:
+    """Trace `fn`. Inputs that are not JAX arrays reach it as they are, so it can branch on them."""
+    own, inputs = Arrays.of(params, (Array, np.ndarray, QArray)), Arrays.of((args, kwargs), Array)
+    keys = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_qarray)]
+    paths = [jax.tree_util.keystr(keys[i]) for i in own.positions]
+    returned: list[Arrays] = []
+
+    def flat(params: list[Array], arrays: list[Array]) -> list[Array]:
+        args, kwargs = inputs.replaced(arrays)
+        returned.append(Arrays.of(fn(own.replaced(params), *args, **kwargs), Array))
+        return returned[0].arrays
+
+    types = [_real_type(op, path, x) for path, x in zip(paths, own.arrays, strict=True)]
+    jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
+    blank = [None if i in returned[0].positions else x for i, x in enumerate(returned[0].leaves)]
+    return Traced(jaxpr, own, paths, inputs, Arrays(blank, returned[0].tree, returned[0].positions))
+
+
+def _real_type(op: str, path: str, x: Array | np.ndarray | QArray) -> object:
+    if not isinstance(x, QArray):
+        return x
+    check_quantized(op, f"params{path}", x)
+    dtype = jax.dtypes.canonicalize_dtype(np.dtype(x._extras.real_dtype))
+    return jax.typeof(x.values).update(dtype=dtype)

@@ -1,0 +1,146 @@
+"""`autoquant` and `quantize_weights`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from quant._autoquant.evaluating import Evaluator, Value, Weight
+from quant._autoquant.finding import find_weights
+from quant._autoquant.scheme import Scheme, Schemes, check_schemes, quantize_along, scheme_for
+from quant._autoquant.tracing import Traced, trace
+from quant._tensor.qarray import QArray, Tree, assemble
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_INT8_WEIGHTS = Scheme()
+
+
+class Choice(NamedTuple):
+    """The `scheme` of a weight, or `None`, and the `summed` axes that share its scales."""
+
+    scheme: Scheme | None
+    summed: Collection[int]
+
+
+def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
+    """`fn`, with the weights that it multiplies by in integers.
+
+    A weight is an array of the first argument that reaches a `dot_general`, a convolution or a
+    lookup of rows through layout operations and casts only. All else runs as it is written.
+
+    The result takes float parameters, which it quantizes on every call and passes gradients to, or
+    those from `quantize_weights`. Both give the same values. It traces `fn` on every call, so put
+    it under `jax.jit`.
+
+    Args:
+        fn: A function of `(params, *inputs)`, where `params` is any pytree, such as a Flax or
+            Equinox model. It sees only float arrays.
+        scheme: A `Scheme`, or a function from a weight's path, as `jax.tree_util.keystr` writes
+            it, to a `Scheme`, or to `None` to leave that weight in float.
+
+    Raises:
+        ValueError: When called, if no weight would be quantized.
+
+    Examples:
+        >>> def layer(params, x):
+        ...     return x @ params["w"] + params["b"]
+        >>> params = {"w": jnp.array([[127.0], [0.6]]), "b": jnp.array([0.25])}
+        >>> quant.autoquant(layer)(params, jnp.ones(2))
+        Array([128.25], dtype=float32)
+    """
+    if not callable(fn):
+        raise TypeError(f"autoquant: `fn` must be a function, got {type(fn).__name__}.")
+    check_schemes("autoquant", scheme)
+
+    @functools.wraps(fn, updated=())
+    def quantized(*args: Tree, **kwargs: Tree) -> Tree:
+        if not args:
+            call = inspect.signature(fn).bind(**kwargs)
+            args, kwargs = call.args, call.kwargs
+        traced = trace("autoquant", fn, args[0], args[1:], kwargs)
+        choices = choose("autoquant", traced, scheme)
+        values = as_weights(traced, choices, keep_originals=False)
+        results = Evaluator(attention_dtype(choices)).run(traced.jaxpr, values)
+        return traced.results.replaced([jnp.asarray(y) for y in results])
+
+    return cast(Function, quantized)
+
+
+def quantize_weights(fn: Callable[..., Any], scheme: Schemes, params: Tree, *inputs: Tree) -> Tree:
+    """`params`, with a stored `QArray` in place of each weight, for `autoquant(fn, scheme)`.
+
+    Args:
+        fn: See `autoquant`.
+        scheme: See `autoquant`.
+        params: The float parameters. A `QArray` among them is kept.
+        *inputs: Any that `fn` takes. They show only how it uses the weights, and nothing is run.
+
+    Examples:
+        >>> params = {"w": jnp.array([[127.0], [0.6]]), "b": jnp.array([0.25])}
+        >>> layer = lambda params, x: x @ params["w"] + params["b"]
+        >>> quant.quantize_weights(layer, quant.Scheme(), params, jnp.ones(2))["w"].values[:, 0]
+        Array([127,   1], dtype=int8)
+    """
+    check_schemes("quantize_weights", scheme)
+    traced = trace("quantize_weights", fn, params, inputs, {})
+    arrays = traced.params.arrays
+    for i, (own, summed) in choose("quantize_weights", traced, scheme).items():
+        if own is not None and not isinstance(arrays[i], QArray):
+            arrays[i] = _stored(jnp.asarray(arrays[i]), own, tuple(sorted(summed)))
+    return traced.params.replaced(arrays)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _stored(x: Array, scheme: Scheme, summed: tuple[int, ...]) -> QArray:
+    q = quantize_along(x, summed, scheme.weights, scheme.block)
+    return assemble(q.values, q._params, None, x.dtype.name)
+
+
+def choose(op: str, traced: Traced, schemes: Schemes) -> dict[int, Choice]:
+    """What to do with each weight, by its place among the parameters."""
+    found = find_weights(traced)
+    choices = {i: Choice(scheme_for(op, schemes, traced.paths[i]), found[i]) for i in found}
+    if not found:
+        raise ValueError(
+            f"{op}: `fn` must multiply by an array of its first argument, got none among its "
+            f"{len(traced.paths)}. Pass the parameters first, as `fn(params, *inputs)`. A weight "
+            "that is computed, or that `fn` closes over, is not found."
+        )
+    if all(choice.scheme is None for choice in choices.values()):
+        paths = ", ".join(repr(traced.paths[i]) for i in list(found)[:6])
+        raise ValueError(
+            f"{op}: `scheme` must match a weight, got None for all {len(found)}. Their paths are "
+            f"{paths}{', ...' * (len(found) > 6)}."
+        )
+    return choices
+
+
+def attention_dtype(choices: dict[int, Choice]) -> DTypeLike | None:
+    """The dtype for products of two activations: that of the first scheme that asks for them."""
+    schemes = [choice.scheme for choice in choices.values() if choice.scheme is not None]
+    return next((scheme.activations for scheme in schemes if scheme.attention), None)
+
+
+def as_weights(traced: Traced, choices: dict[int, Choice], keep_originals: bool) -> list[Value]:
+    """The arguments of the jaxpr, with a `Weight` for each weight and for each `QArray`."""
+
+    def as_weight(i: int, x: ArrayLike | QArray) -> Value:
+        scheme = choices[i].scheme if i in choices else None
+        activations = None if scheme is None else scheme.activations
+        if isinstance(x, QArray):
+            return Weight(x, None, (i,), activations)
+        if i not in choices:
+            return x
+        x = jnp.asarray(x)
+        if scheme is None:
+            return Weight(None, x, (i,), None)
+        q = quantize_along(x, choices[i].summed, scheme.weights, scheme.block)
+        return Weight(q, x if keep_originals else None, (i,), activations)
+
+    return [as_weight(i, x) for i, x in enumerate(traced.params.arrays)] + traced.inputs.arrays

@@ -1,0 +1,306 @@
+"""`dot_general`, and the primitive behind it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
+
+from quant._arithmetic.host import on_host
+from quant._compiler import thresholds
+from quant._ops.contraction import floats, matrices
+from quant._ops.contraction.integers import multiply_codes
+from quant._ops.contraction.matrices import Axes
+from quant._ops.integer_matmul import is_zero
+from quant._tensor import placement
+from quant._tensor.dispatch import public
+from quant._tensor.params import fit_blocks
+from quant._tensor.placement import Placement
+from quant._tensor.qarray import QArray, assemble, check_quantized, real_array, reals
+from xops import extend
+from xops.extend import ArrayLike
+
+Operand: TypeAlias = Array | QArray
+DimensionNumbers: TypeAlias = Sequence[Sequence[Sequence[int]]]
+
+
+class Plan(NamedTuple):
+    """The parameters of the primitive, whose operands are the leaves of both sides.
+
+    Attributes:
+        tree: Puts the leaves together as the two sides.
+        axes: Those of each side.
+        offsets: Whether each side may have a zero point other than 0.
+        dtype: The result's.
+        on_mesh: Whether an axis may be split, so that a loop must not slice it.
+    """
+
+    tree: PyTreeDef
+    axes: tuple[Axes, Axes]
+    offsets: tuple[bool, bool]
+    dtype: np.dtype
+    on_mesh: bool
+
+
+def dot_general(
+    a: ArrayLike | QArray,
+    b: ArrayLike | QArray,
+    dimension_numbers: DimensionNumbers,
+    *,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Placement | None = None,
+) -> Array:
+    """`jax.lax.dot_general` of real values, where either side or both may be quantized.
+
+    Two `QArray`s multiply as integers, exactly, and are scaled afterwards. Their parameters may
+    vary along every axis that is not summed, and by blocks along one that is. A float operand is
+    never rounded, and beside one the parameters may vary in any way. The derivative is that of the
+    float product.
+
+    Args:
+        a: A real array or a `QArray`.
+        b: Another.
+        dimension_numbers: `((a_summed, b_summed), (a_batch, b_batch))`.
+        preferred_element_type: The result's float dtype. By default that of the float operand, or
+            else float32. The sum is taken in at least float32.
+        out_sharding: A `PartitionSpec` or `NamedSharding` for the result. On an Explicit mesh its
+            axes are by default split like those of the operands.
+
+    Returns:
+        A float array with the batch axes, then the other axes of `a`, then those of `b`.
+
+    Examples:
+        >>> w = quant.QArray([[1, 2], [3, 4]], quant.QParams([0.5, 2.0], 0))
+        >>> quant.dot_general([1.0, 0.25], w, (((0,), (0,)), ((), ())))
+        Array([0.875, 6.   ], dtype=float32)
+    """
+    return _dot_general(a, b, dimension_numbers, preferred_element_type, out_sharding)
+
+
+@public(reals=["a", "b"], sees_constants=True, takes_blocks=True)
+def _dot_general(
+    a: ArrayLike | QArray,
+    b: ArrayLike | QArray,
+    dimension_numbers: DimensionNumbers,
+    preferred: DTypeLike | None,
+    out_sharding: Placement | None,
+) -> Array:
+    op = "dot_general"
+    sides = operand(op, "a", a), operand(op, "b", b)
+    dtype = result_dtype(op, sides, preferred)
+    result = contract(op, sides, _checked_axes(sides, dimension_numbers), dtype)
+    return placed(op, result, out_sharding)
+
+
+def operand(op: str, name: str, x: ArrayLike | QArray) -> Operand:
+    """An argument as a checked `QArray`, or as a float array."""
+    if isinstance(x, QArray):
+        check_quantized(op, name, x)
+        return assemble(x.values, fit_blocks(op, x._params, x.shape), x._carrier)
+    x = real_array(op, x, name)
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+
+
+def result_dtype(op: str, sides: Sequence[Operand], preferred: DTypeLike | None) -> np.dtype:
+    """The dtype of a product."""
+    if preferred is None:
+        arrays = [x for x in sides if not isinstance(x, QArray)]
+        return jnp.result_type(*arrays) if arrays else np.dtype(np.float32)
+    if not jnp.issubdtype(preferred, jnp.floating):
+        raise TypeError(
+            f"{op}: `preferred_element_type` must be a float, got {np.dtype(preferred)}. For a "
+            "quantized result, use `quant.matmul`."
+        )
+    return jax.dtypes.canonicalize_dtype(preferred)
+
+
+def placed(op: str, result: Array, out_sharding: Placement | None) -> Array:
+    """`result`, split as the caller asked."""
+    if out_sharding is None:
+        return result
+    return placement.put(result, placement.resolve(op, out_sharding, result))
+
+
+def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: np.dtype) -> Array:
+    """Bind the primitive on checked operands."""
+    a, b = sides
+    both_quantized = isinstance(a, QArray) and isinstance(b, QArray)
+    if both_quantized and not multiplies_as_integers(a, b, axes[0].summed, axes[1].summed):
+        shapes = [x._params.scale.shape for x in sides if isinstance(x, QArray)]
+        raise ValueError(
+            f"{op}: the parameters of two QArrays must not vary along a summed axis, except by "
+            f"blocks, got parameters of shapes {shapes[0]} and {shapes[1]} with summed axes "
+            f"{axes[0].summed} and {axes[1].summed}. Quantize along other axes, or pass one side "
+            "as floats."
+        )
+    leaves, tree = jax.tree.flatten((a, b))
+    on_mesh = not placement.mesh_of(*leaves).empty
+    return _product(*leaves, plan=Plan(tree, axes, (_offset(a), _offset(b)), dtype, on_mesh))
+
+
+def multiplies_as_integers(
+    a: Operand, b: Operand, a_summed: Sequence[int], b_summed: Sequence[int]
+) -> bool:
+    """Whether some terms in a row share both scales, unless there is at most one term."""
+    sizes = [a.shape[axis] for axis in a_summed]
+    runs = matrices.constant_runs(a, a_summed), matrices.constant_runs(b, b_summed)
+    return prod(matrices.common_runs(sizes, *runs)) != 1 or prod(sizes) in (0, 1)
+
+
+def _offset(x: Operand) -> bool:
+    if not isinstance(x, QArray):
+        return False
+    params = x._params
+    symmetric = params._calibrated and params.narrow and params.dtype != np.uint8
+    return not (symmetric or is_zero(on_host(params.zero_point)))
+
+
+def _checked_axes(sides: Sequence[Operand], numbers: DimensionNumbers) -> tuple[Axes, Axes]:
+    shapes = [x.shape for x in sides]
+    try:
+        (a_summed, b_summed), (a_batch, b_batch) = numbers
+        axes = Axes(tuple(a_summed), tuple(a_batch)), Axes(tuple(b_summed), tuple(b_batch))
+    except (TypeError, ValueError):
+        raise TypeError(
+            "dot_general: `dimension_numbers` must be ((a_summed, b_summed), (a_batch, b_batch)), "
+            f"each a sequence of axes, got {numbers!r}."
+        ) from None
+    for (summed, batch), shape in zip(axes, shapes, strict=True):
+        named = [*summed, *batch]
+        if len(set(named)) < len(named) or not all(axis in range(len(shape)) for axis in named):
+            raise ValueError(
+                f"dot_general: `dimension_numbers` must name distinct axes of each operand, got "
+                f"{numbers} for shapes {shapes[0]} and {shapes[1]}."
+            )
+    sizes = [
+        [[shape[i] for i in part] for part in own] for own, shape in zip(axes, shapes, strict=True)
+    ]
+    if sizes[0] != sizes[1]:
+        raise ValueError(
+            f"dot_general: paired axes must have one size, got {numbers} for shapes {shapes[0]} "
+            f"and {shapes[1]}."
+        )
+    return axes
+
+
+def _float_product(a: Array, b: Array, axes: tuple[Axes, Axes]) -> Array:
+    wide = np.float64 if np.float64 in (a.dtype, b.dtype) else np.float32
+    numbers = (axes[0].summed, axes[1].summed), (axes[0].batch, axes[1].batch)
+    return lax.dot_general(a.astype(wide), b.astype(wide), numbers, lax.Precision.HIGHEST)
+
+
+def _free_shape(x: Operand, axes: Axes) -> list[int]:
+    return [x.shape[axis] for axis in axes.free(x.ndim)]
+
+
+def _zeros(*leaves: Array, plan: Plan) -> Array:
+    (a, b), (a_axes, b_axes) = plan.tree.unflatten(leaves), plan.axes
+    batch = [a.shape[axis] for axis in a_axes.batch]
+    return jnp.zeros([*batch, *_free_shape(a, a_axes), *_free_shape(b, b_axes)], plan.dtype)
+
+
+def _body(multiply_floats: Callable[..., Array], *leaves: Array, plan: Plan) -> Array:
+    a, b = plan.tree.unflatten(leaves)
+    if a.size == 0 or b.size == 0:
+        return _zeros(*leaves, plan=plan)
+    if not isinstance(a, QArray) and not isinstance(b, QArray):
+        return _float_product(a, b, plan.axes).astype(plan.dtype)
+
+    # The kernels want the codes, or else the side with many free elements, on the right.
+    rows, columns = (_free_shape(x, own) for x, own in zip((a, b), plan.axes, strict=True))
+    sized = isinstance(prod(rows) * prod(columns), int)
+    thin = sized and prod(columns) <= thresholds.FEW_ROWS < prod(rows)
+    if isinstance(b, QArray) and not (isinstance(a, QArray) and thin):
+        return _multiply(multiply_floats, a, b, plan).astype(plan.dtype)
+    swapped = plan._replace(axes=plan.axes[::-1], offsets=plan.offsets[::-1])
+    result, rank = _multiply(multiply_floats, b, a, swapped), len(plan.axes[0].batch)
+    moved = jnp.moveaxis(result, range(rank, rank + len(columns)), range(-len(columns), 0))
+    return moved.astype(plan.dtype)
+
+
+def _multiply(multiply_floats: Callable[..., Array], a: Operand, b: QArray, plan: Plan) -> Array:
+    a_axes, b_axes = plan.axes
+    rank, sizes = len(a_axes.batch), [a.shape[axis] for axis in a_axes.summed]
+    own = matrices.constant_runs(a, a_axes.summed), matrices.constant_runs(b, b_axes.summed)
+    runs = matrices.common_runs(sizes, *own)
+    if isinstance(a, QArray):
+        runs = matrices.within_int32(sizes, runs)
+    right = matrices.merge_free(matrices.arrange_codes(b, b_axes, runs), rank)
+    if isinstance(a, QArray):
+        result = multiply_codes(_left_codes(a, a_axes, runs), right, plan.offsets)
+    else:
+        if not plan.offsets[1]:
+            right = right._replace(zero_point=jnp.zeros([1] * right.values.ndim, jnp.int32))
+        hints = {"terms_last": b.ndim - 1 in b_axes.summed, "on_mesh": plan.on_mesh}
+        result = multiply_floats(matrices.arrange(a, a_axes, runs), right, **hints)
+    return result.reshape(*result.shape[:rank], *_free_shape(a, a_axes), *_free_shape(b, b_axes))
+
+
+def _left_codes(q: QArray, axes: Axes, runs: Sequence[int]) -> matrices.Codes:
+    """`q` arranged with at least one axis of rows, and with real zeros filling its last groups."""
+    codes = matrices.arrange_codes(q, axes, runs)
+    if codes.values.size != q.size:
+        held = matrices.arrange(jnp.ones(q.shape, bool), axes, runs)
+        filled = jnp.where(held, codes.values, codes.zero_point.astype(codes.values.dtype))
+        codes = codes._replace(values=filled)
+    return codes if axes.free(q.ndim) else matrices.Codes(*(x[..., None, :] for x in codes))
+
+
+_product = extend.Op("surrogate_product", partial(_body, floats.multiply_floats))
+_product.def_lowering("cpu")(partial(_body, floats.multiply_floats_on_cpu))
+_product.def_shape(_zeros)
+
+
+@_product.def_jvp
+def _product_jvp(
+    leaves: Sequence[Array], tangents: Sequence[Array | None], *, plan: Plan
+) -> tuple[Array, Array]:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+    def twin(moved: dict[int, Array]) -> Array:
+        a, b = reals(plan.tree.unflatten(moved.get(i, x) for i, x in enumerate(leaves)))
+        return _float_product(a, b, plan.axes)
+
+    _, tangent = jax.jvp(twin, [{i: leaves[i] for i in moving}], [moving])
+    return _product(*leaves, plan=plan), tangent
+
+
+@_product.def_batch
+def _product_batch(leaves: Sequence[Array], mapped: Sequence[bool], *, plan: Plan) -> Array:
+    """The mapped axis becomes a free or a batch axis, so that the kernels can count it."""
+    size = leaves[mapped.index(True)].shape[0]
+    cut = plan.tree.children()[0].num_leaves
+    both = any(mapped[:cut]) and any(mapped[cut:])
+
+    def lift(part: slice, axes: Axes) -> tuple[list[Array], Axes]:
+        if not any(mapped[part]):
+            return list(leaves[part]), axes
+        pairs = zip(leaves[part], mapped[part], strict=True)
+        lifted = [x if is_mapped else lax.broadcast(x, (size,)) for x, is_mapped in pairs]
+        summed, batch = (tuple(axis + 1 for axis in named) for named in axes)
+        return lifted, Axes(summed, (0, *batch) if both else batch)
+
+    (a, a_axes), (b, b_axes) = lift(slice(cut), plan.axes[0]), lift(slice(cut, None), plan.axes[1])
+    result = _product(*a, *b, plan=plan._replace(axes=(a_axes, b_axes)))
+    if both:
+        return result
+    after_a = a[0].ndim - len(a_axes.summed)
+    return jnp.moveaxis(result, len(a_axes.batch) if any(mapped[:cut]) else after_a, 0)
+
+
+@_product.def_sharding
+def _product_sharding(*types: ShapedArray, plan: Plan) -> PartitionSpec:
+    """Split like the axes that are not summed, with the batch and then `a` first in a clash."""
+    a, b = types[0].sharding.spec, types[plan.tree.children()[0].num_leaves].sharding.spec
+    a_axes, b_axes = plan.axes
+    batch = [a[i] or b[j] for i, j in zip(a_axes.batch, b_axes.batch, strict=True)]
+    free = [a[axis] for axis in a_axes.free(len(a))] + [b[axis] for axis in b_axes.free(len(b))]
+    return placement.without_clashes([*batch, *free])

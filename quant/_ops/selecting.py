@@ -1,0 +1,183 @@
+"""`q[index]` and `q.at[index]`. Importing this module installs them on `QArray`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from quant._arithmetic.host import AnyArray
+from quant._calibration.arrays import calibrate
+from quant._ops.operands import frozen
+from quant._ops.quantization import quantize
+from quant._tensor import blocks, indexing, placement
+from quant._tensor.dispatch import real_operand
+from quant._tensor.indexing import Key
+from quant._tensor.params import QParams, broadcasts_to, with_block, with_scale
+from quant._tensor.placement import Placement
+from quant._tensor.qarray import QArray, Tree, assemble, faults, real_array
+from quant._tensor.validity import spoil
+from xops import extend
+from xops.extend import ArrayLike
+
+
+@dataclass(frozen=True)
+class _At:
+    array: QArray
+
+    def __getitem__(self, key: Key) -> "_Region":
+        return _Region(self.array, indexing.normalize(key))
+
+
+@dataclass(frozen=True, eq=False)
+class _Region:
+    array: QArray
+    key: tuple[Key, ...]
+
+    def get(self, *, out_sharding: Placement | None = None) -> QArray:
+        """`q[index]`, split as `out_sharding` says."""
+        return _take(self.array, self.key, out_sharding)
+
+    def set(self, value: ArrayLike | QArray) -> QArray:
+        """A copy of the array with `value` in this region."""
+        return _update(self.array, self.key, real_operand("set", "value", value))
+
+
+def _take(q: QArray, key: tuple[Key, ...], out_sharding: Placement | None) -> QArray:
+    """`q[key]`. JAX cannot tell how a gather is split on an Explicit mesh, so this says."""
+    ids = {i: item for i, item in enumerate(key) if isinstance(item, Array) and item.ndim}
+    gathers = indexing.gathers(key) and all(x.dtype != bool for x in ids.values())
+    if not gathers or not (mesh := placement.mesh_of(q.values, *ids.values())).explicit_axes:
+        result = _select(q, key)
+        return result if out_sharding is None else result.place(out_sharding)
+
+    def gather(q: QArray, ids: dict[int, Array]) -> QArray:
+        return _select(q, tuple(ids.get(i, item) for i, item in enumerate(key)))
+
+    def split_as(shardings: Tree) -> Callable[..., QArray]:
+        return jax.sharding.auto_axes(gather, axes=mesh.explicit_axes, out_sharding=shardings)
+
+    if out_sharding is None:
+        out_sharding = indexing.default_spec(q.values, key)
+    split = NamedSharding(
+        mesh, placement.resolve("get", out_sharding, q.values, *ids.values()).spec
+    )
+    result = jax.eval_shape(split_as(NamedSharding(mesh, PartitionSpec())), q, ids)
+    shardings = jax.tree.map(lambda x: placement.for_parameter(x.shape, split), result)
+    return jax.jit(split_as(shardings))(q, ids)
+
+
+def _select(q: QArray, key: tuple[Key, ...]) -> QArray:
+    try:
+        values = jnp.asarray(q.values)[key]
+    except OverflowError:  # A wide Python integer is a fault only if the axis is shorter.
+        extend.check_fits("QArray", "index", [k for k in key if isinstance(k, int)])
+        raise
+    params = indexing.index(q._params, q.shape, key, values.ndim)
+    carrier = None if q._carrier is None else jnp.asarray(q._carrier)[key]
+    return assemble(values, params, carrier, q._extras.real_dtype)
+
+
+def _update(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
+    """`q` with `value` at `key`, in the form that `q` has."""
+    old = _take(q.detach(), key, None)
+    if not broadcasts_to(np.shape(value), old.shape):
+        raise ValueError(
+            f"set: `value` must broadcast to the region, got shapes {np.shape(value)} and "
+            f"{old.shape}."
+        )
+    shares = [own != size for own, size in zip(q._params.scale.shape, q.shape, strict=True)]
+    whole = indexing.whole_axes(key, q.shape)
+    params = q._params
+    if all(is_whole for is_whole, is_shared in zip(whole, shares, strict=True) if is_shared):
+        new = _with_own_params(value, old)
+        at = indexing.parameter_key(params.scale.shape, q.shape, key)
+        params = jax.tree.map(
+            lambda leaf, part: _set_parameter(leaf, at, part),
+            params,
+            with_block(new._params, params.block),
+        )
+    else:
+        new = quantize(_real(value, old), frozen(old._params))
+        params = _spoiled_by(value, params)
+    carrier = None if q._carrier is None else q._carrier.at[key].set(new.attach()._carrier)
+    values = jnp.asarray(q.values).at[key].set(new.values)
+    return assemble(values, params, carrier, q._extras.real_dtype)
+
+
+def _set_parameter(leaf: AnyArray, key: tuple[Key, ...], part: AnyArray) -> Array:
+    return jnp.asarray(leaf).at[key].set(part)
+
+
+def _real(value: ArrayLike | QArray, like: QArray) -> Array:
+    return jnp.broadcast_to(real_array("set", value, "value"), like.shape)
+
+
+def _with_own_params(value: ArrayLike | QArray, like: QArray) -> QArray:
+    """`value` with parameters laid out like those of `like`: its own if they are, or new ones."""
+    target = like._params
+    if isinstance(value, QArray):
+        value = value[(None,) * (like.ndim - value.ndim)] if value.ndim < like.ndim else value
+        given = value._params
+        same_codes = given.dtype == target.dtype and given.narrow >= target.narrow
+        same_blocks = given.block == target.block or given.scale.size == 1
+        if same_codes and same_blocks and broadcasts_to(given.scale.shape, target.scale.shape):
+            leaves = given.scale, given.zero_point
+            own = jax.tree.unflatten(jax.tree.structure(with_block(target, given.block)), leaves)
+            return assemble(value.values, own, value._carrier)
+    real = _real(value, like)
+    q = quantize(real, _calibrate_like(real, target))
+    return assemble(q.values, _spoiled_by(value, q._params), q._carrier)
+
+
+def _spoiled_by(value: ArrayLike | QArray, params: QParams) -> QParams:
+    """`params`, with NaN scales if `value` has a bad one, which quantizing would turn into zero."""
+    bad = [faults(value).any()] if isinstance(value, QArray) else []
+    return with_scale(params, spoil(params.scale, bad))
+
+
+def _calibrate_like(real: Array, like: QParams) -> QParams:
+    """Parameters for `real` that are shared as those of `like` are, and symmetric if narrow."""
+    own = [axis for axis, size in enumerate(like.scale.shape) if size != 1]
+    options = {"symmetric": like.narrow, "dtype": like.dtype, "runtime": like.runtime}
+    if like.block is None:
+        return calibrate(real, axis=own, **options)
+    # A block may also be shared along other axes, which `calibrate` cannot say. Its range can.
+    along = real.ndim + blocks.axis_of(like.block)
+    shared = tuple(axis for axis in range(real.ndim) if axis not in own)
+    finite = jnp.where(jnp.isfinite(real), real, 0)
+    ends = [end(finite, shared, keepdims=True, initial=0) for end in (jnp.min, jnp.max)]
+    shape = list(ends[0].shape)
+    shape[along] *= 2
+    pairs = jnp.stack(ends, along + 1).reshape(shape)
+    others = [axis for axis in range(real.ndim) if axis != along]
+    found = calibrate(pairs, axis=others, block=2 * max(like.block), **options)
+    return with_block(found, like.block)
+
+
+def _at(q: QArray) -> _At:
+    """`q.at[index].get()` is `q[index]`, and `q.at[index].set(value)` is an updated copy.
+
+    `get` takes an `out_sharding`. `set` takes real values or a `QArray`. Where the region has
+    parameters of its own, as a token of a cache does, it gets new ones. Otherwise the values are
+    quantized to those that are there, which may clip them. A stored array stays stored.
+
+    Examples:
+        >>> cache = quant.quantize(jnp.zeros((3, 2)), axis=0, symmetric=True)
+        >>> cache.at[1].set([-254.0, 100.0]).dequantize()
+        Array([[   0.,    0.],
+               [-254.,  100.],
+               [   0.,    0.]], dtype=float32)
+    """
+    return _At(q)
+
+
+def _getitem(q: QArray, key: Key) -> QArray:
+    return _take(q, indexing.normalize(key), None)
+
+
+for _name, _member in {"at": property(_at), "__getitem__": _getitem}.items():
+    setattr(QArray, _name, _member)

@@ -1,0 +1,122 @@
+"""What happens to parameters when the values are indexed."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from quant._arithmetic.host import AnyArray
+from quant._tensor import blocks, placement
+from quant._tensor.params import QParams, fit, fit_blocks, map_leaves
+from xops import extend
+
+Key: TypeAlias = Any
+"""Whatever NumPy takes between square brackets, or one item of that."""
+
+
+def normalize(key: Key) -> tuple[Key, ...]:
+    """An index as a tuple, with lists as arrays. An integer that JAX would wrap raises."""
+    items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        if isinstance(item, list | tuple | np.ndarray | np.integer):
+            extend.check_fits("QArray", "index", item)
+    return tuple(np.array(k, None if k else np.int32) if isinstance(k, list) else k for k in items)
+
+
+def index(params: QParams, shape: Sequence[int], key: tuple[Key, ...], rank: int) -> QParams:
+    """The parameters for `values[key]`, which has this rank, from those for values of `shape`."""
+    if params.block is not None:
+        params = fit_blocks("QArray", params, shape)
+    if params.block is not None and not whole_axes(key, shape)[blocks.axis_of(params.block)]:
+        params = fit("QArray", params, shape)
+    items = parameter_key(params.scale.shape, shape, key)
+
+    def select(leaf: AnyArray) -> AnyArray:
+        return leaf.reshape([1] * rank) if leaf.size == 1 else jnp.asarray(leaf)[items]
+
+    return map_leaves(select, params)
+
+
+def parameter_key(
+    own: Sequence[int], shape: Sequence[int], key: tuple[Key, ...]
+) -> tuple[Key, ...]:
+    """`key` for a parameter of shape `own`, over values of `shape`."""
+    if all(n == 1 for n in own):
+        return key
+    items = []
+    for axis, item in _with_axes(key, len(shape)):
+        # An axis that is shorter than the values' is read by an index of the same kind and rank.
+        if axis is not None and (own[axis] == 1 or own[axis] != shape[axis]):
+            is_slice = isinstance(item, slice)
+            item = slice(None) if is_slice else np.zeros([1] * np.ndim(item), np.int32)
+        items.append(item)
+    return tuple(items)
+
+
+def whole_axes(key: tuple[Key, ...], shape: Sequence[int]) -> list[bool]:
+    """For each axis, whether `key` takes all of it and in order."""
+    whole = [True] * len(shape)
+    for axis, item in _with_axes(key, len(shape)):
+        if axis is not None:
+            whole[axis] = isinstance(item, slice) and _takes_all(item, shape[axis])
+    return whole
+
+
+def gathers(key: tuple[Key, ...]) -> bool:
+    """Whether `key` holds an array of integers."""
+    return any(map(_is_ids, key))
+
+
+def default_spec(values: Array, key: tuple[Key, ...]) -> PartitionSpec:
+    """How `values[key]` is split: like its one array of ids, and then like `values`."""
+    if sum(map(_is_ids, key)) > 1 or not all(_is_ids(k) or _is_plain_slice(k) for k in key):
+        return PartitionSpec()
+    ((axis, ids),) = [pair for pair in _with_axes(key, values.ndim) if _is_ids(pair[1])]
+    assert axis is not None
+    whole, own = whole_axes(key, values.shape), jax.typeof(values).sharding.spec
+    others = [own[i] if whole[i] else None for i in range(values.ndim) if i != axis]
+    spec = list(placement.without_clashes([*jax.typeof(ids).sharding.spec, *others]))
+    return PartitionSpec(*spec[ids.ndim :][:axis], *spec[: ids.ndim], *spec[ids.ndim :][axis:])
+
+
+def _with_axes(key: tuple[Key, ...], rank: int) -> list[tuple[int | None, Key]]:
+    """Each item, with the axis that it takes if it takes one. A mask becomes arrays of indices."""
+    items = [item for k in key for item in (np.nonzero(np.asarray(k)) if _is_mask(k) else [k])]
+    skipped = rank - sum(map(_takes_axis, items))
+    if skipped < 0:
+        raise IndexError(f"QArray: too many indices for {rank} axes, got {rank - skipped}.")
+    pairs, axis = [], 0
+    for item in items:
+        pairs.append((axis if _takes_axis(item) else None, item))
+        axis += skipped if item is ... else _takes_axis(item)
+    return pairs
+
+
+def _takes_all(item: slice, size: int) -> bool:
+    if not isinstance(size, int):
+        return item == slice(None)
+    return item.indices(size) == (0, size, 1)
+
+
+def _is_plain_slice(item: Key) -> bool:
+    return item is ... or isinstance(item, slice)
+
+
+def _is_ids(item: Key) -> bool:
+    return isinstance(item, Array | np.ndarray) and item.ndim > 0 and not _is_boolean(item)
+
+
+def _is_boolean(item: Key) -> bool:
+    return isinstance(item, bool) or getattr(item, "dtype", None) == np.dtype(bool)
+
+
+def _is_mask(item: Key) -> bool:
+    return _is_boolean(item) and np.ndim(item) > 0
+
+
+def _takes_axis(item: Key) -> bool:
+    return item is not None and item is not ... and not _is_boolean(item)

@@ -1,0 +1,72 @@
+"""Where the leaves of a quantized tensor lie on a mesh."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import TypeAlias
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from quant._arithmetic.host import AnyArray
+
+Placement: TypeAlias = NamedSharding | PartitionSpec
+
+Entry: TypeAlias = str | tuple[str, ...] | None
+"""The mesh axes that split one axis of an array."""
+
+
+def mesh_of(*arrays: AnyArray) -> AbstractMesh:
+    """The mesh of the context, or else of the first array that has one. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def resolve(op: str, placement: Placement, *arrays: AnyArray) -> NamedSharding:
+    """`placement` with a mesh, which a bare spec takes from the context or from the arrays."""
+    if isinstance(placement, NamedSharding):
+        return placement
+    if not isinstance(placement, PartitionSpec):
+        raise TypeError(
+            f"{op}: a sharding must be a PartitionSpec or a NamedSharding, got {placement!r}."
+        )
+    if (mesh := mesh_of(*arrays)).empty:
+        raise ValueError(
+            f"{op}: a PartitionSpec needs a mesh, got {placement} and none. Use `jax.set_mesh`, "
+            "or pass a NamedSharding."
+        )
+    return NamedSharding(mesh, placement)
+
+
+def for_parameter(shape: Sequence[int], sharding: NamedSharding) -> NamedSharding:
+    """The values' `sharding` for a parameter of this shape: whole on the axes it cannot split."""
+    spec = [
+        entry if size % prod(sharding.mesh.shape[name] for name in _names(entry)) == 0 else None
+        for size, entry in zip(shape, sharding.spec, strict=False)
+    ]
+    return sharding.update(spec=PartitionSpec(*spec))
+
+
+def put(x: AnyArray, sharding: NamedSharding) -> Array:
+    """`x` with this sharding, on Explicit and on Auto axes, traced or not."""
+    if not isinstance(x, jax.core.Tracer) and not isinstance(sharding.mesh, AbstractMesh):
+        return jax.device_put(x, sharding)
+    if sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(x, sharding)
+    return lax.with_sharding_constraint(x, sharding)
+
+
+def without_clashes(entries: Sequence[Entry]) -> PartitionSpec:
+    """A spec in which only the first axis that asks for a mesh axis gets it."""
+    spec: list[Entry] = []
+    used: set[str] = set()
+    for entry in entries:
+        spec.append(entry if used.isdisjoint(_names(entry)) else None)
+        used.update(_names(spec[-1]))
+    return PartitionSpec(*spec)
+
+
+def _names(entry: object) -> tuple[str, ...]:
+    if isinstance(entry, tuple):
+        return entry
+    return (entry,) if isinstance(entry, str) else ()
