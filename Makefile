@@ -45,7 +45,7 @@ lint: $(NEWEST)/.lint
 	$(NEWEST)/bin/ruff format --check .
 	$(NEWEST)/bin/mypy
 
-bench: $(NEWEST)/.test
+bench: $(NEWEST)/.bench
 	$(NEWEST)/bin/python -m benchmarks $(ARGS)
 
 # The real compilers, with no device. These need Python 3.12 or later.

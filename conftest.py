@@ -17,6 +17,11 @@ import xops_grad
 
 collect_ignore = [] if "XOPS_TARGET" in os.environ else ["tests/compilers"]
 
+# XLA splits a program to compile it on many cores, which only adds work when tests fill them all.
+# A flag that XLA does not know is fatal, so a later JAX does without.
+if jax.__version_info__ < (0, 13):
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
 jax.config.update("jax_num_cpu_devices", 4)
 # Tests compile many programs that another test, or the last run, has compiled already. JAX does not
 # write its cache atomically, so each worker has a folder of its own.
@@ -34,6 +39,10 @@ hypothesis.settings.load_profile("seeded")
 
 STARTED = time.monotonic()
 QUICK_MINUTES = 10
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Or the last collections would spend a minute on JAX's caches.
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -58,6 +67,13 @@ def _manual_pages(request):
         if "quant.tflite.save(" in request.node.path.read_text(encoding="utf-8"):
             pytest.importorskip("ai_edge_litert")
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(autouse=True)
+def _unoptimized(request):
+    """Skip LLVM's optimizations for a test of transformations, whose values others check."""
+    marked = request.node.get_closest_marker("unoptimized") is not None
+    jax.config.update("jax_disable_most_optimizations", marked)
 
 
 @pytest.fixture

@@ -8,10 +8,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import compiler, costs, eager, matmul, models, ops, windows
+from benchmarks import compiler, costs, eager, language, matmul, models, ops, windows
 from benchmarks.harness import keep_freed_memory, measure
 
-GROUPS = {"ops": ops, "windows": windows, "matmul": matmul, "models": models, "eager": eager}
+GROUPS = {
+    "ops": ops,
+    "windows": windows,
+    "matmul": matmul,
+    "models": models,
+    "language": language,
+    "eager": eager,
+}
 
 
 def report(name, seconds):

@@ -169,6 +169,16 @@ def matmul(rows, terms, columns):
     return on_codes(quant.matmul, (rows, terms), (terms, columns))
 
 
+def product(rows, block=None, activations=False):
+    def work():
+        x = normal(rows, 1024)
+        x = quant.quantize(x, axis=0, symmetric=True) if activations else x
+        weights = quant.quantize(normal(1024, 6000), axis=1, block=block, symmetric=True)
+        return partial(quant.einsum, "ti,io->to"), x, weights
+
+    return work
+
+
 def elementwise(f):
     return on(f, (100_000,))
 
@@ -200,6 +210,10 @@ CHECKS = [
     Check(quant_thresholds, "DOT_SIDE", 1, matmul(2048, 2048, 1)),
     Check(quant_thresholds, "FEW_ROWS", 0, matmul(4, 4096, 4096)),
     Check(quant_thresholds, "FEW_WEIGHTS", NEVER, matmul(32, 2048, 2048)),
+    Check(quant_thresholds, "GROUP_BYTES", NEVER, product(512, block=32, activations=True)),
+    Check(quant_thresholds, "SMALL_MATRIX", NEVER, product(1)),
+    Check(quant_thresholds, "FUSED_ROWS", 0, product(1)),
+    Check(quant_thresholds, "COLUMN_BYTES", NEVER, product(8)),
     Check(quant_thresholds, "ORDERED_SUM_UNROLL", 1, softmax_in_order),
     Check(quant_tricks, "hidden_constants", lambda *xs: xs, elementwise(multiply_add), EXACT),
     Check(quant_tricks, "read_often", identity, logistic),

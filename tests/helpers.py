@@ -12,6 +12,12 @@ from jax.sharding import AxisType, Mesh
 import xops_grad
 
 ACCELERATORS = ("cuda", "tpu")
+# Listed, since a new JAX may name a dtype before XLA can compile it.
+TINY_FLOATS = [
+    "float4_e2m1fn",
+    *[f"float8_{name}" for name in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz")],
+    *[f"float8_{name}" for name in ("e5m2", "e5m2fnuz", "e8m0fnu")],
+]
 
 
 def assert_same(actual, expected):

@@ -89,6 +89,7 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
 
 
 @each(ENTRIES, slow="quant.")
+@pytest.mark.unoptimized
 def test_obeys_the_laws_of_transformations(entry):
     chosen = entry.twin or entry.name.startswith("quant.")
     skips = {*entry.skips, CHOSEN} if chosen else {*entry.skips}
@@ -109,6 +110,7 @@ def pull_back(f, arrays):
 
 
 @each([entry for entry in ENTRIES if entry.twin])
+@pytest.mark.unoptimized
 def test_chosen_gradient_is_the_stated_one(entry):
     for case in law_cases(entry):
         arrays = case.arrays(entry.dtypes[0])
@@ -120,6 +122,7 @@ def test_chosen_gradient_is_the_stated_one(entry):
 # `check_op` splits and exports the axis that `vmap` adds. These two take the op's own batch axis.
 @pytest.mark.slow
 @each([entry for entry in ENTRIES if entry.batch])
+@pytest.mark.unoptimized
 def test_split_batch_axis_needs_no_collective(entry):
     f, arrays = first_call(entry)
     gradient = jax.jit(lambda *xs: pull_back(f, xs))
@@ -138,6 +141,7 @@ def test_split_batch_axis_needs_no_collective(entry):
 
 @pytest.mark.slow
 @each([entry for entry in ENTRIES if entry.batch])
+@pytest.mark.unoptimized
 def test_exports_with_a_symbolic_batch_axis(entry):
     f, arrays = first_call(entry)
     shapes = ["batch, ..." if i in entry.batch else None for i in range(len(arrays))]

@@ -30,12 +30,21 @@ class Weight:
         original: The float values, if they are needed.
         parameters: The places among the parameters of those that it is made from.
         activations: The dtype to quantize what it is multiplied by.
+        transposed: Whether `quantized` is a matrix whose transpose is meant. That is put off, so
+            that a product can read the codes in the order in which they lie.
     """
 
     quantized: QArray | None
     original: Array | None
     parameters: tuple[int, ...] = field(metadata={"static": True})
     activations: DTypeLike | None = field(metadata={"static": True})
+    transposed: bool = field(default=False, metadata={"static": True})
+
+    def settled(self) -> "Weight":
+        """The same weight, with no transpose put off."""
+        if self.quantized is None or not self.transposed:
+            return self
+        return replace(self, quantized=self.quantized.T, transposed=False)
 
 
 Value: TypeAlias = Any
@@ -48,7 +57,12 @@ def real(value: Value, variable: object) -> Value:
         return value
     if value.quantized is None or value.original is not None:
         return value.original
-    return _conform(value.quantized.dequantize(type_of(variable).dtype), variable)
+    x = value.quantized.dequantize(type_of(variable).dtype)
+    return _conform(x.T if value.transposed else x, variable)
+
+
+def _settled(values: Sequence[Value]) -> list[Value]:
+    return [x.settled() if isinstance(x, Weight) else x for x in values]
 
 
 def _reals(values: Sequence[Value], variables: Sequence[object]) -> list[Value]:
@@ -117,15 +131,13 @@ class Evaluator(Walker[Value]):
     def product(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
         """A product, with its activations quantized as its weight's scheme says."""
         weights = [x for x in operands if isinstance(x, Weight)]
-        dtype = weights[0].activations if weights else self.attention
-        if not (
-            any(w.quantized is not None for w in weights)
-            or (not weights and equation.primitive.name == "dot_general")
-        ):
+        is_dot = equation.primitive.name == "dot_general"
+        is_quantized = any(w.quantized is not None for w in weights) if weights else is_dot
+        if not is_quantized:
             return self._as_written(equation, operands)[0]
-        sides = [_best_form(x) for x in operands]
-        dtypes = [None if isinstance(x, Weight) else dtype for x in operands]
-        return _conform(products.multiply(equation, sides, dtypes), equation.outvars[0])
+        dtype = weights[0].activations if weights else self.attention
+        sides = [_side(x, dtype) for x in operands]
+        return _conform(products.multiply(equation, sides), equation.outvars[0])
 
     def look_up(self, equation: JaxprEqn, rows: Weight) -> Array:
         """The real values of the rows that a gather took."""
@@ -158,6 +170,7 @@ class Evaluator(Walker[Value]):
 
     def _scan(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         constants, carry, scanned = control.scan_parts(equation, operands)
+        scanned = _settled(scanned)
         carry = _reals(carry, control.scan_parts(equation, equation.invars)[1])
 
         def step(carry: list[Value], slices: list[Value]) -> tuple[list[Value], list[Value]]:
@@ -210,9 +223,8 @@ class Evaluator(Walker[Value]):
                 lambda x: placement.for_parameter(jnp.shape(x), sharding).spec, operand
             )
 
-        operands = list(
-            map(_splittable, operands, equation.params["in_specs"], [mesh] * len(operands))
-        )
+        pairs = zip(_settled(operands), equation.params["in_specs"], strict=True)
+        operands = [_splittable(x, NamedSharding(mesh, spec)) for x, spec in pairs]
         return jax.shard_map(
             lambda *operands: tuple(self.run(body, operands)),
             mesh=mesh,
@@ -223,21 +235,23 @@ class Evaluator(Walker[Value]):
         )(*operands)
 
 
-def _splittable(value: Value, spec: PartitionSpec, mesh: Any) -> Value:
+def _splittable(value: Value, sharding: NamedSharding) -> Value:
     """A weight whose every leaf is split as `shard_map` expects, which cuts through no block."""
     if not isinstance(value, Weight) or (q := value.quantized) is None:
         return value
-    parts = NamedSharding(mesh, spec).shard_shape(q.shape)
+    parts = sharding.shard_shape(q.shape)
     block = q._params.block or (1,) * q.ndim
     if any(n != size and n % length for n, size, length in zip(parts, q.shape, block, strict=True)):
         q = without_blocks("autoquant", q)
-    return replace(value, quantized=q.place(NamedSharding(mesh, spec)) if mesh.explicit_axes else q)
+    return replace(value, quantized=q.place(sharding) if sharding.mesh.explicit_axes else q)
 
 
-def _best_form(value: Value) -> Array | QArray:
+def _side(value: Value, activations: DTypeLike | None) -> products.Side:
     if not isinstance(value, Weight):
-        return jnp.asarray(value)
-    return jnp.asarray(value.original) if value.quantized is None else value.quantized
+        return products.Side(jnp.asarray(value), activations, False)
+    if value.quantized is None:
+        return products.Side(jnp.asarray(value.original), None, False)
+    return products.Side(value.quantized, None, value.transposed)
 
 
 def _are_alike(values: Sequence[Value]) -> bool:
@@ -252,6 +266,12 @@ def _are_alike(values: Sequence[Value]) -> bool:
 
 
 def _move(equation: JaxprEqn, weights: Sequence[Weight], indices: Sequence[Value]) -> list[Weight]:
+    first, name = weights[0], equation.primitive.name
+    flips = name == "transpose" and tuple(equation.params["permutation"]) == (1, 0)
+    if first.quantized is not None and (flips or name == "convert_element_type"):
+        original = None if first.original is None else layouts.bind(equation, first.original)[0]
+        return [replace(first, original=original, transposed=first.transposed != flips)]
+    weights = _settled(weights)
     nothing: list[Any] = [None] * len(equation.outvars)
     quantized = [w.quantized for w in weights if w.quantized is not None]
     originals = [w.original for w in weights if w.original is not None]

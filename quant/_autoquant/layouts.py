@@ -65,15 +65,13 @@ def sources(equation: JaxprEqn) -> list[list[int]] | None:
 def row_axes(gather: JaxprEqn) -> list[int]:
     """The axes along which a gather takes more than one element for each id."""
     indexed = gather.params["dimension_numbers"].start_index_map
-    sizes = gather.params["slice_sizes"]
-    return [axis for axis, size in enumerate(sizes) if size != 1 and axis not in indexed]
+    sizes = zip(gather.params["slice_sizes"], type_of(gather.invars[0]).shape, strict=True)
+    return [i for i, (size, n) in enumerate(sizes) if size != 1 and (size == n or i not in indexed)]
 
 
 def move(equation: JaxprEqn, weights: Sequence[QArray], others: Sequence[Array]) -> list[QArray]:
     """A layout or a gather of quantized operands. `others` are the indices that follow them."""
     name, q = equation.primitive.name, weights[0]
-    if name == "convert_element_type":
-        return [q]
     if name in JOINS:
         axis = equation.params["dimension" if name == "concatenate" else "axis"]
         new_axis = (slice(None),) * axis + (None,)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,13 +16,27 @@ from quant._autoquant.control import type_of
 from quant._autoquant.layouts import bind
 from quant._autoquant.scheme import quantize_along
 from quant._ops.contraction import dot_general, multiplies_as_integers
+from quant._ops.contraction.integers import scaled
 from quant._ops.contraction.matrices import MOST_TERMS
 from quant._ops.integer_conv import convolve
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where
 from xops import extend
 
-Operand = Array | QArray
+Operand: TypeAlias = Array | QArray
+
+
+class Side(NamedTuple):
+    """An operand of a product.
+
+    Attributes:
+        value: What it is, or with `transposed` the transpose of that, which is then a matrix.
+        dtype: If it is float, the dtype to quantize its rows to, or `None`.
+    """
+
+    value: Operand
+    dtype: DTypeLike | None
+    transposed: bool
 
 
 def summed_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
@@ -60,16 +75,15 @@ def channel_axes(equation: JaxprEqn, weight: int) -> list[int]:
     return list(range(end_of_left, rank) if weight else range(len(batch[0]), end_of_left))
 
 
-def multiply(
-    equation: JaxprEqn, operands: Sequence[Operand], dtypes: Sequence[DTypeLike | None]
-) -> Array:
-    """A product, after quantizing the rows of each operand that has a dtype for that."""
+def multiply(equation: JaxprEqn, sides: Sequence[Side]) -> Array:
+    """A product, after quantizing the rows of each side that has a dtype for that."""
     a, b = (
         x if dtype is None or isinstance(x, QArray) else quantize_along(x, axes, dtype)
-        for x, dtype, axes in zip(operands, dtypes, summed_axes(equation), strict=True)
+        for (x, dtype, _), axes in zip(sides, summed_axes(equation), strict=True)
     )
     if equation.primitive.name == "dot_general":
-        return _dot(equation, a, b)
+        return _dot(equation, a, b, [side.transposed for side in sides])
+    a, b = (x.T if side.transposed else x for x, side in zip((a, b), sides, strict=True))
 
     def in_float(*operands: Operand) -> Array:
         pairs = zip(operands, equation.invars, strict=True)
@@ -81,8 +95,14 @@ def multiply(
     return xops_grad.surrogate(lambda a, b: _integer_conv(equation, a, b), in_float)(a, b)
 
 
-def _dot(equation: JaxprEqn, a: Operand, b: Operand) -> Array:
-    numbers = equation.params["dimension_numbers"]
+def _dot(equation: JaxprEqn, a: Operand, b: Operand, transposed: Sequence[bool]) -> Array:
+    numbers = [
+        [
+            [1 - axis if flip else axis for axis in own]
+            for own, flip in zip(pair, transposed, strict=True)
+        ]
+        for pair in equation.params["dimension_numbers"]
+    ]
     if (
         isinstance(a, QArray)
         and isinstance(b, QArray)
@@ -144,10 +164,6 @@ def _integer_conv(equation: JaxprEqn, x: QArray, kernel: QArray) -> Array:
     )
 
     x_scale, kernel_scale = (nan_where(faults(q), q._params.scale) for q in (x, kernel))
-    y = (
-        total.astype(jnp.float32)
-        * jnp.minimum(x_scale, kernel_scale)
-        * jnp.maximum(x_scale, kernel_scale)
-    )
+    y = scaled(total.astype(jnp.float32), x_scale, kernel_scale)
     order = np.argsort([result[0], *result[2:], result[1]])
     return y.transpose(order).astype(type_of(equation.outvars[0]).dtype)

@@ -30,7 +30,12 @@ def resolve(op: str, placement: Placement, *arrays: AnyArray) -> NamedSharding:
         raise TypeError(
             f"{op}: a sharding must be a PartitionSpec or a NamedSharding, got {placement!r}."
         )
-    if (mesh := mesh_of(*arrays)).empty:
+    mesh = mesh_of(*arrays)
+    for x in arrays:
+        own = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+        if isinstance(own, NamedSharding) and own.mesh.abstract_mesh == mesh:
+            return NamedSharding(own.mesh, placement)
+    if mesh.empty:
         raise ValueError(
             f"{op}: a PartitionSpec needs a mesh, got {placement} and none. Use `jax.set_mesh`, "
             "or pass a NamedSharding."
@@ -49,8 +54,14 @@ def for_parameter(shape: Sequence[int], sharding: NamedSharding) -> NamedShardin
 
 def put(x: AnyArray, sharding: NamedSharding) -> Array:
     """`x` with this sharding, on Explicit and on Auto axes, traced or not."""
-    if not isinstance(x, jax.core.Tracer) and not isinstance(sharding.mesh, AbstractMesh):
-        return jax.device_put(x, sharding)
+    if isinstance(x, jax.core.Tracer):
+        return _constrain(x, sharding)
+    if isinstance(sharding.mesh, AbstractMesh):  # Only the context knows its devices.
+        return jax.jit(_constrain, static_argnums=1)(x, sharding)
+    return jax.device_put(x, sharding)
+
+
+def _constrain(x: Array, sharding: NamedSharding) -> Array:
     if sharding.mesh.explicit_axes:
         return jax.sharding.reshard(x, sharding)
     return lax.with_sharding_constraint(x, sharding)

@@ -11,11 +11,12 @@ from jax import Array, lax
 
 from quant._arithmetic.host import AnyArray
 from quant._compiler import thresholds
+from quant._ops.contraction import streaming
 from quant._ops.contraction.matrices import Codes
 from quant._ops.integer_matmul import multiply
 
 
-def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
+def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Array:
     """The float32 product, of shape `(*batch, *rows, columns)`.
 
     Args:
@@ -25,7 +26,9 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
     """
     axis = b.values.ndim - 3
     groups, size = a.values.shape[axis], prod(a.values.shape[:-1]) * b.values.shape[-2]
-    if groups == 1 or not isinstance(size, int) or 4 * size <= thresholds.GROUP_BYTES:
+    if groups == 1:  # With an axis for the one group, XLA would copy a transposed operand.
+        return _scaled_totals(*jax.tree.map(lambda x: x.squeeze(axis), (a, b)), offsets)
+    if not isinstance(size, int) or 4 * size <= thresholds.GROUP_BYTES:
         return _scaled_totals(a, b, offsets).sum(axis)
 
     def add_group(i: Array, total: Array) -> Array:
@@ -36,6 +39,29 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
 
     shape = (*a.values.shape[:axis], *a.values.shape[axis + 1 : -1], b.values.shape[-2])
     return lax.fori_loop(np.int32(0), np.int32(groups), add_group, jnp.zeros(shape, jnp.float32))
+
+
+def multiply_codes_on_cpu(
+    a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
+) -> Array:
+    """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
+    are_bytes = np.int16 not in (a.values.dtype, b.values.dtype)
+    one_row = a.values.size == a.values.shape[-1]
+    if on_mesh or not (are_bytes and one_row and streaming.suits(a.values, b, terms_last)):
+        return multiply_codes(a, b, offsets)
+    total = streaming.multiply(_steps(a), b, _steps, terms_last)
+    return scaled(
+        total.astype(jnp.float32), a.scale.reshape(()), b.scale.ravel()[(None,) * (total.ndim - 1)]
+    )
+
+
+def _steps(codes: Codes) -> Array:
+    return codes.values.astype(jnp.int32) - codes.zero_point
+
+
+def scaled(total: Array, a: Array, b: Array) -> Array:
+    """`total` times two scales, in the order in which no step under- or overflows too soon."""
+    return total * jnp.minimum(a, b) * jnp.maximum(a, b)
 
 
 def _scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
@@ -49,8 +75,7 @@ def _scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
         )
     ]
     total = totals[0][1].astype(jnp.float32) if len(totals) == 1 else _join(totals)
-    # The product of the scales could underflow, or the total times the larger one overflow.
-    return total * jnp.minimum(a.scale, b.scale) * jnp.maximum(a.scale, b.scale)
+    return scaled(total, a.scale, b.scale)
 
 
 def _bytes(codes: Codes, offset: bool) -> list[tuple[int, Array, AnyArray]]:

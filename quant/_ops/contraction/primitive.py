@@ -1,9 +1,9 @@
 """`dot_general`, and the primitive behind it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,43 +11,29 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
-from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
 from quant._arithmetic.host import on_host
-from quant._compiler import thresholds
-from quant._ops.contraction import floats, matrices
-from quant._ops.contraction.integers import multiply_codes
+from quant._ops.contraction import lowering, matrices
+from quant._ops.contraction.lowering import Operand, Plan
 from quant._ops.contraction.matrices import Axes
 from quant._ops.integer_matmul import is_zero
-from quant._tensor import placement
+from quant._tensor import blocks, placement
 from quant._tensor.dispatch import public
 from quant._tensor.params import fit_blocks
 from quant._tensor.placement import Placement
-from quant._tensor.qarray import QArray, assemble, check_quantized, real_array, reals
+from quant._tensor.qarray import (
+    QArray,
+    assemble,
+    check_quantized,
+    real_array,
+    reals,
+    without_blocks,
+)
 from xops import extend
 from xops.extend import ArrayLike
 
-Operand: TypeAlias = Array | QArray
 DimensionNumbers: TypeAlias = Sequence[Sequence[Sequence[int]]]
-
-
-class Plan(NamedTuple):
-    """The parameters of the primitive, whose operands are the leaves of both sides.
-
-    Attributes:
-        tree: Puts the leaves together as the two sides.
-        axes: Those of each side.
-        offsets: Whether each side may have a zero point other than 0.
-        dtype: The result's.
-        on_mesh: Whether an axis may be split, so that a loop must not slice it.
-    """
-
-    tree: PyTreeDef
-    axes: tuple[Axes, Axes]
-    offsets: tuple[bool, bool]
-    dtype: np.dtype
-    on_mesh: bool
 
 
 def dot_general(
@@ -131,7 +117,7 @@ def placed(op: str, result: Array, out_sharding: Placement | None) -> Array:
 
 def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: np.dtype) -> Array:
     """Bind the primitive on checked operands."""
-    a, b = sides
+    a, b = (_blocks_only_where_summed(op, x, own) for x, own in zip(sides, axes, strict=True))
     both_quantized = isinstance(a, QArray) and isinstance(b, QArray)
     if both_quantized and not multiplies_as_integers(a, b, axes[0].summed, axes[1].summed):
         shapes = [x._params.scale.shape for x in sides if isinstance(x, QArray)]
@@ -144,6 +130,13 @@ def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: 
     leaves, tree = jax.tree.flatten((a, b))
     on_mesh = not placement.mesh_of(*leaves).empty
     return _product(*leaves, plan=Plan(tree, axes, (_offset(a), _offset(b)), dtype, on_mesh))
+
+
+def _blocks_only_where_summed(op: str, x: Operand, axes: Axes) -> Operand:
+    if not isinstance(x, QArray) or x._params.block is None:
+        return x
+    is_summed = x.ndim + blocks.axis_of(x._params.block) in axes.summed
+    return x if is_summed else without_blocks(op, x)
 
 
 def multiplies_as_integers(
@@ -191,72 +184,9 @@ def _checked_axes(sides: Sequence[Operand], numbers: DimensionNumbers) -> tuple[
     return axes
 
 
-def _float_product(a: Array, b: Array, axes: tuple[Axes, Axes]) -> Array:
-    wide = np.float64 if np.float64 in (a.dtype, b.dtype) else np.float32
-    numbers = (axes[0].summed, axes[1].summed), (axes[0].batch, axes[1].batch)
-    return lax.dot_general(a.astype(wide), b.astype(wide), numbers, lax.Precision.HIGHEST)
-
-
-def _free_shape(x: Operand, axes: Axes) -> list[int]:
-    return [x.shape[axis] for axis in axes.free(x.ndim)]
-
-
-def _zeros(*leaves: Array, plan: Plan) -> Array:
-    (a, b), (a_axes, b_axes) = plan.tree.unflatten(leaves), plan.axes
-    batch = [a.shape[axis] for axis in a_axes.batch]
-    return jnp.zeros([*batch, *_free_shape(a, a_axes), *_free_shape(b, b_axes)], plan.dtype)
-
-
-def _body(multiply_floats: Callable[..., Array], *leaves: Array, plan: Plan) -> Array:
-    a, b = plan.tree.unflatten(leaves)
-    if a.size == 0 or b.size == 0:
-        return _zeros(*leaves, plan=plan)
-    if not isinstance(a, QArray) and not isinstance(b, QArray):
-        return _float_product(a, b, plan.axes).astype(plan.dtype)
-
-    # The kernels want the codes, or else the side with many free elements, on the right.
-    rows, columns = (_free_shape(x, own) for x, own in zip((a, b), plan.axes, strict=True))
-    sized = isinstance(prod(rows) * prod(columns), int)
-    thin = sized and prod(columns) <= thresholds.FEW_ROWS < prod(rows)
-    if isinstance(b, QArray) and not (isinstance(a, QArray) and thin):
-        return _multiply(multiply_floats, a, b, plan).astype(plan.dtype)
-    swapped = plan._replace(axes=plan.axes[::-1], offsets=plan.offsets[::-1])
-    result, rank = _multiply(multiply_floats, b, a, swapped), len(plan.axes[0].batch)
-    moved = jnp.moveaxis(result, range(rank, rank + len(columns)), range(-len(columns), 0))
-    return moved.astype(plan.dtype)
-
-
-def _multiply(multiply_floats: Callable[..., Array], a: Operand, b: QArray, plan: Plan) -> Array:
-    a_axes, b_axes = plan.axes
-    rank, sizes = len(a_axes.batch), [a.shape[axis] for axis in a_axes.summed]
-    own = matrices.constant_runs(a, a_axes.summed), matrices.constant_runs(b, b_axes.summed)
-    runs = matrices.common_runs(sizes, *own)
-    if isinstance(a, QArray):
-        runs = matrices.within_int32(sizes, runs)
-    right = matrices.merge_free(matrices.arrange_codes(b, b_axes, runs), rank)
-    if isinstance(a, QArray):
-        result = multiply_codes(_left_codes(a, a_axes, runs), right, plan.offsets)
-    else:
-        if not plan.offsets[1]:
-            right = right._replace(zero_point=jnp.zeros([1] * right.values.ndim, jnp.int32))
-        hints = {"terms_last": b.ndim - 1 in b_axes.summed, "on_mesh": plan.on_mesh}
-        result = multiply_floats(matrices.arrange(a, a_axes, runs), right, **hints)
-    return result.reshape(*result.shape[:rank], *_free_shape(a, a_axes), *_free_shape(b, b_axes))
-
-
-def _left_codes(q: QArray, axes: Axes, runs: Sequence[int]) -> matrices.Codes:
-    """`q` arranged with at least one axis of rows, and with real zeros filling its last groups."""
-    codes = matrices.arrange_codes(q, axes, runs)
-    if codes.values.size != q.size:
-        held = matrices.arrange(jnp.ones(q.shape, bool), axes, runs)
-        filled = jnp.where(held, codes.values, codes.zero_point.astype(codes.values.dtype))
-        codes = codes._replace(values=filled)
-    return codes if axes.free(q.ndim) else matrices.Codes(*(x[..., None, :] for x in codes))
-
-
-_product = extend.Op("surrogate_product", partial(_body, floats.multiply_floats))
-_product.def_lowering("cpu")(partial(_body, floats.multiply_floats_on_cpu))
-_product.def_shape(_zeros)
+_product = extend.Op("surrogate_product", partial(lowering.body, lowering.multiply))
+_product.def_lowering("cpu")(partial(lowering.body, lowering.multiply_on_cpu))
+_product.def_shape(lowering.zeros)
 
 
 @_product.def_jvp
@@ -267,7 +197,7 @@ def _product_jvp(
 
     def twin(moved: dict[int, Array]) -> Array:
         a, b = reals(plan.tree.unflatten(moved.get(i, x) for i, x in enumerate(leaves)))
-        return _float_product(a, b, plan.axes)
+        return lowering.float_product(a, b, plan.axes)
 
     _, tangent = jax.jvp(twin, [{i: leaves[i] for i in moving}], [moving])
     return _product(*leaves, plan=plan), tangent

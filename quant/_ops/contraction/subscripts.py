@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from quant._ops.contraction.lowering import Operand
 from quant._ops.contraction.matrices import Axes
-from quant._ops.contraction.primitive import Operand, contract, operand, placed, result_dtype
+from quant._ops.contraction.primitive import contract, operand, placed, result_dtype
 from quant._tensor.dispatch import public
 from quant._tensor.placement import Placement
 from quant._tensor.qarray import QArray

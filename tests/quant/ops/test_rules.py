@@ -3,7 +3,6 @@
 import importlib
 import pkgutil
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -28,7 +27,7 @@ def test_every_table_covers_every_runtime_and_dtype():
     for name, table in TABLES.items():
         assert set(table.rows) == set(RUNTIMES), name
         for row in table.rows.values():
-            assert set(row) == set(code_types.ACCEPTED), name
+            assert set(row) == set(code_types.IN_MODELS), name
         assert isinstance(table.rows["tflite_micro"]["uint8"], StandIn), name
 
 
@@ -45,13 +44,9 @@ def test_rescaling_saturates_outside_every_code_type():
 
 
 @pytest.fixture(params=RANGES)
-def dtype(request, monkeypatch):
-    """A dtype that users cannot ask for, with that one check lifted."""
-    with pytest.raises(TypeError, match="int8 or uint8"):
-        QParams(1, 0, request.param)
-    monkeypatch.setattr(code_types, "ACCEPTED", tuple(code_types.CODE_TYPES))
-    yield request.param
-    jax.clear_caches()
+def dtype(request):
+    """A dtype for which no runtime has rules."""
+    return request.param
 
 
 def test_other_widths_quantize_and_calibrate(dtype, rng):

@@ -72,12 +72,9 @@ def test_timestamps_are_right_or_raise(convert):
         assert xops.quantile_bins(times, 2).tolist() == [1_700_000_000_001]
 
 
-TINY_FLOATS = [name for name in dir(jnp) if name.startswith(("float8_", "float4_"))]
-
-
-@pytest.mark.parametrize("name", [*TINY_FLOATS, "int4", "uint4"])
+@pytest.mark.parametrize("name", [*helpers.TINY_FLOATS, "int4", "uint4"])
 def test_every_value_of_a_tiny_dtype(name):
-    dtype, is_float = jnp.dtype(name), name in TINY_FLOATS
+    dtype, is_float = jnp.dtype(name), name in helpers.TINY_FLOATS
     x = np.arange(2 ** (jnp.finfo if is_float else jnp.iinfo)(dtype).bits, dtype=np.uint8)
     x = x[name == "float8_e8m0fnu" :].view(dtype)  # Its lowest is subnormal in float32.
     exact = x.astype(np.float64)

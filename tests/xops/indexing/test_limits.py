@@ -116,13 +116,10 @@ def test_python_indices_of_any_size_stay_out_of_range(far):
         xops.gather_nd([1, 2], [[far], [-1]], mode="error")
 
 
-TINY_FLOATS = [name for name in dir(jnp) if name.startswith(("float8_", "float4_"))]
-
-
 @PLATFORMS
-@pytest.mark.parametrize("name", [*TINY_FLOATS, "int4", "uint4"])
+@pytest.mark.parametrize("name", [*helpers.TINY_FLOATS, "int4", "uint4"])
 def test_tiny_dtypes(platform, name):
-    dtype, is_float = jnp.dtype(name), name in TINY_FLOATS
+    dtype, is_float = jnp.dtype(name), name in helpers.TINY_FLOATS
     limits = (jnp.finfo if is_float else jnp.iinfo)(dtype)
     ids = np.int32([0, 0, 1, 9])
 
@@ -147,10 +144,10 @@ def test_tiny_dtypes(platform, name):
     assert float(empty) == (np.inf if has_infinity else float(limits.max))
 
 
-@pytest.mark.parametrize("name", [*TINY_FLOATS, "int4", "uint4"])
+@pytest.mark.parametrize("name", [*helpers.TINY_FLOATS, "int4", "uint4"])
 def test_every_value_of_a_tiny_dtype_survives(name):
     dtype = jnp.dtype(name)
-    bits = (jnp.finfo if name in TINY_FLOATS else jnp.iinfo)(dtype).bits
+    bits = (jnp.finfo if name in helpers.TINY_FLOATS else jnp.iinfo)(dtype).bits
     x = np.arange(2**bits, dtype=np.uint8).view(dtype)
     if name == "float8_e8m0fnu":
         x[0] = x[1]  # It is subnormal in float32, which XLA flushes.

@@ -1,0 +1,110 @@
+"""distilgpt2 under `autoquant`, against the same function in float32, PyTorch and Qwix.
+
+It needs the `language` extra, and downloads the weights from Hugging Face.
+"""
+
+import importlib.util
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import quant
+from benchmarks.harness import Race, jitted, peer
+
+SCHEMES = [
+    ("int8 weights and activations", quant.Scheme(jnp.int8, jnp.int8), (1, 8, 128)),
+    ("int8 weights", quant.Scheme(), (1, 8, 128)),
+    ("int4 weights in blocks of 32", quant.Scheme(jnp.int4, block=32), (1,)),
+]
+
+
+def in_torch(torch, params):
+    """The same network, with every dense layer and the head in PyTorch's dynamic int8."""
+    tensors = {name: torch.from_numpy(np.array(value)) for name, value in params.items()}
+    functional = torch.nn.functional
+
+    def linear(weights, bias=None):
+        layer = torch.nn.Linear(*weights.shape, bias is not None)
+        layer.weight.data = weights.T.contiguous()
+        if bias is not None:
+            layer.bias.data = bias
+        with warnings.catch_warnings(action="ignore"):
+            return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(layer))
+
+    names = [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]
+    dense = {n: linear(tensors[f"{n}.weight"], tensors[f"{n}.bias"]) for n in names if ".c_" in n}
+    head = linear(tensors["wte.weight"].T)
+
+    def norm(name, x):
+        return functional.layer_norm(x, (768,), tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+
+    @torch.inference_mode()
+    def run(ids):
+        x = tensors["wte.weight"][ids] + tensors["wpe.weight"][: len(ids)]
+        for i in range(6):
+            joined = dense[f"h.{i}.attn.c_attn"](norm(f"h.{i}.ln_1", x))
+            heads = joined.reshape(-1, 3, 12, 64).permute(1, 2, 0, 3)
+            mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
+            x = x + dense[f"h.{i}.attn.c_proj"](mixed.transpose(0, 1).reshape(x.shape))
+            hidden = dense[f"h.{i}.mlp.c_fc"](norm(f"h.{i}.ln_2", x))
+            x = x + dense[f"h.{i}.mlp.c_proj"](functional.gelu(hidden, approximate="tanh"))
+        return head(norm("ln_f", x))
+
+    return run
+
+
+def in_qwix(qwix, scheme, ids):
+    """The same network with random weights, in Flax modules, which are what Qwix takes."""
+    from flax import linen as nn
+
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, ids):
+            x = nn.Embed(50257, 768)(ids) + nn.Embed(1024, 768)(jnp.arange(len(ids)))
+            for _ in range(6):
+                heads = nn.Dense(3 * 768)(nn.LayerNorm()(x)).reshape(-1, 3, 12, 64)
+                mixed = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=1), is_causal=True)
+                x += nn.Dense(768)(mixed.reshape(x.shape))
+                x += nn.Dense(768)(nn.gelu(nn.Dense(4 * 768)(nn.LayerNorm()(x))))
+            return nn.Dense(50257, use_bias=False)(nn.LayerNorm()(x))
+
+    dtypes = {"weight_qtype": scheme.weights, "act_qtype": scheme.activations}
+    rule = qwix.QuantizationRule(module_path="Dense_.*", tile_size=scheme.block, **dtypes)
+    model, key = qwix.quantize_model(Network(), qwix.PtqProvider([rule])), jax.random.key(0)
+    floats, shapes = Network().init(key, ids), jax.eval_shape(model.init, key, ids)
+    params = qwix.quantize_params(floats["params"], shapes["params"])
+    return jitted(model.apply, {"params": params}, ids)
+
+
+def races():
+    if importlib.util.find_spec("tokenizers") is None:
+        print("Skipped distilgpt2: the `language` extra is not installed.", file=sys.stderr)
+        return
+    from examples import gpt2
+
+    def logits(params, ids):
+        return gpt2.gpt2(params, ids)[0]
+
+    params, tokenizer = gpt2.load()
+    text, torch, qwix = gpt2.read_ids(tokenizer, gpt2.LICENSE), peer("torch"), peer("qwix")
+    theirs = torch and in_torch(torch, params)
+    for name, scheme, counts in SCHEMES:
+        small = quant.quantize_weights(logits, scheme, params, text)
+        for count in counts:
+            ids = text[:count]
+            contenders = {
+                "xops": jitted(quant.autoquant(logits, scheme), small, ids),
+                "JAX": jitted(logits, params, ids),
+            }
+            if theirs and scheme.activations is not None:
+                contenders["PyTorch"] = lambda ids=ids: theirs(torch.from_numpy(np.array(ids)))
+            if qwix:
+                contenders["Qwix"] = in_qwix(qwix, scheme, ids)
+            yield Race(
+                f"distilgpt2, {name}, {count} token{'s' * (count > 1)}",
+                contenders,
+                unlike=set(contenders),
+            )

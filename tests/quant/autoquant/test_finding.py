@@ -1,0 +1,139 @@
+"""Weights are found through layouts and control flow, and rounded along the right axes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import quant
+import xops
+from tests import helpers
+from tests.quant.autoquant.reference import draw, rounded
+
+X = draw(x=(3, 8))["x"]
+IDS = np.array([2, 0, 2])
+
+
+def layers(w, x):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), x.sum()), x, w, reverse=True)
+
+
+def repeated(w, x):
+    return lax.fori_loop(0, 2, lambda i, x: jnp.tanh(x @ w[i]), x)
+
+
+def until_small(w, x):
+    def one(row):
+        return lax.while_loop(lambda y: abs(y @ w).max() > 0.5, lambda y: y @ w / 9, row)
+
+    return jax.vmap(one)(lax.stop_gradient(x) * jnp.array([[0.01], [1.0], [50.0]]))
+
+
+@jax.custom_vjp
+def backward_doubled(w, x):
+    return x @ w
+
+
+backward_doubled.defvjp(
+    lambda w, x: (x @ w, (w, x)), lambda kept, g: (2 * kept[1].T @ g, 2 * g @ kept[0].T)
+)
+
+
+@jax.custom_jvp
+def forward_tripled(w, x):
+    return x @ w
+
+
+forward_tripled.defjvps(lambda t, _, w, x: 3 * x @ t, lambda t, _, w, x: 3 * t @ w)
+
+
+def convolve(w, x):
+    return lax.conv_general_dilated(x.reshape(1, 2, 3, 4), w, (1, 1), "SAME")
+
+
+# The function, the shape of its weight, and the axes that must share a scale.
+CASES = {
+    "matmul": (lambda w, x: x @ w, (8, 5), 0),
+    "on the left": (lambda w, x: jax.vmap(lambda row: w @ row)(x), (5, 8), 1),
+    "transposed and cast": (lambda w, x: x @ w.T.astype(jnp.float32), (5, 8), 1),
+    "heads": (lambda w, x: jnp.einsum("ti,ihd->thd", x, w.reshape(8, 2, 3)), (8, 6), 0),
+    "merged heads": (lambda w, x: x @ w.reshape(8, 5), (2, 4, 5), (0, 1)),
+    "split": (lambda w, x: [x @ part for part in jnp.split(w, 2, 1)], (8, 6), 0),
+    "sliced": (lambda w, x: x[:, :4] @ w[1, ::2, ::-1], (2, 8, 5), 1),
+    "unstacked": (lambda w, x: x @ jnp.stack(jnp.unstack(w)[::-1]), (2, 8, 5), 1),
+    "concatenated": (lambda w, x: x @ jnp.concatenate([w, w[:, :2]], 1), (8, 5), 0),
+    "ensemble": (lambda w, x: jax.vmap(jnp.matmul, (None, 0))(x, w), (2, 8, 5), 1),
+    "experts": (lambda w, x: jnp.einsum("ti,tio->to", x, w[IDS]), (4, 8, 5), 1),
+    "lookup": (lambda w, x: w[IDS] * x, (4, 8), 1),
+    "mapped lookup": (lambda w, x: jax.vmap(lambda i: w[i])(jnp.asarray(IDS)) * x, (4, 8), 1),
+    "lookup out of range": (lambda w, x: jnp.take(w, IDS * 2, 0, fill_value=-2.5) * x, (4, 8), 1),
+    "tied head": (lambda w, x: (w[IDS] + x) @ w.T, (4, 8), 1),
+    "tied both ways": (lambda w, x: x @ w @ w.T, (8, 5), (0, 1)),
+    "also added": (lambda w, x: x @ w + w[:3], (8, 5), 0),
+    "jit and remat": (jax.jit(jax.checkpoint(lambda w, x: jnp.sin(x @ w))), (8, 5), 0),
+    "scan": (layers, (2, 8, 8), 1),
+    "fori_loop": (repeated, (2, 8, 8), 1),
+    "while under vmap": (until_small, (8, 8), 0),
+    "cond": (lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x @ w), (8, 5), 0),
+    "custom_vjp": (backward_doubled, (8, 5), 0),
+    "custom_jvp": (forward_tripled, (8, 5), 0),
+    "convolution": (convolve, (5, 2, 3, 3), (1, 2, 3)),
+    "depthwise": (lambda w, x: xops.depthwise_conv(x, w), (2, 8, 1), 0),
+}
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients_are_those_of_the_rounded_weight(name):
+    f, shape, summed = CASES[name]
+    w, ours = draw(w=shape)["w"], quant.autoquant(f)
+    stored = quant.quantize_weights(f, quant.Scheme(), w, X)
+    assert stored.values.dtype == np.int8 and len(jax.tree.leaves(stored)) == 3
+
+    def by_hand(w, x):
+        return f(rounded(w, summed), x)
+
+    def gradients(f):
+        return jax.grad(lambda *xs: sum(jnp.sin(y).sum() for y in jax.tree.leaves(f(*xs))), (0, 1))
+
+    @jax.jit
+    def both(w, stored, x):
+        actual, expected = [ours(w, x), ours(stored, x)], [by_hand(w, x)] * 2
+        if "while" not in name:
+            actual, expected = [actual, gradients(ours)(w, x)], [expected, gradients(by_hand)(w, x)]
+        return actual, expected
+
+    for got, want in zip(*map(jax.tree.leaves, both(w, stored, X)), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-5 * abs(want).max())
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("name", CASES)
+def test_blocks_follow_the_weight_there_too(name):
+    f, shape, _ = CASES[name]
+    scheme = quant.Scheme(jnp.int4, jnp.int16, block=2)
+    stored = quant.quantize_weights(f, scheme, draw(w=shape)["w"], X)
+    results = jax.jit(lambda q, x: (quant.autoquant(f, scheme)(q, x), f(q.dequantize(), x)))(
+        stored, X
+    )
+    for got, want in zip(*map(jax.tree.leaves, results), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-3 * abs(want).max())  # int16 rows.
+
+
+def test_only_what_is_multiplied_by_is_a_weight():
+    def f(p, x):
+        scaled = jnp.einsum("ti,i->ti", x + p["place"][:3], p["gain"]) + p["table"][IDS, None]
+        return scaled @ p["w"] + scaled @ jnp.tanh(p["computed"]) + p["bias"]
+
+    params = draw(w=(8, 5), computed=(8, 5), bias=(5,), gain=(8,), place=(9, 8), table=(4,))
+    stored = quant.quantize_weights(f, quant.Scheme(), params | {"count": 3}, X)
+    assert [name for name, x in stored.items() if isinstance(x, quant.QArray)] == ["w"]
+    assert stored["bias"] is params["bias"] and stored["count"] == 3
+
+
+def test_an_id_out_of_range_still_gives_nan():
+    f = quant.autoquant(lambda w, ids: jnp.take(w, ids, 0))
+    helpers.assert_same(
+        np.isnan(f(draw(w=(4, 8))["w"], jnp.array([3, 4]))).all(1), np.array([False, True])
+    )

@@ -1,0 +1,97 @@
+"""Models from Flax and Equinox, unedited, and their quantized parameters through Orbax."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quant
+from tests import helpers
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.unoptimized]
+
+IDS = jnp.array([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
+SCHEME = quant.Scheme(jnp.int8, jnp.int8, block=8, attention=True)
+
+
+def check(f, params, weights):
+    """`f(params, IDS)` has so many `weights`, stays close to float, and gets a gradient."""
+    stored = quant.quantize_weights(f, SCHEME, params, IDS)
+    leaves = jax.tree.leaves(stored, is_leaf=lambda x: isinstance(x, quant.QArray))
+    assert sum(isinstance(x, quant.QArray) for x in leaves) == weights
+    ours, expected = quant.autoquant(f, SCHEME), jax.jit(lambda ids: f(params, ids))(IDS)
+    y = jax.jit(lambda ids: ours(stored, ids))(IDS)
+    assert y.dtype == expected.dtype
+    assert 25 < quant.compare(y, expected).sqnr_db < 60
+    return stored
+
+
+def test_flax_nnx_trains_and_goes_through_orbax(tmp_path):
+    nnx, ocp = pytest.importorskip("flax.nnx"), pytest.importorskip("orbax.checkpoint")
+
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(10, 16, rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(2, 16, decode=False, rngs=rngs)
+            self.conv = nnx.Conv(16, 16, 3, rngs=rngs)
+
+        def __call__(self, ids):
+            x = self.embed(ids)
+            return self.embed.attend(self.conv(x + self.attention(x)))
+
+    model = Block(nnx.Rngs(0))
+    stored = check(Block.__call__, model, weights=6)
+    ours = quant.autoquant(Block.__call__, SCHEME)
+    gradients = [
+        jax.jit(jax.grad(lambda m, f=f: (f(m, IDS) ** 2).sum()))(model)
+        for f in (ours, Block.__call__)
+    ]
+    assert quant.compare(*(g.conv.kernel[...] for g in gradients)).sqnr_db > 25
+
+    graph, state = nnx.split(stored)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "model", jax.eval_shape(lambda: state))
+    helpers.assert_same(jax.jit(ours)(nnx.merge(graph, restored), IDS), jax.jit(ours)(stored, IDS))
+
+
+def test_flax_linen_in_bfloat16_with_a_recurrent_layer():
+    nn = pytest.importorskip("flax.linen")
+    half = {"dtype": jnp.bfloat16}
+    model = nn.Sequential(
+        [nn.Embed(10, 16), nn.RNN(nn.OptimizedLSTMCell(16)), nn.Dense(10, **half)]
+    )
+    check(model.apply, jax.jit(model.init)(jax.random.key(0), IDS), weights=10)
+
+
+def test_equinox_under_vmap():
+    eqx = pytest.importorskip("equinox")
+    keys = jax.random.split(jax.random.key(0), 3)
+    model = (
+        eqx.nn.Embedding(10, 16, key=keys[0]),
+        eqx.nn.MultiheadAttention(2, 16, key=keys[1]),
+        eqx.nn.MLP(16, 10, 16, 1, key=keys[2]),
+    )
+
+    def f(model, ids):
+        x = jax.vmap(jax.vmap(model[0]))(ids)
+        return jax.vmap(jax.vmap(model[2]))(x + jax.vmap(model[1])(x, x, x))
+
+    check(f, model, weights=7)
+
+
+def test_int4_goes_through_orbax(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    weights = {"w": jnp.asarray(np.random.default_rng(0).normal(size=(10, 3)), jnp.bfloat16)}
+    f, scheme = (lambda p, x: x @ p["w"]), quant.Scheme(jnp.int4, block=4)
+    x = jnp.ones(10, jnp.bfloat16)
+    stored = quant.quantize_weights(f, scheme, weights, x)
+    template = jax.eval_shape(lambda p: quant.quantize_weights(f, scheme, p, x), weights)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "w", stored)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "w", template)
+    helpers.assert_same(
+        quant.autoquant(f, scheme)(restored, x), quant.autoquant(f, scheme)(weights, x)
+    )
