@@ -214,7 +214,9 @@ class Evaluator(Walker[Value]):
             **{name: f for own, f in pairs for name in own or ["default"]}
         )
 
-    def _shard_map(self, equation: JaxprEqn, body: AnyJaxpr, operands: list[Value]) -> list[Value]:
+    def _shard_map(
+        self, equation: JaxprEqn, body: AnyJaxpr, operands: list[Value]
+    ) -> Sequence[Value]:
         mesh = equation.params["mesh"]
 
         def specs(operand: Value, spec: PartitionSpec) -> Value:

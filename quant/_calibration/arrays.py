@@ -69,7 +69,7 @@ def calibrate(
 @public(reals=["x"])
 def _calibrate(
     x: ArrayLike | QArray,
-    axis: Axes,
+    axis: int | Sequence[int] | None,
     symmetric: bool,
     dtype: DTypeLike,
     runtime: str,

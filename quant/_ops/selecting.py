@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from quant._arithmetic.host import AnyArray
+from quant._arithmetic.host import AnyArray, namespace
 from quant._calibration.arrays import calibrate
 from quant._ops.operands import frozen
 from quant._ops.quantization import quantize
@@ -18,7 +19,7 @@ from quant._tensor.dispatch import real_operand
 from quant._tensor.indexing import Key
 from quant._tensor.params import QParams, broadcasts_to, with_block, with_scale
 from quant._tensor.placement import Placement
-from quant._tensor.qarray import QArray, Tree, assemble, faults, real_array
+from quant._tensor.qarray import QArray, Tree, assemble, faults, qarrays, real_array
 from quant._tensor.validity import spoil
 from xops import extend
 from xops.extend import ArrayLike
@@ -135,16 +136,16 @@ def _with_own_params(value: ArrayLike | QArray, like: QArray) -> QArray:
 
 def _spoiled_by(value: ArrayLike | QArray, params: QParams) -> QParams:
     """`params`, with NaN scales if `value` has a bad one, which quantizing would turn into zero."""
-    bad = [faults(value).any()] if isinstance(value, QArray) else []
+    bad = [namespace(mask).any(mask) for mask in map(faults, qarrays(value))]
     return with_scale(params, spoil(params.scale, bad))
 
 
 def _calibrate_like(real: Array, like: QParams) -> QParams:
     """Parameters for `real` that are shared as those of `like` are, and symmetric if narrow."""
     own = [axis for axis, size in enumerate(like.scale.shape) if size != 1]
-    options = {"symmetric": like.narrow, "dtype": like.dtype, "runtime": like.runtime}
+    calibrated = partial(calibrate, symmetric=like.narrow, dtype=like.dtype, runtime=like.runtime)
     if like.block is None:
-        return calibrate(real, axis=own, **options)
+        return calibrated(real, axis=own)
     # A block may also be shared along other axes, which `calibrate` cannot say. Its range can.
     along = real.ndim + blocks.axis_of(like.block)
     shared = tuple(axis for axis in range(real.ndim) if axis not in own)
@@ -154,7 +155,7 @@ def _calibrate_like(real: Array, like: QParams) -> QParams:
     shape[along] *= 2
     pairs = jnp.stack(ends, along + 1).reshape(shape)
     others = [axis for axis in range(real.ndim) if axis != along]
-    found = calibrate(pairs, axis=others, block=2 * max(like.block), **options)
+    found = calibrated(pairs, axis=others, block=2 * max(like.block))
     return with_block(found, like.block)
 
 

@@ -222,7 +222,7 @@ class QArray:
         def __getattr__(self, name: str) -> object:
             raise advice.missing_attribute(name)
 
-    else:  # `quant._ops` installs these, since the ops need this class.
+    if TYPE_CHECKING:  # `quant._ops` installs these, since the ops need this class.
 
         @property
         def at(self) -> Any: ...

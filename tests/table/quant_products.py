@@ -21,7 +21,7 @@ def _held(x, form):
     if form is None:
         return x
     scale, zero_point, dtype, block = FORMS[form]
-    return quant.quantize(x / 2, quant.QParams(scale, zero_point, dtype, block=block))
+    return quant.quantize(jnp.asarray(x) / 2, quant.QParams(scale, zero_point, dtype, block=block))
 
 
 def _rounded(x, form, xp=np):

@@ -27,7 +27,8 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Ar
     axis = b.values.ndim - 3
     groups, size = a.values.shape[axis], prod(a.values.shape[:-1]) * b.values.shape[-2]
     if groups == 1:  # With an axis for the one group, XLA would copy a transposed operand.
-        return _scaled_totals(*jax.tree.map(lambda x: x.squeeze(axis), (a, b)), offsets)
+        a, b = jax.tree.map(lambda x: x.squeeze(axis), (a, b))
+        return _scaled_totals(a, b, offsets)
     if not isinstance(size, int) or 4 * size <= thresholds.GROUP_BYTES:
         return _scaled_totals(a, b, offsets).sum(axis)
 
@@ -35,7 +36,8 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Ar
         def group(x: Array) -> Array:
             return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, i, 1, axis)
 
-        return total + _scaled_totals(*jax.tree.map(group, (a, b)), offsets).squeeze(axis)
+        part = _scaled_totals(jax.tree.map(group, a), jax.tree.map(group, b), offsets)
+        return total + part.squeeze(axis)
 
     shape = (*a.values.shape[:axis], *a.values.shape[axis + 1 : -1], b.values.shape[-2])
     return lax.fori_loop(np.int32(0), np.int32(groups), add_group, jnp.zeros(shape, jnp.float32))
@@ -59,7 +61,7 @@ def _steps(codes: Codes) -> Array:
     return codes.values.astype(jnp.int32) - codes.zero_point
 
 
-def scaled(total: Array, a: Array, b: Array) -> Array:
+def scaled(total: Array, a: AnyArray, b: AnyArray) -> Array:
     """`total` times two scales, in the order in which no step under- or overflows too soon."""
     return total * jnp.minimum(a, b) * jnp.maximum(a, b)
 

@@ -20,7 +20,7 @@ from xops.extend import materialize
 Decode: TypeAlias = Callable[[Codes], Array]
 """Gives what some codes stand for, in the dtype of the row."""
 
-_DOWN_COLUMNS, _ALONG_ROWS, _LANES = 8, 16, 32
+_DOWN_COLUMNS, _ALONG_ROWS, _LANES = 16, 24, 32
 """The most terms that each loop adds up, and the most elements that it takes side by side."""
 
 
@@ -89,17 +89,14 @@ def nibbles(q: QArray) -> list[QArray] | None:
         return None
     pairs = q.values.reshape(*q.shape[:-1], -1, 2)
     packed = materialize(lax.bitcast_convert_type(pairs, jnp.int8))
-    halves = []
-    for i, values in enumerate([packed << 4 >> 4, packed >> 4]):
-        params = q._params
+
+    def half(values: Array, first: int) -> QArray:
         if length > 1:
-            params = with_block(params, (length // 2,))
-        elif params.scale.shape[-1] > 1:
-            params = map_leaves(
-                lambda leaf, i=i: leaf[..., i::2] if leaf.shape[-1] > 1 else leaf, params
-            )
-        halves.append(assemble(values, params, None))
-    return halves
+            return assemble(values, with_block(q._params, (length // 2,)), None)
+        params = map_leaves(lambda x: x[..., first::2] if x.shape[-1] > 1 else x, q._params)
+        return assemble(values, params, None)
+
+    return [half(packed << 4 >> 4, 0), half(packed >> 4, 1)]
 
 
 def _divisor(size: int, most: int) -> int:

@@ -100,7 +100,8 @@ def test_large_weights_are_never_held_whole_in_float(rng, subscripts, dtype, len
     shape[summed], own[summed], block[summed] = 256, -(-256 // (length or 256)), length or 1
     weights = codes(rng, shape, dtype, own, block)
     inputs = [floats(rng, rows, 256) for rows in (1, 5)]
-    assert_product(subscripts, [(x, weights) for x in inputs])
+    row = codes(rng, (1, 256), "uint8", (1, 1))
+    assert_product(subscripts, [(x, weights) for x in [*inputs, row]])
     if length != 24:  # A short last block costs a padded copy of the codes.
         for x, _ in inputs:
             compiled = jax.jit(partial(quant.einsum, subscripts)).lower(x, weights[0]).compile()
