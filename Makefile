@@ -14,15 +14,20 @@ FOR_V5E := JAX_PLATFORMS=cpu XOPS_TARGET=v5e TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATO
 	TPU_WORKER_HOSTNAMES=localhost unshare -rn $(V5E)/bin/python
 PYTEST := -m pytest -q -n auto --dist worksteal
 OUT ?= build/notebooks
+NOTEBOOKS ?= notebooks/*.ipynb
 ifneq ($(wildcard build/models),)
 export XOPS_MODELS ?= $(CURDIR)/build/models
 endif
 
-.PHONY: demo test test-slow test-frameworks peers models lint bench docs notebooks wheel clean
+.PHONY: demo examples test test-slow test-frameworks peers models lint bench docs notebooks wheel clean
 .PHONY: compilers compile-h100 compile-v5e estimate-h100 estimate-v5e accelerator
 
 demo: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/digits.py
+
+examples: $(PINNED)/.demo $(PINNED)/.language
+	$(PINNED)/bin/python examples/train_int4.py
+	$(PINNED)/bin/python examples/gpt2.py
 
 test: $(NEWEST)/.test
 	$(NEWEST)/bin/python $(PYTEST) -m 'not slow' $(ARGS)
@@ -74,7 +79,7 @@ docs: $(NEWEST)/.docs
 
 notebooks: $(PINNED)/.notebooks
 	PATH="$(CURDIR)/$(PINNED)/bin:$$PATH" $(PINNED)/bin/python -m nbconvert --to notebook \
-		--execute --ExecutePreprocessor.record_timing=False --output-dir $(OUT) notebooks/*.ipynb
+		--execute --ExecutePreprocessor.record_timing=False --output-dir $(OUT) $(NOTEBOOKS)
 
 wheel:
 	$(PYTHON) tests/installation.py

@@ -30,7 +30,8 @@ nav:
       - mapping.md
       - porting.md
   - gradients.md
-  - int8:
+  - Quantization:
+      - autoquant.md
       - quantization.md
       - runtimes.md
       - models.md

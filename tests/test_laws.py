@@ -88,7 +88,8 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
             assert_matches(entry, result, case, arrays)
 
 
-@each(ENTRIES, slow="quant.")
+@each(ENTRIES)
+@pytest.mark.slow
 @pytest.mark.unoptimized
 def test_obeys_the_laws_of_transformations(entry):
     chosen = entry.twin or entry.name.startswith("quant.")

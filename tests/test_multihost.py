@@ -14,6 +14,7 @@ from examples import multihost
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_two_processes_compute_what_one_does():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

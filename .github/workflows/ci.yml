@@ -21,7 +21,7 @@ jobs:
           - python: "3.13" # The newest.
             targets: test test-slow
           - python: "3.13"
-            targets: test-frameworks demo docs notebooks wheel compile-h100
+            targets: test-frameworks demo examples docs notebooks wheel compile-h100
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -10,7 +10,7 @@ BAND_BYTES = 8 * 2**20
 """About how many bytes of patches a CPU gathers at a time, in whole rows of windows."""
 
 GPU_BAND_BYTES = 16 * 2**20
-"""The same on a GPU. A third of an H100's cache, which leaves room for the band's result."""
+"""The same on an accelerator, for floats made from codes too. It is a third of an H100's cache."""
 
 GPU_BANDS = 64
 """The most bands on a GPU, which are unrolled. Past that they grow, or compile time would."""

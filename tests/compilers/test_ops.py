@@ -89,6 +89,23 @@ def test_a_large_convolution_holds_no_patch_for_every_window():
     assert program.loops == 0
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("rows", [1, 64])
+@pytest.mark.parametrize(
+    "scheme",
+    [quant.Scheme(), quant.Scheme(jnp.int8, jnp.int8), quant.Scheme(jnp.int4, block=32)],
+    ids=["weights", "activations", "blocks"],
+)
+def test_a_quantized_weight_is_never_copied_whole_as_floats(scheme, rows, dtype):
+    def layer(weights, x):
+        return x @ weights
+
+    weights, x = spec(4096, 8192, dtype=dtype), spec(rows, 4096, dtype=dtype)
+    stored = jax.eval_shape(partial(quant.quantize_weights, layer, scheme), weights, x)
+    program = compile_for_target(quant.autoquant(layer, scheme), stored, x)
+    assert program.temporary_bytes < 2 * weights.size  # Which is a copy in bfloat16.
+
+
 @on_gpu
 @pytest.mark.parametrize("runtime", ["litert_xnnpack", "onnxruntime"])
 def test_a_product_rescaled_in_float32_stores_no_int32_result(runtime):

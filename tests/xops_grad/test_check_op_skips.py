@@ -14,6 +14,8 @@ from tests.helpers import skipped_by_check_op
 from tests.table.spec import CHOSEN
 from xops_grad import check_op
 
+pytestmark = pytest.mark.unoptimized
+
 X = np.float32([0.3, -1.2, 1.7])
 PARAMS = quant.QParams(0.25, 0)
 KINKS = "finite differences across jumps and kinks"
@@ -89,6 +91,7 @@ def test_clip_gradient_hides_no_wrong_derivative():
         check_op(clipped(off), X)
 
 
+@pytest.mark.slow
 def test_kinks_within_a_step_are_excused_and_nothing_else():
     def kinked(slope):
         return lambda x: jax.nn.relu(quantized(x / 4)) + sine(slope)(x)

@@ -9,6 +9,8 @@ from tests.helpers import skipped_by_check_op
 from xops import extend
 from xops_grad import check_gradients, check_op
 
+pytestmark = pytest.mark.unoptimized
+
 X = np.linspace(0.1, 2, 6, dtype=np.float32).reshape(2, 3)
 
 

@@ -15,17 +15,33 @@ from quant._ops.contraction import streaming
 from quant._ops.contraction.matrices import Codes
 
 
-def multiply_floats(x: Array, codes: Codes, *, terms_last: bool, **_: bool) -> Array:
-    """One product, inside whose kernel an accelerator converts the codes."""
-    halves = x.dtype in (jnp.bfloat16, jnp.float16) and codes.values.dtype != np.int16
-    if not halves or codes.scale.shape[-3] != 1:
-        return _contract(_widen(x), _real(_as_stored(codes, terms_last)), terms_last)
-    # Half precision holds the difference of two 8-bit codes exactly.
-    stored = _as_stored(codes, terms_last)
-    steps = stored.values.astype(x.dtype) - stored.zero_point.astype(x.dtype)
-    rows = range(codes.values.ndim - 3, x.ndim - 2)
-    scale = jnp.expand_dims(codes.scale[..., 0, :, 0], tuple(rows))
-    return _contract(x, steps, terms_last) * scale
+def multiply_floats(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
+    """On an accelerator, whose products convert codes as they read them, but do no more to them."""
+    groups, terms = codes.values.shape[-3], codes.values.shape[-1]
+    rows = prod(x.shape[codes.values.ndim - 2 : -1])
+    few_sums = groups == 1 or (isinstance(rows * terms, int) and 4 * rows <= terms)
+    if few_sums:
+        if rows == 1 and groups > 1:  # XLA would store the floats for a batch of lone rows.
+            return _scaled_afterwards(lax.optimization_barrier(jnp.stack([x, x], -2)), codes)[
+                ..., 0, :
+            ]
+        return _scaled_afterwards(x, codes)
+    stored, size = _as_stored(codes, terms_last), codes.values.size
+    if not isinstance(size, int) or 4 * size <= thresholds.GPU_BAND_BYTES or on_mesh:
+        return _contract(_widen(x), _real(stored), terms_last)
+    return _by_columns(_widen(x), stored, terms_last, thresholds.GPU_BAND_BYTES)
+
+
+def _scaled_afterwards(x: Array, codes: Codes) -> Array:
+    """The product with the bare codes for each group, to which the parameters then apply."""
+    holds_codes = x.dtype in (jnp.bfloat16, jnp.float16) and codes.values.dtype != np.int16
+    x, wide, rank = x if holds_codes else _widen(x), _widen(x), codes.values.ndim - 2
+    leading, rows = tuple(range(rank)), tuple(range(rank, x.ndim - 1))
+    axes = ((x.ndim - 1,), (rank + 1,)), (leading, leading)
+    sums = lax.dot_general(x, codes.values.astype(x.dtype), axes, lax.Precision.HIGHEST, wide.dtype)
+    scale, zero_point = (jnp.expand_dims(p[..., 0], rows).astype(wide.dtype) for p in codes[1:])
+    offsets = jnp.where(zero_point == 0, 0, zero_point * wide.sum(-1, keepdims=True))
+    return ((sums - offsets) * scale).sum(rank - 1)
 
 
 def multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
@@ -38,7 +54,7 @@ def multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh:
         return _contract(x, _real(_as_stored(codes, terms_last)), terms_last)
     if streaming.suits(x, codes, terms_last):
         return streaming.multiply(x, codes, lambda part: _real(part).astype(x.dtype), terms_last)
-    return _by_columns(x, _as_stored(codes, terms_last), terms_last)
+    return _by_columns(x, _as_stored(codes, terms_last), terms_last, thresholds.COLUMN_BYTES)
 
 
 def _as_stored(codes: Codes, terms_last: bool) -> Codes:
@@ -47,11 +63,11 @@ def _as_stored(codes: Codes, terms_last: bool) -> Codes:
     return Codes(*(leaf.swapaxes(-2, -3 if terms_last else -1) for leaf in codes))
 
 
-def _by_columns(x: Array, stored: Codes, terms_last: bool) -> Array:
+def _by_columns(x: Array, stored: Codes, terms_last: bool, most_bytes: int) -> Array:
     """A loop over some columns at a time, of which the last may overlap those before."""
     axis = -3 if terms_last else -1
     columns = stored.values.shape[axis]
-    width = ceil(columns / max(ceil(4 * stored.values.size / thresholds.COLUMN_BYTES), 4))
+    width = ceil(columns / max(ceil(4 * stored.values.size / most_bytes), 4))
 
     # With an axis for a lone group, XLA could give the loop another layout, at the cost of a copy.
     shape = stored.values.shape

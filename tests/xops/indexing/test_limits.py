@@ -118,6 +118,7 @@ def test_python_indices_of_any_size_stay_out_of_range(far):
 
 @PLATFORMS
 @pytest.mark.parametrize("name", [*helpers.TINY_FLOATS, "int4", "uint4"])
+@pytest.mark.slow
 def test_tiny_dtypes(platform, name):
     dtype, is_float = jnp.dtype(name), name in helpers.TINY_FLOATS
     limits = (jnp.finfo if is_float else jnp.iinfo)(dtype)

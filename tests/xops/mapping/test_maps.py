@@ -32,6 +32,7 @@ def test_loops_match_the_table(entry):
 
 
 @each_loop
+@pytest.mark.slow
 def test_loops_obey_the_laws_of_transformations(mapper, rng):
     x = rng.normal(size=5).astype("float32")
     xops_grad.check_op(jax.jit(lambda x: mapper(lambda row: jnp.sin(row) * x[0], x)), x)
