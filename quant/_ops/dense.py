@@ -11,11 +11,12 @@ from quant._arithmetic.host import AnyArray, at_rank, on_host
 from quant._ops import operands
 from quant._ops.accumulator import Accumulator, check_length, rescale
 from quant._ops.bias import Bias, split_bias
-from quant._ops.integer_matmul import multiply
+from quant._ops.dense_bands import in_bands
+from quant._ops.integer_matmul import is_zero, multiply
 from quant._ops.rules import RuleTable, eight_bit, int8_only
-from quant._tensor.dispatch import public
-from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray
+from quant._tensor.dispatch import is_traced, public
+from quant._tensor.params import QParams, fit
+from quant._tensor.qarray import QArray, assemble
 from xops.extend import ArrayLike
 
 _THIN, _LONG = 3, 4096
@@ -80,6 +81,27 @@ def _matmul(
     out: QParams | None,
     activation: str | None,
 ) -> QArray:
+    result = _product((a, Bias(codes, real), out), b, activation)
+    if out is None or _rescales_inside_kernel(a, b, codes, real, out):
+        return result
+    by_row = a.detach(), Bias(codes, real), fit("matmul", out, result.shape)
+    values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
+    return assemble(values, result._params, result._carrier)
+
+
+def _rescales_inside_kernel(
+    a: QArray, b: QArray, codes: AnyArray | None, real: AnyArray | None, out: QParams
+) -> bool:
+    """Whether the steps after the sums are plain enough for a GPU's product to take them."""
+    known = not is_traced((a._params, b._params, codes, real, out))
+    in_float32 = _RULES.find("matmul", a._params, b._params, out) is ratio32
+    return known and in_float32 and is_zero(on_host(b._params.zero_point))
+
+
+def _product(
+    by_row: tuple[QArray, Bias, QParams | None], b: QArray, activation: str | None
+) -> QArray:
+    a, bias, out = by_row
     rule = _RULES.find("matmul", a._params, b._params, out)
     _check_matrices(a.shape, b.shape)
     pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
@@ -101,7 +123,7 @@ def _matmul(
     sums = Accumulator(
         jnp.asarray(drop(total)), a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x))
     )
-    return rescale("matmul", rule, float_matmul, a, b, sums, Bias(codes, real), activation, out)
+    return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 
 
 def float_matmul(a: Array, b: Array) -> Array:

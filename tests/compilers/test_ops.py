@@ -120,3 +120,11 @@ def test_a_product_rescaled_in_float32_stores_no_int32_result(runtime):
 
     a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(4096, 512), (512, 1024)])
     assert compile_for_target(layer, a, b).temporary_bytes < 4096 * 1024
+
+
+@on_gpu
+@pytest.mark.parametrize("runtime", ["litert_reference", "tflite_micro", "onnxruntime"])
+def test_any_other_large_product_stores_the_int32_result_of_one_band(runtime):
+    a, b = quantized(8192, 512, runtime=runtime), quantized(512, 4096, axis=1, runtime=runtime)
+    program = compile_for_target(lambda a, b: quant.matmul(a, b, out=a.params).values, a, b)
+    assert program.temporary_bytes < 8192 * 4096
