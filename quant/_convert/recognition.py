@@ -15,6 +15,8 @@ _HINTS = {
     "rsqrt": "Normalize by stored statistics, as batch norm does in inference mode",
     "sqrt": "Normalize by stored statistics, as batch norm does in inference mode",
     "scan": "Unroll it into a Python loop",
+    "xops_surrogate_product": "For `quant.einsum` or `quant.dot_general`, write the product of "
+    "floats, with `q.dequantize()` for a weight",
 }
 
 

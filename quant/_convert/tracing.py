@@ -133,6 +133,8 @@ def _learned_scale(
     if call and call.name == "fake_quantize" and not call.vmaps:
         _, scale, zero_point = (np.asarray(operand.value) for operand in operands)
         limits = jnp.iinfo(call.params["dtype"])
+        if limits.bits > 8:  # At such a scale, int8 weights would nearly all be clipped.
+            return None
         symmetric = zero_point == (limits.min + limits.max + 1) // 2
         return np.broadcast_to(np.where(symmetric, scale, np.float32("nan")), shape)
     if name == "convert_element_type":

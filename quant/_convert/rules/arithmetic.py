@@ -55,10 +55,12 @@ def _fake_quantize(array: Traced, view_of: ViewOf) -> View:
     operand, *params = array.operands
     if not all(param.is_constant for param in params):
         raise Unsupported("its parameters depend on the input. Pass learned or calibrated ones")
+    if (dtype := array.params["dtype"]) not in (np.int8, np.uint8):
+        raise Unsupported(f"activations must have 8-bit codes, and these have {dtype}")
     scale, zero_point = (compact(np.asarray(param.value)) for param in params)
     if scale.size > 1 or zero_point.size > 1:
         raise Unsupported("activations must have one scale, and these are per channel")
-    to_int8 = np.iinfo(np.int8).min - jnp.iinfo(array.params["dtype"]).min
+    to_int8 = np.iinfo(np.int8).min - jnp.iinfo(dtype).min
     pinned = Pinned(QParams(scale.item(), zero_point.item() + to_int8))
     x = view_of(operand)
     return x.of(draft.apply(pinned, x=x.value))

@@ -68,6 +68,16 @@ def test_learned_parameters_are_kept(tmp_path):
     assert_faithful(model, fn, [x], tmp_path / "model.tflite")
 
 
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.int16])
+def test_weights_learned_at_another_width_keep_their_values(dtype):
+    params = quant.calibrate(W, axis=1, symmetric=True, dtype=dtype)
+    model = quant.convert(lambda x: x @ quant.fake_quantize(W, params), [batch(6)])
+    error = (
+        model.weights()["fully_connected_0/weights"].T - np.round(W / params.scale) * params.scale
+    )
+    assert (abs(error) <= abs(W).max(0) / 253).all()
+
+
 def test_the_file_has_a_signature_and_a_resizable_batch(tmp_path):
     litert = pytest.importorskip("ai_edge_litert.interpreter")
     x, y = batch(6), batch(3, seed=2)
@@ -143,6 +153,9 @@ REFUSED = [
     (lambda x: jax.lax.scan(lambda c, _: (c * 2, None), x, length=3)[0], "`scan`"),
     (lambda x: x @ quant.fake_quantize(W + 1, quant.QParams(0.1, 3)), "symmetric=True"),
     (lambda x: quant.fake_quantize(x, quant.calibrate(x)), "depend on the input"),
+    (lambda x: quant.fake_quantize(x, quant.QParams(0.1, 0, jnp.int4)), "these have int4"),
+    (lambda x: quant.fake_quantize(x, quant.QParams(0.1, 0, jnp.int16)), "these have int16"),
+    (lambda x: quant.einsum("bi,io->bo", x, quant.quantize(W)), "the product of floats"),
 ]
 
 
