@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from quant._arithmetic.extremes import TINY
 from quant._arithmetic.host import AnyArray
 from quant._runtimes import RUNTIMES
-from quant._tensor import blocks
+from quant._tensor import blocks, placement
 from quant._tensor.code_types import code_dtype, code_type
 from quant._tensor.encoding import count_steps
 from quant._tensor.gradient import without_gradient
@@ -113,6 +113,7 @@ def _split_into_blocks(op: str, x: Array, axis: Axes, length: int) -> Array:
             f"axis={axis} and x.shape={x.shape}. For runs down a matrix's columns, pass axis=1."
         )
     (along,) = shared
+    x = jnp.asarray(placement.in_whole_runs(x, along, length))
     count = blocks.count(x.shape[along], length)
     if (missing := count * length - x.shape[along]) != 0:  # Calibration ignores NaN.
         padding = [(0, missing if i == along else 0) for i in range(x.ndim)]

@@ -33,7 +33,8 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
 
     The others are rescaled to those if theirs differ, which may clip them. That follows the
     runtime's concatenation kernel where it rescales, and `quant.requantize` where it does not.
-    If the parameters of the first vary along `axis`, though, every array keeps its own.
+    If the parameters of the first vary along `axis`, though, every array keeps its own. They
+    cannot vary along a single row, so fill a cache with `at[...].set` rather than growing it.
 
     Args:
         arrays: `QArray`s whose shapes differ only along `axis`.
@@ -56,9 +57,15 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
     axis = axis_index("concatenate", axis, arrays[0].ndim)
-    if arrays[0]._params.scale.shape[axis] != 1:
+    if _keep_their_own(arrays, axis):
         return join(arrays, axis)
     return concatenation_layer(arrays, axis, None)
+
+
+def _keep_their_own(arrays: Sequence[QArray], axis: int) -> bool:
+    """Whether the parameters of the first vary along `axis`, or those of any that has blocks."""
+    telling = [arrays[0], *(x for x in arrays if x._params.block is not None)]
+    return any(x.ndim > axis and x._params.scale.shape[axis] != 1 for x in telling)
 
 
 def join(arrays: Sequence[QArray], axis: int) -> QArray:

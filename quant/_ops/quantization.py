@@ -29,6 +29,7 @@ from quant._tensor.qarray import (
     Tree,
     assemble,
     faults,
+    for_each_element,
     is_qarray,
     qarrays,
     real_array,
@@ -84,7 +85,7 @@ def _quantize(
     x = real_array("quantize", x).astype(jnp.float32)
     covers = params is None and options.get("method", "minmax") == "minmax"
     given = fit_blocks("quantize", calibrate(x, **options) if params is None else params, x.shape)
-    params = fit("quantize", given, x.shape)
+    params = given if given.block is None else for_each_element("quantize", given, x)
     codes = encode(x, params)
     if covers:  # Rounding the zero point can push the maximum a code too far. That is no clipping.
         codes = jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from quant._arithmetic.host import AnyArray, namespace
+from quant._arithmetic.host import namespace
 from quant._calibration.arrays import calibrate
 from quant._ops.operands import frozen
 from quant._ops.quantization import quantize
 from quant._tensor import blocks, indexing, placement
-from quant._tensor.dispatch import real_operand
+from quant._tensor.dispatch import carries_gradient, real_operand
 from quant._tensor.indexing import Key
 from quant._tensor.params import QParams, broadcasts_to, with_block, with_scale
 from quant._tensor.placement import Placement
@@ -44,19 +45,34 @@ class _Region:
 
     def set(self, value: ArrayLike | QArray) -> QArray:
         """A copy of the array with `value` in this region."""
-        return _update(self.array, self.key, real_operand("set", "value", value))
+        return _put(self.array, self.key, real_operand("set", "value", value))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"QArray: `at[index]` has only `get` and `set`, got {name!r}. Compute on "
+            "`q[index].dequantize()`, and `set` the result."
+        )
+
+
+def _ids(key: tuple[Key, ...]) -> dict[int, Array]:
+    """The items of `key` that a mesh may split, by position. A mask must stay a constant."""
+    return {i: item for i, item in enumerate(key) if isinstance(item, Array) and item.dtype != bool}
+
+
+def _with_ids(key: tuple[Key, ...], ids: dict[int, Array]) -> tuple[Key, ...]:
+    return tuple(ids.get(i, item) for i, item in enumerate(key))
 
 
 def _take(q: QArray, key: tuple[Key, ...], out_sharding: Placement | None) -> QArray:
     """`q[key]`. JAX cannot tell how a gather is split on an Explicit mesh, so this says."""
-    ids = {i: item for i, item in enumerate(key) if isinstance(item, Array) and item.ndim}
-    gathers = indexing.gathers(key) and all(x.dtype != bool for x in ids.values())
-    if not gathers or not (mesh := placement.mesh_of(q.values, *ids.values())).explicit_axes:
+    ids = _ids(key)
+    mesh = placement.mesh_of(q.values, *ids.values())
+    if not (indexing.gathers(key) and mesh.explicit_axes):
         result = _select(q, key)
         return result if out_sharding is None else result.place(out_sharding)
 
     def gather(q: QArray, ids: dict[int, Array]) -> QArray:
-        return _select(q, tuple(ids.get(i, item) for i, item in enumerate(key)))
+        return _select(q, _with_ids(key, ids))
 
     def split_as(shardings: Tree) -> Callable[..., QArray]:
         return jax.sharding.auto_axes(gather, axes=mesh.explicit_axes, out_sharding=shardings)
@@ -82,35 +98,56 @@ def _select(q: QArray, key: tuple[Key, ...]) -> QArray:
     return assemble(values, params, carrier, q._extras.real_dtype)
 
 
+def _put(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
+    """`q` with `value` at `key`, split as it was. JAX cannot tell that on an Explicit mesh."""
+    ids = _ids(key)
+    leaves = jax.tree.leaves((q, ids, value))
+    if not any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves):
+        return _update(q, key, value)
+    mesh = placement.mesh_of(*leaves)
+
+    def scatter(q: QArray, ids: dict[int, Array], value: ArrayLike | QArray) -> QArray:
+        return _update(q, _with_ids(key, ids), value)
+
+    shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), q)
+    split = jax.sharding.auto_axes(scatter, axes=mesh.explicit_axes, out_sharding=shardings)
+    return split(q, ids, value)
+
+
 def _update(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
     """`q` with `value` at `key`, in the form that `q` has."""
-    old = _take(q.detach(), key, None)
+    old = _select(q.detach(), key)
     if not broadcasts_to(np.shape(value), old.shape):
         raise ValueError(
             f"set: `value` must broadcast to the region, got shapes {np.shape(value)} and "
             f"{old.shape}."
         )
-    shares = [own != size for own, size in zip(q._params.scale.shape, q.shape, strict=True)]
-    whole = indexing.whole_axes(key, q.shape)
-    params = q._params
-    if all(is_whole for is_whole, is_shared in zip(whole, shares, strict=True) if is_shared):
-        new = _with_own_params(value, old)
-        at = indexing.parameter_key(params.scale.shape, q.shape, key)
-        params = jax.tree.map(
-            lambda leaf, part: _set_parameter(leaf, at, part),
-            params,
-            with_block(new._params, params.block),
-        )
-    else:
+    if q._carrier is None and carries_gradient(value):
+        _refuse_derivative(value._carrier if isinstance(value, QArray) else value)
+    if (own := indexing.own_parameters(q._params, q.shape, key)) is None:
         new = quantize(_real(value, old), frozen(old._params))
-        params = _spoiled_by(value, params)
+        params = _spoiled_by(value, q._params)
+    else:
+        new = _with_own_params(value, old)
+        parts = with_block(new._params, q._params.block)
+        params = jax.tree.map(lambda x, part: jnp.asarray(x).at[own].set(part), q._params, parts)
     carrier = None if q._carrier is None else q._carrier.at[key].set(new.attach()._carrier)
     values = jnp.asarray(q.values).at[key].set(new.values)
     return assemble(values, params, carrier, q._extras.real_dtype)
 
 
-def _set_parameter(leaf: AnyArray, key: tuple[Key, ...], part: AnyArray) -> Array:
-    return jnp.asarray(leaf).at[key].set(part)
+@jax.custom_jvp
+def _refuse_derivative(x: Array) -> Array:
+    """Raises only if `x` is really differentiated, which under `jit` or `scan` shows later."""
+    return x
+
+
+@_refuse_derivative.defjvp
+def _refuse_derivative_jvp(*_: object) -> NoReturn:
+    raise TypeError(
+        "set: a stored QArray cannot pass on the gradient of `value`, which is being "
+        "differentiated. Start from `q.attach()`, or write `jax.lax.stop_gradient(value)`."
+    )
 
 
 def _real(value: ArrayLike | QArray, like: QArray) -> Array:
@@ -163,8 +200,9 @@ def _at(q: QArray) -> _At:
     """`q.at[index].get()` is `q[index]`, and `q.at[index].set(value)` is an updated copy.
 
     `get` takes an `out_sharding`. `set` takes real values or a `QArray`. Where the region has
-    parameters of its own, as a token of a cache does, it gets new ones. Otherwise the values are
-    quantized to those that are there, which may clip them. A stored array stays stored.
+    parameters of its own, as a token of a cache or a slice of whole blocks does, it gets new ones.
+    Otherwise the values are quantized to those that are there, which may clip them. A stored array
+    stays stored, so to differentiate through a write, start from `q.attach()`.
 
     Examples:
         >>> cache = quant.quantize(jnp.zeros((3, 2)), axis=0, symmetric=True)

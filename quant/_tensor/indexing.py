@@ -1,6 +1,7 @@
 """What happens to parameters when the values are indexed."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -32,8 +33,12 @@ def index(params: QParams, shape: Sequence[int], key: tuple[Key, ...], rank: int
     if params.block is not None:
         params = fit_blocks("QArray", params, shape)
     if params.block is not None and not whole_axes(key, shape)[blocks.axis_of(params.block)]:
-        params = fit("QArray", params, shape)
-    items = parameter_key(params.scale.shape, shape, key)
+        # The runs that are left may be too few for a mesh to split.
+        params = map_leaves(partial(placement.unsplit, axis=blocks.axis_of(params.block)), params)
+    if (items := _by_runs(key, shape, params.block)) is None:
+        params, items = fit("QArray", params, shape), key
+    if params.scale.size != 1:
+        items = _broadcasting(items, params.scale.shape)
 
     def select(leaf: AnyArray) -> AnyArray:
         return leaf.reshape([1] * rank) if leaf.size == 1 else jnp.asarray(leaf)[items]
@@ -41,17 +46,48 @@ def index(params: QParams, shape: Sequence[int], key: tuple[Key, ...], rank: int
     return map_leaves(select, params)
 
 
-def parameter_key(
-    own: Sequence[int], shape: Sequence[int], key: tuple[Key, ...]
-) -> tuple[Key, ...]:
-    """`key` for a parameter of shape `own`, over values of `shape`."""
-    if all(n == 1 for n in own):
+def own_parameters(
+    params: QParams, shape: Sequence[int], key: tuple[Key, ...]
+) -> tuple[Key, ...] | None:
+    """The index of the parameters of `values[key]`, or `None` if other values share them."""
+    triples = zip(params.scale.shape, shape, whole_axes(key, shape), strict=True)
+    if any(own == 1 and size != 1 and not whole for own, size, whole in triples):
+        return None
+    return _by_runs(key, shape, params.block)
+
+
+def _by_runs(
+    key: tuple[Key, ...], shape: Sequence[int], block: blocks.Block | None
+) -> tuple[Key, ...] | None:
+    """`key`, counting runs along the axis of the blocks. `None` if it may cut through one."""
+    if block is None:
         return key
+    along, length = len(shape) + blocks.axis_of(block), max(block)
     items = []
     for axis, item in _with_axes(key, len(shape)):
-        # An axis that is shorter than the values' is read by an index of the same kind and rank.
-        if axis is not None and (own[axis] == 1 or own[axis] != shape[axis]):
-            is_slice = isinstance(item, slice)
+        if axis == along and (item := _whole_runs(item, shape[along], length)) is None:
+            return None
+        items.append(item)
+    return tuple(items)
+
+
+def _whole_runs(item: Key, size: int, length: int) -> slice | None:
+    if not isinstance(item, slice):
+        return None
+    if not isinstance(size, int):
+        return item if _takes_all(item, size) else None
+    start, stop, step = item.indices(size)
+    if step != 1 or start % length or (stop % length and stop != size):
+        return None
+    return slice(start // length, blocks.count(stop, length))
+
+
+def _broadcasting(key: tuple[Key, ...], own: Sequence[int]) -> tuple[Key, ...]:
+    """`key`, in which an index of the same kind and rank reads each axis of size 1 in `own`."""
+    items = []
+    for axis, item in _with_axes(key, len(own)):
+        if axis is not None and own[axis] == 1:
+            is_slice = hasattr(item, "start")  # Also a `jax.ds`.
             item = slice(None) if is_slice else np.zeros([1] * np.ndim(item), np.int32)
         items.append(item)
     return tuple(items)

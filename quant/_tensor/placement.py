@@ -46,10 +46,35 @@ def resolve(op: str, placement: Placement, *arrays: AnyArray) -> NamedSharding:
 def for_parameter(shape: Sequence[int], sharding: NamedSharding) -> NamedSharding:
     """The values' `sharding` for a parameter of this shape: whole on the axes it cannot split."""
     spec = [
-        entry if size % prod(sharding.mesh.shape[name] for name in _names(entry)) == 0 else None
+        entry if size % _parts(sharding, entry) == 0 else None
         for size, entry in zip(shape, sharding.spec, strict=False)
     ]
     return sharding.update(spec=PartitionSpec(*spec))
+
+
+def beside(values: Array, leaf: AnyArray) -> AnyArray:
+    """A parameter at the rank of `values`, split as they are if it has an entry for each."""
+    sharding = jax.typeof(values).sharding
+    if leaf.shape != values.shape or not any(sharding.spec):
+        return leaf
+    return put(leaf, sharding)
+
+
+def in_whole_runs(x: Array, axis: int, length: int) -> AnyArray:
+    """`x`, no longer split along `axis` if an Explicit mesh cuts through runs of this length."""
+    sharding = jax.typeof(x).sharding
+    cuts = x.shape[axis] % (_parts(sharding, sharding.spec[axis]) * length) != 0
+    return unsplit(x, axis) if cuts else x
+
+
+def unsplit(x: AnyArray, axis: int) -> AnyArray:
+    """`x`, whole along `axis` on an Explicit mesh."""
+    sharding = jax.typeof(x).sharding
+    spec = list(sharding.spec)
+    if spec[axis] is None:
+        return x
+    spec[axis] = None
+    return put(x, sharding.update(spec=PartitionSpec(*spec)))
 
 
 def put(x: AnyArray, sharding: NamedSharding) -> Array:
@@ -75,6 +100,10 @@ def without_clashes(entries: Sequence[Entry]) -> PartitionSpec:
         spec.append(entry if used.isdisjoint(_names(entry)) else None)
         used.update(_names(spec[-1]))
     return PartitionSpec(*spec)
+
+
+def _parts(sharding: NamedSharding, entry: object) -> int:
+    return prod(sharding.mesh.shape[name] for name in _names(entry))
 
 
 def _names(entry: object) -> tuple[str, ...]:

@@ -358,7 +358,12 @@ def without_blocks(op: str, q: QArray) -> QArray:
     """`q` with the parameters of each block repeated for its elements."""
     if q._params.block is None:
         return q
-    return assemble(q._values, fit(op, q._params, q.shape), q._carrier)
+    return assemble(q._values, for_each_element(op, q._params, q._values), q._carrier)
+
+
+def for_each_element(op: str, params: QParams, values: Array) -> QParams:
+    """`fit`, with the repeated parameters of blocks split over a mesh as the values are."""
+    return map_leaves(partial(placement.beside, values), fit(op, params, values.shape))
 
 
 def is_qarray(x: object) -> bool:
@@ -414,7 +419,7 @@ def faults(q: QArray) -> AnyArray:
 
 @partial(jax.jit, static_argnames="dtype")
 def _dequantize(q: QArray, dtype: np.dtype) -> Array:
-    q = assemble(q._values, fit("dequantize", q._params, q.shape), q._carrier)
+    q = assemble(q._values, for_each_element("dequantize", q._params, q._values), q._carrier)
     bad = faults(q)
     params = with_scale(q._params, nan_where(bad, q._params.scale))
     source = np.float32(0) if q._carrier is None else nan_where(bad, q._carrier)

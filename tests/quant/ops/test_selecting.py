@@ -78,12 +78,72 @@ def test_the_gradient_reaches_what_was_written_last(tokens):
     assert (first[0] == 1).all() and (first[1] == 0).all() and (second == 2).all()
 
 
+def test_a_stored_cache_refuses_to_drop_a_gradient(tokens):
+    cache = empty_cache()
+
+    def total(tokens, prepare):
+        def write(cache, t):
+            return cache.at[t].set(prepare(jnp.asarray(tokens)[t])), None
+
+        return jax.lax.scan(write, cache, jnp.arange(5))[0].dequantize().sum()
+
+    for prepare in [jnp.asarray, quant.quantize]:
+        with pytest.raises(TypeError, match=r"q\.attach\(\)"):
+            jax.grad(jax.jit(total, static_argnums=1))(tokens, prepare)
+    assert not jax.grad(total)(tokens, jax.lax.stop_gradient).any()
+
+
+@pytest.mark.parametrize("key", [np.s_[3, 1], np.s_[1:2]], ids=str)
+def test_a_write_past_a_batch_of_one_changes_no_scale(key):
+    cache = quant.QArray([[[1, 2], [3, 4]]], quant.QParams([[[0.5], [2.0]]], 0))
+    assert cache.at[key].set(100.0).dequantize().tolist() == [[[0.5, 1.0], [6.0, 8.0]]]
+
+
+def test_a_slice_of_whole_blocks_has_parameters_of_its_own():
+    q = quant.QArray([1, 2, 3, 4, 5], quant.QParams([0.5, 1.0, 2.0], 0, narrow=True, block=2))
+    assert q[2:].params.block == (2,) and q[2:].dequantize().tolist() == [3, 4, 10]
+    assert q.at[2:].set([508.0, 4.0, 1016.0]).dequantize().tolist() == [0.5, 1, 508, 4, 1016]
+    assert q.at[1:3].set(508.0).dequantize().tolist() == [0.5, 63.5, 127, 4, 10]
+
+
+@pytest.mark.parametrize("length", [3, 8])
+def test_a_mesh_may_cut_through_the_blocks_of_what_is_quantized(tokens, length):
+    padded = np.pad(tokens, [(0, 0), (0, 0), (0, -8 % length)]).reshape(5, 2, -1, length)
+    expected = rounded(padded).reshape(5, 2, -1)[..., :8]
+    with jax.set_mesh(helpers.mesh(model=2)):
+        split = jax.device_put(tokens, P(None, None, "model"))
+        q = quant.quantize(split, axis=(0, 1), block=length, symmetric=True)
+        helpers.assert_same(q.dequantize(), expected)
+        helpers.assert_same(jax.jit(lambda q: q[..., 2:].dequantize())(q), expected[..., 2:])
+    assert q.values.sharding.spec[2] == "model"
+
+
+def test_a_split_cache_takes_a_position_for_each_example(tokens):
+    rows, places = np.arange(2, dtype=np.int32), np.int32([3, 1])
+    expected = np.zeros_like(tokens)
+    expected[places, rows] = rounded(tokens[0])
+    with jax.set_mesh(helpers.mesh(data=2)):
+        cache = empty_cache().place(P(None, "data"))
+        places, token = jax.device_put((places, tokens[0]), P("data"))
+        written = jax.jit(lambda q, t, x: q.at[t, rows].set(x))(cache, places, token)
+        helpers.assert_same(written.dequantize(), expected)
+    assert jax.tree.map(jax.typeof, written).scale == jax.tree.map(jax.typeof, cache).scale
+
+
+def test_a_dynamic_slice_keeps_its_axis():
+    q = quant.QArray([[1, 2, 3], [4, 5, 6]], quant.QParams([[1.0], [10.0]], 0))
+    window = jax.jit(lambda start: q[:, jax.ds(start, 2)])(1)
+    assert window.dequantize().tolist() == [[2, 3], [50, 60]]
+
+
 def test_bad_updates_are_named():
     cache = empty_cache()
     with pytest.raises(ValueError, match="set: `value` must broadcast"):
         cache.at[0].set(np.ones(3))
     with pytest.raises(TypeError, match=r"q\.at\[index\]\.set"):
         cache[0] = 1.0
+    with pytest.raises(AttributeError, match="only `get` and `set`"):
+        cache.at[0].add(1.0)
 
 
 @pytest.mark.parametrize("spec", [P(), P("model"), P(None, "model")], ids=str)

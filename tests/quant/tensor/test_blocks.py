@@ -137,6 +137,11 @@ def test_concatenation_keeps_parameters_that_vary_along_its_axis(x):
         assert (joined.params.block is not None) == (first == 8)
 
 
+def test_a_lone_first_block_is_joined_without_rescaling_the_others():
+    q = quant.QArray([1, 2, 3, 4, 5], quant.QParams([0.5, 100.0, 200.0], 0, block=2))
+    assert quant.concatenate([q[:2], q[2:]]).dequantize().tolist() == [0.5, 1, 300, 400, 1000]
+
+
 def test_dequantizing_to_half_precision_saturates():
     q = quant.QArray([1, 127], quant.QParams(1000.0, 0))
     helpers.assert_same(q.dequantize(np.float16), np.float16([1000, 65504]))
