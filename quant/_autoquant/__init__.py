@@ -1,8 +1,11 @@
 """Running any JAX function with quantized weights.
 
 `tracing` makes a jaxpr of the function, `finding` sees which parameters it multiplies by, and
-`evaluating` runs it again with those quantized. `layouts` says how both follow a weight on its way
-to a product, `control` how they enter loops and branches, and `products` what happens there.
+`evaluating` runs it again with those quantized, each held as a `Weight` from `weights`.
+
+On a weight's way to a product, `axes` says where a primitive takes its axes, and `layouts` and
+`lookups` take its codes and scales there. `products` says what happens when it arrives. `control`
+reads loops and branches, and `flow` runs them again. `state` keeps what Flax NNX changes in place.
 """
 
 from quant._autoquant.report import sensitivity

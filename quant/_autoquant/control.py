@@ -1,9 +1,12 @@
-"""Reading the equations that hold jaxprs."""
+"""Reading equations, above all those that hold jaxprs."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax import Array
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+
+from quant._jaxpr import AnyJaxpr
 
 T = TypeVar("T")
 
@@ -11,13 +14,23 @@ INLINED = frozenset({"jit", "closed_call", "custom_vmap_call"})
 """Calls that mean no more than their bodies. A custom batching rule is dropped."""
 
 CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-ENTERED = INLINED | CUSTOM_DERIVATIVES | {"remat2", "shard_map"}
+TRANSPARENT = INLINED | {"remat2"}
+"""The calls from which a weight can come out as a weight."""
+
+ENTERED = TRANSPARENT | CUSTOM_DERIVATIVES | {"shard_map"}
 """The calls that are looked into. Others, such as a Pallas kernel, get real values."""
 
 
 def type_of(variable: Any) -> Any:
     """The abstract value of a variable or a literal of a jaxpr."""
     return variable.aval
+
+
+def bind(equation: JaxprEqn, *operands: Any, **changes: object) -> list[Array]:
+    """Apply an equation's primitive to other operands, and with some parameters changed."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def scan_parts(equation: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
@@ -42,6 +55,34 @@ def while_parts(equation: JaxprEqn, operands: Sequence[T]) -> tuple[list[T], lis
     start = equation.params["cond_nconsts"]
     end = start + equation.params["body_nconsts"]
     return list(operands[:start]), list(operands[start:end]), list(operands[end:])
+
+
+def unchanged_carry(loop: JaxprEqn) -> list[bool]:
+    """For each value that a `scan` or a `while` carries, whether every step only hands it on."""
+    if loop.primitive.name == "scan":
+        body = loop.params["jaxpr"]
+        constants, carry, _ = scan_parts(loop, loop.invars)
+    else:
+        body = loop.params["body_jaxpr"]
+        _, constants, carry = while_parts(loop, loop.invars)
+    arguments = returned_arguments(body)
+    return [arguments[i] == len(constants) + i for i in range(len(carry))]
+
+
+def returned_arguments(jaxpr: AnyJaxpr) -> list[int | None]:
+    """For each result, the place of the argument that it is, or `None` if it is computed."""
+    body: Any = getattr(jaxpr, "jaxpr", jaxpr)
+    places: dict[Var, int | None] = {variable: i for i, variable in enumerate(body.invars)}
+
+    def place_of(atom: object) -> int | None:
+        return places.get(atom) if isinstance(atom, Var) else None
+
+    for equation in body.eqns:
+        if equation.primitive.name in ("jit", "remat2"):
+            inner = returned_arguments(equation.params["jaxpr"])
+            for result, i in zip(equation.outvars, inner, strict=True):
+                places[result] = None if i is None else place_of(equation.invars[i])
+    return [place_of(atom) for atom in body.outvars]
 
 
 def holds_product(equation: JaxprEqn) -> bool:

@@ -12,8 +12,7 @@ from jax.typing import DTypeLike
 
 import xops_grad
 from quant._arithmetic.host import on_host
-from quant._autoquant.control import type_of
-from quant._autoquant.layouts import bind
+from quant._autoquant.control import bind, type_of
 from quant._autoquant.scheme import quantize_along
 from quant._ops.contraction import dot_general, multiplies_as_integers
 from quant._ops.contraction.integers import scaled
@@ -24,6 +23,8 @@ from quant._tensor.validity import nan_where
 from xops import extend
 
 Operand: TypeAlias = Array | QArray
+
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated", "xops_depthwise_conv")
 
 
 class Side(NamedTuple):
@@ -45,13 +46,13 @@ def summed_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
     A convolution's row is a whole example, since its windows overlap.
     """
     name, params = equation.primitive.name, equation.params
-    if name not in ("dot_general", "conv_general_dilated", "xops_depthwise_conv"):
+    if name not in _PRODUCTS or not _is_float(equation.outvars[0]):
         return ()
     types = [type_of(variable) for variable in equation.invars]
-    if not all(jnp.issubdtype(own.dtype, jnp.floating) for own in types):
-        return ()
     if name == "dot_general":
         axes = params["dimension_numbers"][0]
+    elif name == "ragged_dot_general":
+        axes = params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0]
     elif name == "conv_general_dilated":
         axes = [spec[1:] for spec in params["dimension_numbers"][:2]]
     else:
@@ -63,11 +64,18 @@ def summed_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
     return () if all(types[1].shape[axis] == 1 for axis in axes[1]) else axes
 
 
+def may_be_attention(equation: JaxprEqn) -> bool:
+    """Whether a product is a `dot_general` of floats. One of codes is quantized already."""
+    return equation.primitive.name == "dot_general" and all(map(_is_float, equation.invars))
+
+
 def channel_axes(equation: JaxprEqn, weight: int) -> list[int]:
     """The axes of a product's result that run over the channels of one of its operands."""
     rank = type_of(equation.outvars[0]).ndim
     if equation.primitive.name == "conv_general_dilated":
         return [equation.params["dimension_numbers"].out_spec[1]]
+    if equation.primitive.name == "ragged_dot_general":
+        return [rank - 1]
     if equation.primitive.name != "dot_general":
         return []
     summed, batch = equation.params["dimension_numbers"]
@@ -75,8 +83,11 @@ def channel_axes(equation: JaxprEqn, weight: int) -> list[int]:
     return list(range(end_of_left, rank) if weight else range(len(batch[0]), end_of_left))
 
 
-def multiply(equation: JaxprEqn, sides: Sequence[Side]) -> Array:
-    """A product, after quantizing the rows of each side that has a dtype for that."""
+def multiply(equation: JaxprEqn, sides: Sequence[Side], group_sizes: Sequence[Array]) -> Array:
+    """A product, after quantizing the rows of each side that has a dtype for that.
+
+    `group_sizes` holds the third operand of a ragged product, and is otherwise empty.
+    """
     a, b = (
         x if dtype is None or isinstance(x, QArray) else quantize_along(x, axes, dtype)
         for (x, dtype, _), axes in zip(sides, summed_axes(equation), strict=True)
@@ -86,13 +97,17 @@ def multiply(equation: JaxprEqn, sides: Sequence[Side]) -> Array:
     a, b = (x.T if side.transposed else x for x, side in zip((a, b), sides, strict=True))
 
     def in_float(*operands: Operand) -> Array:
-        pairs = zip(operands, equation.invars, strict=True)
+        pairs = zip(operands, equation.invars[:2], strict=True)
         reals = [x.dequantize(type_of(v).dtype) if isinstance(x, QArray) else x for x, v in pairs]
-        return bind(equation, *reals)[0]
+        return bind(equation, *reals, *group_sizes)[0]
 
     if not (isinstance(a, QArray) and isinstance(b, QArray) and _suits_integers(equation, a, b)):
         return in_float(a, b)
     return xops_grad.surrogate(lambda a, b: _integer_conv(equation, a, b), in_float)(a, b)
+
+
+def _is_float(variable: object) -> bool:
+    return jnp.issubdtype(type_of(variable).dtype, jnp.floating)
 
 
 def _dot(equation: JaxprEqn, a: Operand, b: Operand, transposed: Sequence[bool]) -> Array:

@@ -10,10 +10,11 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from quant._autoquant import products
-from quant._autoquant.evaluating import Evaluator, Value, Weight, real
+from quant._autoquant.evaluating import Evaluator
 from quant._autoquant.scheme import Schemes, check_schemes
 from quant._autoquant.tracing import trace
 from quant._autoquant.transforms import as_weights, choose
+from quant._autoquant.weights import Value, Weight, real
 from quant._jaxpr import AnyJaxpr
 from quant._model import tables
 from quant._tensor.dispatch import is_traced
@@ -98,9 +99,9 @@ def sensitivity(
     traced = trace("sensitivity", fn, params, inputs, {})
     choices = choose("sensitivity", traced, scheme)
     values = as_weights(traced, choices, keep_originals=True)
-    measurer = _Measurer(jax.new_ref(jnp.zeros((len(traced.paths), 2), jnp.float32)))
+    measurer = _Measurer()
     measurer.run(traced.jaxpr, values)
-    signal, noise = np.asarray(measurer.energies[...], np.float64).T
+    signal, noise = measurer.totals(len(traced.paths)).T
     with np.errstate(all="ignore"):
         decibels = np.where(noise == 0, np.inf, 10 * np.log10(signal / noise))
     return Sensitivity(
@@ -115,11 +116,19 @@ def sensitivity(
 
 
 class _Measurer(Evaluator):
-    """Goes on with the float results, and adds up each weight's signal and noise in a reference."""
+    """Goes on with the float results, and adds up each weight's signal and noise on the host."""
 
-    def __init__(self, energies: Any):
+    def __init__(self) -> None:
         super().__init__(attention=None)
-        self.energies = energies
+        self._records: list[tuple[Sequence[int], np.ndarray]] = []
+
+    def totals(self, count: int) -> np.ndarray:
+        """The energies of signal and noise, for each of so many parameters."""
+        jax.effects_barrier()
+        totals = np.zeros((count, 2))
+        for parameters, energies in self._records:
+            totals[list(parameters)] += energies
+        return totals
 
     def product(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
         (exact,) = self._as_written(equation, operands)
@@ -147,5 +156,8 @@ class _Measurer(Evaluator):
         )
         if any(exact.shape[axis] > 1 for axis in channels):
             signal, noise = (x - x.mean(channels, keepdims=True) for x in (signal, noise))
-        for i in weight.parameters:
-            self.energies[i] += jnp.stack([(signal**2).sum(), (noise**2).sum()])
+        # A callback reaches out of loops and branches, and from each device of a `shard_map`.
+        jax.debug.callback(
+            lambda energies: self._records.append((weight.parameters, np.array(energies))),
+            jnp.stack([(signal**2).sum(), (noise**2).sum()]),
+        )

@@ -10,6 +10,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
+from quant._autoquant.control import returned_arguments
+from quant._autoquant.state import Watch
 from quant._tensor.qarray import QArray, Tree, check_quantized, is_qarray
 
 
@@ -31,6 +33,12 @@ class Arrays:
     def arrays(self) -> list[Any]:
         return [self.leaves[i] for i in self.positions]
 
+    def emptied(self) -> "Arrays":
+        """The same without its arrays, which as tracers must not outlive their trace."""
+        gone = set(self.positions)
+        leaves = [None if i in gone else x for i, x in enumerate(self.leaves)]
+        return Arrays(leaves, self.tree, self.positions)
+
     def replaced(self, arrays: Sequence[object]) -> Tree:
         """The pytree with other arrays."""
         new = dict(zip(self.positions, arrays, strict=True))
@@ -43,7 +51,7 @@ class Traced:
 
     Attributes:
         paths: That of each array of `params`.
-        results: Puts the jaxpr's results together.
+        results: Puts the jaxpr's results together: `fn`'s own, and the variables that it changed.
     """
 
     jaxpr: ClosedJaxpr
@@ -51,6 +59,16 @@ class Traced:
     paths: list[str]
     inputs: Arrays
     results: Arrays
+
+    def result(self, arrays: Sequence[Array]) -> Tree:
+        """What `fn` returns, from the jaxpr's results."""
+        return self.results.replaced(arrays)[0]
+
+    def changed_variables(self, arrays: Sequence[Array]) -> dict[int, Any]:
+        """The variables that `fn` assigned to. What it only handed on is the caller's array."""
+        arguments = self.params.arrays + self.inputs.arrays
+        pairs = zip(arrays, returned_arguments(self.jaxpr), strict=True)
+        return self.results.replaced([x if i is None else arguments[i] for x, i in pairs])[1]
 
 
 def trace(
@@ -63,14 +81,15 @@ def trace(
     returned: list[Arrays] = []
 
     def flat(params: list[Array], arrays: list[Array]) -> list[Array]:
-        args, kwargs = inputs.replaced(arrays)
-        returned.append(Arrays.of(fn(own.replaced(params), *args, **kwargs), Array))
+        model, (args, kwargs) = own.replaced(params), inputs.replaced(arrays)
+        watch = Watch((model, args, kwargs))
+        result = fn(model, *args, **kwargs)
+        returned.append(Arrays.of((result, watch.changed()), Array))
         return returned[0].arrays
 
     types = [_real_type(op, path, x) for path, x in zip(paths, own.arrays, strict=True)]
     jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
-    blank = [None if i in returned[0].positions else x for i, x in enumerate(returned[0].leaves)]
-    return Traced(jaxpr, own, paths, inputs, Arrays(blank, returned[0].tree, returned[0].positions))
+    return Traced(jaxpr, own, paths, inputs, returned[0].emptied())
 
 
 def _real_type(op: str, path: str, x: Array | np.ndarray | QArray) -> object:

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from quant._autoquant.evaluating import Evaluator, Value, Weight
+from quant._autoquant.evaluating import Evaluator
 from quant._autoquant.finding import find_weights
 from quant._autoquant.scheme import Scheme, Schemes, check_schemes, quantize_along, scheme_for
+from quant._autoquant.state import write_back
 from quant._autoquant.tracing import Traced, trace
+from quant._autoquant.weights import Value, Weight
 from quant._tensor.qarray import QArray, Tree, assemble
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,7 +38,8 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
 
     The result takes float parameters, which it quantizes on every call and passes gradients to, or
     those from `quantize_weights`. Both give the same values. It traces `fn` on every call, so put
-    it under `jax.jit`.
+    it under `jax.jit`. The Flax NNX variables that `fn` updates, such as batch statistics, are
+    updated as without it, unless they are weights.
 
     Args:
         fn: A function of `(params, *inputs)`, where `params` is any pytree, such as a Flax or
@@ -67,7 +70,10 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
         choices = choose("autoquant", traced, scheme)
         values = as_weights(traced, choices, keep_originals=False)
         results = Evaluator(attention_dtype(choices)).run(traced.jaxpr, values)
-        return traced.results.replaced([jnp.asarray(y) for y in results])
+        results = [jnp.asarray(y) for y in results]
+        weights = [x for i, x in enumerate(traced.params.arrays) if isinstance(values[i], Weight)]
+        write_back((args[0], args[1:], kwargs), traced.changed_variables(results), weights)
+        return traced.result(results)
 
     return cast(Function, quantized)
 

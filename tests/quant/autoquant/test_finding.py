@@ -23,6 +23,21 @@ def repeated(w, x):
     return lax.fori_loop(0, 2, lambda i, x: jnp.tanh(x @ w[i]), x)
 
 
+def carried_by_scan(w, x):
+    step = jax.checkpoint(lambda carry, _: ((carry[0], jnp.tanh(carry[1] @ carry[0])), None))
+    w, x = lax.scan(step, (w, x), length=2)[0]
+    return x @ w
+
+
+def carried_by_while(w, x):
+    step = jax.jit(lambda carry: (carry[0], carry[1] @ carry[0], carry[2] + 1))
+    return lax.while_loop(lambda carry: carry[2] < 2, step, (w, x, 0))[1]
+
+
+def routed(w, x):
+    return jax.vmap(lambda row: lax.cond(row[1] > 0, lambda: row @ w[0], lambda: row @ w[1]))(x)
+
+
 def until_small(w, x):
     def one(row):
         return lax.while_loop(lambda y: abs(y @ w).max() > 0.5, lambda y: y @ w / 9, row)
@@ -76,6 +91,14 @@ CASES = {
     "fori_loop": (repeated, (2, 8, 8), 1),
     "while under vmap": (until_small, (8, 8), 0),
     "cond": (lambda w, x: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x @ w), (8, 5), 0),
+    "cond under vmap": (routed, (2, 8, 5), 1),
+    "carried by scan": (carried_by_scan, (8, 8), 0),
+    "carried by while": (carried_by_while, (8, 8), 0),
+    "out of remat": (lambda w, x: x @ jax.checkpoint(jnp.transpose)(w), (5, 8), 1),
+    "tiled": (lambda w, x: x @ jnp.tile(w, (2, 2)), (4, 3), 0),
+    "barrier": (lambda w, x: jnp.matmul(*lax.optimization_barrier((x, w))), (8, 5), 0),
+    "ragged": (lambda w, x: lax.ragged_dot(x, w, jnp.array([1, 2])), (2, 8, 5), 1),
+    "counts": (lambda w, x: (x > 0).astype(int) @ w + x[:, :5], (8, 5), 0),
     "custom_vjp": (backward_doubled, (8, 5), 0),
     "custom_jvp": (forward_tripled, (8, 5), 0),
     "convolution": (convolve, (5, 2, 3, 3), (1, 2, 3)),
@@ -130,6 +153,16 @@ def test_only_what_is_multiplied_by_is_a_weight():
     stored = quant.quantize_weights(f, quant.Scheme(), params | {"count": 3}, X)
     assert [name for name, x in stored.items() if isinstance(x, quant.QArray)] == ["w"]
     assert stored["bias"] is params["bias"] and stored["count"] == 3
+
+
+def test_what_a_loop_changes_or_swaps_is_no_weight():
+    def f(p, x):
+        step = jax.checkpoint(lambda c, _: ((c[1], c[0], c[2] / 2), x @ c[0] @ c[2]))
+        return lax.scan(step, (p["a"], p["b"], p["c"]), length=2)[1] @ p["w"]
+
+    params = draw(a=(8, 8), b=(8, 8), c=(8, 8), w=(8, 5))
+    stored = quant.quantize_weights(f, quant.Scheme(), params, X)
+    assert [name for name, x in stored.items() if isinstance(x, quant.QArray)] == ["w"]
 
 
 def test_an_id_out_of_range_still_gives_nan():

@@ -7,6 +7,7 @@ import pytest
 
 import quant
 from tests import helpers
+from tests.quant.autoquant.reference import draw, rounded
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.unoptimized]
 
@@ -54,6 +55,30 @@ def test_flax_nnx_trains_and_goes_through_orbax(tmp_path):
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "model", jax.eval_shape(lambda: state))
     helpers.assert_same(jax.jit(ours)(nnx.merge(graph, restored), IDS), jax.jit(ours)(stored, IDS))
+
+
+def test_flax_nnx_state_is_updated_and_its_weights_are_not():
+    nnx = pytest.importorskip("flax.nnx")
+    rngs, x = nnx.Rngs(0), draw(x=(6, 8))["x"]
+    linear, norm = nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, momentum=0.5, rngs=rngs)
+    model, kernel = nnx.Sequential(linear, norm, nnx.Dropout(0.5, rngs=rngs)), linear.kernel[...]
+    step = nnx.jit(quant.autoquant(nnx.remat(lambda model, x: model(x))))
+    first, second = step(model, x), step(model, x)
+    assert ((first == 0) != (second == 0)).any()
+    np.testing.assert_allclose(norm.mean[...], 0.75 * (x @ rounded(kernel, 0)).mean(0), atol=1e-5)
+    helpers.assert_same(linear.kernel[...], kernel)
+
+
+def test_a_flax_nnx_layer_is_still_quantized_after_a_remat():
+    nnx = pytest.importorskip("flax.nnx")
+    linear, x = nnx.Linear(8, 8, rngs=nnx.Rngs(0)), draw(x=(6, 8))["x"]
+    twice = quant.autoquant(
+        lambda layer, x: layer(nnx.remat(nnx.Linear.__call__)(layer, x)),
+        quant.Scheme(jnp.int8, jnp.int8),
+    )
+    kernel = rounded(linear.kernel[...], 0)
+    expected = rounded(rounded(x, 1) @ kernel, 1) @ kernel
+    np.testing.assert_allclose(jax.jit(lambda x: twice(linear, x))(x), expected, atol=1e-5)
 
 
 def test_flax_linen_in_bfloat16_with_a_recurrent_layer():

@@ -175,6 +175,45 @@ def test_an_embedding_takes_split_ids():
     assert_close(y, rounded(table, 1)[ids] @ rounded(table, 1).T)
 
 
+def gathering(axis):
+    return lambda w, x: x @ lax.all_gather(w, "data", axis=axis, tiled=True)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize(("axis", "block"), [(0, None), (1, None), (0, 2)])
+def test_a_weight_is_gathered_from_the_devices_that_hold_its_parts(axis, block):
+    def by_hand(w, x):
+        return x @ rounded(w.reshape(-1, block or 8, 16), 1).reshape(8, 16)
+
+    spec, w = P(None, "data") if axis else P("data"), PARAMS["first"]
+    expected = with_gradients(by_hand)(w, X)
+    with jax.set_mesh(helpers.mesh(data=2)):
+        f = quant.autoquant(
+            jax.shard_map(gathering(axis), out_specs=P("data")), Scheme(block=block)
+        )
+        actual = with_gradients(f)(jax.device_put(w, spec), jax.device_put(X, P("data")))
+    assert_close(actual, expected)
+
+
+@pytest.mark.unoptimized
+def test_inside_a_shard_map_each_part_of_a_weight_has_its_own_scales():
+    w = PARAMS["first"]
+    expected = rounded(X, 1) @ rounded(w.reshape(2, 4, 16), 1).reshape(8, 16)
+    with jax.set_mesh(helpers.mesh(data=2)):
+        f = jax.shard_map(quant.autoquant(gathering(0), INT8), out_specs=P("data"))
+        assert_close(jax.jit(f)(*jax.device_put((w, X), P("data"))), expected)
+
+
+@pytest.mark.unoptimized
+def test_sensitivity_counts_the_rows_of_every_device():
+    w = PARAMS["first"]
+    signal, noise = (np.var(X @ part, 1).sum() for part in (w, rounded(w, 0) - w))
+    with jax.set_mesh(helpers.mesh(data=2)):
+        f = jax.shard_map(lambda w, x: x @ w, out_specs=P("data"))
+        report = quant.sensitivity(f, Scheme(), *jax.device_put((w, X), (P(), P("data"))))
+    assert report[""].sqnr_db == pytest.approx(10 * np.log10(signal / noise), abs=0.01)
+
+
 def test_sensitivity_puts_the_product_with_an_outlier_first():
     def f(params, x):
         hidden = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["stack"])[0]
