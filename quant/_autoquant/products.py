@@ -124,8 +124,15 @@ def _dot(equation: JaxprEqn, a: Operand, b: Operand, transposed: Sequence[bool])
         and not multiplies_as_integers(a, b, *numbers[0])
     ):
         # A weight that is summed along two axes in turn has scales for only one of them.
-        a, b = (a.dequantize(), b) if a.size < b.size else (a, b.dequantize())
+        a, b = (a.dequantize(), b) if _is_cheaper_in_float(a, b) else (a, b.dequantize())
     return dot_general(a, b, numbers, preferred_element_type=type_of(equation.outvars[0]).dtype)
+
+
+def _is_cheaper_in_float(a: QArray, b: QArray) -> bool:
+    """Whether `a` is the smaller. What has a symbolic size is an activation, and counts as that."""
+    if isinstance(a.size, int) and isinstance(b.size, int):
+        return a.size < b.size
+    return not isinstance(a.size, int)
 
 
 def _suits_integers(equation: JaxprEqn, x: QArray, kernel: QArray) -> bool:

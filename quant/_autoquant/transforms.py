@@ -34,7 +34,8 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
     """`fn`, with the weights that it multiplies by in integers.
 
     A weight is an array of the first argument that reaches a `dot_general`, a convolution or a
-    lookup of rows through layout operations and casts only. All else runs as it is written.
+    lookup of rows through layout operations and casts only. All else runs as it is written, so
+    the `w` of `x @ (w * mask)` stays in float. `sensitivity` lists the weights that were found.
 
     The result takes float parameters, which it quantizes on every call and passes gradients to, or
     those from `quantize_weights`. Both give the same values. It traces `fn` on every call, so put

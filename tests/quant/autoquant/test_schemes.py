@@ -128,6 +128,18 @@ def test_inference_holds_no_table_whole_in_float():
         assert memory.temp_size_in_bytes + memory.argument_size_in_bytes < 0.6 * table.nbytes
 
 
+def test_exports_with_a_symbolic_batch():
+    def f(w, x):
+        return x @ w @ w.T
+
+    scheme = Scheme(jnp.int8, jnp.int8, block=4)
+    stored = quant.quantize_weights(f, scheme, PARAMS["first"], X)
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8"), X.dtype)
+    exported = jax.export.export(jax.jit(lambda x: quant.autoquant(f, scheme)(stored, x)))(rows)
+    w = rounded(PARAMS["first"].reshape(8, 4, 4), 2).reshape(8, 16)
+    assert_close(exported.call(X), rounded(rounded(X, 1) @ w, 1) @ w.T)
+
+
 def explicit(params, x):
     hidden = jax.nn.relu(x @ params["first"])
     return jnp.matmul(hidden, params["second"], out_sharding=P("data"))
