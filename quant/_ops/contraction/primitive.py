@@ -128,7 +128,7 @@ def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: 
             "as floats."
         )
     leaves, tree = jax.tree.flatten((a, b))
-    on_mesh = not placement.mesh_of(*leaves).empty
+    on_mesh = placement.mesh_of(*leaves).size > 1
     return _product(*leaves, plan=Plan(tree, axes, (_offset(a), _offset(b)), dtype, on_mesh))
 
 
