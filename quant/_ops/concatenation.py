@@ -16,7 +16,7 @@ from quant._ops.requantization import requantize
 from quant._ops.results import fit_output
 from quant._ops.rules import RuleTable, StandIn, eight_bit
 from quant._tensor import blocks
-from quant._tensor.dispatch import public
+from quant._tensor.dispatch import public, static_value
 from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared, common_runtime
@@ -56,7 +56,7 @@ def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
         check_quantized("concatenate", f"arrays[{i}]", x)
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
-    axis = axis_index("concatenate", axis, arrays[0].ndim)
+    axis = axis_index("concatenate", static_value("concatenate", "axis", axis), arrays[0].ndim)
     if _keep_their_own(arrays, axis):
         return join(arrays, axis)
     return concatenation_layer(arrays, axis, None)

@@ -66,7 +66,7 @@ def public(
                 return f(*args, **kwargs)  # Python words this TypeError best.
             for name, value in given.items():
                 convert = real_operand if name in reals else _operand
-                given[name] = (convert if name in operands else _static)(op, name, value)
+                given[name] = (convert if name in operands else static_value)(op, name, value)
             arrays = [given.get(name) for name in operands]
             unwrapped = sees_constants and is_traced(arrays) and _in_jit()
             return (plain if unwrapped else jitted)[carries_gradient(arrays)](**given)
@@ -146,15 +146,15 @@ def _operand(op: str, name: str, x: Argument) -> Argument:
         ) from None
 
 
-def _static(op: str, name: str, value: object) -> object:
+def static_value(op: str, name: str, value: object) -> object:
     """`value` in a form that `jit` can hash."""
     if isinstance(value, list | tuple):
-        return tuple(_static(op, name, item) for item in value)
+        return tuple(static_value(op, name, item) for item in value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: `{name}` must be known when the function is traced, got a traced value. "
             "Pass a Python value, or name it in jit's `static_argnames`."
         )
     if isinstance(value, np.generic | np.ndarray | Array):
-        return _static(op, name, value.tolist())
+        return static_value(op, name, value.tolist())
     return value

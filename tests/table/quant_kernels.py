@@ -195,7 +195,7 @@ ENTRIES = [
         _concatenated,
         lambda x, axis: jnp.concatenate([x, x], axis),
         [Case(_draw(4, 3), axis=1), Case(_draw(2, 3), axis=None), Case(_draw(0, 3), axis=0)],
-        [_varying(axis=0), Raises(ValueError, "one of the 1 axes", Case(_draw(2), axis=1))],
+        [Raises(ValueError, "one of the 1 axes", Case(_draw(2), axis=1))],
         _concatenate,
     ),
 ]
