@@ -13,6 +13,8 @@ FOR_H100 := JAX_PLATFORMS=cpu XOPS_TARGET=h100 $(H100)/bin/python
 FOR_V5E := JAX_PLATFORMS=cpu XOPS_TARGET=v5e TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
 	TPU_WORKER_HOSTNAMES=localhost unshare -rn $(V5E)/bin/python
 PYTEST := -m pytest -q -n auto --dist worksteal
+# Python 3.11 gets no JAX past 0.10.2, so there the frameworks are safe beside the other tests.
+TESTED := $(NEWEST)/.test $(if $(filter 3.11,$(TAG)),$(NEWEST)/.frameworks)
 OUT ?= build/notebooks
 NOTEBOOKS ?= notebooks/*.ipynb
 ifneq ($(wildcard build/models),)
@@ -29,10 +31,10 @@ examples: $(PINNED)/.demo $(PINNED)/.language
 	$(PINNED)/bin/python examples/train_int4.py
 	$(PINNED)/bin/python examples/gpt2.py
 
-test: $(NEWEST)/.test
+test: $(TESTED)
 	$(NEWEST)/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(NEWEST)/.test
+test-slow: $(TESTED)
 	$(NEWEST)/bin/python $(PYTEST) -m slow $(ARGS)
 
 test-frameworks: $(PINNED)/.frameworks $(PINNED)/.test

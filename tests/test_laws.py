@@ -15,13 +15,8 @@ from tests.table import ENTRIES
 from tests.table.spec import CHOSEN
 
 
-def each(entries, slow=()):
-    """`slow` is a prefix of the names whose test is marked so."""
-    params = [
-        pytest.param(e, id=e.name, marks=[pytest.mark.slow] * e.name.startswith(slow))
-        for e in entries
-    ]
-    return pytest.mark.parametrize("entry", params)
+def each(entries):
+    return pytest.mark.parametrize("entry", entries, ids=lambda entry: entry.name)
 
 
 def first_call(entry):
@@ -70,7 +65,8 @@ def test_matches_the_reference_and_output_spec(entry, x64):
     assert specs == jax.tree.map(lambda y: xops.Spec(y.shape, y.dtype), results)
 
 
-@each(ENTRIES, slow="quant.")
+@each(ENTRIES)
+@pytest.mark.slow
 def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
     f, cases, inputs = all_at_once(entry, x64=False)
     g, first = first_call(entry)

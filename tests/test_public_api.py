@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -149,3 +150,10 @@ assert added == {"quant", "xops", "xops_grad"}
 jax.config.update("jax_num_cpu_devices", 2)  # Refused once anything has been computed.
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)
+
+
+def test_no_extra_names_another_under_a_condition():
+    """Hatchling drops such a condition, which could pin JAX where the newest is meant."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    needs = [need for extra in project["optional-dependencies"].values() for need in extra]
+    assert not [need for need in needs if need.startswith(project["name"]) and ";" in need]

@@ -72,6 +72,7 @@ def test_a_chosen_gradient_hides_no_wrong_derivative(place):
 
 
 @pytest.mark.parametrize("place", ["in scan", "in cond", "between quantizers", "on a kink"])
+@pytest.mark.slow
 def test_a_right_derivative_passes(place):
     assert skipped_by_check_op(lambda x: PLACES[place](sine(jnp.cos), x), X) == {CHOSEN}
 
@@ -119,6 +120,7 @@ def test_stop_gradient_is_a_fault_unless_it_is_marked_as_chosen():
     assert marked == {CHOSEN}
 
 
+@pytest.mark.slow
 def test_a_stopped_scale_is_named_and_hides_no_wrong_derivative():
     def layer(slope):
         def f(x):

@@ -133,6 +133,7 @@ def test_values_and_gradients_are_those_of_the_rounded_weight(name):
 
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_blocks_follow_the_weight_there_too(name):
     f, shape, _ = CASES[name]
     scheme = quant.Scheme(jnp.int4, jnp.int16, block=2)

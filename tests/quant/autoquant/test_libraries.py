@@ -9,7 +9,7 @@ import quant
 from tests import helpers
 from tests.quant.autoquant.reference import draw, rounded
 
-pytestmark = [pytest.mark.frameworks, pytest.mark.unoptimized]
+pytestmark = [pytest.mark.frameworks, pytest.mark.slow, pytest.mark.unoptimized]
 
 IDS = jnp.array([[3, 1, 4, 1, 5], [9, 2, 6, 5, 3]])
 SCHEME = quant.Scheme(jnp.int8, jnp.int8, block=8, attention=True)

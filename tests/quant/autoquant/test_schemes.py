@@ -164,6 +164,7 @@ def manual(params, x):
     ],
     ids=["auto", "explicit", "blocks", "shard_map"],
 )
+@pytest.mark.slow
 def test_trains_and_runs_data_and_tensor_parallel(f, kind, scheme):
     expected = with_gradients(quant.autoquant(network, scheme))(PARAMS, X)
     with jax.set_mesh(helpers.mesh(kind, data=2, model=2)):

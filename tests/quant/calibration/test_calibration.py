@@ -134,6 +134,7 @@ def every_method(x):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_sharded_data_calibrates_as_on_one_device(data, kind):
     def f(x):
         q = quant.quantize(x)
@@ -146,6 +147,7 @@ def test_sharded_data_calibrates_as_on_one_device(data, kind):
         assert_same(jax.jit(f)(sharded), expected)
 
 
+@pytest.mark.slow
 def test_accelerator_lowerings_choose_the_same_parameters(data):
     def f(x):
         options = {"axis": 1, "symmetric": True, "method": "mse", "percentile": 99.9}

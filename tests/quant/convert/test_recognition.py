@@ -184,6 +184,7 @@ def test_spellings(group, tmp_path):
             assert np.mean(abs(got.astype(int) - want) <= 2) > 0.98
 
 
+@pytest.mark.slow
 def test_a_dead_channel_of_batch_norm_does_not_swamp_the_others(tmp_path):
     """Its scale is 1 / sqrt(epsilon) if nothing reaches it, or tiny if its gain has decayed."""
     starved, decayed = np.float32([316, 1, 1.2, 0.8]), np.float32([1e-5, 1, 1.2, 0.8])

@@ -11,6 +11,7 @@ from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite, 
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float32])
+@pytest.mark.slow
 def test_every_tensor_matches_litert(dtype):
     data = every_layer(dtype).build()
     model = quant.tflite.load(data)

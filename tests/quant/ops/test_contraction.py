@@ -94,6 +94,7 @@ def test_scales_at_the_ends_of_the_range_and_bad_ones():
 @pytest.mark.parametrize(
     ("dtype", "length"), [("int8", None), ("int4", 32), ("int4", None), ("int16", 24)]
 )
+@pytest.mark.slow
 def test_large_weights_are_never_held_whole_in_float(rng, subscripts, dtype, length):
     summed = subscripts[3:5].index("k")
     shape, own, block = [1030, 1030], [1030, 1030], [1, 1]
@@ -120,6 +121,7 @@ def test_two_qarrays_meet_in_no_float_product_and_a_float_operand_keeps_its_dtyp
 
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
 @pytest.mark.parametrize("block", [None, 4])
+@pytest.mark.slow
 def test_column_and_row_parallel_layers_gather_no_weight(rng, kind, block):
     def network(x, first, second):
         hidden = quant.einsum("ti,ih->th", x, first, out_sharding=P("data", "model"))

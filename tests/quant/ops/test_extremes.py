@@ -16,6 +16,8 @@ from quant._ops import patches
 from tests import helpers
 from tests.quant.ops import exact
 
+pytestmark = pytest.mark.slow
+
 UNIT = QParams(1, 0)
 HUGE = float(np.finfo(np.float32).max)
 RUNTIMES = ["litert_reference", "litert_xnnpack", "onnxruntime"]

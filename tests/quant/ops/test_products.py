@@ -119,6 +119,7 @@ def test_a_large_convolution_holds_no_patch_for_every_window(rng, mapped, groups
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize(("channels", "size"), [(3, 6), (16, 6), (32, 6), (32, 96)])
+@pytest.mark.slow
 def test_patches_of_a_split_batch_stay_on_their_devices(rng, kind, channels, size):
     x, kernel = codes(rng, (2, 4, size, size, channels)), codes(rng, (3, 3, channels, 12))
     out, mesh = quant.QParams(4096, 0), helpers.mesh(kind, a=2, b=2)
@@ -285,6 +286,7 @@ def test_a_large_window_costs_no_more_code_or_memory(rng, name, narrow):
 
 
 @pytest.mark.parametrize("name", ["conv", "depthwise_conv", "matmul"])
+@pytest.mark.slow
 def test_linear_ops_train_under_strict_promotion(rng, name):
     x, bias = np.float32(rng.normal(size=(2, 4, 8))), np.float32(rng.normal(size=24))
     shape = {"conv": (3, 8, 24), "depthwise_conv": (3, 8, 3), "matmul": (8, 24)}[name]

@@ -49,6 +49,7 @@ def dtype(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_other_widths_quantize_and_calibrate(dtype, rng):
     low, high = RANGES[dtype]
     x, params = np.float32([0.002, 0.5, 5, 30, -40]), QParams(0.001, 0, dtype)

@@ -170,6 +170,7 @@ def test_apply_differentiates_what_its_function_closes_over():
 
 
 @pytest.mark.parametrize("name", ["observer", "compare", "max_pool"])
+@pytest.mark.slow
 def test_check_op_accepts_the_gradients_that_are_stopped_on_purpose(name):
     x = np.float32([[0.3], [1.1]])
     seen, stored = quant.Observer().update(2 * x), quant.quantize(x, quant.QParams(0.5, 0))

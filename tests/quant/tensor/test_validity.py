@@ -9,6 +9,8 @@ import quant
 from quant import QArray, QParams
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 SCALES = np.float32([0.5, 0, -0.5, np.nan, np.inf, 1e-40])
 BAD = [False] + [True] * 5
 GOOD = QParams(0.5, 0)

@@ -148,6 +148,7 @@ def test_absurd_numbers_anywhere_allocate_nothing(data):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.float32])
+@pytest.mark.slow
 def test_a_mutated_file_is_refused_or_works(rng, dtype):
     loaded = []
     for original, trials in [(small_network(dtype).build(), 600), (every_layer(dtype).build(), 60)]:

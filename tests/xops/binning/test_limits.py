@@ -73,6 +73,7 @@ def test_timestamps_are_right_or_raise(convert):
 
 
 @pytest.mark.parametrize("name", [*helpers.TINY_FLOATS, "int4", "uint4"])
+@pytest.mark.slow
 def test_every_value_of_a_tiny_dtype(name):
     dtype, is_float = jnp.dtype(name), name in helpers.TINY_FLOATS
     x = np.arange(2 ** (jnp.finfo if is_float else jnp.iinfo)(dtype).bits, dtype=np.uint8)

@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 import xops
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 N = 200_000  # One running float32 total of this many tenths is off by 2e-3.
 TENTH = float(np.float32(0.1))
 PLATFORMS = pytest.mark.parametrize("platform", ["cpu", "cuda"])

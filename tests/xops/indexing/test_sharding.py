@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 import xops
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 ROWS = 44  # No other axis has this size.
 _rng = np.random.default_rng(0)
 X, UPDATES = (_rng.integers(-3, 4, (n, 4)).astype(np.float32) for n in (ROWS, 12))
