@@ -20,8 +20,14 @@ from xops.extend import materialize
 Decode: TypeAlias = Callable[[Codes], Array]
 """Gives what some codes stand for, in the dtype of the row."""
 
-_DOWN_COLUMNS, _ALONG_ROWS, _LANES = 16, 24, 32
-"""The most terms that each loop adds up, and the most elements that it takes side by side."""
+_LANES = 32
+"""The most elements of a row of codes that a loop takes side by side."""
+
+
+def _most_terms(x: Array, terms_last: bool) -> int:
+    """How many terms a loop adds up at most. Each float term takes more registers."""
+    down_columns, along_rows = (8, 16) if jnp.issubdtype(x.dtype, jnp.floating) else (16, 24)
+    return along_rows if terms_last else down_columns
 
 
 def suits(x: Array, codes: Codes, terms_last: bool) -> bool:
@@ -29,7 +35,7 @@ def suits(x: Array, codes: Codes, terms_last: bool) -> bool:
     groups, _, terms = codes.values.shape[-3:]
     if codes.values.ndim != 3 or not isinstance(x.size * codes.values.size, int):
         return False
-    divides = _divisor(terms, _LANES) >= 8 if terms_last else _divisor(terms, _DOWN_COLUMNS) >= 4
+    divides = _divisor(terms, _LANES) >= 8 if terms_last else _divisor(terms, 8) >= 4
     few_rows = x.size <= thresholds.FUSED_ROWS * groups * terms
     return divides and few_rows and codes.values.size > thresholds.SMALL_MATRIX
 
@@ -44,7 +50,7 @@ def multiply(x: Array, codes: Codes, decode: Decode, terms_last: bool) -> Array:
 
 def _down_columns(x: Array, codes: Codes, decode: Decode) -> Array:
     groups, columns, terms = codes.values.shape
-    unroll = _divisor(terms, _DOWN_COLUMNS)
+    unroll = _divisor(terms, _most_terms(x, terms_last=False))
     x = x.reshape(len(x), groups, -1, unroll, 1)
     values = codes.values.swapaxes(1, 2).reshape(groups, -1, unroll, columns)
     params = [materialize(leaf.swapaxes(1, 2)) for leaf in codes[1:]]
@@ -57,7 +63,7 @@ def _down_columns(x: Array, codes: Codes, decode: Decode) -> Array:
 def _along_rows(x: Array, codes: Codes, decode: Decode) -> Array:
     groups, columns, terms = codes.values.shape
     lanes = _divisor(terms, _LANES)
-    unroll = _divisor(groups * terms // lanes, _ALONG_ROWS)
+    unroll = _divisor(groups * terms // lanes, _most_terms(x, terms_last=True))
 
     def by_vector(leaf: Array) -> Array:
         leaf = leaf.swapaxes(0, 1)
