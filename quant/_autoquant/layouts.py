@@ -16,7 +16,7 @@ from quant._autoquant.control import bind, type_of
 from quant._autoquant.lookups import gather, with_whole_blocks
 from quant._ops.concatenation import join
 from quant._tensor import indexing, layout, placement
-from quant._tensor.params import QParams, fit, map_leaves, with_block
+from quant._tensor.params import QParams, fit, map_leaves, with_block, with_leaves
 from quant._tensor.qarray import QArray, assemble, without_blocks
 
 
@@ -140,7 +140,7 @@ def _select(which: Array, cases: Sequence[QArray]) -> QArray:
     given = [without_blocks("autoquant", q)._params for q in cases]
     scale = spread_and_select([own.scale for own in given])
     zero_point = spread_and_select([own.zero_point for own in given])
-    params = QParams.tree_unflatten(given[0].tree_flatten_with_keys()[1], (scale, zero_point))
+    params = with_leaves(given[0], scale, zero_point)
     carriers = [q._carrier for q in cases if q._carrier is not None]
     if carriers:
         nothing = jnp.zeros_like(carriers[0])

@@ -11,7 +11,7 @@ from quant._arithmetic.host import AnyArray
 from quant._autoquant.axes import sliced_axes
 from quant._autoquant.control import bind, type_of
 from quant._tensor import placement
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, with_leaves
 from quant._tensor.qarray import QArray, assemble, without_blocks
 
 
@@ -23,8 +23,7 @@ def gather(equation: JaxprEqn, q: QArray, ids: Array) -> QArray:
     scale = _take(equation, params.scale, ids, filler_scale)
     zero_point = _take(equation, params.zero_point, ids, 0)
     carrier = None if q._carrier is None else _take(equation, q._carrier, ids, 0.0)
-    static = params.tree_flatten_with_keys()[1]
-    return assemble(codes, QParams.tree_unflatten(static, (scale, zero_point)), carrier)
+    return assemble(codes, with_leaves(params, scale, zero_point), carrier)
 
 
 def with_whole_blocks(q: QArray, sizes: Sequence[int]) -> QParams:

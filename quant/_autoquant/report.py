@@ -1,6 +1,6 @@
 """`sensitivity`: which weights are harmed most by a scheme."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,27 +37,14 @@ class Effect(NamedTuple):
     sqnr_db: float
 
 
-class Sensitivity(Mapping[str, Effect]):
+class Sensitivity(tables.Table[Effect]):
     """The `Effect` on each weight by its path, worst first. It prints as a table."""
+
+    _labels = 1
 
     def __init__(self, effects: Mapping[str, Effect]):
         order = sorted(effects, key=lambda path: np.nan_to_num(effects[path].sqnr_db, nan=-np.inf))
-        self._effects = {path: effects[path] for path in order}
-
-    def __getitem__(self, path: str) -> Effect:
-        return self._effects[path]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._effects)
-
-    def __len__(self) -> int:
-        return len(self._effects)
-
-    def __repr__(self) -> str:
-        return tables.as_text(self._rows(), labels=1)
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self._rows(), labels=1)
+        super().__init__({path: effects[path] for path in order})
 
     def _rows(self) -> tables.Rows:
         return [["weight", "SQNR dB", "bytes", "float bytes"]] + [

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from quant._ops import quantize
 from quant._tensor import blocks
 from quant._tensor.code_types import code_dtype
-from quant._tensor.params import QParams
+from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray, assemble
 from quant._tensor.validity import nan_where
 
@@ -96,11 +96,8 @@ def quantize_along(
     shape = q._params.scale.shape
     known = all(isinstance(size, int) for size in shape)
     zero_point = np.broadcast_to(np.int32(0), shape) if known else q._params.zero_point
-    leaves, static = (
-        (nan_where(bad, q._params.scale), zero_point),
-        q._params.tree_flatten_with_keys()[1],
-    )
-    return assemble(q.values, QParams.tree_unflatten(static, leaves), q._carrier)
+    params = with_leaves(q._params, nan_where(bad, q._params.scale), zero_point)
+    return assemble(q.values, params, q._carrier)
 
 
 def _signed(name: str, dtype: DTypeLike) -> np.dtype:

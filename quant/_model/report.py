@@ -1,6 +1,6 @@
 """`Report`: where error enters a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from quant._model import tables
@@ -10,29 +10,17 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Report(Mapping[str, Comparison]):
+class Report(tables.Table[Comparison]):
     """The result of `quant.compare` for each tensor of a model, by name and in running order.
 
     It prints as a table, in a notebook too.
     """
 
+    _labels = 2
+
     def __init__(self, comparisons: Mapping[str, Comparison], kinds: Mapping[str, str]):
-        self._comparisons, self._kinds = dict(comparisons), dict(kinds)
-
-    def __getitem__(self, name: str) -> Comparison:
-        return self._comparisons[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._comparisons)
-
-    def __len__(self) -> int:
-        return len(self._comparisons)
-
-    def __repr__(self) -> str:
-        return tables.as_text(self._rows(), labels=2)
-
-    def _repr_html_(self) -> str:
-        return tables.as_html(self._rows(), labels=2)
+        super().__init__(comparisons)
+        self._kinds = dict(kinds)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each layer's signal-to-noise ratio on Matplotlib axes, and return them."""

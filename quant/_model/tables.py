@@ -1,11 +1,43 @@
 """Rows of text, laid out for a terminal or a notebook."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
+from typing import ClassVar, TypeVar
 
 Rows = Sequence[Sequence[str]]
 
+Entry = TypeVar("Entry")
+
 _WIDEST = 40
+
+
+class Table(Mapping[str, Entry]):
+    """A mapping by name that prints as its `_rows`, whose first `_labels` columns are text."""
+
+    _labels: ClassVar[int]
+
+    def __init__(self, entries: Mapping[str, Entry]):
+        self._entries = dict(entries)
+
+    def __getitem__(self, name: str) -> Entry:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return as_text(self._rows(), self._labels)
+
+    def _repr_html_(self) -> str:
+        return as_html(self._rows(), self._labels)
+
+    @abstractmethod
+    def _rows(self) -> Rows:
+        """The heading, and a row for each entry."""
 
 
 def as_text(rows: Rows, labels: int) -> str:

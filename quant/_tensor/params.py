@@ -276,6 +276,11 @@ def with_scale(params: QParams, scale: AnyArray) -> QParams:
     return params if scale is params.scale else _replace(params, scale=scale, _calibrated=False)
 
 
+def with_leaves(params: QParams, scale: AnyArray, zero_point: AnyArray) -> QParams:
+    """`params` with another scale and zero point, which nothing has checked."""
+    return _replace(params, scale=scale, zero_point=zero_point, _calibrated=False)
+
+
 def with_block(params: QParams, block: Block | None) -> QParams:
     """The same leaves, with another block."""
     return _replace(params, block=block)
