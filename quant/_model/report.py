@@ -1,7 +1,7 @@
 """`Report`: where error enters a model."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from quant._model import tables
 from quant._tensor.comparison import Comparison
@@ -21,6 +21,11 @@ class Report(tables.Table[Comparison]):
     def __init__(self, comparisons: Mapping[str, Comparison], kinds: Mapping[str, str]):
         super().__init__(comparisons)
         self._kinds = dict(kinds)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_comparisons" in state:  # Format version 1.
+            state = {"_entries": state["_comparisons"], "_kinds": state["_kinds"]}
+        vars(self).update(state)
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw each layer's signal-to-noise ratio on Matplotlib axes, and return them."""
