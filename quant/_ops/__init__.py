@@ -14,6 +14,7 @@ from quant._ops.concatenation import concatenate, concatenation_layer
 from quant._ops.contraction import dot_general, einsum
 from quant._ops.convolution import conv, depthwise_conv
 from quant._ops.dense import matmul
+from quant._ops.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_matmul, hybrid_phase_conv
 from quant._ops.multiplication import mul
 from quant._ops.normalizing import softmax, softmax_layer
 from quant._ops.padding import pad
@@ -38,6 +39,10 @@ __all__ = [
     "einsum",
     "fake_quantize",
     "hard_swish",
+    "hybrid_conv",
+    "hybrid_depthwise_conv",
+    "hybrid_matmul",
+    "hybrid_phase_conv",
     "leaky_relu",
     "logistic",
     "matmul",
