@@ -31,7 +31,7 @@ def rescale(x: Array, factor: Factor) -> Array:
     """
     if isinstance(factor, Multiplier):
         y = round_twice(x, factor)
-        return y if _known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
+        return y if known_below(factor.exponent, 0) else jnp.clip(y, -LIMIT, LIMIT)
     if isinstance(factor, Float64):
         return _times_float64(*same_rank(x, *factor))
     return _times_float32(*same_rank(x, jnp.where(factor < LIMIT, factor, LIMIT)))
@@ -49,13 +49,14 @@ def nearest_away(x: Array) -> Array:
 
 def round_twice(x: Array, by: Multiplier) -> Array:
     """LiteRT's `MultiplyByQuantizedMultiplier`, except that its left shift cannot overflow."""
-    if not _known_below(by.exponent, 1):
+    if not known_below(by.exponent, 1):
         left = by.exponent.clip(0, 30)
         x = jnp.clip(x, -(2**31) >> left, (2**31 - 1) >> left) << left
     return rounding_shift(high_multiply(x, by.mantissa), (-by.exponent).clip(0))
 
 
-def _known_below(exponent: AnyArray, bound: int) -> bool:
+def known_below(exponent: AnyArray, bound: int) -> bool:
+    """Whether the exponents are on the host, and all below `bound`."""
     return not isinstance(exponent, Array) and bool(np.all(exponent < bound))
 
 
@@ -96,12 +97,17 @@ def _times_float64(x: Array, high: Array, low: Array) -> Array:
 @_times_float64.def_lowering("cpu")
 def _times_float64_in_hardware(x: Array, high: Array, low: Array) -> Array:
     with jax.enable_x64(True):
-        finite = jnp.minimum(high, 1042 << 20)  # Twice `LIMIT`, which saturates anything.
-        bits = finite.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
-        product = x.astype(jnp.float64) * lax.bitcast_convert_type(bits, jnp.float64)
-        # A tie ends in a zero bit, so setting that bit moves it away from zero.
-        nudged = jnp.clip(product, -LIMIT, LIMIT).view(jnp.int64) | 1
-        return tricks.round_by_adding(nudged.view(jnp.float64))
+        return round_float64(x.astype(jnp.float64), high, low)
+
+
+def round_float64(x: Array, high: Array, low: Array) -> Array:
+    """Whole float64 `x` times the words of a `Float64`, rounded. It needs x64, and so a CPU."""
+    finite = jnp.minimum(high, 1042 << 20)  # Twice `LIMIT`, which saturates anything.
+    bits = finite.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
+    product = x * lax.bitcast_convert_type(bits, jnp.float64)
+    # A tie ends in a zero bit, so setting that bit moves it away from zero.
+    nudged = jnp.clip(product, -LIMIT, LIMIT).view(jnp.int64) | 1
+    return tricks.round_by_adding(nudged.view(jnp.float64))
 
 
 _times_float64.def_shape(lambda x, high, low: x + (high | low).astype(jnp.int32))

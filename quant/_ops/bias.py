@@ -1,4 +1,4 @@
-"""A bias: int32 codes at the scale of the accumulator."""
+"""A bias: int32 or int64 codes at the scale of the accumulator."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 import xops
+from quant._arithmetic import wide
 from quant._arithmetic.extremes import lifted_product
 from quant._arithmetic.host import AnyArray, at_rank, namespace, on_host
+from quant._arithmetic.wide import Wide
 from quant._ops.operands import INT32_MAX, INT32_MIN
 from quant._tensor.encoding import QUANTIZERS
 from quant._tensor.params import broadcasts_to, checked_array
@@ -21,26 +23,54 @@ from xops.extend import ArrayLike, materialize
 class Bias(NamedTuple):
     """A bias whose int32 `codes` give the value and whose float `real` takes the gradient.
 
-    Codes beyond `2**24` do not survive a round trip through float32, so a model keeps both.
+    Codes beyond `2**24` do not survive a round trip through float32, so a model keeps both. An
+    int64 bias, which only int16 activations take, has its low words in `codes` and the others in
+    `high`.
     """
 
     codes: AnyArray | None
     real: AnyArray | None
+    high: AnyArray | None = None
+
+
+_WIDE_BITS = 61
+"""An int64 bias saturates at this many bits, which leaves room for any sum of products."""
 
 
 def quantize_bias(real: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, runtime: str) -> Array:
     """`round(real / (a_scale * b_scale))` in float32, as int32. It saturates, and NaN gives 0."""
-    floats = (jnp.asarray(x, jnp.float32) for x in (real, a_scale, b_scale))
-    real, a_scale, b_scale = map(lax.stop_gradient, floats)
-    scale, lift = lifted_product(a_scale, b_scale)
-    ratio = extend.exact_divide(extend.exact_multiply(real, lift), scale)
-    ratio = xops.round(jnp.where(ratio == ratio, ratio, 0), mode=QUANTIZERS[runtime].tie)
+    ratio = _count_steps(real, a_scale, b_scale, runtime)
     codes = jnp.clip(ratio, -(2.0**31), 2.0**31 - 128).astype(jnp.int32)
     return materialize(jnp.where(ratio < 2.0**31, codes, INT32_MAX))
 
 
-def split_bias(op: str, bias: ArrayLike | Bias | None) -> Bias:
-    """Whatever was passed as `bias`, with `None` for the parts that it lacks."""
+def quantize_wide_bias(
+    real: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, runtime: str
+) -> Bias:
+    """`quantize_bias` to int64. Where it saturates, `real` takes no gradient."""
+    ratio, largest = _count_steps(real, a_scale, b_scale, runtime), 2.0 ** (_WIDE_BITS - 1)
+    size = jnp.minimum(abs(ratio), largest)
+    high = jnp.floor(size * 2.0**-32)
+    words = Wide(high.astype(jnp.int32), (size - high * 2.0**32).astype(jnp.uint32))
+    high, low = (
+        materialize(word.astype(jnp.int32)) for word in wide.negate_where(ratio < 0, words)
+    )
+    return Bias(low, jnp.where(size < largest, real, 0), high)
+
+
+def _count_steps(real: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, runtime: str) -> Array:
+    floats = (jnp.asarray(x, jnp.float32) for x in (real, a_scale, b_scale))
+    real, a_scale, b_scale = map(lax.stop_gradient, floats)
+    scale, lift = lifted_product(a_scale, b_scale)
+    ratio = extend.exact_divide(extend.exact_multiply(real, lift), scale)
+    return xops.round(jnp.where(ratio == ratio, ratio, 0), mode=QUANTIZERS[runtime].tie)
+
+
+def split_bias(op: str, bias: ArrayLike | Bias | None, takes_int64: bool = False) -> Bias:
+    """Whatever was passed as `bias`, with `None` for the parts that it lacks.
+
+    Unless the op `takes_int64`, such codes must fit int32.
+    """
     if bias is None or isinstance(bias, Bias):
         return bias or Bias(None, None)
     if isinstance(bias, QArray):
@@ -56,18 +86,28 @@ def split_bias(op: str, bias: ArrayLike | Bias | None) -> Bias:
             f"{op}: `bias` must be a float array or int32 codes, got dtype {bias.dtype}. Convert "
             "real values to float32, and codes to int32."
         )
+    if bias.dtype == np.int64 and takes_int64:
+        return Bias(bias.astype(np.int32), None, (bias >> 32).astype(np.int32))
     if bias.dtype == np.int64:
         value = extend.known(bias)
-        if value is not None and (wide := (value < INT32_MIN) | (value > INT32_MAX)).any():
-            raise ValueError(f"{op}: the codes in `bias` must fit int32, got {value[wide][0]}.")
+        if value is not None and (over := (value < INT32_MIN) | (value > INT32_MAX)).any():
+            raise ValueError(f"{op}: the codes in `bias` must fit int32, got {value[over][0]}.")
         bias = bias.clip(INT32_MIN, INT32_MAX).astype(np.int32)
     return Bias(bias, None)
 
 
 def complete_bias(
-    op: str, bias: Bias, shape: tuple[int, ...], a_scale: AnyArray, b_scale: AnyArray, runtime: str
+    op: str,
+    bias: Bias,
+    shape: tuple[int, ...],
+    a_scale: AnyArray,
+    b_scale: AnyArray,
+    runtime: str,
+    takes_int64: bool = False,
 ) -> Bias:
     """A checked bias at the result's rank, on the host if known, quantized if it has no codes."""
+    if bias.high is not None and not takes_int64:
+        raise TypeError(f"{op}: an int64 `bias` needs int16 activations, got 8-bit ones.")
     for own in (np.shape(part) for part in bias if part is not None):
         if not broadcasts_to(own, shape):
             raise ValueError(
@@ -77,6 +117,8 @@ def complete_bias(
     bias = jax.tree.map(lambda part: at_rank(on_host(part), len(shape)), bias)
     if bias.codes is not None or bias.real is None:
         return bias
+    if takes_int64:
+        return quantize_wide_bias(bias.real, a_scale, b_scale, runtime)
     codes = quantize_bias(bias.real, a_scale, b_scale, runtime)
     return Bias(codes, jnp.where((codes > INT32_MIN) & (codes < INT32_MAX), bias.real, 0))
 
@@ -87,3 +129,13 @@ def add_bias(total: Array, codes: AnyArray, largest: int) -> Array:
     if xp is jnp or np.abs(codes.astype(np.int64)).max(initial=0) + largest > INT32_MAX:
         total = jnp.clip(total, INT32_MIN - xp.minimum(codes, 0), INT32_MAX - xp.maximum(codes, 0))
     return total + codes
+
+
+def add_wide_bias(total: Wide, bias: Bias) -> Wide:
+    """Add the int32 or int64 codes of a bias, if it has any."""
+    if bias.codes is None:
+        return total
+    words = wide.widen(jnp.asarray(bias.codes))
+    if bias.high is not None:
+        words = wide.clip(Wide(jnp.asarray(bias.high), words.low), _WIDE_BITS)
+    return wide.add(total, words)

@@ -5,15 +5,25 @@ from math import prod
 
 import numpy as np
 
-from quant._arithmetic import FactorRule, multiplier, ratio32
+from quant._arithmetic import multiplier, ratio32
 from quant._arithmetic.host import AnyArray, at_rank, namespace
+from quant._arithmetic.wide_rescaling import by_short_multiplier, rounded_twice, rounded_twice_up
 from quant._ops import operands
-from quant._ops.accumulator import Accumulator, check_length, rescale
+from quant._ops.accumulator import (
+    Accumulator,
+    ByBias,
+    Rule,
+    check_length,
+    find_rule,
+    rescale,
+    sum_products,
+    takes_int64,
+)
 from quant._ops.bias import Bias, split_bias
 from quant._ops.float_conv import float_conv
 from quant._ops.integer_conv import convolve
 from quant._ops.operands import Padding, PerAxis
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -32,15 +42,15 @@ def conv(
     activation: str | None = None,
     out: QParams | None = None,
 ) -> QArray:
-    """`activation(x * kernel + bias)` for the cross-correlation `*`, summed in int32.
+    """`activation(x * kernel + bias)` for the cross-correlation `*`, summed exactly.
 
-    Padding is real zero. Overflow, the bias and the derivative are as in `matmul`.
+    Padding is real zero. Overflow, int16, the bias and the derivative are as in `matmul`.
 
     Args:
         x: Shape `(*batch, *spatial, in)`, with 1 to 3 spatial axes. Its parameters may vary
             along the batch axes.
         kernel: Shape `(*window, in // groups, out)`. Its parameters may vary along `out`.
-        bias: Floats, or int32 codes at the scale `x.scale * kernel.scale`.
+        bias: Floats, or integer codes at the scale `x.scale * kernel.scale`.
         strides: The distance between windows, for all axes or for each.
         padding: `"valid"`, `"same"`, an int, or an int or pair for each axis.
         dilation: The distance between the cells of a window.
@@ -57,8 +67,8 @@ def conv(
     """
     operands.check_types("conv", out, x=x, kernel=kernel)
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
-    codes, real = split_bias("conv", bias)
-    return _conv(x, kernel, codes, real, out, activation, strides, padding, dilation, groups)
+    parts = split_bias("conv", bias, takes_int64(x))
+    return _conv(x, kernel, *parts, out, activation, strides, padding, dilation, groups)
 
 
 def depthwise_conv(
@@ -86,16 +96,17 @@ def depthwise_conv(
     """
     operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
     check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
-    codes, real = split_bias("depthwise_conv", bias)
-    return _depthwise_conv(x, kernel, codes, real, out, activation, strides, padding, dilation)
+    parts = split_bias("depthwise_conv", bias, takes_int64(x))
+    return _depthwise_conv(x, kernel, *parts, out, activation, strides, padding, dilation)
 
 
-@public("x", "kernel", "codes", "real", "out", sees_constants=True)
+@public("x", "kernel", "codes", "real", "high", "out", sees_constants=True)
 def _conv(
     x: QArray,
     kernel: QArray,
     codes: AnyArray | None,
     real: AnyArray | None,
+    high: AnyArray | None,
     out: QParams | None,
     activation: str | None,
     strides: PerAxis,
@@ -111,16 +122,17 @@ def _conv(
             "conv: `kernel` must have shape (*window, in // groups, out), with `out` a multiple "
             f"of `groups`, got kernel.shape={kernel.shape}, x.shape={x.shape} and groups={groups}."
         )
-    channels = kernel.shape[-1:]
-    return _convolve("conv", x, kernel, channels, Bias(codes, real), window, activation, out)
+    rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
+    return _convolve("conv", rules, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
 
-@public("x", "kernel", "codes", "real", "out", sees_constants=True)
+@public("x", "kernel", "codes", "real", "high", "out", sees_constants=True)
 def _depthwise_conv(
     x: QArray,
     kernel: QArray,
     codes: AnyArray | None,
     real: AnyArray | None,
+    high: AnyArray | None,
     out: QParams | None,
     activation: str | None,
     strides: PerAxis,
@@ -134,11 +146,15 @@ def _depthwise_conv(
             f"{op}: `kernel` must have shape (*window, channels, multiplier), got "
             f"kernel.shape={kernel.shape} and x.shape={x.shape}."
         )
-    return _convolve(op, x, kernel, kernel.shape[-2:], Bias(codes, real), window, activation, out)
+    bias = Bias(codes, real, high)
+    return _convolve(
+        op, _DEPTHWISE_RULES, x, kernel, kernel.shape[-2:], bias, window, activation, out
+    )
 
 
 def _convolve(
     op: str,
+    rules: RuleTable[Rule],
     x: QArray,
     kernel: QArray,
     channels: tuple[int, ...],
@@ -148,7 +164,9 @@ def _convolve(
     out: QParams | None,
 ) -> QArray:
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
-    rule = _RULES.find(op, x._params, kernel._params, out)
+    rule = find_rule(op, rules, x, kernel, out)
+    if kernel._params.dtype == np.int16:
+        raise TypeError(f"{op}: `kernel` must have 8-bit codes, got int16. Quantize it to int8.")
     summed = kernel.shape[: -len(channels)]
     px = operands.shared_params(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
     pk = operands.shared_params(op, "kernel", kernel, range(len(summed)))
@@ -161,7 +179,8 @@ def _convolve(
         return leaf.ravel()
 
     shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
-    total = convolve(x.values, px.zero_point, kernel.values, vector(pk.zero_point), shape, window)
+    product = partial(convolve, shape=shape, window=window)
+    total = sum_products(product, x.values, px.zero_point, kernel.values, vector(pk.zero_point))
     sums = Accumulator(
         total, prod(summed), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
     )
@@ -183,10 +202,21 @@ def _window(
     return window
 
 
-# How each runtime's convolutions hold the ratio of scales. `rescaling.rescale` rounds to match.
-_RULES: RuleTable[FactorRule] = RuleTable(
-    litert_reference=eight_bit(multiplier),
-    litert_xnnpack=eight_bit(ratio32),
-    tflite_micro=int8_only(multiplier),
-    onnxruntime=eight_bit(ratio32),
-)
+def _rules(int16: ByBias, optimized: ByBias) -> RuleTable[Rule]:
+    """How each runtime rescales. XNNPACK leaves int16 to LiteRT's `optimized` kernels."""
+    return RuleTable(
+        litert_reference=eight_bit(multiplier),
+        litert_xnnpack=eight_bit(ratio32),
+        tflite_micro=int8_only(multiplier),
+        onnxruntime=eight_bit(ratio32),
+        int16=sixteen_bit(int16, litert_xnnpack=optimized),
+    )
+
+
+_REFERENCE = ByBias(int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier)
+_RULES = _rules(_REFERENCE, _REFERENCE._replace(int32=rounded_twice_up))
+_GROUPED_RULES = _rules(_REFERENCE, _REFERENCE)
+
+# No depthwise kernel takes an int32 bias with int16 codes, so it counts as an int64 one.
+_DEPTHWISE = ByBias.always(by_short_multiplier)
+_DEPTHWISE_RULES = _rules(_DEPTHWISE, _DEPTHWISE)

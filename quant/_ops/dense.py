@@ -3,17 +3,34 @@
 import warnings
 from math import prod
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import FactorRule, multiplier, ratio32, ratio64
+from quant._arithmetic import multiplier, ratio32, ratio64
 from quant._arithmetic.host import AnyArray, at_rank, on_host
+from quant._arithmetic.wide_rescaling import (
+    by_short_multiplier,
+    in_float64,
+    rounded_twice,
+    rounded_twice_up,
+)
 from quant._ops import operands
-from quant._ops.accumulator import Accumulator, check_length, rescale
+from quant._ops.accumulator import (
+    Accumulator,
+    ByBias,
+    Rule,
+    check_length,
+    find_rule,
+    rescale,
+    sum_products,
+    takes_int64,
+)
 from quant._ops.bias import Bias, split_bias
 from quant._ops.dense_bands import in_bands
 from quant._ops.integer_matmul import is_zero, multiply
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import is_traced, public
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import QArray, assemble
@@ -32,17 +49,20 @@ def matmul(
     activation: str | None = None,
     out: QParams | None = None,
 ) -> QArray:
-    """`activation(a @ b + bias)`, summed in int32 and rescaled as the runtime's dense layer is.
+    """`activation(a @ b + bias)`, summed exactly and rescaled as the runtime's dense layer is.
 
     Batch axes broadcast and vectors work as in `jnp.matmul`. Parameters may vary along any axis
     but the summed one. A sum long enough to overflow raises: past 33,025 terms, or more where
     known zero points bound the products. The derivative is the float op's, and zero where the
     result was clipped.
 
+    If `a` is int16 then so is the result, and `b` may have either width. The bias may then be
+    int64 too, as floats become. Its dtype picks the runtime's kernel, and so the rounding.
+
     Args:
         a: Shape `(..., m, k)` or `(k,)`.
         b: Shape `(..., k, n)` or `(k,)`.
-        bias: Real values as floats, or int32 codes at the scale `a.scale * b.scale`. It
+        bias: Real values as floats, or integer codes at the scale `a.scale * b.scale`. It
             broadcasts to the result. The codes, and their sum with the products, saturate.
         activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
         out: The result's parameters, or `None` to calibrate on it, in the dtype of `a`.
@@ -58,7 +78,7 @@ def matmul(
     check_length("matmul", prod(a.shape[-1:]), a, b)
     if out is None:
         warn_of_merged_rows(a)
-    return _matmul(a, b, *split_bias("matmul", bias), out, activation)
+    return _matmul(a, b, *split_bias("matmul", bias, takes_int64(a)), out, activation)
 
 
 def warn_of_merged_rows(a: QArray) -> None:
@@ -72,37 +92,42 @@ def warn_of_merged_rows(a: QArray) -> None:
         )
 
 
-@public("a", "b", "codes", "real", "out", sees_constants=True)
+@public("a", "b", "codes", "real", "high", "out", sees_constants=True)
 def _matmul(
     a: QArray,
     b: QArray,
     codes: AnyArray | None,
     real: AnyArray | None,
+    high: AnyArray | None,
     out: QParams | None,
     activation: str | None,
 ) -> QArray:
-    result = _product((a, Bias(codes, real), out), b, activation)
-    if out is None or _rescales_inside_kernel(a, b, codes, real, out):
+    bias = Bias(codes, real, high)
+    result = _product((a, bias, out), b, activation)
+    if out is None or _rescales_inside_kernel(a, b, bias, out):
         return result
-    by_row = a.detach(), Bias(codes, real), fit("matmul", out, result.shape)
+    by_row = a.detach(), bias, fit("matmul", out, result.shape)
     values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
     return assemble(values, result._params, result._carrier)
 
 
-def _rescales_inside_kernel(
-    a: QArray, b: QArray, codes: AnyArray | None, real: AnyArray | None, out: QParams
-) -> bool:
+def _rescales_inside_kernel(a: QArray, b: QArray, bias: Bias, out: QParams) -> bool:
     """Whether the steps after the sums are plain enough for a GPU's product to take them."""
-    known = not is_traced((a._params, b._params, codes, real, out))
-    in_float32 = _RULES.find("matmul", a._params, b._params, out) is ratio32
+    known = not is_traced((a._params, b._params, bias, out))
+    in_float32 = _find_rule(a, b, out) is ratio32
     return known and in_float32 and is_zero(on_host(b._params.zero_point))
+
+
+def _find_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
+    rule = find_rule("matmul", _RULES, a, b, out)
+    return _INT16_WEIGHTS if b._params.dtype == np.int16 else rule
 
 
 def _product(
     by_row: tuple[QArray, Bias, QParams | None], b: QArray, activation: str | None
 ) -> QArray:
     a, bias, out = by_row
-    rule = _RULES.find("matmul", a._params, b._params, out)
+    rule = _find_rule(a, b, out)
     _check_matrices(a.shape, b.shape)
     pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
     pb = operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])
@@ -118,11 +143,10 @@ def _product(
         """Remove the axes that made a vector a matrix."""
         return x.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
 
-    weights = lift_b(on_host(b.values))
-    total = multiply(lift_a(a.values), lift_a(pa.zero_point), weights, lift_b(pb.zero_point))
-    sums = Accumulator(
-        jnp.asarray(drop(total)), a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x))
-    )
+    left = lift_a(a.values), lift_a(pa.zero_point)
+    right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
+    total = jax.tree.map(drop, sum_products(multiply, *left, *right))
+    sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
     return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 
 
@@ -155,9 +179,19 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 
 
 # How each runtime's dense layer holds the ratio of scales. `rescaling.rescale` rounds to match.
-_RULES: RuleTable[FactorRule] = RuleTable(
+_RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(ratio64),
     litert_xnnpack=eight_bit(ratio32),
     tflite_micro=int8_only(multiplier),
     onnxruntime=eight_bit(ratio32),
+    int16=sixteen_bit(
+        ByBias.always(in_float64),
+        litert_xnnpack=ByBias(int32=rounded_twice_up, int64=in_float64, absent=rounded_twice_up),
+        tflite_micro=ByBias(
+            int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier
+        ),
+    ),
 )
+
+# LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
+_INT16_WEIGHTS = ByBias.always(by_short_multiplier)

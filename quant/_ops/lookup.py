@@ -46,9 +46,10 @@ def _look_up(
     values: Array, *leaves: Array, rule: CodeRule, tree: PyTreeDef, options: tuple[Hashable, ...]
 ) -> Array:
     params, out = tree.unflatten(leaves)
-    codes = code_type(params.dtype)
+    codes, index = code_type(params.dtype), values.astype(jnp.int32)
+    if codes.bits > 8:  # The table would be larger than most tensors.
+        return rule(index, params, out, *options)
     indices = range(codes.lowest, codes.highest + 1)
-    index = values.astype(jnp.int32)
     return tabulate(lambda *args: rule(*args, *options), index, indices, params, out)
 
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from jax import Array
@@ -17,15 +18,18 @@ from quant._arithmetic.host import namespace
 from quant._ops.elementwise import Operand, delegate
 from quant._ops.operands import check_types
 from quant._ops.results import produce
-from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel
+from quant._ops.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray
+
+Rule: TypeAlias = Callable[[Operand, QParams], Array]
+"""Gives the unclamped int32 codes of the result."""
 
 
 def requantize(x: QArray, out: QParams | None) -> QArray:
-    """The values of `x` under the parameters `out`, which may have the other dtype.
+    """The values of `x` under the parameters `out`, which may have another dtype.
 
     This is the runtime's own integer rule, so it can differ from `quantize(dequantize(x), out)`.
     The derivative is 1, or 0 where the result was clipped. `None` calibrates on `x`.
@@ -41,8 +45,15 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
 
 @public("x", "out", sees_constants=True)
 def _requantize(x: QArray, out: QParams | None) -> QArray:
-    rule = partial(_RULES.find("requantize", x._params, out), Operand.of("requantize", x))
+    rule = partial(_find_rule(x._params, out or x._params), Operand.of("requantize", x))
     return produce("requantize", rule, operator.pos, (x,), x.shape, None, out)
+
+
+def _find_rule(params: QParams, out: QParams) -> Rule:
+    """The rule for int16 if either side is that, and otherwise the rule for the input."""
+    common_runtime("requantize", params, out)
+    of_input, of_result = (_RULES.find("requantize", side) for side in (params, out))
+    return of_result if out.dtype == np.int16 else of_input
 
 
 def _rounded_twice(x: Operand, out: QParams) -> Array:
@@ -72,9 +83,11 @@ def _through_float(x: Operand, out: QParams) -> Array:
     return encode(x.real, out)
 
 
-_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+_NO_KERNEL = "ONNX Runtime dequantizes and quantizes again."
+_RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(_rounded_twice),
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
-    onnxruntime=no_kernel(_through_float, "ONNX Runtime dequantizes and quantizes again."),
+    onnxruntime=no_kernel(_through_float, _NO_KERNEL),
+    int16=sixteen_bit(_rounded_twice, onnxruntime=StandIn(_through_float, _NO_KERNEL)),
 )

@@ -12,7 +12,7 @@ from quant._arithmetic.extremes import saturate
 from quant._arithmetic.host import AnyArray, namespace, on_host
 from quant._calibration.arrays import calibrate
 from quant._ops.operands import frozen
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
 from quant._tensor.code_types import code_type
 from quant._tensor.params import QParams, check_params, common_runtime, fit, map_leaves
@@ -35,8 +35,14 @@ def fit_output(op: str, params: QParams, out: QParams, shape: tuple[int, ...]) -
 
 
 def calibrate_like(real: Array, like: QParams) -> QParams:
-    """Parameters for a result, in the dtype and runtime of `like`. An overflow counts as huge."""
-    return calibrate(saturate(real), dtype=like.dtype.name, runtime=like.runtime)
+    """Parameters for a result, in the dtype and runtime of `like`. An overflow counts as huge.
+
+    int16 gets a zero point of 0, which is all that LiteRT takes.
+    """
+    symmetric = like.dtype == np.int16
+    return calibrate(
+        saturate(real), dtype=like.dtype.name, symmetric=symmetric, runtime=like.runtime
+    )
 
 
 def produce(
@@ -122,4 +128,5 @@ _BOUND_RULES: RuleTable[Callable[[ModuleType, AnyArray, AnyArray], AnyArray]] = 
     litert_xnnpack=eight_bit(_shift_then_round),
     tflite_micro=int8_only(_half_away),
     onnxruntime=eight_bit(_half_even),
+    int16=sixteen_bit(_half_away),
 )

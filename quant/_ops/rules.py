@@ -20,24 +20,38 @@ class StandIn(Generic[Rule]):
 class RuleTable(Generic[Rule]):
     """One op's rules. Each keyword is a runtime, and maps the name of a dtype to its rule.
 
-    Nothing is implied: a runtime or a dtype without an entry is refused.
+    `int16` adds a column, and maps each runtime to its rule for that dtype. Nothing is implied: a
+    runtime or a dtype without an entry is refused.
     """
 
-    def __init__(self, **rows: Mapping[str, Rule | StandIn[Rule]]):
-        self.rows = rows
+    def __init__(
+        self,
+        *,
+        int16: Mapping[str, Rule | StandIn[Rule]] | None = None,
+        **rows: Mapping[str, Rule | StandIn[Rule]],
+    ):
+        self.rows = {runtime: dict(row) for runtime, row in rows.items()}
+        for runtime, rule in (int16 or {}).items():
+            self.rows[runtime]["int16"] = rule
 
     def find(self, op: str, first: QParams, *others: QParams | None) -> Rule:
         """The rule for an op's first operand, given the parameters of the others and the result.
 
-        They must all name one runtime, and each dtype among them must have an entry.
+        They must all name one runtime and have one width, and each dtype must have an entry.
         """
         runtime = common_runtime(op, first, *others)
         row = self.rows.get(runtime, {})
         for params in (first, *others):
             if params is not None and params.dtype.name not in row:
                 raise TypeError(
-                    f"{op}: under {runtime!r} there are rules for {' and '.join(row) or 'no'} "
+                    f"{op}: under {runtime!r} there are rules for {', '.join(row) or 'no'} "
                     f"codes, got {params.dtype}. Run the float op with `quant.apply`."
+                )
+        for params in others:
+            if params is not None and params.dtype.itemsize != first.dtype.itemsize:
+                raise TypeError(
+                    f"{op}: 8-bit and 16-bit codes do not mix here, got {first.dtype} and "
+                    f"{params.dtype}. Convert one with `quant.requantize`."
                 )
         entry = row[first.dtype.name]
         return entry.rule if isinstance(entry, StandIn) else entry
@@ -56,3 +70,10 @@ def int8_only(rule: Rule) -> dict[str, Rule | StandIn[Rule]]:
 def no_kernel(rule: Rule, reason: str) -> dict[str, Rule | StandIn[Rule]]:
     """The row of a runtime that lacks the op, with the rule that stands in for 8-bit codes."""
     return {"int8": StandIn(rule, reason), "uint8": StandIn(rule, reason)}
+
+
+def sixteen_bit(rule: Rule, **others: Rule | StandIn[Rule]) -> dict[str, Rule | StandIn[Rule]]:
+    """The int16 column of an op: the reference's `rule`, except in the runtimes named."""
+    stand_in = StandIn(rule, "ONNX Runtime has no int16 kernel: use the reference's.")
+    shared = {"litert_reference": rule, "litert_xnnpack": rule, "tflite_micro": rule}
+    return {**shared, "onnxruntime": stand_in, **others}

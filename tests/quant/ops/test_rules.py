@@ -27,7 +27,8 @@ def test_every_table_covers_every_runtime_and_dtype():
     for name, table in TABLES.items():
         assert set(table.rows) == set(RUNTIMES), name
         for row in table.rows.values():
-            assert set(row) == set(code_types.IN_MODELS), name
+            assert set(row) - {"int16"} == {"int8", "uint8"}, name
+        assert len({"int16" in row for row in table.rows.values()}) == 1, name
         assert isinstance(table.rows["tflite_micro"]["uint8"], StandIn), name
 
 
@@ -45,7 +46,7 @@ def test_rescaling_saturates_outside_every_code_type():
 
 @pytest.fixture(params=RANGES)
 def dtype(request):
-    """A dtype for which no runtime has rules."""
+    """A dtype for which some ops have no rules."""
     return request.param
 
 
@@ -79,7 +80,7 @@ def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
     refusals = [
         *[(name, (q, q)) for name in ("add", "sub", "mul")],
         *[(name, (byte, q)) for name in ("add", "matmul")],
-        ("matmul", (q[:, :1], q[:1])),  # Two int16 products are refused as too long a sum.
+        ("matmul", (q[:, :1], q[:1])),
         *[(name, (q[:, :1], q[None, :1])) for name in ("conv", "depthwise_conv")],
         *[(name, (q, byte.params)) for name in ("logistic", "tanh", "hard_swish", "relu", "relu6")],
         ("leaky_relu", (q, 0.1, q.params)),
@@ -92,8 +93,11 @@ def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
         ("resize", (q, (3,))),
         ("resize_nearest", (q, (3,), False, False)),
     ]
+    if dtype == "int16":
+        refusals = [("add", (byte, q)), ("matmul", (byte, q)), ("hard_swish", (q, q.params))]
+        refusals += [("conv", (q[:, :1], q[None, :1])), ("relu", (q, byte.params))]
     for name, args in refusals:
-        with pytest.raises(TypeError, match=f"{name}: .* got {dtype}"):
+        with pytest.raises(TypeError, match=f"{name}: .* got .*{dtype}"):
             getattr(_ops, name)(*args)
     x = (x - 3) * 0.5
     for y, expected in [
