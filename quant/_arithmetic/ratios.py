@@ -76,6 +76,15 @@ def multiplier(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Multiplier:
     return result if xp is np else Multiplier(*map(materialize, result))
 
 
+def nearest_power(scale: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The int32 exponent of the nearest power of two, and whether LiteRT takes `scale` for that."""
+    xp, (value,) = _scales(scale)
+    fraction, exponent = xp.frexp(value)
+    below = fraction < 0.75
+    is_power = xp.where(below, fraction < 2**-0.999, fraction > 2**-0.001)
+    return exponent.astype(np.int32) - below.astype(np.int32), is_power
+
+
 def _scales(*scales: ArrayLike) -> tuple[ModuleType, list[Any]]:
     """The scales in float32, and the array module to go on with."""
     values = [extend.known(scale) for scale in scales]

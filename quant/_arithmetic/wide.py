@@ -3,7 +3,7 @@
 XLA gives zero for a shift by 32 or more, and so for one by a difference that wrapped around.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,8 @@ from jax import Array, lax
 
 from quant._arithmetic.host import AnyArray
 from quant._arithmetic.words import wide_multiply
+
+Integers = TypeVar("Integers", Array, AnyArray)
 
 
 class Wide(NamedTuple):
@@ -20,7 +22,7 @@ class Wide(NamedTuple):
     low: Array
 
 
-def split_bytes(x: AnyArray) -> tuple[AnyArray, AnyArray]:
+def split_bytes(x: Integers) -> tuple[Integers, Integers]:
     """The signed high byte and the unsigned low byte of int16 values, in the dtype of `x`."""
     return x >> 8, x & 0xFF
 

@@ -7,7 +7,7 @@ runtime's arithmetic. They share `operands` (checking arguments), `rules` (the t
 
 from quant._ops import accelerators, cpu, operators, selecting  # noqa: F401  # Importing them installs them.
 from quant._ops.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
-from quant._ops.addition import add, sub
+from quant._ops.addition import add, add_layer, sub, sub_layer
 from quant._ops.averaging import mean
 from quant._ops.bias import Bias
 from quant._ops.concatenation import concatenate, concatenation_layer
@@ -19,7 +19,7 @@ from quant._ops.multiplication import mul
 from quant._ops.normalizing import softmax, softmax_layer
 from quant._ops.padding import pad
 from quant._ops.pooling import avg_pool, max_pool
-from quant._ops.quantization import apply, fake_quantize, quantize
+from quant._ops.quantization import apply, fake_quantize, quantize, quantize_layer
 from quant._ops.requantization import requantize
 from quant._ops.resizing import resize, resize_bilinear, resize_nearest
 from quant._ops.results import activate, clamp
@@ -28,6 +28,7 @@ __all__ = [
     "Bias",
     "activate",
     "add",
+    "add_layer",
     "apply",
     "avg_pool",
     "clamp",
@@ -51,6 +52,7 @@ __all__ = [
     "mul",
     "pad",
     "quantize",
+    "quantize_layer",
     "relu",
     "relu6",
     "requantize",
@@ -60,5 +62,6 @@ __all__ = [
     "softmax",
     "softmax_layer",
     "sub",
+    "sub_layer",
     "tanh",
 ]

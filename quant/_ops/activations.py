@@ -25,7 +25,8 @@ from quant._arithmetic.host import AnyArray
 from quant._ops.lookup import CodeRule, look_up
 from quant._ops.operands import kept_params
 from quant._ops.results import fit_output
-from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel
+from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
+from quant._ops.sigmoids import LOGISTIC, TANH
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode, steps
@@ -37,13 +38,13 @@ from xops.extend import ArrayLike, exact_divide, exact_multiply
 
 @public("x", "out")
 def logistic(x: QArray, out: QParams) -> QArray:
-    """LOGISTIC. TFLite Micro assumes that `out` spans `[0, 1)`."""
+    """LOGISTIC. TFLite Micro and int16 assume that `out` spans `[0, 1)`."""
     return _activation("logistic", _LOGISTIC_RULES, jax.nn.sigmoid, x, out)
 
 
 @public("x", "out")
 def tanh(x: QArray, out: QParams) -> QArray:
-    """TANH. TFLite Micro assumes that `out` spans `[-1, 1)`."""
+    """TANH. TFLite Micro and int16 assume that `out` spans `[-1, 1)`."""
     return _activation("tanh", _TANH_RULES, jnp.tanh, x, out)
 
 
@@ -129,6 +130,7 @@ _LOGISTIC_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(_through_float(libm.logistic, _shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.logistic, lowest=0)),
     onnxruntime=eight_bit(_through_float(libm.rational_logistic, encode)),
+    int16=sixteen_bit(LOGISTIC.reference, litert_xnnpack=LOGISTIC.optimized),
 )
 _reference_tanh = _through_float(libm.tanhf, _round_then_shift)
 _TANH_RULES: RuleTable[CodeRule] = RuleTable(
@@ -136,6 +138,7 @@ _TANH_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(_through_float(libm.tanhf, _shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.tanh, lowest=-1)),
     onnxruntime=no_kernel(_reference_tanh, "ONNX Runtime has no TANH kernel: use the reference's."),
+    int16=sixteen_bit(TANH.reference, litert_xnnpack=TANH.optimized),
 )
 
 
@@ -161,6 +164,7 @@ _RELU_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(_relu),
     tflite_micro=int8_only(_relu),
     onnxruntime=no_kernel(_relu, "ONNX Runtime has no RELU kernel: use the reference's."),
+    int16=sixteen_bit(_relu),
 )
 _RELU6_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(_relu6_rescaled),
@@ -169,6 +173,7 @@ _RELU6_RULES: RuleTable[CodeRule] = RuleTable(
     onnxruntime=no_kernel(
         _relu6_rescaled, "ONNX Runtime has no RELU6 kernel: use the reference's."
     ),
+    int16=sixteen_bit(_relu6_rescaled, tflite_micro=_relu6_clamped),
 )
 
 
@@ -199,6 +204,7 @@ _LEAKY_RELU_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(_leaky_8_bit_slopes),
     tflite_micro=int8_only(_leaky_fixed_point),
     onnxruntime=eight_bit(_leaky_float32),
+    int16=sixteen_bit(_leaky_fixed_point),
 )
 
 

@@ -15,12 +15,14 @@ from quant._arithmetic import (
     ratio32,
     rescale,
     round_twice,
+    rounding_shift,
 )
 from quant._arithmetic.host import namespace
 from quant._arithmetic.pairs import multiply_add
+from quant._arithmetic.ratios import nearest_power
 from quant._ops.elementwise import Operand, binary, delegate
 from quant._ops.operands import check_types
-from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel
+from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.params import QParams
@@ -52,7 +54,7 @@ def add(
         Array([ 1.25, -1.75], dtype=float32)
     """
     check_types("add", out, a=a, b=b)
-    return _add(a, b, out, activation)
+    return _add(a, b, out, activation, False)
 
 
 def sub(
@@ -67,30 +69,61 @@ def sub(
         Array([0.5, 0. ], dtype=float32)
     """
     check_types("sub", out, a=a, b=b)
-    return _sub(a, b, out, activation)
+    return _sub(a, b, out, activation, False)
+
+
+def add_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
+    """LiteRT's ADD. `shifts` is its `pot_scale_int16`, which allows the kernel of `_by_shifts`."""
+    return _add(a, b, out, activation, shifts)
+
+
+def sub_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
+    """LiteRT's SUB, with the arguments of `add_layer`."""
+    return _sub(a, b, out, activation, shifts)
 
 
 @public("a", "b", "out", sees_constants=True)
-def _add(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
-    rule = _ADD_RULES.find("add", a._params, b._params, out)
+def _add(a: QArray, b: QArray, out: QParams | None, activation: str | None, shifts: bool) -> QArray:
+    rule = _find_rule("add", _ADD_RULES, a, b, out, shifts)
     return binary("add", partial(rule, operator.add), operator.add, a, b, activation, out)
 
 
 @public("a", "b", "out", sees_constants=True)
-def _sub(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
-    rule = _SUB_RULES.find("sub", a._params, b._params, out)
+def _sub(a: QArray, b: QArray, out: QParams | None, activation: str | None, shifts: bool) -> QArray:
+    rule = _find_rule("sub", _SUB_RULES, a, b, out, shifts)
     return binary("sub", partial(rule, operator.sub), operator.sub, a, b, activation, out)
 
 
+def _find_rule(
+    op: str, rules: RuleTable[Rule], a: QArray, b: QArray, out: QParams | None, shifts: bool
+) -> Rule:
+    if shifts and a._params.dtype == np.int16:
+        rules = _SHIFTING_RULES
+    return rules.find(op, a._params, b._params, out)
+
+
 def _rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
-    """Bring both to 20 fractional bits of twice the larger scale, then rescale the sum."""
+    """Bring both to 20 fractional bits of twice the larger scale, or 15 for int16, and rescale."""
+    bits = 15 if out.dtype == np.int16 else 20
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
 
     def align(x: Operand) -> Array:
-        return round_twice(x.steps << 20, multiplier(x.scale, 0.5, larger))
+        return round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger))
 
     total = combine(align(a), align(b))
-    return rescale(total, multiplier(larger, 2.0**-19, out.scale)) + out.zero_point
+    return rescale(total, multiplier(larger, 2.0 ** (1 - bits), out.scale)) + out.zero_point
+
+
+def _by_shifts(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
+    """Where the scales are powers of two, and the larger is the result's, round the other term."""
+    (m, first), (n, second), (power, third) = (nearest_power(x.scale) for x in (a, b, out))
+    supported = first & second & third & (namespace(m, n).maximum(m, n) == power)
+
+    def shifted() -> Array:
+        x, y = (rounding_shift(x.steps, (power - k).clip(0, 31)) for x, k in ((a, m), (b, n)))
+        return combine(x, y) + out.zero_point
+
+    return delegate(supported, shifted, partial(_rounded_twice, combine, a, b, out))
 
 
 def _rounded_once(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
@@ -139,10 +172,15 @@ _ADD_RULES: RuleTable[Rule] = RuleTable(
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=eight_bit(_fused),
+    int16=sixteen_bit(_rounded_twice),
 )
 _SUB_RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(_rounded_twice),
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=no_kernel(_through_float, "ONNX Runtime has no quantized Sub."),
+    int16=sixteen_bit(_rounded_twice),
+)
+_SHIFTING_RULES: RuleTable[Rule] = RuleTable(
+    int16=sixteen_bit(_by_shifts, tflite_micro=_rounded_twice)
 )

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import LIMIT, Multiplier, multiplier, nearest_even, round_twice
+from quant._arithmetic import LIMIT, Multiplier, multiplier, nearest_even, round_twice, wide
 from quant._arithmetic.extremes import moderating_power
+from quant._arithmetic.wide import Wide
+from quant._arithmetic.wide_rescaling import round_wide_twice
 from quant._ops.operands import INT32_MAX, axis_index, kept_params
 from quant._ops.results import calibrate_like, fit_output
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
@@ -29,7 +33,7 @@ def mean(
     keepdims: bool = False,
     out: QParams | None = None,
 ) -> QArray:
-    """The mean over some axes: an int32 sum of codes, rescaled as the runtime of `x` does it.
+    """The mean over some axes: an exact sum of codes, rescaled as the runtime of `x` does it.
 
     That can be a step from the rounded true mean. The mean of no cells is zero. The derivative is
     that of `jnp.mean`, and zero where the result was clipped.
@@ -51,7 +55,8 @@ def mean(
     if len(set(axes)) < len(axes):
         raise ValueError(f"mean: `axis` must name each axis once, got {axis}.")
     check_shared("mean", params, axes)
-    sums, count = sum_codes("mean", x.values, axes, keepdims)
+    add_up = _sum_wide_codes if params.dtype == np.int16 else sum_codes
+    sums, count = add_up("mean", x.values, axes, keepdims)
     bad = faults(x)
     if not keepdims:
         params, bad = map_leaves(lambda leaf: leaf.squeeze(axes), params), bad.squeeze(axes)
@@ -60,10 +65,10 @@ def mean(
     if out is None:
         power = moderating_power(params.scale)
         share = exact_divide(params.scale * power, jnp.maximum(count, 1))
-        out = calibrate_like(
-            exact_multiply(sums - count * params.zero_point, share) / power, params
-        )
-    out = fit_output("mean", params, out, sums.shape)
+        steps = _steps(sums, count, params)
+        total = wide.to_float32(steps) if isinstance(steps, Wide) else steps
+        out = calibrate_like(exact_multiply(total, share) / power, params)
+    out = fit_output("mean", params, out, (sums.low if isinstance(sums, Wide) else sums).shape)
     codes = mean_codes("mean", sums, count, params, out)
     if calibrated:  # Rounding may push an extreme a code too far. That is no clipping.
         codes = jnp.clip(codes, out.qmin, out.qmax)
@@ -82,14 +87,35 @@ def sum_codes(op: str, values: Array, axes: Sequence[int], keepdims: bool) -> tu
     return values.sum(axes, jnp.int32, keepdims=keepdims), jnp.asarray(count, jnp.int32)
 
 
-def mean_codes(op: str, sums: Array, count: Array, params: QParams, out: QParams) -> Array:
+def _sum_wide_codes(
+    op: str, values: Array, axes: Sequence[int], keepdims: bool
+) -> tuple[Wide, Array]:
+    """`sum_codes` for as many int16 codes as it takes 8-bit ones."""
+    high, low = wide.split_bytes(values)
+    upper, count = sum_codes(op, high.astype(np.int8), axes, keepdims)
+    lower, _ = sum_codes(op, low.astype(np.uint8), axes, keepdims)
+    return wide.join_bytes(wide.widen(upper), wide.widen(lower)), count
+
+
+def _steps(sums: Array | Wide, count: Array, params: QParams) -> Array | Wide:
+    """The sums, less that of their zero points."""
+    if isinstance(sums, Wide):
+        return wide.add(sums, wide.multiply(wide.widen(-jnp.asarray(params.zero_point)), count))
+    return sums - count * params.zero_point
+
+
+def mean_codes(op: str, sums: Array | Wide, count: Array, params: QParams, out: QParams) -> Array:
     """The unclamped codes of a mean, from the sums of `count` codes."""
     rule = _RULES.find(op, params, out)
-    sums = jnp.where(count > 0, sums, params.zero_point)
+    empty = jnp.asarray(params.zero_point)
+    if isinstance(sums, Wide):
+        sums = jax.tree.map(partial(jnp.where, count > 0), sums, wide.widen(empty))
+    else:
+        sums = jnp.where(count > 0, sums, empty)
     return rule(sums, jnp.maximum(count, 1), *lax.stop_gradient((params, out)))
 
 
-def _fixed_point(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
+def _fixed_point(sums: Array | Wide, count: Array, params: QParams, out: QParams) -> Array:
     """Fold `1 / count` into the multiplier, which is first shifted up as far as it can be."""
     mantissa, exponent = multiplier(params.scale, 1.0, out.scale)
     shift = jnp.minimum(31 - lax.clz(count), 31 + exponent)
@@ -100,7 +126,8 @@ def _fixed_point(sums: Array, count: Array, params: QParams, out: QParams) -> Ar
         digit, rest = jnp.divmod(rest << bits, divisor)
         quotient = (quotient << bits) + digit
     by = Multiplier(materialize(quotient.astype(jnp.int32)), materialize(exponent - shift))
-    steps = round_twice(sums - count * params.zero_point, by)
+    total = _steps(sums, count, params)
+    steps = round_wide_twice(total, by) if isinstance(total, Wide) else round_twice(total, by)
     return jnp.clip(steps, -LIMIT, LIMIT) + out.zero_point
 
 
@@ -120,9 +147,10 @@ def _float32(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     return nearest_even(exact_multiply(sums - count * params.zero_point, slope)) + out.zero_point
 
 
-_RULES: RuleTable[Callable[[Array, Array, QParams, QParams], Array]] = RuleTable(
+_RULES: RuleTable[Callable[[Any, Array, QParams, QParams], Array]] = RuleTable(
     litert_reference=eight_bit(_fixed_point),
     litert_xnnpack=eight_bit(_affine),
     tflite_micro=int8_only(_fixed_point),
     onnxruntime=eight_bit(_float32),
+    int16=sixteen_bit(_fixed_point),
 )

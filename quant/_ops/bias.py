@@ -55,7 +55,7 @@ def quantize_wide_bias(
     high, low = (
         materialize(word.astype(jnp.int32)) for word in wide.negate_where(ratio < 0, words)
     )
-    return Bias(low, jnp.where(size < largest, real, 0), high)
+    return Bias(low, jnp.where(size < largest, jnp.asarray(real), 0), high)
 
 
 def _count_steps(real: ArrayLike, a_scale: ArrayLike, b_scale: ArrayLike, runtime: str) -> Array:

@@ -15,6 +15,7 @@ from quant._ops.operands import axis_index, frozen, kept_params
 from quant._ops.requantization import requantize
 from quant._ops.results import fit_output
 from quant._ops.rules import RuleTable, StandIn, eight_bit
+from quant._runtimes import RUNTIMES
 from quant._tensor import blocks
 from quant._tensor.dispatch import public, static_value
 from quant._tensor.encoding import decode, encode
@@ -154,7 +155,7 @@ def _concatenate(
 
 def _rescale(x: QArray, out: QParams) -> QArray:
     """`x` under the parameters `out`. No concatenation kernel changes the dtype."""
-    rule = _RULES.find("concatenate", x.params, out)
+    rule, _ = (_RULES.find("concatenate", params) for params in (x.params, out))
     return rule(x, out) if x.params.dtype == out.dtype else requantize(x, out)
 
 
@@ -173,7 +174,7 @@ def _float32(codes: Array, params: QParams, out: QParams) -> Array:
 
 
 _QUANTIZE_FIRST: StandIn[Rule] = StandIn(
-    requantize, "The int8 kernel cannot rescale: run QUANTIZE before it."
+    requantize, "The int8 and int16 kernels cannot rescale: run QUANTIZE before them."
 )
 _litert_uint8 = partial(_by_table, _affine)
 
@@ -185,4 +186,5 @@ _RULES: RuleTable[Rule] = RuleTable(
         "uint8": StandIn(_litert_uint8, "TFLite Micro has no uint8 kernel: use the reference's."),
     },
     onnxruntime=eight_bit(partial(_by_table, _float32)),
+    int16=dict.fromkeys(RUNTIMES, _QUANTIZE_FIRST),
 )

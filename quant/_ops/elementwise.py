@@ -67,7 +67,7 @@ def binary(
 def delegate(
     supported: AnyArray | np.bool_, kernel: Callable[[], Array], fallback: Callable[[], Array]
 ) -> Array:
-    """XNNPACK's `kernel` where it supports the ratio of scales, and LiteRT's own elsewhere."""
+    """A special `kernel`, such as XNNPACK's, where it supports the scales, else LiteRT's own."""
     if namespace(supported) is np and (supported.all() or not supported.any()):
         return kernel() if supported.all() else fallback()
     return jnp.where(supported, kernel(), fallback())

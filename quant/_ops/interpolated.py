@@ -21,7 +21,8 @@ def interpolated(f: Callable[[Array], Array]) -> CodeRule:
     """The rule of a kernel that fills its table from the float32 function `f`."""
 
     def fill(index: Array, params: QParams, out: QParams) -> Array:
-        return entries(f, index, params.scale, params.zero_point, out.scale, out.zero_point)
+        leaves = params.scale, params.zero_point, out.scale, out.zero_point
+        return jnp.asarray(entries(f, index, *leaves))
 
     def rule(codes: Array, params: QParams, out: QParams) -> Array:
         return interpolate(lambda i: tabulate(fill, i, range(ENTRIES), params, out), codes)

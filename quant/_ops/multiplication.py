@@ -12,10 +12,13 @@ from quant._arithmetic import (
     nearest_even,
     ratio32,
     rescale,
+    wide,
 )
+from quant._arithmetic.wide_rescaling import rounded_twice
 from quant._ops.elementwise import Operand, binary
+from quant._ops.integer_matmul import is_zero
 from quant._ops.operands import check_types
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -47,6 +50,14 @@ def _rounded_twice(a: Operand, b: Operand, out: QParams) -> Array:
     return rescale(a.steps * b.steps, multiplier(a.scale, b.scale, out.scale)) + out.zero_point
 
 
+def _wide_rounded_twice(a: Operand, b: Operand, out: QParams) -> Array:
+    """`_rounded_twice` for int16, whose product can outgrow int32 unless the zero points are 0."""
+    if is_zero(a.zero_point) and is_zero(b.zero_point):
+        return _rounded_twice(a, b, out)
+    product = wide.multiply(wide.widen(a.steps * jnp.sign(b.steps)), abs(b.steps))
+    return rounded_twice(product, a.scale, b.scale, out.scale) + out.zero_point
+
+
 def _round_then_shift(a: Operand, b: Operand, out: QParams) -> Array:
     """In float32, with ties to even."""
     return rescale(a.steps * b.steps, ratio32(a.scale, b.scale, out.scale)) + out.zero_point
@@ -64,4 +75,5 @@ _RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = RuleTable(
     litert_xnnpack=eight_bit(_round_then_shift),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=eight_bit(_shift_then_round),
+    int16=sixteen_bit(_wide_rounded_twice),
 )

@@ -22,11 +22,12 @@ from quant._arithmetic import (
     round_twice,
     rounding_shift,
 )
+from quant._ops import wide_softmax
 from quant._ops.lookup import tabulate
 from quant._ops.operands import axis_index, check_positions, kept_params
 from quant._ops.ordered_sum import ordered_sum
 from quant._ops.results import fit_output
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
@@ -66,6 +67,9 @@ def softmax(x: QArray, axis: int = -1, *, where: ArrayLike | None = None) -> QAr
     here the row is zeros, since no probability exceeds half a step. The derivative is that of
     `jax.nn.softmax`, and zero where the result was clipped.
 
+    An int16 result has scale 1/32768 and zero point 0. Its rows have at most 65,536 classes, and
+    the kernel counts none as less than `exp(-10)` times the greatest.
+
     Args:
         x: A `QArray` whose parameters do not vary along `axis`.
         axis: The axis of the classes.
@@ -95,15 +99,34 @@ def _softmax(
     check_positions("softmax", [x.shape[axis]])
     if not 0 < beta < math.inf:
         raise ValueError(f"softmax: `beta` must be positive and finite, got {beta}.")
-    if out is None:
+    if out is None and params.dtype == np.int16:
+        out = QParams(2.0**-15, 0, params.dtype, runtime=params.runtime)
+    elif out is None:
         result = code_type(params.dtype)
         out = QParams(1 / result.levels, result.lowest, params.dtype, runtime=params.runtime)
     out = fit_output("softmax", params, out, x.shape)
     mask = None if where is None else _checked_mask(where, x.shape)
     leaves, tree = jax.tree.flatten((params.scale, out, mask))
-    rule = _RULES.find("softmax", params, out)
+    widens = params.dtype.itemsize == 1 and out.dtype == np.int16
+    rule = _RULES.find("softmax", params, None if widens else out)
+    _check_length(x.shape[axis], params.dtype, out.dtype)
     codes = _codes(x.values, *leaves, tree=tree, rule=rule, axis=axis, beta=beta)
     return finish(codes, out, partial(_twin, axis=axis, beta=beta), x, mask)
+
+
+def longest_row(dtype: np.dtype, result: np.dtype) -> float:
+    """How many classes are sure to fit the sum that a kernel keeps, where it matters."""
+    if result != np.int16:
+        return math.inf
+    return wide_softmax.LONGEST_ROW if dtype == np.int16 else 2**12 - 1
+
+
+def _check_length(classes: int, dtype: np.dtype, result: np.dtype) -> None:
+    if isinstance(classes, int) and classes > (most := longest_row(dtype, result)):
+        raise ValueError(
+            f"softmax: at most {most} classes fit the int32 sum behind an int16 result, got "
+            f"{classes}. Run the float op with `quant.apply`."
+        )
 
 
 def _checked_mask(where: ArrayLike, shape: tuple[int, ...]) -> Array:
@@ -159,14 +182,14 @@ def _fixed_point(row: Row, scale: Array, beta: np.float32, out: QParams) -> Arra
     powers = row.powers(power, scale)
     terms = rounding_shift(powers, 12)
     total = terms.sum(-1, jnp.int32, keepdims=True)
-    flat = total >> 28 != 0
+    result = code_type(out.dtype)
+    flat = total >> min(20 + result.bits, 31) != 0
     if (
         not isinstance(row.gaps.shape[-1], int) or row.gaps.shape[-1] >= 2**12
     ):  # The sum may have wrapped.
         flat |= terms.sum(-1, jnp.float32, keepdims=True) > 2.0**30
     headroom = lax.clz(total)
     inverse = jnp.where(flat, 0, gemmlowp.one_over_one_plus(total << headroom & gemmlowp.ONE))
-    result = code_type(out.dtype)
     shift = jnp.minimum(12 + 31 - result.bits - headroom, 31)
     return rounding_shift(high_multiply(powers, materialize(inverse)), shift) + result.lowest
 
@@ -203,6 +226,12 @@ def _divide(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array:
     return nearest_even(tie + jnp.sign(excess) / 2) + out.zero_point
 
 
+def _by_tables(row: Row, scale: Array, beta: np.float32, out: QParams, dtype: type) -> Array:
+    powers = wide_softmax.exponentials(row.gaps, scale, beta, dtype)
+    powers = powers if row.where is None else jnp.where(row.where, powers, 0)
+    return wide_softmax.shares(powers, dtype) + out.zero_point
+
+
 def _sum_rows(x: Array) -> Array:
     size = x.shape[-1:]
     row = Window(size, size, (1,), (1,), ((0, 0),), (1,))
@@ -214,4 +243,7 @@ _RULES: RuleTable[Rule] = RuleTable(
     litert_xnnpack=eight_bit(_reciprocal),
     tflite_micro=int8_only(_fixed_point),
     onnxruntime=eight_bit(_divide),
+    int16=sixteen_bit(
+        partial(_by_tables, dtype=np.float64), tflite_micro=partial(_by_tables, dtype=np.float32)
+    ),
 )

@@ -14,7 +14,7 @@ from quant._ops.averaging import mean_codes, sum_codes
 from quant._ops.operands import Padding, PerAxis, check_window, kept_params, spatial_axes
 from quant._ops.ordered_sum import ordered_sum
 from quant._ops.padding import pad_with_zero_point
-from quant._ops.rules import RuleTable, eight_bit, int8_only
+from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, moderate
 from quant._tensor.gradient import finish
@@ -186,4 +186,5 @@ _AVERAGE_RULES: RuleTable[Callable[[Array, QParams, Window, bool], Array]] = Rul
     litert_xnnpack=eight_bit(_integer),
     tflite_micro=int8_only(_integer),
     onnxruntime=eight_bit(_float32),
+    int16=sixteen_bit(_integer),
 )

@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from quant._arithmetic import pairs
 from quant._arithmetic.host import namespace
 from quant._calibration.arrays import calibrate
 from quant._calibration.ranges import Options
 from quant._tensor.dispatch import is_traced, public
-from quant._tensor.encoding import decode, encode
+from quant._tensor.encoding import count_steps, decode, encode
 from quant._tensor.gradient import finish, gate, step_size_slope
 from quant._tensor.params import (
     QParams,
@@ -79,9 +80,9 @@ def quantize(
 
 @public("params", reals=["x"], sees_constants=True)
 def _quantize(
-    x: ArrayLike | QArray, params: QParams | None, pairs: Sequence[tuple[str, Any]]
+    x: ArrayLike | QArray, params: QParams | None, items: Sequence[tuple[str, Any]]
 ) -> QArray:
-    bad, options = [faults(q) for q in qarrays(x)], dict(pairs)
+    bad, options = [faults(q) for q in qarrays(x)], dict(items)
     x = real_array("quantize", x).astype(jnp.float32)
     covers = params is None and options.get("method", "minmax") == "minmax"
     given = fit_blocks("quantize", calibrate(x, **options) if params is None else params, x.shape)
@@ -93,6 +94,26 @@ def _quantize(
     if given.block is None:
         return q
     return assemble(q.values, with_scale(given, spoil(given.scale, bad)), q._carrier)
+
+
+def quantize_layer(x: Array, out: QParams) -> QArray:
+    """LiteRT's QUANTIZE of floats. XNNPACK leaves int16 to a kernel of LiteRT's own."""
+    if out.dtype == np.int16 and out.runtime == "litert_xnnpack":
+        return _quantize_in_vectors(x, out)
+    return quantize(x, out)
+
+
+@public("x", "out", sees_constants=True)
+def _quantize_in_vectors(x: Array, out: QParams) -> QArray:
+    """It takes eight values at a time as XNNPACK would, and divides the last few in float64."""
+    params = fit("quantize", out, x.shape)
+    steps = count_steps(x, params.scale, out.dtype, "litert_reference")
+    size, scale = lax.stop_gradient((abs(x), params.scale))
+    tie = pairs.exact_product(abs(steps).astype(jnp.float32) - 0.5, scale)
+    falls_short = size - tie.high < tie.low  # Of the tie that its float32 quotient reached.
+    rest = steps - jnp.where(falls_short, jnp.sign(steps), 0) + params.zero_point
+    in_vectors = jnp.arange(x.size).reshape(x.shape) < x.size // 8 * 8
+    return finish(jnp.where(in_vectors, encode(x, params), rest), out, _drop_nan, x)
 
 
 def _drop_nan(x: Array) -> Array:

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._arithmetic import rounding_shift
+from quant._arithmetic import rounding_shift, wide
 from quant._ops.operands import check_positions, kept_params, spatial_axes
-from quant._ops.rules import RuleTable, StandIn, eight_bit, int8_only
+from quant._ops.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.sampling import Axis, Taps
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode, moderate
@@ -51,8 +51,8 @@ def resize(
     the rest, which is resized in float32 and quantized again: cubic, antialiased, linear along
     three axes, and a `scale` that does not give a whole number of cells.
 
-    LiteRT's int8 reference kernel rounds its stride to 1/1024 of a cell, so its samples drift from
-    the true positions by up to a cell in every 2048 outputs.
+    LiteRT's int8 reference kernel and its int16 one round the stride to 1/1024 of a cell, so
+    samples drift from the true positions by up to a cell in every 2048 outputs.
 
     Args:
         x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
@@ -128,6 +128,7 @@ _NEAREST_RULES: RuleTable[NearestRule] = RuleTable(
     litert_xnnpack=eight_bit(Axis.nearest_by_sixteen_bit_stride),
     tflite_micro=int8_only(Axis.nearest_by_multiplying),
     onnxruntime=eight_bit(Axis.nearest_by_dividing),
+    int16=sixteen_bit(Axis.nearest_by_multiplying),
 )
 
 
@@ -198,6 +199,16 @@ def _ten_bit_stride(values: Array, axes: Axes) -> Array:
     return rounding_shift(_in_fixed_point(values, axes, Axis.ten_bit_stride, 10), 20)
 
 
+def _wide_ten_bit_stride(values: Array, axes: Axes) -> Array:
+    """`_ten_bit_stride` for int16, a byte at a time, since its sums have 36 bits."""
+    high, low = (
+        _in_fixed_point(x, axes, Axis.ten_bit_stride, 10) for x in wide.split_bytes(values)
+    )
+    upper = high + (low >> 8)
+    # The last bit stands for those that were dropped, so that only a true tie looks like one.
+    return rounding_shift(upper | (low & 0xFF != 0).astype(jnp.int32), 12)
+
+
 def _ten_bit_weights(values: Array, axes: Axes) -> Array:
     return lax.div(_in_fixed_point(values, axes, Axis.ten_bit_weights, 10), jnp.int32(2**20))
 
@@ -214,6 +225,10 @@ _BILINEAR_RULES: RuleTable[BilinearRule] = RuleTable(
         "uint8": StandIn(_in_float32, "TFLite Micro has no uint8 kernel: use the reference's."),
     },
     onnxruntime=eight_bit(_ten_bit_weights),
+    int16=sixteen_bit(
+        _wide_ten_bit_stride,
+        tflite_micro=StandIn(_wide_ten_bit_stride, "It has no int16 kernel: use the reference's."),
+    ),
 )
 
 

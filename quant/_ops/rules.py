@@ -32,7 +32,7 @@ class RuleTable(Generic[Rule]):
     ):
         self.rows = {runtime: dict(row) for runtime, row in rows.items()}
         for runtime, rule in (int16 or {}).items():
-            self.rows[runtime]["int16"] = rule
+            self.rows.setdefault(runtime, {})["int16"] = rule
 
     def find(self, op: str, first: QParams, *others: QParams | None) -> Rule:
         """The rule for an op's first operand, given the parameters of the others and the result.

@@ -27,9 +27,9 @@ def test_every_table_covers_every_runtime_and_dtype():
     for name, table in TABLES.items():
         assert set(table.rows) == set(RUNTIMES), name
         for row in table.rows.values():
-            assert set(row) - {"int16"} == {"int8", "uint8"}, name
-        assert len({"int16" in row for row in table.rows.values()}) == 1, name
-        assert isinstance(table.rows["tflite_micro"]["uint8"], StandIn), name
+            assert set(row) == set(table.rows["litert_reference"]), name
+        assert set(row) in ({"int8", "uint8"}, {"int16"}, {"int8", "uint8", "int16"}), name
+        assert "uint8" not in row or isinstance(table.rows["tflite_micro"]["uint8"], StandIn), name
 
 
 def test_a_missing_entry_is_refused_by_name():
