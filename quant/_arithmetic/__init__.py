@@ -4,7 +4,14 @@ Scales are positive, normal float32 values. Known scales are worked out on the h
 nothing to a graph. Nothing here has a derivative.
 """
 
-from quant._arithmetic.ratios import Float64, Multiplier, multiplier, ratio32, ratio64
+from quant._arithmetic.ratios import (
+    Float64,
+    Multiplier,
+    known_multiplier,
+    multiplier,
+    ratio32,
+    ratio64,
+)
 from quant._arithmetic.rescaling import (
     LIMIT,
     Factor,
@@ -23,6 +30,7 @@ __all__ = [
     "Float64",
     "Multiplier",
     "high_multiply",
+    "known_multiplier",
     "multiplier",
     "nearest_away",
     "nearest_even",

@@ -6,7 +6,7 @@ A number with `bits` integer bits is stored as `real * 2**(31 - bits)`.
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from quant._arithmetic import Multiplier, high_multiply, rounding_shift
 
@@ -18,7 +18,7 @@ def _constant(real: float, bits: int = 0) -> int:
     return round(real * 2 ** (31 - bits))
 
 
-def _shift_left(x: Array, n: int) -> Array:
+def _shift_left(x: Array, n: Array | int) -> Array:
     return jnp.where(x > ONE >> n, ONE, x << n)
 
 
@@ -66,3 +66,45 @@ def tanh(x: Array, bits: int) -> Array:
     """`tanh(x)`. Reading `x` with one more integer bit doubles it."""
     size = _two_over_one_plus(exp(-abs(x), bits + 1)) - _constant(1, 2)
     return jnp.sign(x) * _shift_left(size, 2)
+
+
+def reciprocal(x: Array) -> Multiplier:
+    """`1 / x` for a positive integer."""
+    headroom = lax.clz(x)
+    return Multiplier(one_over_one_plus(x << headroom & ONE), headroom - 31)
+
+
+def inverse_root(x: Array) -> Multiplier:
+    """`1 / sqrt(x)` for an integer, by five Newton iterations. Zero counts as one.
+
+    The mantissa may be below `2**30`.
+    """
+    quarterings = (4 - lax.clz(x)) >> 1  # Which bring it into [2**27, 2**29).
+    near_one = jnp.where(quarterings > 0, x >> 2 * quarterings, x << -2 * quarterings)
+    half, guess = rounding_shift(near_one >> 1, 1), jnp.full_like(x, _constant(1, 3))
+    for _ in range(5):
+        cube = _shift_left(high_multiply(high_multiply(guess, guess), guess), 6)
+        guess = _shift_left(high_multiply(guess, _constant(1.5, 3)) - high_multiply(half, cube), 3)
+    mantissa, exponent = high_multiply(guess, _constant(0.5**0.5)), -11 - quarterings
+    mantissa = jnp.where(x > 1, mantissa << jnp.maximum(exponent, 0), ONE)
+    return Multiplier(mantissa, jnp.minimum(exponent, 0))
+
+
+def log(x: Array, bits: int) -> Array:
+    """`log(x)` with five integer bits, for `x >= 1`: a rational function within half an octave."""
+    root_half, centre = _constant(0.5**0.5), _constant(0.5**0.25)
+
+    # `x` is a number near `centre` times a power of the root of 2, which is odd or even.
+    spare, other_spare = lax.clz(x) - 1, lax.clz(high_multiply(x, root_half)) - 1
+    r = jnp.minimum(
+        _shift_left(high_multiply(x << spare, root_half), 1), _shift_left(x, other_spare)
+    )
+    quarters = jnp.maximum(4 * (bits - spare) - 3, 4 * (bits - other_spare) - 1)
+
+    p, q = (r >> 1) + (centre + 1) // 2, 2 * (r - centre)  # `centre` is odd.
+    square, root = high_multiply(q, q), 2**0.25
+    cubic = high_multiply(high_multiply(q, square), _constant(11 / 240 * root))
+    inner = _constant(2 / root - root) + q + high_multiply(square, _constant(root / 20))
+    inverse = one_over_one_plus(high_multiply(p, inner) + high_multiply(q, _constant(root / 4)))
+    fraction = high_multiply(rounding_shift(high_multiply(q, r) + cubic, 6), inverse)
+    return 2 * (high_multiply(quarters * _constant(1 / 4, 6), _constant(math.log(2))) + fraction)

@@ -51,7 +51,7 @@ def exp(x: Pair, series: Sequence[float] = _TAYLOR) -> Pair:
     rest = pairs.exact_sum(
         high - k * coarse - k * (fine - coarse), low - exact_multiply(k, interval - fine)
     )
-    tail = exact_multiply(_horner(series[3:], rest.high), rest.high)
+    tail = exact_multiply(horner(series[3:], rest.high), rest.high)
     total = pairs.add(Pair(tail, np.float32(0)), pairs.constant(series[2]))
     for coefficient in series[1], series[0]:
         total = pairs.add(pairs.multiply(total, rest), pairs.constant(coefficient))
@@ -91,20 +91,20 @@ def tanhf(x: Array) -> Array:
     """The `tanhf` of glibc before 2.41, which is up to two units in the last place off."""
     size = jnp.minimum(abs(x), 10)
     small = size < 1
-    t = _expm1f(jnp.where(small, -2 * size, 2 * size))
+    t = expm1f(jnp.where(small, -2 * size, 2 * size))
     ratio = exact_divide(jnp.where(small, -t, 2), t + 2)
     return jnp.sign(x) * jnp.where(small, ratio, 1 - ratio)
 
 
-def _expm1f(x: Array) -> Array:
-    """`exp(x) - 1` by the float32 operations of fdlibm, for `x` in `(-2, 0]` or `[2, 20]`."""
+def expm1f(x: Array) -> Array:
+    """`exp(x) - 1` by the float32 operations of fdlibm, for `x` in `[-20, 0]` or `[2, 20]`."""
     k = jnp.trunc(exact_multiply(x, 1 / _LN2) + jnp.sign(x) / 2)
     k = jnp.where(abs(x) <= np.float32(_LN2 / 2), 0, k)
     high, low = x - k * 0.69313812256, exact_multiply(k, 9.0580006145e-6)
     r = high - low
     lost = (high - r) - low
     half_square = exact_multiply(r, r / 2)
-    series = _horner(_EXPM1, half_square)
+    series = horner(_EXPM1, half_square)
     t = rounded(3 - exact_multiply(series, r / 2))
     e = exact_multiply(half_square, exact_divide(series - t, 6 - exact_multiply(r, t)))
     reduced = rounded(r - ((exact_multiply(r, e - lost) - lost) - half_square))
@@ -117,7 +117,8 @@ def _expm1f(x: Array) -> Array:
     )
 
 
-def _horner(coefficients: Sequence[float], x: Array) -> Array:
+def horner(coefficients: Sequence[float] | Sequence[Array], x: Array) -> Array:
+    """A polynomial from its lowest coefficient up, with each product and sum rounded."""
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = exact_multiply(total, x) + coefficient

@@ -66,14 +66,24 @@ def multiplier(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Multiplier:
     A ratio below `2**-32` gives zero. Pass a power of two as `b` to scale a plain quotient.
     """
     xp, scales = _scales(a, b, c)
-    high, low = _on_host(*scales) if xp is np else _ratio(*scales)
+    if xp is np:
+        return _round_to_31_bits(np, *_on_host(*scales))
+    return Multiplier(*map(materialize, _round_to_31_bits(jnp, *_ratio(*scales))))
+
+
+def known_multiplier(real: np.ndarray) -> Multiplier:
+    """The multiplier of any positive float64 that is on the host."""
+    one = np.ones((), np.float64)
+    return _round_to_31_bits(np, *_on_host(np.asarray(real), one, one))
+
+
+def _round_to_31_bits(xp: ModuleType, high: AnyArray, low: AnyArray) -> Multiplier:
     fraction = (high & 0xFFFFF) << 11 | low >> 21
     mantissa = ((fraction + 1) >> 1) + 2**30
     carry = mantissa >> 31
     exponent = ((high >> 20) + carry).astype(np.int32) - 1022
     parts = (mantissa >> carry).astype(np.int32), exponent
-    result = Multiplier(*(xp.where(exponent < -31, 0, part) for part in parts))
-    return result if xp is np else Multiplier(*map(materialize, result))
+    return Multiplier(*(xp.where(exponent < -31, 0, part) for part in parts))
 
 
 def nearest_power(scale: AnyArray) -> tuple[AnyArray, AnyArray]:

@@ -14,43 +14,65 @@ from quant._ops.concatenation import concatenate, concatenation_layer
 from quant._ops.contraction import dot_general, einsum
 from quant._ops.convolution import conv, depthwise_conv
 from quant._ops.dense import matmul
+from quant._ops.differences import comparable, squared_difference
+from quant._ops.division import div
 from quant._ops.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_matmul, hybrid_phase_conv
 from quant._ops.multiplication import mul
 from quant._ops.normalizing import softmax, softmax_layer
 from quant._ops.padding import pad
+from quant._ops.piecewise import absolute, clip_to_one, float_clip_to_one, float_prelu, prelu
 from quant._ops.pooling import avg_pool, max_pool
 from quant._ops.quantization import apply, fake_quantize, quantize, quantize_layer
 from quant._ops.requantization import requantize
 from quant._ops.resizing import resize, resize_bilinear, resize_nearest
 from quant._ops.results import activate, clamp
+from quant._ops.roots import rsqrt, sqrt
+from quant._ops.rows import float_l2_normalize, l2_normalize, log_softmax
+from quant._ops.totals import product, total
+from quant._ops.transcendentals import elu, exp, gelu, log
 
 __all__ = [
     "Bias",
+    "absolute",
     "activate",
     "add",
     "add_layer",
     "apply",
     "avg_pool",
     "clamp",
+    "clip_to_one",
+    "comparable",
     "concatenate",
     "concatenation_layer",
     "conv",
     "depthwise_conv",
+    "div",
     "dot_general",
     "einsum",
+    "elu",
+    "exp",
     "fake_quantize",
+    "float_clip_to_one",
+    "float_l2_normalize",
+    "float_prelu",
+    "gelu",
     "hard_swish",
     "hybrid_conv",
     "hybrid_depthwise_conv",
     "hybrid_matmul",
     "hybrid_phase_conv",
+    "l2_normalize",
     "leaky_relu",
+    "log",
+    "log_softmax",
     "logistic",
     "matmul",
     "max_pool",
     "mean",
     "mul",
     "pad",
+    "prelu",
+    "product",
     "quantize",
     "quantize_layer",
     "relu",
@@ -59,9 +81,13 @@ __all__ = [
     "resize",
     "resize_bilinear",
     "resize_nearest",
+    "rsqrt",
     "softmax",
     "softmax_layer",
+    "sqrt",
+    "squared_difference",
     "sub",
     "sub_layer",
     "tanh",
+    "total",
 ]

@@ -22,6 +22,9 @@ _OPTIONS = {
     "L2_POOL_2D": "Pool2D",
     "MEAN": "Reducer",
     "SUM": "Reducer",
+    **{f"REDUCE_{name}": "Reducer" for name in ("MAX", "MIN", "PROD", "ANY", "ALL")},
+    "L2_NORMALIZATION": "L2Norm",
+    "TOPK_V2": "TopKV2",
     "PADV2": "PadV2",
 }
 _ENUMS = {

@@ -1,0 +1,40 @@
+"""Float functions with poles, whose derivatives stay finite.
+
+A layer's result is often clipped or masked at a pole, and zero times an infinite slope is NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xops.extend import exact_divide
+
+
+def with_finite_slopes(f: Callable[..., Array]) -> Callable[..., Array]:
+    """An elementwise `f` of arrays that broadcast, with zero for each infinite or NaN slope."""
+    function = jax.custom_jvp(lambda *operands: f(*operands))
+
+    @function.defjvp
+    def _(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+        def moved(i: int, x: Array) -> Array:
+            return f(*operands[:i], x, *operands[i + 1 :])
+
+        terms = []
+        for i, (x, tangent) in enumerate(zip(operands, tangents, strict=True)):
+            _, slope = jax.jvp(partial(moved, i), [x], [jnp.ones_like(x)])
+            terms.append(jnp.where(jnp.isfinite(slope), slope, 0) * tangent)
+        return function(*operands), sum(terms[1:], terms[0])
+
+    return function
+
+
+sqrt = with_finite_slopes(jnp.sqrt)
+rsqrt = with_finite_slopes(lax.rsqrt)
+exp = with_finite_slopes(jnp.exp)
+log = with_finite_slopes(jnp.log)
+divide = with_finite_slopes(exact_divide)
+power = with_finite_slopes(jnp.power)
+atan2 = with_finite_slopes(jnp.arctan2)
