@@ -10,9 +10,9 @@ from quant._calibration import calibrate
 from quant._convert.building import FloatModel
 from quant._graph.graph import Node
 from quant._graph.layers import Weighted
-from quant._graph.tensor import Tensor
+from quant._graph.tensor import Tensor, bias_scale
 from quant._model.model import Model, new_model
-from quant._model.weights import BIAS_LIMIT, bias_scale
+from quant._model.weights import BIAS_LIMIT
 from quant._tensor.params import QParams
 
 _CODES = np.dtype(np.int8)

@@ -25,11 +25,26 @@ class Node:
     results: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Variable:
+    """A piece of state, which one run of a graph leaves to the next.
+
+    Attributes:
+        name: The tensor that holds it when a run starts.
+        final: The tensor that holds it when the run ends. Codes pass on unchanged.
+        initial: The constant that it starts as, or `None` for zeros.
+    """
+
+    name: str
+    final: str
+    initial: str | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """Nodes in running order, and the tensors between them.
 
-    A tensor that is no input and that no node writes is a constant, whose value the model holds.
+    A tensor that is not `fed` and that no node writes is a constant, whose value the model holds.
 
     Attributes:
         tensors: Every tensor, by name.
@@ -38,6 +53,8 @@ class Graph:
         outputs: The names of its outputs.
         runtime: Whose arithmetic the layers reproduce.
         source: The file that the graph was read from, so that a writer can keep the rest of it.
+        part: Which of that file's graphs it is.
+        state: Its variables.
     """
 
     tensors: Mapping[str, Tensor]
@@ -46,6 +63,8 @@ class Graph:
     outputs: tuple[str, ...]
     runtime: str
     source: bytes | None = None
+    part: int = 0
+    state: tuple[Variable, ...] = ()
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} layers, with its scales, for {self.runtime}>"
@@ -57,6 +76,11 @@ class Graph:
     def _hash(self) -> int:
         # Every call of a model hashes its graph.
         return hash(tuple(sorted(tensor.shape for tensor in self.tensors.values())))
+
+    @property
+    def fed(self) -> tuple[str, ...]:
+        """The tensors that a run is given: the inputs, then the variables."""
+        return (*self.inputs, *(variable.name for variable in self.state))
 
     @property
     def computed(self) -> tuple[str, ...]:

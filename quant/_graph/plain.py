@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quant._graph.graph import Graph, Node
+from quant._graph.graph import Graph, Node, Variable
 from quant._graph.layers import LAYERS, Layer
 from quant._graph.tensor import Tensor
 from xops.extend import Window
@@ -19,12 +19,14 @@ Plain: TypeAlias = dict[str, Any]
 
 def to_plain(graph: Graph) -> Plain:
     """Describe all of a graph but its `source`."""
+    rare = {"part": graph.part, "state": [dataclasses.asdict(v) for v in graph.state]}
     return {
         "runtime": graph.runtime,
         "inputs": list(graph.inputs),
         "outputs": list(graph.outputs),
         "tensors": [_describe_tensor(tensor) for tensor in graph.tensors.values()],
         "nodes": [_describe_node(node) for node in graph.nodes],
+        **{key: value for key, value in rare.items() if value},
     }
 
 
@@ -36,7 +38,8 @@ def from_plain(plain: Plain, source: bytes | None) -> Graph:
         for entry in plain["nodes"]
     )
     inputs, outputs = tuple(plain["inputs"]), tuple(plain["outputs"])
-    return Graph(tensors, nodes, inputs, outputs, plain["runtime"], source)
+    part, state = plain.get("part", 0), tuple(Variable(**v) for v in plain.get("state", []))
+    return Graph(tensors, nodes, inputs, outputs, plain["runtime"], source, part, state)
 
 
 def _describe_tensor(tensor: Tensor) -> Plain:
@@ -48,6 +51,7 @@ def _describe_tensor(tensor: Tensor) -> Plain:
         "zero_point": list(tensor.zero_point),
         "axis": tensor.axis,
         "batched": tensor.batched,
+        **({"fixed": True} if tensor.fixed else {}),
     }
 
 

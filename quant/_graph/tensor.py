@@ -1,13 +1,21 @@
 """`Tensor`: what a graph knows about an array."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quant._tensor import code_types
+from quant._tensor.code_types import CODE_TYPES
 
 Shape = tuple[int, ...]
+
+FLOAT = ("float32",)
+CODES = ("int8", "uint8", "int16")
+INTEGERS = ("int32", "int64", "unscaled int8", "unscaled uint8", "unscaled int16")
+BOOL = ("bool",)
+COMPUTED = FLOAT + CODES + INTEGERS + BOOL
+"""The kinds of tensor that flow between layers. A constant may also be "float16" or "int4"."""
 
 
 @dataclass(frozen=True)
@@ -17,11 +25,12 @@ class Tensor:
     Attributes:
         name: Unique in the model.
         shape: At the model's own batch size, which is usually 1.
-        dtype: float32, a dtype of codes, int32 for a quantized bias, or int32 or int64 for indices.
-        scale: One for each channel or one for all. Empty for floats and indices.
+        dtype: Of its elements, or of their codes.
+        scale: One for each channel or one for all. Empty for floats and plain integers.
         zero_point: One for each scale.
         axis: The channel axis, if there are several scales.
         batched: Whether the first axis grows with the batch.
+        fixed: Whether it is a constant that must not train, although it holds real values.
     """
 
     name: str
@@ -31,6 +40,7 @@ class Tensor:
     zero_point: tuple[int, ...] = ()
     axis: int = 0
     batched: bool = True
+    fixed: bool = False
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -38,7 +48,17 @@ class Tensor:
     @property
     def is_quantized(self) -> bool:
         """Whether its value is a `QArray`. A bias has a scale too, but is as wide as a sum."""
-        return is_code(self.dtype)
+        return bool(self.scale) and self.dtype.name in CODE_TYPES
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it stands for real values, and not for plain integers or truth values."""
+        return bool(self.scale) or self.dtype.kind == "f"
+
+    @property
+    def kind(self) -> str:
+        """What it holds, in the terms of `Layer.accepts`."""
+        return kind_of(self.dtype.name, bool(self.scale))
 
     def along_channels(self, values: ArrayLike) -> np.ndarray:
         """One value as a scalar, or one for each channel in a shape that broadcasts to this one."""
@@ -46,6 +66,17 @@ class Tensor:
         return np.reshape(values, shape if np.size(values) > 1 else ())
 
 
-def is_code(dtype: np.dtype) -> bool:
-    """Whether a model can hold codes of this dtype."""
-    return dtype.name in code_types.IN_MODELS
+def kind_of(dtype: str, has_scale: bool) -> str:
+    """A dtype's name, with "unscaled" before it if it could hold codes and does not."""
+    return f"unscaled {dtype}" if dtype in CODE_TYPES and not has_scale else dtype
+
+
+def byte_count(shape: Shape, dtype: np.dtype) -> int:
+    """How many bytes a runtime holds a tensor in. Two codes of int4 share one."""
+    return (prod(shape) + 1) // 2 if dtype.name == "int4" else prod(shape) * dtype.itemsize
+
+
+def bias_scale(x: Tensor, weights: Tensor) -> np.ndarray:
+    """The scale of a layer's accumulator, kept within float32's normal range."""
+    smallest = np.finfo(np.float32).tiny
+    return np.clip(np.multiply(x.scale, weights.scale), smallest, 1e29).astype(np.float32)

@@ -22,7 +22,7 @@ def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs
     """
     first = jax.tree.leaves(inputs)[0]
     largest = max((_working_bytes(graph, node) for node in graph.nodes), default=1)
-    count, most = first.shape[0], max(thresholds.CHUNK_BYTES // largest, 1)
+    count, most = first.shape[0], max(thresholds.CHUNK_BYTES // max(largest, 1), 1)
     on_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(first).sharding.mesh.empty)
     quantized = any(graph.tensors[name].is_quantized for name in (*graph.inputs, *graph.computed))
     if on_mesh or not quantized or not isinstance(count, int) or count <= most:

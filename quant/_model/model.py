@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,11 +13,13 @@ from jax.tree_util import GetAttrKey
 
 from quant._graph.graph import Graph
 from quant._graph.layers import Fusing
-from quant._graph.layers.base import Operand, Result
-from quant._model import batches, checkpoints, execution, runs, storage, tables, weights
+from quant._graph.layers.base import Result
+from quant._model import batches, checkpoints, footprint, storage, tables, weights
+from quant._model import state as states
+from quant._model.evaluation import compare_with_float, evaluate, initial_state
+from quant._model.leaves import to_leaf
 from quant._model.report import Report
 from quant._model.weights import Arrays
-from quant._tensor.comparison import Comparison, compare
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -51,8 +52,9 @@ class Model:
     Get one from `quant.tflite.load` or `quant.convert`. It is an immutable pytree whose leaves
     are its stored constants and a record of its scales, and it prints as a table of layers.
 
-    An input is a float array, a `QArray`, or codes of exactly the input tensor's dtype. The
-    batch may have any size: the result is that of running each example alone.
+    An input is a float array, a `QArray`, or codes of exactly the input tensor's dtype. One
+    of plain integers, such as token ids, takes any integers that fit. The batch may have any size:
+    the result is that of running each example alone.
     """
 
     _stored: Arrays
@@ -87,14 +89,38 @@ class Model:
         return tuple(map(self._port, self._graph.outputs))
 
     def __call__(self, *inputs: ArrayLike | QArray) -> Any:
-        """The output, or a tuple of several. A quantized one is a `QArray`."""
-        results = self._evaluate(inputs, self._graph.outputs)
+        """The output from the first state, or a tuple of several. Quantized ones are `QArray`s."""
+        _, results = self._evaluate(inputs, self._graph.outputs)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def init_state(self, batch_size: int = 1) -> dict[str, Array]:
+        """The state before the first step, by tensor name. It is empty if the model has none.
+
+        Quantized state is held as its real values, so that gradients pass through it.
+        """
+        if not isinstance(batch_size, int | np.integer):
+            raise TypeError(f"init_state: `batch_size` must be an integer, got {batch_size!r}.")
+        if batch_size < 0:
+            raise ValueError(f"init_state: `batch_size` must not be negative, got {batch_size}.")
+        return initial_state(self._graph, self._stored, int(batch_size))
+
+    def step(
+        self, state: Mapping[str, Array], *inputs: ArrayLike | QArray
+    ) -> tuple[dict[str, Array], Any]:
+        """The next state, and what a call returns. This is the body of a `lax.scan`."""
+        size = batches.size(batches.check_inputs(self._graph, inputs))
+        checked = states.check(self._graph, state, size)
+        following, results = self._evaluate(inputs, self._graph.outputs, checked)
+        return following, results[0] if len(results) == 1 else tuple(results)
+
     def trace(self, *inputs: ArrayLike | QArray) -> dict[str, Any]:
-        """The value of each input and of each layer's output, by tensor name."""
-        names = (*self._graph.inputs, *self._graph.computed)
-        return dict(zip(names, self._evaluate(inputs, names), strict=True))
+        """The value of each input, of the first state and of each layer's result, by name."""
+        names = (*self._graph.fed, *self._graph.computed)
+        return dict(zip(names, self._evaluate(inputs, names)[1], strict=True))
+
+    def footprint(self) -> footprint.Footprint:
+        """The `weight_bytes`, `macs` and `peak_activation_bytes` of one example."""
+        return footprint.measure(self._graph)
 
     def report(self, *inputs: ArrayLike | QArray) -> Report:
         """`quant.compare` of each layer's output against the same graph run in float.
@@ -104,12 +130,13 @@ class Model:
         """
         labels = {name: node.layer.label for node in self._graph.nodes for name in node.results}
         arrays = batches.check_inputs(self._graph, inputs)
-        comparisons = _compare(self._graph, self._stored, self._carriers, arrays)
+        comparisons = compare_with_float(self._graph, self._stored, self._carriers, arrays)
         return Report(dict(zip(labels, comparisons, strict=True)), labels)
 
     def weights(self) -> dict[str, Array]:
-        """The real value of each constant, by tensor name, in LiteRT's layout."""
-        return weights.decode(self._graph, self._stored, self._carriers)
+        """The real value of each constant that trains, by tensor name, in LiteRT's layout."""
+        stored = {name: self._stored[name] for name in weights.trainable(self._graph, self._stored)}
+        return weights.decode(self._graph, stored, self._carriers)
 
     def with_weights(self, weights: Mapping[str, ArrayLike]) -> "Model":
         """A model with these float weights, quantized at the scales that it already has.
@@ -175,13 +202,16 @@ class Model:
         return _Static(storage.graph_from(fields))
 
     def _evaluate(
-        self, inputs: Sequence[ArrayLike | QArray], names: tuple[str, ...]
-    ) -> list[Result]:
-        arrays = batches.check_inputs(self._graph, inputs)
+        self,
+        inputs: Sequence[ArrayLike | QArray],
+        names: tuple[str, ...],
+        state: states.State | None = None,
+    ) -> tuple[states.State, list[Result]]:
+        graph, arrays = self._graph, batches.check_inputs(self._graph, inputs)
         differentiable = carries_gradient(
-            [*arrays, *self._carriers.values(), *self._stored.values()]
+            [*arrays, *(state or {}).values(), *self._carriers.values(), *self._stored.values()]
         )
-        return _evaluate(self._graph, self._stored, self._carriers, arrays, names, differentiable)
+        return evaluate(graph, self._stored, self._carriers, state, arrays, names, differentiable)
 
     def _replace(self, new: dict[str, Array]) -> "Model":
         differentiable = carries_gradient(list(new.values()))
@@ -192,7 +222,7 @@ class Model:
         return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers, scales)
 
     def _check_weight(self, name: str, given: ArrayLike) -> Array:
-        if name not in self._stored:
+        if name not in self._stored or not weights.trainable(self._graph, [name]):
             raise ValueError(
                 f"with_weights: the model has no weight {name!r}. Use the names of `weights()`."
             )
@@ -212,8 +242,9 @@ class Model:
         return Port(name, tensor.shape, tensor.dtype, params)
 
     def _count(self, names: Iterable[str]) -> int:
-        """How many elements the constants among these tensors have."""
-        return sum(prod(self._graph.tensors[name].shape) for name in names if name in self._stored)
+        """How many elements the weights among these tensors have."""
+        counted = weights.trainable(self._graph, (name for name in names if name in self._stored))
+        return sum(prod(self._graph.tensors[name].shape) for name in counted)
 
     def _heading(self) -> str:
         layers = len(self._graph.nodes)
@@ -228,6 +259,7 @@ class Model:
 
         rows = [["layer", "tensor", "type", "scale", "zero point", "weights"]]
         rows += [row("input", name) for name in self._graph.inputs]
+        rows += [row("state", variable.name) for variable in self._graph.state]
         for node in self._graph.nodes:
             label = node.layer.label
             if isinstance(node.layer, Fusing) and node.layer.activation:
@@ -267,8 +299,9 @@ def assemble_model(graph: Graph, stored: Arrays, carriers: Arrays, scales: Array
     return model
 
 
-def new_model(graph: Graph, stored: Mapping[str, np.ndarray]) -> Model:
+def new_model(graph: Graph, constants: Mapping[str, np.ndarray]) -> Model:
     """A model from a graph and its constants on the host."""
+    stored = {name: to_leaf(graph.tensors[name], value) for name, value in constants.items()}
     with jax.ensure_compile_time_eval():
         return assemble_model(graph, jax.device_put(stored), {}, checkpoints.new_leaves(graph))
 
@@ -276,37 +309,3 @@ def new_model(graph: Graph, stored: Mapping[str, np.ndarray]) -> Model:
 def _record_in(scales: object) -> object:
     """The record among a model's leaves. A transformation may put anything in their place."""
     return scales.get("record") if isinstance(scales, Mapping) else None
-
-
-@partial(jax.jit, static_argnames=["graph", "names", "differentiable"])
-def _evaluate(
-    graph: Graph,
-    stored: Arrays,
-    carriers: Arrays,
-    inputs: Sequence[Result],
-    names: tuple[str, ...],
-    differentiable: bool,
-) -> list[Result]:
-    """Some tensors of a model, for a batch."""
-    constants = weights.operands(graph, stored, carriers)
-
-    def run(given: Mapping[str, Result]) -> Mapping[str, Operand]:
-        values = execution.run(graph, {**constants, **given})
-        if differentiable:
-            return values
-        return {name: y.detach() if isinstance(y, QArray) else y for name, y in values.items()}
-
-    inferring = names == graph.outputs and not carriers
-    results = runs.for_each(graph, run, batches.split(graph, inputs), names, in_chunks=inferring)
-    return [batches.join(graph, name, y, inputs) for name, y in zip(names, results, strict=True)]
-
-
-@partial(jax.jit, static_argnames="graph")
-def _compare(
-    graph: Graph, stored: Arrays, carriers: Arrays, inputs: Sequence[Result]
-) -> list[Comparison]:
-    """Compare each result of a layer with that of the same graph run in float."""
-    constants = weights.decode(graph, stored, carriers)
-    expected = runs.in_float(graph, constants, inputs, graph.computed)
-    actual = _evaluate(graph, stored, carriers, inputs, graph.computed, False)
-    return list(map(compare, actual, expected))

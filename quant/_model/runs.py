@@ -12,7 +12,7 @@ from jax import Array
 
 from quant._graph.graph import Graph
 from quant._graph.layers.base import Operand, Result
-from quant._model import batches, chunks, execution
+from quant._model import batches, chunks, execution, state
 from quant._tensor.qarray import QArray
 
 
@@ -75,7 +75,7 @@ def in_float(
     wanted: Sequence[str],
     after: execution.After = lambda name, value: value,
 ) -> list[Array]:
-    """Some tensors of a graph that is run on real values, for a whole batch of inputs.
+    """Some tensors of a graph that is run on real values, for a batch and its first state.
 
     `after(name, value)` takes each input and each result, and returns what layers read.
     """
@@ -84,7 +84,12 @@ def in_float(
         reals = {name: after(name, jnp.asarray(x)) for name, x in given.items()}
         return execution.run_in_float(graph, {**constants, **reals}, after)
 
-    results = for_each(graph, run, batches.split_real(graph, inputs), wanted)
+    size = batches.size(inputs)
+    fed = batches.split(graph, inputs) | state.split(
+        graph, state.initial(graph, constants, size), size
+    )
+    reals = {name: batches.as_real(graph, name, x) for name, x in fed.items()}
+    results = for_each(graph, run, reals, wanted)
     return [
         jnp.asarray(batches.join(graph, name, y, inputs))
         for name, y in zip(wanted, results, strict=True)

@@ -1,6 +1,6 @@
 """Between the constants that a model stores and the float weights that train."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 import jax
@@ -15,6 +15,9 @@ from quant._graph.graph import Graph
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Tensor
 from quant._model import execution
+from quant._ops.bias import quantize_wide_bias
+from quant._tensor.params import QParams, fit
+from quant._tensor.qarray import assemble
 from xops import extend
 
 Arrays = Mapping[str, Array]
@@ -23,65 +26,94 @@ BIAS_LIMIT = 2**30
 """A new bias's codes stay below this, which leaves half of int32 to the sum of products."""
 
 
+_graft = xops_grad.surrogate(lambda real, _: real, lambda _, carrier: carrier)
+
+
+def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
+    """The constants that are weights, and not indices, settings or the first values of state."""
+    tensors = (graph.tensors[name] for name in constants)
+    return [tensor.name for tensor in tensors if tensor.is_real and not tensor.fixed]
+
+
 def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operand]:
     """The constants as layers take them. A carrier's tangent is that of its real values."""
 
     def operand(name: str) -> Operand:
-        codes, carrier = stored[name], carriers.get(name)
-        if graph.tensors[name].is_quantized:
-            return execution.with_params(graph, name, codes, carrier)
-        return codes if carrier is None else _ops.Bias(codes, carrier)
+        tensor, leaf, carrier = graph.tensors[name], stored[name], carriers.get(name)
+        if tensor.kind == "int4":
+            zero_point = tensor.along_channels(tensor.zero_point)
+            params = QParams(_scale(tensor), zero_point, np.int8, runtime=graph.runtime)
+            return assemble(leaf.astype(jnp.int8), fit("Model", params, leaf.shape), carrier)
+        if tensor.is_quantized:
+            return execution.with_params(graph, name, leaf, carrier)
+        if not tensor.scale:
+            value = _real(tensor, leaf)
+            return value if carrier is None else _graft(value, carrier)
+        if tensor.dtype == np.int64:
+            return _ops.Bias(leaf[..., 0], carrier, leaf[..., 1])
+        return leaf if carrier is None else _ops.Bias(leaf, carrier)
 
     return {name: operand(name) for name in stored}
 
 
 @partial(jax.jit, static_argnames="graph")
 def decode(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Array]:
-    """The real value of each constant."""
-    reals = {name: _real(graph.tensors[name], codes) for name, codes in stored.items()}
-    graft = xops_grad.surrogate(lambda real, _: real, lambda _, carrier: carrier)
-    return reals | {name: graft(reals[name], carrier) for name, carrier in carriers.items()}
+    """The real value of each constant. Plain integers and truth values stay as they are."""
+    reals = {name: _real(graph.tensors[name], leaf) for name, leaf in stored.items()}
+    return reals | {name: _graft(reals[name], carrier) for name, carrier in carriers.items()}
 
 
 @partial(jax.jit, static_argnames=["graph", "differentiable"])
 def encode(
     graph: Graph, stored: Arrays, weights: Arrays, differentiable: bool
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """New codes for `weights`, at the graph's scales, and their carriers."""
-    codes, carriers = {}, {}
+    """New leaves for `weights`, at the graph's scales, and their carriers."""
+    leaves, carriers = {}, {}
     for name, given in weights.items():
         tensor, real = graph.tensors[name], given.astype(jnp.float32)
-        if not tensor.scale:
-            codes[name] = real
+        if tensor.kind == "float32":
+            leaves[name] = real
             continue
-        if tensor.is_quantized:
-            # LiteRT's optimized kernels count on symmetric weights avoiding the lowest code.
-            narrow = jnp.issubdtype(tensor.dtype, jnp.signedinteger) and not any(tensor.zero_point)
-            new = _ops.quantize(real, graph.params(name, narrow)).values
-            carrier = _ops.fake_quantize(real, graph.params(name))
-        else:
-            rounded = xops.round(extend.exact_divide(real, _scale(tensor)), mode="half_away")
-            limit = jnp.maximum(abs(stored[name].astype(jnp.float32)), BIAS_LIMIT)
-            new, carrier = jnp.clip(rounded, -limit, limit).astype(jnp.int32), real
+        new, carriers[name] = _round(graph, tensor, real, stored[name])
         # A float32 cannot name every int32 code, so a weight that has not moved keeps its own.
-        codes[name] = jnp.where(real == _real(tensor, stored[name]), stored[name], new)
-        carriers[name] = carrier
-    return codes, carriers if differentiable else {}
+        unmoved = real == _real(tensor, stored[name])
+        unmoved = unmoved[..., None] if tensor.dtype == np.int64 else unmoved
+        leaves[name] = jnp.where(unmoved, stored[name], new)
+    return leaves, carriers if differentiable else {}
 
 
-def bias_scale(x: Tensor, weights: Tensor) -> np.ndarray:
-    """The scale of a layer's accumulator, kept within float32's normal range."""
-    smallest = np.finfo(np.float32).tiny
-    return np.clip(np.multiply(x.scale, weights.scale), smallest, 1e29).astype(np.float32)
+def _round(graph: Graph, tensor: Tensor, real: Array, old: Array) -> tuple[Array, Array]:
+    """The leaf nearest to `real`, and what carries its gradient."""
+    if tensor.is_quantized:
+        # LiteRT's optimized kernels count on symmetric weights avoiding the lowest code.
+        narrow = jnp.issubdtype(tensor.dtype, jnp.signedinteger) and not any(tensor.zero_point)
+        codes = _ops.quantize(real, graph.params(tensor.name, narrow)).values
+        return codes, _ops.fake_quantize(real, graph.params(tensor.name))
+    if tensor.kind == "float16":
+        largest = float(np.finfo(np.float16).max)
+        held = jnp.where(abs(real) > largest, jnp.sign(real) * largest, real)
+        return extend.materialize(jax.lax.stop_gradient(held).astype(jnp.float16)), held
+    if tensor.dtype == np.int64:
+        bias = quantize_wide_bias(real, _scale(tensor), 1.0, graph.runtime)
+        return jnp.stack([jnp.asarray(bias.codes), jnp.asarray(bias.high)], axis=-1), real
+    rounded = xops.round(extend.exact_divide(real, _scale(tensor)), mode="half_away")
+    limit = jnp.maximum(abs(old.astype(jnp.float32)), BIAS_LIMIT)
+    return jnp.clip(rounded, -limit, limit).astype(jnp.int32), real
 
 
 def _scale(tensor: Tensor) -> np.ndarray:
     return tensor.along_channels(np.array(tensor.scale, np.float32))
 
 
-def _real(tensor: Tensor, codes: Array) -> Array:
+def _real(tensor: Tensor, leaf: Array) -> Array:
     """The real values of a stored constant."""
     if not tensor.scale:
-        return codes
-    steps = codes.astype(jnp.int32) - tensor.along_channels(np.array(tensor.zero_point, np.int32))
-    return extend.exact_multiply(steps.astype(jnp.float32), _scale(tensor))
+        dtype = np.float32 if tensor.is_real else jax.dtypes.canonicalize_dtype(tensor.dtype)
+        return leaf.astype(dtype)
+    if tensor.dtype == np.int64:
+        low, high = jnp.unstack(leaf, axis=-1)  # The low word is signed, so that nothing cancels.
+        steps = (high + (low < 0)).astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)
+    else:
+        zero_point = tensor.along_channels(np.array(tensor.zero_point, np.int32))
+        steps = (leaf.astype(jnp.int32) - zero_point).astype(jnp.float32)
+    return extend.exact_multiply(steps, _scale(tensor))

@@ -40,9 +40,6 @@ CODE_TYPES = {
     "int16": CodeType(bits=16, lowest=-32768),
 }
 
-IN_MODELS = ("int8", "uint8")
-"""The dtypes that the runtimes' kernels take, and so a model's tensors."""
-
 _BY_DTYPE = {np.dtype(name): code_type for name, code_type in CODE_TYPES.items()}
 
 

@@ -22,6 +22,7 @@ _PAIRS = {
 _ENUMS: dict[str, tuple[str | None, ...]] = {
     "padding": ("same", "valid"),
     "activation": (None, "relu", "relu_n1_to_1", "relu6"),
+    "mode": ("reflect", "symmetric"),
 }
 
 
@@ -46,7 +47,11 @@ def operator_name(code: Table) -> str:
     """Old files use only the deprecated field, and new ones saturate it."""
     number = max(code.builtinCode, code.deprecatedBuiltinCode)
     name = enum_names("BuiltinOperator").get(number, f"operator {number}")
-    return f"custom op {text(code.customCode)!r}" if name == "CUSTOM" else name
+    if name != "CUSTOM":
+        return name
+    custom = text(code.customCode)
+    is_supported = custom in OPERATORS and not hasattr(schema().BuiltinOperator, custom)
+    return custom if is_supported else f"custom op {custom!r}"
 
 
 def text(raw: bytes | None) -> str:
@@ -64,13 +69,15 @@ def tensor_names(tensors: Sequence[Table]) -> list[str]:
     return list(names)
 
 
-def read_options(name: str, table: Table) -> Options:
+def read_options(name: str, entry: Table) -> Options:
     """An operator's options. Raises `NotImplementedError` with the name of one that cannot run."""
     operator = OPERATORS[name]
+    if not hasattr(schema().BuiltinOperator, name):
+        return operator.read_custom(bytes(freeze(entry.customOptions)))
     if not operator.options:
         return {}
     expected = getattr(schema(), f"{operator.table}OptionsT")
-    table = table or expected()
+    table = entry.builtinOptions or expected()
     if not isinstance(table, expected):
         raise ValueError(f"it has the options of another layer, {type(table).__name__[:-1]}")
     for field in ("weightsFormat", "quantSpec"):
@@ -83,7 +90,7 @@ def read_options(name: str, table: Table) -> Options:
         elif option in _ENUMS:
             number = getattr(table, _field(option))
             if number not in range(len(_ENUMS[option])):
-                enum = enum_names("Padding" if option == "padding" else "ActivationFunctionType")
+                enum = enum_names("ActivationFunctionType") if option == "activation" else {}
                 raise NotImplementedError(f"{name} with {option} {enum.get(number, number)}")
             options[option] = _ENUMS[option][number]
         else:

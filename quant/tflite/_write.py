@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
+from jax import Array
 from numpy.typing import ArrayLike
 
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Illegal, legalize
 from quant._graph.tensor import Tensor
+from quant._model import leaves, weights
 from quant._model.model import Model
-from quant.tflite import _container
+from quant.tflite import _buffers, _container
 from quant.tflite._files import replace_file
 from quant.tflite._operators import NAMES, OPERATORS
-from quant.tflite._schema import Table, freeze, schema, tensor_names, write_options
+from quant.tflite._schema import Table, freeze, schema, write_options
+from quant.tflite._subgraph import Subgraph
 from quant.tflite._target import LITERT
 from xops import extend
 
@@ -30,24 +33,29 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Model):
         raise TypeError(f"save: `model` must be a quant.Model, got {type(model).__name__}.")
-    graph, constants = model._graph, {}
-    for name, leaf in model._stored.items():
-        value, tensor = extend.known(leaf), graph.tensors[name]
-        if value is None:
-            raise TypeError("save: the weights must be known, got traced ones. Save outside jit.")
-        if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
-            raise ValueError(
-                f"save: {name!r} must be {tensor}, got {value.dtype}{list(value.shape)}. Change "
-                "weights through `with_weights`."
-            )
-        constants[name] = value
+    graph = model._graph
+    constants = {name: _known(graph.tensors[name], leaf) for name, leaf in model._stored.items()}
     if graph.source is None:
-        file = _build(_legal(graph))
+        subgraph = Subgraph(_build(_legal(graph)), 0)
     else:
-        file = _container.unpack(graph.source)
-        _store_params(file, graph)
-    _store_constants(file, constants)
-    replace_file(path, _container.pack(file, graph.source))
+        subgraph = Subgraph(_container.unpack(graph.source), graph.part)
+        constants = {name: constants[name] for name in weights.trainable(graph, constants)}
+        _store_params(subgraph, graph)
+    _store_constants(subgraph, constants)
+    replace_file(path, _container.pack(subgraph.file, graph.source))
+
+
+def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
+    """A stored constant on the host, in the dtype that it has in a file."""
+    value = extend.known(leaf)
+    if value is None:
+        raise TypeError("save: the weights must be known, got traced ones. Save outside jit.")
+    if (value.shape, value.dtype) != leaves.leaf_type(tensor):
+        raise ValueError(
+            f"save: {tensor.name!r} must be {tensor}, got {value.dtype}{list(value.shape)}. "
+            "Change weights through `with_weights`."
+        )
+    return leaves.from_leaf(tensor, value)
 
 
 def _legal(graph: Graph) -> Graph:
@@ -57,12 +65,11 @@ def _legal(graph: Graph) -> Graph:
         raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
 
 
-def _store_params(file: Table, graph: Graph) -> None:
+def _store_params(subgraph: Subgraph, graph: Graph) -> None:
     """Give the file that a graph was read from the graph's scales, if those have changed."""
-    entries = file.subgraphs[0].tensors
     pairs = [
         (entry, graph.tensors[name])
-        for name, entry in zip(tensor_names(entries), entries, strict=True)
+        for name, entry in zip(subgraph.names, subgraph.entries, strict=True)
         if name in graph.tensors and graph.tensors[name].scale
     ]
     # A bias is left out of the comparison: its scale follows from the others, not from the file.
@@ -77,13 +84,17 @@ def _has_params(entry: Table, tensor: Tensor) -> bool:
     return freeze(scale) == tensor.scale and bool(same_zero_points)
 
 
-def _store_constants(file: Table, constants: Mapping[str, np.ndarray]) -> None:
-    tensors = file.subgraphs[0].tensors
+def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) -> None:
+    file = subgraph.file
+    tensors = [entry for table in file.subgraphs for entry in table.tensors or []]
     users = Counter(entry.buffer for entry in [*tensors, *(file.metadata or [])])
-    for name, entry in zip(tensor_names(tensors), tensors, strict=True):
+    densified = {
+        op.inputs[0] for op in subgraph.operators if subgraph.operator_name(op) == "DENSIFY"
+    }
+    for index, (name, entry) in enumerate(zip(subgraph.names, subgraph.entries, strict=True)):
         if name not in constants:
             continue
-        data = _raw(constants[name])
+        data = _buffers.write(entry, constants[name], stays_sparse=index in densified)
         if not np.array_equal(data, file.buffers[entry.buffer].data):
             if users[entry.buffer] > 1 or entry.buffer == 0:  # Converters merge equal buffers.
                 users[entry.buffer] -= 1
@@ -131,7 +142,7 @@ def _add_setting(file: Table, name: str, setting: ArrayLike) -> int:
     """Add a constant tensor of integers, and return its index."""
     value, tensors = np.array(setting, np.int32), file.subgraphs[0].tensors
     tensors.append(_tensor(Tensor(name, value.shape, value.dtype, batched=False)))
-    tensors[-1].buffer = _add_buffer(file, _raw(value))
+    tensors[-1].buffer = _add_buffer(file, _buffers.write(tensors[-1], value))
     return len(tensors) - 1
 
 
@@ -157,10 +168,6 @@ def _quantization(tensor: Tensor) -> Table:
 def _operator_code(name: str) -> Table:
     number = getattr(schema().BuiltinOperator, name)
     return schema().OperatorCodeT(min(number, 127), None, OPERATORS[name].version, number)
-
-
-def _raw(value: np.ndarray) -> np.ndarray:
-    return np.frombuffer(value.tobytes(), np.uint8)
 
 
 def _add_buffer(file: Table, data: np.ndarray) -> int:

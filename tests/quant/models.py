@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.quant.model.layer_cases import add_layer
-from tests.quant.model.layer_table import X, cases
+from tests.quant.model.layer_cases import X, add_layer
+from tests.quant.model.layer_table import cases
 from tests.quant.oracles import Op, Tensor, build_tflite, constant
 
 

@@ -1,5 +1,7 @@
 """The types of layer, with a file for each family."""
 
+# ruff: noqa: F401
+
 from quant._graph.layers.activations import (
     HardSwish,
     LeakyRelu,
@@ -14,78 +16,35 @@ from quant._graph.layers.base import Fusing, Layer, Weighted, Windowed
 from quant._graph.layers.conversions import Dequantize, Quantize
 from quant._graph.layers.convolutions import Conv, DepthwiseConv
 from quant._graph.layers.dense import Dense
-from quant._graph.layers.layout import Concatenate, ExpandDims, Pad, Reshape, Squeeze, Transpose
+from quant._graph.layers.indexing import (
+    EmbeddingLookup,
+    Gather,
+    GatherNd,
+    Indexing,
+    OneHot,
+    ScatterNd,
+    Select,
+    SelectRows,
+)
+from quant._graph.layers.layout import (
+    Concatenate,
+    ExpandDims,
+    Pack,
+    Reshape,
+    Reverse,
+    Squeeze,
+    Transpose,
+)
+from quant._graph.layers.moving import Moving
+from quant._graph.layers.padding import MirrorPad, Pad, Padding, PadWith
 from quant._graph.layers.pools import AveragePool, MaxPool, Pool
 from quant._graph.layers.reductions import ArgMax, Mean
+from quant._graph.layers.repeats import BroadcastTo, Fill, Tile
 from quant._graph.layers.resizes import ResizeBilinear, ResizeNearest
+from quant._graph.layers.slicing import Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack
+from quant._graph.layers.tiles import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 
 LAYERS: dict[str, type[Layer]] = {
-    layer.label: layer
-    for layer in (
-        Conv,
-        DepthwiseConv,
-        Dense,
-        Add,
-        Subtract,
-        Multiply,
-        AveragePool,
-        MaxPool,
-        Mean,
-        Softmax,
-        Logistic,
-        Tanh,
-        HardSwish,
-        Relu,
-        Relu6,
-        LeakyRelu,
-        Reshape,
-        Squeeze,
-        ExpandDims,
-        Transpose,
-        Pad,
-        Concatenate,
-        ResizeBilinear,
-        ResizeNearest,
-        ArgMax,
-        Quantize,
-        Dequantize,
-    )
+    layer.label: layer for layer in list(globals().values()) if hasattr(layer, "label")
 }
-"""Every type of layer that a model may hold, by its label."""
-
-__all__ = [
-    "LAYERS",
-    "Add",
-    "ArgMax",
-    "AveragePool",
-    "Binary",
-    "Concatenate",
-    "Conv",
-    "Dense",
-    "DepthwiseConv",
-    "Dequantize",
-    "ExpandDims",
-    "Fusing",
-    "HardSwish",
-    "Layer",
-    "LeakyRelu",
-    "Logistic",
-    "MaxPool",
-    "Mean",
-    "Multiply",
-    "Pad",
-    "Pool",
-    "Quantize",
-    "Relu",
-    "Relu6",
-    "Reshape",
-    "ResizeBilinear",
-    "ResizeNearest",
-    "Softmax",
-    "Squeeze",
-    "Subtract",
-    "Tanh",
-    "Transpose",
-    "Weighted",
-    "Windowed",
-]
+"""Every type of layer that a model may hold, by its label: those imported above that have one."""

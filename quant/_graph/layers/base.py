@@ -1,6 +1,6 @@
 """What every layer says about itself, and what several families share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant import _ops
-from quant._graph.tensor import Shape, is_code
+from quant._graph.tensor import CODES, FLOAT, Shape, Tensor, bias_scale
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -39,11 +39,17 @@ class Layer:
             entry for each result. `out` is then a list too.
         keeps_params: Whether the layer only moves or picks among its operands' values, so that
             its result needs no parameters of its own.
+        kinds: The kinds of tensor that it runs on, unless it has an `accepts` of its own.
+        variables: The operands that are state. Their new values follow the other results.
+        fixed: The operands that do not train, if they are constants.
     """
 
     label: ClassVar[str]
     multiple_results: ClassVar[bool] = False
     keeps_params: ClassVar[bool] = False
+    kinds: ClassVar[tuple[str, ...]] = FLOAT + CODES
+    variables: ClassVar[tuple[str, ...]] = ()
+    fixed: ClassVar[tuple[str, ...]] = ()
 
     def shape(self, *_: Any, **operands: Any) -> Shape | list[Shape]:
         """The result's shape from those of the operands, or a `ValueError` if they misfit.
@@ -53,21 +59,37 @@ class Layer:
         raise NotImplementedError(f"{self.label} has no shape rule")
 
     def in_float(self, *_: Any, **operands: Any) -> Result | list[Result]:
-        """Compute on real values."""
+        """Compute on real values, plain integers or truth values."""
         raise NotImplementedError(f"{self.label} has no float form")
 
     def in_integers(self, *_: Any, **operands: Any) -> Result | list[Result]:
         """Compute as the runtime does, where an operand or a result is quantized.
 
         Besides the operands it takes `out`: the result's `QParams`, or `None` if it has none.
+        Constants of int4 arrive as int8 codes.
         """
         raise NotImplementedError(f"{self.label} has no integer form")
 
     @classmethod
-    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
-        """Whether the layer runs on these dtypes. Most take one dtype, of floats or of codes."""
-        dtype, *others = {*operands.values(), *results}
-        return not others and is_real(dtype)
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        """Whether the layer runs on tensors of these kinds. Most take one of `kinds` throughout.
+
+        The new values of `variables` are not among the results.
+        """
+        kind, *others = {*operands.values(), *results}
+        return not others and kind in cls.kinds
+
+    def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
+        """The operands that may have a scale for each channel, with the axes that may be that."""
+        return {}
+
+    def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
+        """The scale at which the kernel reads each of its integer biases, whatever a file says."""
+        return {}
+
+    def macs(self, shapes: Mapping[str, Shape]) -> int:
+        """How many products it sums."""
+        return 0
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         """Whether row `i` of an operand reaches only row `i` of the results, given all shapes."""
@@ -128,12 +150,24 @@ class Weighted(Fusing):
     channel_axis: ClassVar[int] = 0
 
     @classmethod
-    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
-        factors = {role: dtype for role, dtype in operands.items() if role != "bias"}
-        accumulator = np.int32 if is_code(operands["x"]) else np.float32
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        factors = {role: kind for role, kind in operands.items() if role != "bias"}
+        accumulator = "int32" if operands["x"] in CODES else "float32"
         return (
             super().accepts(factors, results) and operands.get("bias", accumulator) == accumulator
         )
+
+    def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
+        return {"weights": [self.channel_axis]}
+
+    def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
+        if "bias" not in tensors or not tensors["x"].scale:
+            return {}
+        return {"bias": bias_scale(tensors["x"], tensors["weights"])}
+
+    def macs(self, shapes: Mapping[str, Shape]) -> int:
+        (result,), weights = self.result_shapes(shapes), shapes["weights"]
+        return prod(result) * prod(weights) // weights[self.channel_axis]
 
     def channels(self, weights: Shape, bias: Shape | None) -> int:
         """How many channels the result has."""
@@ -146,11 +180,6 @@ class Weighted(Fusing):
         if bias is not None:
             sums += lax.broadcast_to_rank(bias.ravel(), sums.ndim)
         return _ops.activate(sums, self.activation)
-
-
-def is_real(dtype: np.dtype) -> bool:
-    """Whether a tensor of this dtype stands for real values, as floats or as codes."""
-    return dtype == np.float32 or is_code(dtype)
 
 
 def relabel(x: QArray, out: QParams) -> QArray:

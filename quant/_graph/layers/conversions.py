@@ -1,14 +1,13 @@
 """Layers that change how real values are held, and not the values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from jax import Array
 
 from quant import _ops
-from quant._graph.layers.base import Elementwise, is_real
-from quant._graph.tensor import is_code
+from quant._graph.layers.base import Elementwise
+from quant._graph.tensor import CODES, Shape
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -26,13 +25,13 @@ class Quantize(Elementwise):
         return _ops.requantize(x, out) if isinstance(x, QArray) else _ops.quantize(x, out)
 
     @classmethod
-    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
-        return is_real(operands["x"]) and is_code(results[0])
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        return operands["x"] in cls.kinds and results[0] in CODES
 
 
 @dataclass(frozen=True)
 class Dequantize(Elementwise):
-    """From codes to floats."""
+    """From codes, or from constants of float16, to float32."""
 
     label = "DEQUANTIZE"
 
@@ -43,5 +42,8 @@ class Dequantize(Elementwise):
         return x.dequantize()
 
     @classmethod
-    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
-        return is_code(operands["x"]) and results[0] == np.float32
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        return operands["x"] in (*CODES, "int4", "float16") and results[0] == "float32"
+
+    def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
+        return {"x": range(len(shapes["x"]))}

@@ -1,4 +1,4 @@
-"""Layers that move values and compute nothing."""
+"""Layers that reshape, reorder and join tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array
 
 from quant import _ops
-from quant._graph.layers.base import Fusing, Layer, is_real, positive_axes, relabel, require
-from quant._graph.tensor import Shape
+from quant._graph.layers.base import Fusing, positive_axes, require
+from quant._graph.layers.moving import Moving
+from quant._graph.tensor import COMPUTED, Shape
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -19,19 +20,7 @@ Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
-class Rearranging(Layer):
-    """A layer that puts the elements of `x` in other places. It takes indices too."""
-
-    keeps_params = True
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
-        dtype = operands["x"]
-        return results[0] == dtype and (is_real(dtype) or dtype in (np.int32, np.int64))
-
-
-@dataclass(frozen=True)
-class Reshaping(Rearranging):
+class Reshaping(Moving):
     """A layer that changes the shape of `x` and not the order of its elements."""
 
     def shape(self, x: Shape) -> Shape:
@@ -39,9 +28,6 @@ class Reshaping(Rearranging):
 
     def in_float(self, x: Array) -> Array:
         return x.reshape(self.shape(x.shape))
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return relabel(x, out).reshape(self.shape(x.shape))
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.shape(**shapes)[:1] == shapes["x"][:1]
@@ -57,6 +43,7 @@ class Reshape(Reshaping):
 
     def shape(self, x: Shape) -> Shape:
         require(np.ndim(self.new_shape) == 1, "the new shape must be a vector", self.new_shape)
+        require(min(self.new_shape, default=0) >= -1, "a size must not be negative", self.new_shape)
         given = prod(size for size in self.new_shape if size != -1)
         shape = tuple(prod(x) // max(given, 1) if size == -1 else size for size in self.new_shape)
         require(prod(shape) == prod(x), "the size must not change", x, self.new_shape)
@@ -91,7 +78,7 @@ class ExpandDims(Reshaping):
 
 
 @dataclass(frozen=True)
-class Transpose(Rearranging):
+class Transpose(Moving):
     """Axis `i` of the result is axis `permutation[i]` of `x`."""
 
     label = "TRANSPOSE"
@@ -107,34 +94,8 @@ class Transpose(Rearranging):
     def in_float(self, x: Array) -> Array:
         return x.transpose(self.permutation)
 
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return relabel(x, out).transpose(self.permutation)
-
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.permutation[0] % len(self.permutation) == 0
-
-
-@dataclass(frozen=True)
-class Pad(Rearranging):
-    """Pad with real zeros, by `widths`: the cells before and after each axis."""
-
-    label = "PAD"
-
-    widths: tuple[tuple[int, int], ...]
-
-    def shape(self, x: Shape) -> Shape:
-        fits = np.shape(self.widths) == (len(x), 2) and np.min(self.widths) >= 0
-        require(fits, "needs two non-negative widths for each axis", x, self.widths)
-        return tuple(size + sum(pair) for size, pair in zip(x, self.widths, strict=True))
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.pad(x, self.widths)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.pad(relabel(x, out), self.widths)
-
-    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
-        return not any(self.widths[0])
 
 
 @dataclass(frozen=True)
@@ -143,6 +104,7 @@ class Concatenate(Fusing):
 
     label = "CONCATENATION"
     keeps_params = True
+    kinds = COMPUTED
 
     axis: int
 
@@ -167,3 +129,43 @@ class Concatenate(Fusing):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return len(shapes) == 1 or self.axis % len(shapes[operand]) != 0
+
+
+@dataclass(frozen=True)
+class Pack(Moving):
+    """Stack operands of one shape along a new `axis`. `Concatenate.operands` names them."""
+
+    label = "PACK"
+
+    axis: int
+
+    def shape(self, **parts: Shape) -> Shape:
+        shape, *others = set(parts.values())
+        require(not others, "the shapes must match", shape, *others[:1])
+        (axis,) = positive_axes([self.axis], len(shape) + 1)
+        return (*shape[:axis], len(parts), *shape[axis:])
+
+    def in_float(self, **parts: Array) -> Array:
+        return jnp.stack(list(parts.values()), self.axis)
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return self.axis % (len(shapes[operand]) + 1) != 0
+
+
+@dataclass(frozen=True)
+class Reverse(Moving):
+    """Reverse the order along `axes`."""
+
+    label = "REVERSE_V2"
+
+    axes: tuple[int, ...]
+
+    def shape(self, x: Shape) -> Shape:
+        positive_axes(self.axes, len(x))
+        return x
+
+    def in_float(self, x: Array) -> Array:
+        return jnp.flip(x, positive_axes(self.axes, x.ndim))
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return 0 not in positive_axes(self.axes, len(shapes["x"]))

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from quant import _ops
-from quant._graph.layers.base import Layer, is_real, positive_axes
+from quant._graph.layers.base import Layer, positive_axes
 from quant._graph.tensor import Shape
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -61,8 +60,8 @@ class ArgMax(Layer):
         return self.in_float(x.values)  # Codes are in the order of their values.
 
     @classmethod
-    def accepts(cls, operands: Mapping[str, np.dtype], results: Sequence[np.dtype]) -> bool:
-        return is_real(operands["x"]) and results[0] in (np.int32, np.int64)
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        return operands["x"] in cls.kinds and results[0] in ("int32", "int64")
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.axis % len(shapes["x"]) != 0

@@ -157,10 +157,28 @@ class Operator:
         return results if isinstance(results, tuple) else (results,)
 
 
+X, Y = Input("x", (1, 7, 6, 4)), Input("y", (1, 1, 6, 1))
+
+RELU = {"fusedActivationFunction": "RELU"}
+RELU6 = {"fusedActivationFunction": "RELU6"}
+UNIT = {"fusedActivationFunction": "RELU_N1_TO_1"}
+
+NARROW = Scaled(0.025, 4)
+"""A result whose range cuts off the tails of most layers."""
+
+OTHER = Scaled(0.08)
+"""A result whose parameters are far from an input's."""
+
+
+def moving(function, cases, steps=0):
+    """An operator whose kernel takes no notice of the result's parameters."""
+    return Operator(function, cases, steps, clips=False, moves_codes=True)
+
+
 def real(tensor, stored):
     """The float64 values that `stored` stands for in `tensor`. Plain integers stay as they are."""
     if tensor.scale is None:
-        return stored if stored.dtype.kind == "i" else stored.astype(np.float64)
+        return stored if stored.dtype.kind in "iub" else stored.astype(np.float64)
     scale = np.asarray(tensor.scale, np.float32).astype(np.float64)
     if scale.size > 1:
         scale = scale.reshape([-1 if axis == tensor.axis else 1 for axis in range(stored.ndim)])

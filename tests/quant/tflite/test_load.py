@@ -23,15 +23,14 @@ def data():
 
 def test_everything_missing_is_listed_at_once():
     b = small_network()
-    real, wide = Tensor((1, 4), np.float32), Tensor((1, 4), np.int16, 0.1)
-    b.add("GELU", [real], Tensor((1, 4), np.float32))
+    real, wide = Tensor((1, 4), np.float32), Tensor((1, 4), np.float64)
+    b.add("RFFT2D", [real], Tensor((1, 4), np.float32))
     b.add("WHILE", [real], Tensor((1, 4), np.float32))
     b.add("CUSTOM", [real], Tensor((1, 4), np.float32))
-    b.add("RELU", [wide], Tensor((1, 4), np.int16, 0.1))
-    b.add("FULLY_CONNECTED", [real, b.values((2, 4))], Tensor((1, 2), np.float32))
+    b.add("RELU", [wide], Tensor((1, 4), np.float64))
     b.add("ADD", [real, real], Tensor((1, 4), np.float32), fusedActivationFunction="TANH")
     b.add("PAD", [real, Tensor((2, 2), np.int32)], Tensor((1, 4), np.float32))
-    b.add("MUL", [constant([1]), constant([2])], Tensor((1,), np.int32))
+    b.add("TANH", [constant([1])], Tensor((1,), np.int32))
 
     def name_the_custom_op(file):
         for code in file.operatorCodes:
@@ -39,8 +38,8 @@ def test_everything_missing_is_listed_at_once():
 
     with pytest.raises(ValueError, match="not supported") as caught:
         quant.tflite.load(edited(b.build(), name_the_custom_op))
-    expected = ["GELU", "WHILE", "custom op 'Detect'", "int16 tensors", "hybrid weights"]
-    expected += ["ADD with activation TANH", "PAD with a computed widths", "MUL from int32"]
+    expected = ["RFFT2D", "WHILE", "custom op 'Detect'", "float64 tensors"]
+    expected += ["ADD with activation TANH", "PAD with a computed widths", "TANH from int32"]
     assert [what for what in expected if what not in str(caught.value)] == []
 
 

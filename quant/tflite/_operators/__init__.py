@@ -1,0 +1,19 @@
+"""How each LiteRT operator spells a layer. Reading and writing both go by this table."""
+
+from quant._graph.layers import Layer
+from quant.tflite._operators import elementwise, indexing, layout, products, slicing, windows
+from quant.tflite._operators.spelling import Operator, Options
+
+OPERATORS: dict[str, Operator] = {
+    **products.OPERATORS,
+    **elementwise.OPERATORS,
+    **windows.OPERATORS,
+    **layout.OPERATORS,
+    **slicing.OPERATORS,
+    **indexing.OPERATORS,
+}
+
+NAMES: dict[type[Layer], str] = {entry.layer: name for name, entry in OPERATORS.items()}
+"""The operator that each type of layer is written as."""
+
+__all__ = ["NAMES", "OPERATORS", "Operator", "Options"]
