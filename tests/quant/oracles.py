@@ -26,6 +26,10 @@ _OPTIONS = {
     "L2_NORMALIZATION": "L2Norm",
     "TOPK_V2": "TopKV2",
     "PADV2": "PadV2",
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
+    "BIDIRECTIONAL_SEQUENCE_LSTM": "BidirectionalSequenceLSTM",
+    "LSTM": "LSTM",
+    "SVDF": "SVDF",
 }
 _ENUMS = {
     "padding": "Padding",
@@ -48,6 +52,7 @@ class Tensor:
     axis: int = 0
     data: Any = None
     name: str | None = None
+    variable: bool = False
 
 
 def constant(data, scale=None, zero_point=0, axis=0, name=None):
@@ -62,12 +67,14 @@ class Op:
     """A builtin op, such as "CONV_2D". An omitted optional input is `None`.
 
     `options` are the fields of its options table as the schema's Python API spells them, with
-    enums by name: `strideW=2, padding="SAME", fusedActivationFunction="RELU6"`.
+    enums by name: `strideW=2, padding="SAME", fusedActivationFunction="RELU6"`. A custom op has
+    the bytes of its options as `custom`.
     """
 
-    def __init__(self, name, inputs, outputs, version=1, **options):
+    def __init__(self, name, inputs, outputs, version=1, intermediates=(), custom=None, **options):
         self.name, self.inputs, self.outputs = name, list(inputs), list(outputs)
         self.version, self.options = version, options
+        self.intermediates, self.custom = list(intermediates), custom
 
 
 def build_tflite(ops, inputs=None, outputs=None):
@@ -81,10 +88,11 @@ def build_tflite(ops, inputs=None, outputs=None):
     read = list(dict.fromkeys(t for op in ops for t in op.inputs if t is not None))
     written = [t for op in ops for t in op.outputs]
     if inputs is None:
-        inputs = [t for t in read if t.data is None and t not in written]
+        inputs = [t for t in read if t.data is None and t not in written and not t.variable]
     if outputs is None:
         outputs = [t for t in written if t not in read]
-    tensors = list(dict.fromkeys([*inputs, *read, *written]))
+    inner = [t for op in ops for t in op.intermediates]
+    tensors = list(dict.fromkeys([*inputs, *read, *written, *inner]))
 
     def indices(some):
         return [-1 if t is None else tensors.index(t) for t in some]
@@ -101,6 +109,8 @@ def build_tflite(ops, inputs=None, outputs=None):
         operator.opcodeIndex = kinds.index((op.name, op.version))
         operator.inputs, operator.outputs = indices(op.inputs), indices(op.outputs)
         operator.builtinOptionsType, operator.builtinOptions = _options(schema, op)
+        operator.intermediates = indices(op.intermediates) or None
+        operator.customOptions = op.custom and list(op.custom)
         graph.operators.append(operator)
     builder = flatbuffers.Builder(1024)
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
@@ -111,6 +121,7 @@ def _tensor(schema, tensor, default_name, buffers):
     result = schema.TensorT()
     result.name, result.shape = tensor.name or default_name, [int(n) for n in tensor.shape]
     result.type = getattr(schema.TensorType, np.dtype(tensor.dtype).name.upper())
+    result.isVariable = tensor.variable
     if tensor.scale is not None:
         scale = np.asarray(tensor.scale, np.float32).ravel()
         zero_point = np.asarray(tensor.zero_point, np.int64).ravel()
@@ -127,6 +138,8 @@ def _tensor(schema, tensor, default_name, buffers):
 
 def _operator_code(schema, name, version):
     code = schema.OperatorCodeT()
+    if not name.isupper():
+        name, code.customCode = "CUSTOM", name
     code.builtinCode, code.version = getattr(schema.BuiltinOperator, name), version
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
     return code
@@ -180,6 +193,21 @@ def trace_tflite(model, inputs, *, one_by_one=False):
     return {d["name"]: value for d, value in zip(details, values, strict=True)}
 
 
+def stream_tflite(model, inputs, runtime="litert_reference"):
+    """The outputs of successive calls to one interpreter, which keeps its state between them.
+
+    Each input and each output has a first axis of calls.
+    """
+    calls = list(zip(*inputs, strict=True))
+    if runtime == "tflite_micro":
+        interpreter, count = _micro_interpreter(model)
+        results = [_invoke_micro(interpreter, call, count) for call in calls]
+    else:
+        interpreter = _interpreter(model, calls[0], runtime)
+        results = [_invoke(interpreter, call, interpreter.get_output_details()) for call in calls]
+    return [np.stack(parts) for parts in zip(*results, strict=True)]
+
+
 def _examples(inputs):
     return [[x[i : i + 1] for x in inputs] for i in range(len(inputs[0]))]
 
@@ -218,18 +246,25 @@ def _invoke(interpreter, inputs, wanted):
 
 
 def _run_micro(model, inputs):
+    interpreter, count = _micro_interpreter(model)
+    fits = tuple(interpreter.get_input_details(0)["shape"]) == inputs[0].shape
+    batches = [inputs] if fits else _examples(inputs)
+    return _join([_invoke_micro(interpreter, batch, count) for batch in batches])
+
+
+def _micro_interpreter(model):
+    """An interpreter, and how many outputs it has."""
     micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
     schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
     count = schema.Model.GetRootAs(model).Subgraphs(0).OutputsLength()
-    interpreter = micro.Interpreter.from_bytes(model, arena_size=1 << 26)
-    fits = tuple(interpreter.get_input_details(0)["shape"]) == inputs[0].shape
-    results = []
-    for batch in [inputs] if fits else _examples(inputs):
-        for i, x in enumerate(batch):
-            interpreter.set_input(x.copy(order="C"), i)
-        interpreter.invoke()
-        results.append([np.array(interpreter.get_output(i)) for i in range(count)])
-    return _join(results)
+    return micro.Interpreter.from_bytes(model, arena_size=1 << 26), count
+
+
+def _invoke_micro(interpreter, inputs, count):
+    for i, x in enumerate(inputs):
+        interpreter.set_input(x.copy(order="C"), i)
+    interpreter.invoke()
+    return [np.array(interpreter.get_output(i)) for i in range(count)]
 
 
 def run_onnx(op, inputs, *, domain="", opset=21, constants=(), **attributes):
