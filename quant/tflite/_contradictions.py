@@ -25,6 +25,8 @@ def contradictions(
         yield f"an alpha of {layer.alpha}"
     if isinstance(layer, layers.ResizeBilinear):
         yield from _of_sampling(layer, result, runtime)
+    if isinstance(layer, layers.EmbeddingLookup):
+        yield from _of_table(operands["x"], result)
     if runtime == "onnxruntime":  # It reads no such file, and lends only its arithmetic.
         return
     if isinstance(layer, layers.Weighted):
@@ -38,6 +40,9 @@ def contradictions(
             _params(x) != _params(result) for x in operands.values()
         ):
             yield "int8 inputs whose scale or zero point is not the output's"
+    pads_places = isinstance(layer, layers.SpaceToBatch) and np.any(layer.widths)
+    if pads_places and runtime == "tflite_micro" and any(result.zero_point):
+        yield f"padding at a zero point of {result.zero_point[0]}"
     if layer.keeps_params and "x" in operands and result.is_quantized:
         yield from _of_kept_params(layer, operands["x"], result, runtime)
     if isinstance(layer, layers.Softmax | layers.Logistic) and result.is_quantized:
@@ -58,6 +63,14 @@ def _of_weights(layer: layers.Weighted, weights: Tensor) -> Iterator[str]:
     reads_zero_point = isinstance(layer, layers.Dense) and not per_channel
     if weights.dtype == np.int8 and any(weights.zero_point) and not reads_zero_point:
         yield "int8 weights with a zero point"
+
+
+def _of_table(table: Tensor, result: Tensor) -> Iterator[str]:
+    """The kernel that dequantizes rows reads signed codes, and only that one has many scales."""
+    if result.is_quantized and len(table.scale) > 1:
+        yield "a scale for each row and a quantized output"
+    if result.kind == "float32" and (table.kind == "uint8" or any(table.zero_point)):
+        yield "a table that is not symmetric"
 
 
 def _of_multiplier(multiplier: int, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:

@@ -15,15 +15,11 @@ from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite
 PARAMS = {"int8": (0.05, -7), "uint8": (0.05, 121), "int16": (0.001, 0)}
 """The scale and zero point that all tensors of a dtype share."""
 
-NOT_IN_LITERT = {
-    "int8": {"ONE_HOT"},
-    "uint8": {"ONE_HOT", "FILL", "EMBEDDING_LOOKUP"},
-    "int16": {"ONE_HOT", "SCATTER_ND", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "EMBEDDING_LOOKUP"},
-}
+NOT_IN_LITERT = {"int16": {"ONE_HOT", "SCATTER_ND", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH"}}
 
 IN_MICRO = """
     STRIDED_SLICE SLICE SPLIT SPLIT_V UNPACK PACK PADV2 MIRROR_PAD BROADCAST_TO DEPTH_TO_SPACE
-    SPACE_TO_DEPTH SPACE_TO_BATCH_ND BATCH_TO_SPACE_ND GATHER GATHER_ND SELECT_V2 REVERSE_V2
+    SPACE_TO_DEPTH FILL GATHER GATHER_ND EMBEDDING_LOOKUP SELECT_V2 REVERSE_V2
 """
 
 
@@ -73,9 +69,9 @@ def layers(dtype, kinds):
     add("EMBEDDING_LOOKUP", [2, 0, 2], stored(3, 4))
     add("SCATTER_ND", [[2, 0], [1, 1], [2, 0]], stored(3, 2), [3, 2, 2])
     add("ONE_HOT", [[2, -1, 0, 3]], 3, stored(), stored(), axis=1)
-    add("SELECT", rng.random(x.shape) < 0.5, x, y)
+    add("SELECT", np.arange(192).reshape(x.shape) % 5 < 2, x, y)
     add("SELECT", np.array([True, False, True]), stored(3, 3), stored(3, 3))
-    add("SELECT_V2", rng.random((6, 1)) < 0.5, x, stored(8))
+    add("SELECT_V2", np.arange(6)[:, None] % 3 < 1, x, stored(8))
     return ops, [x, y]
 
 
@@ -134,8 +130,7 @@ def test_gradients_are_the_transposes_of_litert_s_float_kernels(dtype, rng, tmp_
         return sum((y * cotangent).sum() for y, cotangent in zip(reals, cotangents, strict=True))
 
     gradients = jax.jit(jax.grad(loss, (0, 1)))(model.weights(), inputs)
-    kinds = " ".join(port.name.split()[0] for port in model.outputs)
-    twin = quant.tflite.load(build(np.float32, kinds))
+    twin = quant.tflite.load(build(np.float32))
     for _ in range(2):
         direction = jax.tree.map(lambda g: np.float32(rng.normal(size=g.shape)), gradients)
         quant.tflite.save(twin.with_weights(direction[0]), tmp_path / "direction.tflite")
@@ -143,6 +138,14 @@ def test_gradients_are_the_transposes_of_litert_s_float_kernels(dtype, rng, tmp_
         want = sum(map(np.vdot, slopes, cotangents))
         got = sum(map(np.vdot, *map(jax.tree.leaves, (gradients, direction))))
         np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+def test_tflite_micro_pads_a_batch_of_places_only_with_code_zero():
+    data = build(np.int8, "SPACE_TO_BATCH_ND")
+    padded = run_tflite(data, [np.ones((1, 4, 6, 8), np.int8)] * 2, "tflite_micro")[0]
+    assert set(np.unique(padded)) == {0, 1}
+    with pytest.raises(ValueError, match="SPACE_TO_BATCH_ND with padding at a zero point of -7"):
+        quant.tflite.load(data, "tflite_micro")
 
 
 def random_slice(rng, x):
