@@ -20,7 +20,14 @@ from quant._ops.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_matmul,
 from quant._ops.multiplication import mul
 from quant._ops.normalizing import softmax, softmax_layer
 from quant._ops.padding import pad
-from quant._ops.piecewise import absolute, clip_to_one, float_clip_to_one, float_prelu, prelu
+from quant._ops.piecewise import (
+    absolute,
+    clip_to_one,
+    float_clip_to_one,
+    float_prelu,
+    negate,
+    prelu,
+)
 from quant._ops.pooling import avg_pool, max_pool
 from quant._ops.quantization import apply, fake_quantize, quantize, quantize_layer
 from quant._ops.requantization import requantize
@@ -70,6 +77,7 @@ __all__ = [
     "max_pool",
     "mean",
     "mul",
+    "negate",
     "pad",
     "prelu",
     "product",

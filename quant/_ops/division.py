@@ -29,7 +29,7 @@ def _by_reciprocal(a: Operand, b: Operand, out: QParams) -> Array:
     dividend = jnp.where(b.steps < 0, -a.steps, a.steps)
     headroom = lax.clz(dividend ^ dividend >> 31) - 1
     inverse = gemmlowp.reciprocal(jnp.maximum(abs(b.steps), 1))
-    by = known_multiplier(a.scale / (np.asarray(b.scale, np.float64) * out.scale))
+    by = known_multiplier(np.asarray(a.scale / (np.asarray(b.scale, np.float64) * out.scale)))
     product = high_multiply(high_multiply(dividend << headroom, inverse.mantissa), by.mantissa)
     quotient = _unchecked_shift(product, headroom - inverse.exponent - by.exponent)
     quotient = jnp.where(b.steps == 0, jnp.sign(dividend) * LIMIT, quotient)

@@ -14,6 +14,7 @@ from quant._ops.stand_ins import in_litert
 from quant._ops.unary import unary
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import steps
+from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide
@@ -23,6 +24,16 @@ from xops.extend import exact_divide
 def absolute(x: QArray, out: QParams) -> QArray:
     """ABS."""
     return unary("absolute", _ABS_RULES, jnp.abs, x, out)
+
+
+def negate(x: QArray, out: QParams) -> QArray:
+    """NEG, for known scales. LiteRT negates the codes, whatever their parameters are.
+
+    The lowest code wraps around to itself, and counts as clipped.
+    """
+    codes, ratio = x.values.astype(jnp.int32), float(out.scale) / float(x.scale)
+    negated = jnp.where(codes == out.qmin, out.qmin - 1, -codes)
+    return finish(negated, out, lambda real: -ratio * real, x)
 
 
 @public("x", "out")

@@ -93,10 +93,10 @@ def clamp(q: QArray, activation: str | None) -> QArray:
 
 
 def activate(x: Array, activation: str | None) -> Array:
-    """Clip, with derivative zero at the bounds as well, like `jax.nn.relu6`."""
+    """Clip, with derivative zero at the bounds as well, like `jax.nn.relu6`. Integers stay so."""
     low, high = ACTIVATIONS[activation]
-    x = x if low is None else jnp.where(x <= low, low, x)
-    return x if high is None else jnp.where(x >= high, high, x)
+    x = x if low is None else jnp.where(x <= int(low), int(low), x)
+    return x if high is None else jnp.where(x >= int(high), int(high), x)
 
 
 def _bound(op: str, value: float, out: QParams) -> AnyArray:

@@ -67,7 +67,8 @@ def _rescaled_inverse_root(codes: Array, zero_point: Array, by: Multiplier) -> A
         return jnp.where(steps > 0, rescale(inverse, Multiplier(*by)), LIMIT)
 
     steps = jnp.maximum(codes.astype(jnp.int32) - zero_point, 0)
-    return tabulate(rule, steps, range(256), *by) if codes.itemsize == 1 else rule(steps, *by)
+    parts = map(jnp.asarray, by)
+    return tabulate(rule, steps, range(256), *parts) if codes.itemsize == 1 else rule(steps, *parts)
 
 
 @jax.jit

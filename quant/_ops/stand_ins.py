@@ -16,6 +16,7 @@ def with_stand_ins(**kernels: Mapping[str, Rule]) -> RuleTable[Rule]:
         for dtype, rule in row.items():
             first.setdefault(dtype, StandIn(rule, f"There is no such kernel: use {runtime}'s."))
     first.setdefault("uint8", first["int8"])
+    rows: dict[str, Mapping[str, Rule | StandIn[Rule]]]
     rows = {runtime: {**first, **kernels.get(runtime, {})} for runtime in RUNTIMES}
     return RuleTable(int16=None, **rows)
 

@@ -45,8 +45,13 @@ def contradictions(
         yield f"padding at a zero point of {result.zero_point[0]}"
     if layer.keeps_params and "x" in operands and result.is_quantized:
         yield from _of_kept_params(layer, operands["x"], result, runtime)
-    if isinstance(layer, layers.Softmax | layers.Logistic) and result.is_quantized:
-        yield from _of_probabilities(layer, result, runtime)
+    if "x" in operands and result.is_quantized:
+        yield from _of_fixed_params(layer, operands["x"], result, runtime)
+    if isinstance(layer, layers.L2Normalize) and layer.activation:
+        yield "a fused activation"
+    adds_in_micro = isinstance(layer, layers.Add) and runtime == "tflite_micro"
+    if adds_in_micro and result.kind == "int32" and options["activation"]:
+        yield "a fused activation of int32"
 
 
 def _of_sampling(layer: layers.ResizeBilinear, result: Tensor, runtime: str) -> Iterator[str]:
@@ -84,7 +89,10 @@ def _of_multiplier(multiplier: int, x: Tensor, result: Tensor, runtime: str) -> 
 
 def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
     """The reference kernels move codes whatever their parameters are, and some others check."""
-    if runtime == "litert_xnnpack":
+    if isinstance(layer, layers.Extreme):  # XNNPACK takes 8-bit codes, and does not check.
+        unchecked = runtime == "litert_xnnpack" and x.dtype != np.int16
+        refused = _params(x) != _params(result) and not unchecked
+    elif runtime == "litert_xnnpack":
         checking = layers.MaxPool | layers.Pad | layers.Transpose | layers.ResizeBilinear
         refused = isinstance(layer, checking) and _params(x) != _params(result)
     else:
@@ -94,19 +102,34 @@ def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str
         yield "an output whose scale or zero point is not the input's"
 
 
-def _of_probabilities(layer: layers.Layer, result: Tensor, runtime: str) -> Iterator[str]:
-    """Fixed-point kernels give 256ths, counted from the lowest code."""
-    (scale,), (zero_point,) = result.scale, result.zero_point
-    other_scale = abs(scale * 256 - 1) > 1e-3
-    other_zero_point = zero_point != np.iinfo(result.dtype).min
-    if isinstance(layer, layers.Softmax):
-        refused = result.dtype == np.int8 and (other_scale or other_zero_point)
-    elif runtime == "litert_reference":
-        refused = other_scale
-    else:
-        refused = runtime == "tflite_micro" and other_zero_point
-    if refused:
-        yield f"an output of scale {scale:g} and zero point {zero_point}"
+def _of_fixed_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
+    """Some kernels give codes under parameters of their own."""
+    scale, zero_point = _assumed_params(layer, x, result, runtime)
+    other_scale = scale is not None and abs(result.scale[0] / scale - 1) > 1e-3
+    if other_scale or zero_point not in (None, result.zero_point[0]):
+        yield f"an output of scale {result.scale[0]:g} and zero point {result.zero_point[0]}"
+
+
+def _assumed_params(
+    layer: layers.Layer, x: Tensor, result: Tensor, runtime: str
+) -> tuple[float | None, int | None]:
+    """The scale and the zero point that a kernel assumes, with `None` for one that it reads."""
+    codes = np.iinfo(result.dtype)
+    if isinstance(layer, layers.L2Normalize):
+        return 1 / 128, codes.min + 128
+    if isinstance(layer, layers.LogSoftmax):
+        return 1 / 16, codes.max
+    if isinstance(layer, layers.Softmax | layers.Logistic | layers.Tanh) and x.dtype == np.int16:
+        return 2.0**-15, 0
+    if isinstance(layer, layers.Softmax) and result.dtype == np.int16:
+        return (None, None) if runtime == "litert_xnnpack" else (2.0**-16, codes.min)
+    if isinstance(layer, layers.Softmax) and result.dtype == np.int8:
+        return 1 / 256, codes.min
+    if isinstance(layer, layers.Logistic) and runtime == "litert_reference":
+        return 1 / 256, None
+    if isinstance(layer, layers.Logistic) and runtime == "tflite_micro":
+        return None, codes.min
+    return None, None
 
 
 def _params(tensor: Tensor) -> tuple[tuple[float, ...], tuple[int, ...]]:

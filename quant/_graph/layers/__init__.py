@@ -3,19 +3,54 @@
 # ruff: noqa: F401
 
 from quant._graph.layers.activations import (
+    Elu,
+    Gelu,
     HardSwish,
     LeakyRelu,
     Logistic,
     Relu,
     Relu6,
-    Softmax,
+    ReluMinusOneToOne,
+    ReluZeroToOne,
     Tanh,
 )
-from quant._graph.layers.arithmetic import Add, Binary, Multiply, Subtract
+from quant._graph.layers.arithmetic import (
+    Add,
+    Additive,
+    AddMany,
+    Atan2,
+    Binary,
+    Divide,
+    FloorDivide,
+    FloorModulo,
+    Maximum,
+    Minimum,
+    Multiply,
+    Power,
+    Prelu,
+    SquaredDifference,
+    Subtract,
+)
 from quant._graph.layers.base import Fusing, Layer, Weighted, Windowed
+from quant._graph.layers.casts import Cast
 from quant._graph.layers.conversions import Dequantize, Quantize
 from quant._graph.layers.convolutions import Conv, DepthwiseConv
 from quant._graph.layers.dense import Dense
+from quant._graph.layers.functions import (
+    Absolute,
+    Ceil,
+    Cos,
+    Exp,
+    Floor,
+    Log,
+    Negate,
+    Round,
+    Rsqrt,
+    Sign,
+    Sin,
+    Sqrt,
+    Square,
+)
 from quant._graph.layers.indexing import (
     EmbeddingLookup,
     Gather,
@@ -35,12 +70,36 @@ from quant._graph.layers.layout import (
     Squeeze,
     Transpose,
 )
+from quant._graph.layers.logic import (
+    And,
+    Equal,
+    Greater,
+    GreaterEqual,
+    Less,
+    LessEqual,
+    Not,
+    NotEqual,
+    Or,
+)
 from quant._graph.layers.moving import Moving
 from quant._graph.layers.padding import MirrorPad, Pad, Padding, PadWith
 from quant._graph.layers.pools import AveragePool, MaxPool, Pool
-from quant._graph.layers.reductions import ArgMax, Mean
+from quant._graph.layers.reductions import (
+    AllTrue,
+    AnyTrue,
+    ArgMax,
+    ArgMin,
+    Extreme,
+    Max,
+    Mean,
+    Min,
+    Product,
+    Reduction,
+    Sum,
+)
 from quant._graph.layers.repeats import BroadcastTo, Fill, Tile
 from quant._graph.layers.resizes import ResizeBilinear, ResizeNearest
+from quant._graph.layers.rows import CumulativeSum, L2Normalize, LogSoftmax, Softmax, TopK
 from quant._graph.layers.slicing import Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack
 from quant._graph.layers.tiles import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 

@@ -1,6 +1,5 @@
-"""Activations as layers of their own, and softmax."""
+"""Activations as layers of their own."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -8,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from quant import _ops
-from quant._graph.layers.base import Elementwise, Layer, require
-from quant._graph.tensor import Shape
+from quant._graph.layers.base import Elementwise
+from quant._graph.tensor import FLOAT
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
+
+_FLOAT_OR_BYTES = (*FLOAT, "int8", "uint8")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,34 @@ class Relu6(Elementwise):
 
 
 @dataclass(frozen=True)
+class ReluMinusOneToOne(Elementwise):
+    """`clip(x, -1, 1)`."""
+
+    label = "RELU_N1_TO_1"
+    kinds = _FLOAT_OR_BYTES
+
+    def in_float(self, x: Array) -> Array:
+        return _ops.float_clip_to_one(x, -1)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.clip_to_one(x, -1, out)
+
+
+@dataclass(frozen=True)
+class ReluZeroToOne(Elementwise):
+    """`clip(x, 0, 1)`."""
+
+    label = "RELU_0_TO_1"
+    kinds = _FLOAT_OR_BYTES
+
+    def in_float(self, x: Array) -> Array:
+        return _ops.float_clip_to_one(x, 0)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.clip_to_one(x, 0, out)
+
+
+@dataclass(frozen=True)
 class LeakyRelu(Elementwise):
     """`x`, or `alpha * x` below zero."""
 
@@ -56,10 +85,40 @@ class LeakyRelu(Elementwise):
 
 
 @dataclass(frozen=True)
+class Elu(Elementwise):
+    """`x`, or `exp(x) - 1` below zero."""
+
+    label = "ELU"
+    kinds = (*FLOAT, "int8")
+
+    def in_float(self, x: Array) -> Array:
+        return jax.nn.elu(x)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.elu(x, out)
+
+
+@dataclass(frozen=True)
+class Gelu(Elementwise):
+    """`x` times the normal distribution function, or its approximation by `tanh`."""
+
+    label = "GELU"
+
+    approximate: bool = False
+
+    def in_float(self, x: Array) -> Array:
+        return jax.nn.gelu(x, self.approximate)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.gelu(x, self.approximate, out)
+
+
+@dataclass(frozen=True)
 class HardSwish(Elementwise):
     """`x * relu6(x + 3) / 6`."""
 
     label = "HARD_SWISH"
+    kinds = _FLOAT_OR_BYTES
 
     def in_float(self, x: Array) -> Array:
         return jax.nn.hard_swish(x)
@@ -92,25 +151,3 @@ class Tanh(Elementwise):
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         return _ops.tanh(x, out)
-
-
-@dataclass(frozen=True)
-class Softmax(Layer):
-    """The softmax of `beta * x` along the last axis."""
-
-    label = "SOFTMAX"
-
-    beta: float = 1.0
-
-    def shape(self, x: Shape) -> Shape:
-        require(len(x) >= 1, "the input must have an axis", x)
-        return x
-
-    def in_float(self, x: Array) -> Array:
-        return jax.nn.softmax(self.beta * x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.softmax_layer(x, self.beta, out)
-
-    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
-        return len(shapes["x"]) > 1

@@ -1,20 +1,26 @@
-"""Sums, differences and products of two tensors that broadcast together."""
+"""Arithmetic on tensors that broadcast together. Plain integers wrap around."""
 
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from quant import _ops
-from quant._graph.layers.base import AnyArray, Fusing
-from quant._graph.tensor import Shape
+from quant._graph.layers.base import AnyArray, Fusing, Layer, relabel, require
+from quant._graph.tensor import CODES, FLOAT, INTEGERS, Shape
+from quant._ops import slopes
+from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
 
 @dataclass(frozen=True)
-class Binary(Fusing):
+class Broadcasting(Layer):
     """An elementwise function of `a` and `b`."""
 
     def shape(self, a: Shape, b: Shape) -> Shape:
@@ -25,29 +31,47 @@ class Binary(Fusing):
 
 
 @dataclass(frozen=True)
-class Add(Binary):
-    """`a + b`."""
-
-    label = "ADD"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.activate(_at_rank_of(a, b) + _at_rank_of(b, a), self.activation)
-
-    def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.add(_at_rank_of(a, b), _at_rank_of(b, a), activation=self.activation, out=out)
+class Binary(Broadcasting, Fusing):
+    """One of the four basic operations, with a fused activation."""
 
 
 @dataclass(frozen=True)
-class Subtract(Binary):
+class Additive(Binary):
+    """A sum or a difference.
+
+    Attributes:
+        shifts: Whether int16 codes whose scales are powers of two are aligned by shifts alone.
+    """
+
+    shifts: bool = False
+
+
+@dataclass(frozen=True)
+class Add(Additive):
+    """`a + b`."""
+
+    label = "ADD"
+    kinds = (*FLOAT, *CODES, "int32", "int64", "unscaled int16")
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return _ops.activate(jnp.add(*at_one_rank(a, b)), self.activation)
+
+    def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
+        return _ops.add_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
+
+
+@dataclass(frozen=True)
+class Subtract(Additive):
     """`a - b`."""
 
     label = "SUB"
+    kinds = (*FLOAT, *CODES, "int32", "int64")
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.activate(_at_rank_of(a, b) - _at_rank_of(b, a), self.activation)
+        return _ops.activate(jnp.subtract(*at_one_rank(a, b)), self.activation)
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.sub(_at_rank_of(a, b), _at_rank_of(b, a), activation=self.activation, out=out)
+        return _ops.sub_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
 
 
 @dataclass(frozen=True)
@@ -55,14 +79,169 @@ class Multiply(Binary):
     """`a * b`."""
 
     label = "MUL"
+    kinds = (*FLOAT, *CODES, "int32", "int64", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.activate(_at_rank_of(a, b) * _at_rank_of(b, a), self.activation)
+        return _ops.activate(jnp.multiply(*at_one_rank(a, b)), self.activation)
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.mul(_at_rank_of(a, b), _at_rank_of(b, a), activation=self.activation, out=out)
+        return _ops.mul(*at_one_rank(a, b), activation=self.activation, out=out)
 
 
-def _at_rank_of(x: AnyArray, other: AnyArray) -> AnyArray:
-    """`x` with leading axes of size 1, since users may have told JAX not to promote ranks."""
-    return x.reshape((1,) * (other.ndim - x.ndim) + x.shape)
+@dataclass(frozen=True)
+class Divide(Binary):
+    """`a / b`. Plain integers round towards zero."""
+
+    label = "DIV"
+    kinds = (*FLOAT, *CODES, "int32")
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        divide = slopes.divide if jnp.issubdtype(a.dtype, jnp.floating) else lax.div
+        return _ops.activate(divide(*at_one_rank(a, b)), self.activation)
+
+    def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
+        return _ops.div(*at_one_rank(a, b), self.activation, out)
+
+
+@dataclass(frozen=True)
+class FloorDivide(Broadcasting):
+    """`a // b`, rounded down."""
+
+    label = "FLOOR_DIV"
+    kinds = (*FLOAT, "int32", "unscaled int8", "unscaled int16")
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return jnp.floor_divide(*at_one_rank(a, b))
+
+
+@dataclass(frozen=True)
+class FloorModulo(Broadcasting):
+    """`a % b`, which has the sign of `b`."""
+
+    label = "FLOOR_MOD"
+    kinds = (*FLOAT, "int32", "int64", "unscaled int8", "unscaled int16")
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return jnp.remainder(*at_one_rank(a, b))
+
+
+@dataclass(frozen=True)
+class Power(Broadcasting):
+    """`a ** b`. A constant `b` does not train, since only whole powers of a negative `a` exist."""
+
+    label = "POW"
+    kinds = (*FLOAT, "int32")
+    fixed = ("b",)
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        power = slopes.power if jnp.issubdtype(a.dtype, jnp.floating) else jnp.power
+        return power(*at_one_rank(a, b))
+
+
+@dataclass(frozen=True)
+class Atan2(Broadcasting):
+    """The angle of the point `(b, a)`. LiteRT does not broadcast them."""
+
+    label = "ATAN2"
+    kinds = FLOAT
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        require(a == b, "the inputs must have one shape", a, b)
+        return a
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return slopes.atan2(a, b)
+
+
+@dataclass(frozen=True)
+class SquaredDifference(Broadcasting):
+    """`(a - b) ** 2`."""
+
+    label = "SQUARED_DIFFERENCE"
+    kinds = (*FLOAT, "int8", "int16", "int32")
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return jnp.square(jnp.subtract(*at_one_rank(a, b)))
+
+    def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
+        return _ops.squared_difference(*at_one_rank(a, b), out)
+
+
+@dataclass(frozen=True)
+class Picking(Broadcasting):
+    """A layer that picks `a` or `b` by its code. Equal values share the derivative."""
+
+    keeps_params = True
+    kinds = FLOAT + CODES + INTEGERS
+    pick: ClassVar[Callable[..., Array]]
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return type(self).pick(*at_one_rank(a, b))
+
+    def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
+        codes = self.in_float(a.values, b.values).astype(jnp.int32)
+        return finish(codes, out, self.in_float, *at_one_rank(relabel(a, out), relabel(b, out)))
+
+
+@dataclass(frozen=True)
+class Maximum(Picking):
+    """The greater of `a` and `b`."""
+
+    label = "MAXIMUM"
+    pick = jnp.maximum
+
+
+@dataclass(frozen=True)
+class Minimum(Picking):
+    """The lesser of `a` and `b`."""
+
+    label = "MINIMUM"
+    pick = jnp.minimum
+
+
+@dataclass(frozen=True)
+class Prelu(Broadcasting):
+    """`a`, or `b * a` below zero. The slopes `b` have 8 bits even if `a` has 16."""
+
+    label = "PRELU"
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        require(super().shape(a, b) == a, "the slopes must broadcast to the input", b, a)
+        return a
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return _ops.float_prelu(*at_one_rank(a, b))
+
+    def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
+        return _ops.prelu(*at_one_rank(a, b), out)
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        of_slopes = "int8" if operands["a"] == "int16" else operands["a"]
+        return operands["b"] == of_slopes and super().accepts({"a": operands["a"]}, results)
+
+
+@dataclass(frozen=True)
+class AddMany(Layer):
+    """The sum of any number of tensors of one shape, from first to last."""
+
+    label = "ADD_N"
+    kinds = (*FLOAT, "int32")
+
+    def shape(self, **parts: Shape) -> Shape:
+        shape, *others = set(parts.values())
+        require(not others, "the inputs must have one shape", *parts.values())
+        return shape
+
+    def in_float(self, **parts: Array) -> Array:
+        return functools.reduce(operator.add, parts.values())
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return True
+
+
+def at_one_rank(a: AnyArray, b: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Both, with leading axes of size 1, since users may have told JAX not to promote ranks."""
+    rank = max(a.ndim, b.ndim)
+    first, second = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
+    return first, second

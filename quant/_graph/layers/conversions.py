@@ -22,7 +22,7 @@ class Quantize(Elementwise):
         return x
 
     def in_integers(self, x: Array | QArray, *, out: QParams) -> QArray:
-        return _ops.requantize(x, out) if isinstance(x, QArray) else _ops.quantize(x, out)
+        return _ops.requantize(x, out) if isinstance(x, QArray) else _ops.quantize_layer(x, out)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:

@@ -1,51 +1,144 @@
 """Layers that reduce whole axes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from quant import _ops
-from quant._graph.layers.base import Layer, positive_axes
-from quant._graph.tensor import Shape
+from quant._graph.layers.base import Layer, positive_axes, relabel
+from quant._graph.tensor import BOOL, CODES, COMPUTED, FLOAT, Shape
+from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
 
 @dataclass(frozen=True)
-class Mean(Layer):
-    """The mean over `axes`, which stay with size 1 if `keep_dims` is set."""
+class Reduction(Layer):
+    """A layer that applies `reduce` over `axes`, which stay with size 1 if `keep_dims` is set."""
 
-    label = "MEAN"
+    kinds: ClassVar[tuple[str, ...]] = (*FLOAT, *CODES, "int32", "int64")
+    reduce: ClassVar[Callable[..., Array]]
 
     axes: tuple[int, ...]
     keep_dims: bool = False
 
     def shape(self, x: Shape) -> Shape:
-        reduced = self._reduced(x)
+        reduced = self.reduced(x)
         if self.keep_dims:
             return tuple(1 if axis in reduced else size for axis, size in enumerate(x))
         return tuple(size for axis, size in enumerate(x) if axis not in reduced)
 
     def in_float(self, x: Array) -> Array:
-        return jnp.mean(x, self._reduced(x.shape), keepdims=self.keep_dims)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.mean(x, self._reduced(x.shape), keepdims=self.keep_dims, out=out)
+        return type(self).reduce(x, self.reduced(x.shape), keepdims=self.keep_dims)
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
-        return 0 not in self._reduced(shapes["x"])
+        return 0 not in self.reduced(shapes["x"])
 
-    def _reduced(self, x: Shape) -> tuple[int, ...]:
-        return tuple(positive_axes(self.axes, len(x)))
+    def reduced(self, x: Shape) -> tuple[int, ...]:
+        """`axes`, counted from the front. A scalar is its own result, whatever they are."""
+        return tuple(positive_axes(self.axes, len(x))) if x else ()
+
+
+def _mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.mean(x, axes, keepdims=keepdims)
+    # Dividing first keeps the sums within the dtype.
+    count = jnp.asarray(prod(x.shape[axis] for axis in axes), x.dtype)
+    wholes, rests = (f(x, count).sum(axes, x.dtype, keepdims=keepdims) for f in (lax.div, lax.rem))
+    floor = wholes + rests // count
+    return jnp.where((floor < 0) & (rests % count != 0), floor + 1, floor)
 
 
 @dataclass(frozen=True)
-class ArgMax(Layer):
-    """The index of the first maximum along `axis`."""
+class Mean(Reduction):
+    """The mean. That of plain integers is rounded towards zero."""
 
-    label = "ARG_MAX"
+    label = "MEAN"
+    reduce = _mean
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.mean(x, self.reduced(x.shape), keepdims=self.keep_dims, out=out)
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    """The sum."""
+
+    label = "SUM"
+    reduce = jnp.sum
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.total(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
+
+
+@dataclass(frozen=True)
+class Product(Reduction):
+    """The product."""
+
+    label = "REDUCE_PROD"
+    kinds = (*FLOAT, "int8", "int16", "int32", "int64")
+    reduce = jnp.prod
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return _ops.product(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
+
+
+@dataclass(frozen=True)
+class Extreme(Reduction):
+    """A reduction that picks one element. Equal values share the derivative."""
+
+    keeps_params = True
+    kinds = COMPUTED
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        codes = self.in_float(x.values).astype(jnp.int32)
+        return finish(codes, out, self.in_float, relabel(x, out), bad=[])
+
+
+@dataclass(frozen=True)
+class Max(Extreme):
+    """The greatest element."""
+
+    label = "REDUCE_MAX"
+    reduce = jnp.max
+
+
+@dataclass(frozen=True)
+class Min(Extreme):
+    """The least element."""
+
+    label = "REDUCE_MIN"
+    reduce = jnp.min
+
+
+@dataclass(frozen=True)
+class AnyTrue(Reduction):
+    """Whether any element is true."""
+
+    label = "REDUCE_ANY"
+    kinds = BOOL
+    reduce = jnp.any
+
+
+@dataclass(frozen=True)
+class AllTrue(Reduction):
+    """Whether every element is true."""
+
+    label = "REDUCE_ALL"
+    kinds = BOOL
+    reduce = jnp.all
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Layer):
+    """The index of the first element that `find` picks along `axis`."""
+
+    kinds = COMPUTED
+    find: ClassVar[Callable[..., Array]]
 
     axis: int
 
@@ -54,7 +147,7 @@ class ArgMax(Layer):
         return x[:axis] + x[axis + 1 :]
 
     def in_float(self, x: Array) -> Array:
-        return lax.argmax(x, self.axis % x.ndim, jnp.int32)
+        return type(self).find(x, self.axis % x.ndim, jnp.int32)
 
     def in_integers(self, x: QArray, *, out: None) -> Array:
         return self.in_float(x.values)  # Codes are in the order of their values.
@@ -65,3 +158,19 @@ class ArgMax(Layer):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.axis % len(shapes["x"]) != 0
+
+
+@dataclass(frozen=True)
+class ArgMax(ArgExtreme):
+    """The index of the first maximum."""
+
+    label = "ARG_MAX"
+    find = lax.argmax
+
+
+@dataclass(frozen=True)
+class ArgMin(ArgExtreme):
+    """The index of the first minimum."""
+
+    label = "ARG_MIN"
+    find = lax.argmin

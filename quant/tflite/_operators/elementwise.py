@@ -1,26 +1,114 @@
-"""Operators that compute on each element, or reduce axes."""
+"""Operators that compute on each element, or along axes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from quant._graph import layers
+from quant._graph.tensor import Tensor
 from quant.tflite._operators.spelling import Operator, with_settings
 
 
-def _binary(layer: type[layers.Layer], table: str) -> Operator:
-    return Operator(layer, ("a", "b"), table=table, options=("activation",))
+@dataclass(frozen=True)
+class _Additive(Operator):
+    """Files ask for shifts by default, but only int16 has a kernel for them."""
+
+    def with_types(
+        self, layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor
+    ) -> layers.Layer:
+        assert isinstance(layer, layers.Additive)
+        return layer if result.kind == "int16" else replace(layer, shifts=False)
+
+
+@dataclass(frozen=True)
+class _Cast(Operator):
+    """Runtimes go by the tensors' types, and ignore those among the options."""
+
+    def with_types(
+        self, layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor
+    ) -> layers.Layer:
+        source, target = (
+            (tensor.scale[0], tensor.zero_point[0]) if tensor.is_quantized else None
+            for tensor in (operands["x"], result)
+        )
+        return layers.Cast(result.dtype.name, source, target)
+
+
+def _additive(layer: type[layers.Layer], table: str) -> Operator:
+    options, renamed = ("activation", "pot_scale_int16"), {"pot_scale_int16": "shifts"}
+    return _Additive(layer, ("a", "b"), table=table, options=options, renamed=renamed)
+
+
+def _binary(layer: type[layers.Layer], version: int = 2) -> Operator:
+    return Operator(layer, ("a", "b"), version=version)
+
+
+def _reducer(layer: type[layers.Layer], version: int = 2) -> Operator:
+    return with_settings(layer, "axes", table="Reducer", options=("keep_dims",), version=version)
 
 
 OPERATORS: dict[str, Operator] = {
-    "ADD": _binary(layers.Add, "Add"),
-    "SUB": _binary(layers.Subtract, "Sub"),
-    "MUL": _binary(layers.Multiply, "Mul"),
-    "MEAN": with_settings(layers.Mean, "axes", table="Reducer", options=("keep_dims",)),
+    "ADD": _additive(layers.Add, "Add"),
+    "SUB": _additive(layers.Subtract, "Sub"),
+    "MUL": Operator(layers.Multiply, ("a", "b"), table="Mul", options=("activation",)),
+    "DIV": Operator(layers.Divide, ("a", "b"), table="Div", options=("activation",)),
+    "FLOOR_DIV": _binary(layers.FloorDivide),
+    "FLOOR_MOD": _binary(layers.FloorModulo),
+    "POW": _binary(layers.Power, version=1),
+    "ATAN2": _binary(layers.Atan2, version=1),
+    "SQUARED_DIFFERENCE": _binary(layers.SquaredDifference),
+    "MAXIMUM": _binary(layers.Maximum),
+    "MINIMUM": _binary(layers.Minimum),
+    "PRELU": _binary(layers.Prelu, version=1),
+    "ADD_N": Operator(layers.AddMany, inputs=None, version=1),
+    "NEG": Operator(layers.Negate, version=1),
+    "ABS": Operator(layers.Absolute),
+    "SIGN": Operator(layers.Sign),
+    "SQUARE": Operator(layers.Square, version=1),
+    "SQRT": Operator(layers.Sqrt),
+    "RSQRT": Operator(layers.Rsqrt),
+    "EXP": Operator(layers.Exp),
+    "LOG": Operator(layers.Log),
+    "SIN": Operator(layers.Sin, version=1),
+    "COS": Operator(layers.Cos, version=1),
+    "FLOOR": Operator(layers.Floor, version=1),
+    "CEIL": Operator(layers.Ceil, version=1),
+    "ROUND": Operator(layers.Round, version=1),
+    "EQUAL": _binary(layers.Equal),
+    "NOT_EQUAL": _binary(layers.NotEqual),
+    "LESS": _binary(layers.Less),
+    "LESS_EQUAL": _binary(layers.LessEqual),
+    "GREATER": _binary(layers.Greater),
+    "GREATER_EQUAL": _binary(layers.GreaterEqual),
+    "LOGICAL_AND": _binary(layers.And, version=1),
+    "LOGICAL_OR": _binary(layers.Or, version=1),
+    "LOGICAL_NOT": Operator(layers.Not, version=1),
+    "MEAN": _reducer(layers.Mean),
+    "SUM": _reducer(layers.Sum),
+    "REDUCE_PROD": _reducer(layers.Product),
+    "REDUCE_MAX": _reducer(layers.Max),
+    "REDUCE_MIN": _reducer(layers.Min),
+    "REDUCE_ANY": _reducer(layers.AnyTrue, version=1),
+    "REDUCE_ALL": _reducer(layers.AllTrue, version=1),
+    "ARG_MAX": with_settings(layers.ArgMax, "axis", table="ArgMax"),
+    "ARG_MIN": with_settings(layers.ArgMin, "axis", table="ArgMin"),
     "SOFTMAX": Operator(layers.Softmax, table="Softmax", options=("beta",)),
+    "LOG_SOFTMAX": Operator(layers.LogSoftmax),
+    "L2_NORMALIZATION": Operator(layers.L2Normalize, table="L2Norm", options=("activation",)),
+    "TOPK_V2": with_settings(layers.TopK, "k"),
+    "CUMSUM": with_settings(
+        layers.CumulativeSum, "axis", table="Cumsum", options=("exclusive", "reverse"), version=1
+    ),
     "LOGISTIC": Operator(layers.Logistic),
     "TANH": Operator(layers.Tanh),
     "HARD_SWISH": Operator(layers.HardSwish, version=1),
     "RELU": Operator(layers.Relu),
     "RELU6": Operator(layers.Relu6),
+    "RELU_N1_TO_1": Operator(layers.ReluMinusOneToOne, version=1),
+    "RELU_0_TO_1": Operator(layers.ReluZeroToOne, version=1),
     "LEAKY_RELU": Operator(layers.LeakyRelu, table="LeakyRelu", options=("alpha",)),
-    "ARG_MAX": with_settings(layers.ArgMax, "axis", table="ArgMax"),
+    "ELU": Operator(layers.Elu, version=1),
+    "GELU": Operator(layers.Gelu, table="Gelu", options=("approximate",)),
+    "CAST": _Cast(layers.Cast, version=1),
     "QUANTIZE": Operator(layers.Quantize, version=1),
     "DEQUANTIZE": Operator(layers.Dequantize),
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 from quant._graph import layers
 from quant._graph.layers.base import require
-from quant._graph.tensor import Shape
+from quant._graph.tensor import Shape, Tensor
 
 Input = TypeVar("Input")
 
@@ -76,10 +76,16 @@ class Operator:
         options = {self.renamed.get(name, name): value for name, value in options.items()}
         if "axes" in options:
             options["axes"] = tuple(np.ravel(options["axes"]).astype(int).tolist())
-        for name in options.keys() & {"axis", "depth"}:
+        for name in options.keys() & {"axis", "depth", "k"}:
             require(np.size(options[name]) == 1, f"needs one {name}", options[name])
             options[name] = np.ravel(options[name]).item()
         return self.layer(**options)
+
+    def with_types(
+        self, layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor
+    ) -> layers.Layer:
+        """What `to_layer` gave, with the options that follow from the types of its tensors."""
+        return layer
 
     def from_layer(self, layer: layers.Layer, shapes: Mapping[str, Shape]) -> Options:
         """The options of a layer that is legal in LiteRT."""

@@ -132,6 +132,7 @@ class _Reader:
         declared = zip(outputs, result_shapes, strict=False)
         results = [draft.define(index, shape, reshaped).name for index, shape in declared]
         results += [self.variables.overwrite(indices[role]) for role in layer.variables]
+        layer = OPERATORS[name].with_types(layer, tensors, draft.tensors[results[0]])
         draft.add_node(node := Node(layer, operands, tuple(results)))
         draft.fix(operands[role] for role in layer.fixed if role in operands)
         found = contradictions(node, options, draft.tensors, draft.runtime)

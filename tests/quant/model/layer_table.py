@@ -4,9 +4,10 @@
 takes its bits to LiteRT.
 """
 
-from tests.quant.model.table import elementwise, layout, products, windows
+from tests.quant.model.table import elementwise, layout, mathematics, products, windows
 
 OPERATORS = products.OPERATORS | elementwise.OPERATORS | windows.OPERATORS | layout.OPERATORS
+OPERATORS |= mathematics.OPERATORS
 
 MOVING = """
     STRIDED_SLICE SLICE SPLIT SPLIT_V UNPACK PACK REVERSE_V2 PADV2 MIRROR_PAD FILL BROADCAST_TO TILE
@@ -14,7 +15,13 @@ MOVING = """
     EMBEDDING_LOOKUP SCATTER_ND ONE_HOT SELECT SELECT_V2
 """
 
+STEPWISE = """
+    FLOOR CEIL ROUND SIGN FLOOR_DIV CAST ARG_MIN EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER
+    GREATER_EQUAL LOGICAL_AND LOGICAL_OR LOGICAL_NOT REDUCE_ANY REDUCE_ALL
+"""
+
 ELSEWHERE = {
+    **dict.fromkeys(STEPWISE.split(), "model/test_kinds.py"),
     **dict.fromkeys(MOVING.split(), "model/test_moving.py"),
 }
 """Operators that the table cannot describe, each with the file in `tests/quant` that tests it."""

@@ -1,6 +1,5 @@
 """Convolutions and matrix products."""
 
-
 from tests.quant.model import layer_references as reference
 from tests.quant.model.layer_cases import (
     NARROW,

@@ -1,0 +1,62 @@
+"""Changing the dtype of the numbers that a runtime holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import xops_grad
+from quant._graph.layers.base import Elementwise, Result
+from quant._graph.tensor import COMPUTED
+from quant._tensor.params import QParams, fit
+from quant._tensor.qarray import QArray, assemble
+
+_round = xops_grad.surrogate(jnp.round, lambda x: x)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """`x` as `dtype`. A float is rounded towards zero and saturates, and an integer wraps around.
+
+    It reads and writes codes as if they were plain integers. So to do the same with real values,
+    it keeps their parameters.
+
+    Attributes:
+        dtype: The name of the result's.
+        source: The scale and zero point of `x`, if it is quantized.
+        target: Those of the result.
+    """
+
+    label = "CAST"
+
+    dtype: str = "float32"
+    source: tuple[float, int] | None = None
+    target: tuple[float, int] | None = None
+
+    def in_float(self, x: Array) -> Array:
+        held = self._held(x)
+        if self.target is None:
+            return held
+        scale, zero_point = self.target
+        return (held.astype(jnp.float32) - zero_point) * scale
+
+    def in_integers(self, x: Result, *, out: QParams | None) -> Result:
+        held = self._held(x.dequantize() if isinstance(x, QArray) else x)
+        return held if out is None else assemble(held, fit(self.label, out, held.shape), None)
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        return operands["x"] in (*COMPUTED, "float16") and results[0] in COMPUTED
+
+    def _held(self, x: Array) -> Array:
+        """What a runtime holds for the result, from the real values of `x`."""
+        dtype = jax.dtypes.canonicalize_dtype(self.dtype)
+        if self.source is not None:
+            scale, zero_point = self.source
+            codes = _round(x / scale) + zero_point
+            x = codes if self.dtype == "float32" else codes.astype(jnp.int32)
+        if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+            x = jnp.where(jnp.isnan(x), jnp.inf, x)  # As in LiteRT.
+        return x.astype(dtype)

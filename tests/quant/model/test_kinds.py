@@ -1,0 +1,228 @@
+"""The elementwise layers and reductions, in every kind of tensor that each runtime has them for.
+
+The layers of one kind run side by side in one model, on a batch, and each has its own inputs.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import quant
+from tests.quant.model.test_layer_table import run_once
+from tests.quant.models import raw
+from tests.quant.ops.test_activations import needs_checked_libm
+from tests.quant.oracles import TFLITE_RUNTIMES, Op, Tensor, build_tflite, constant, run_tflite
+
+KINDS = {
+    "f": np.float32,
+    "q8": np.int8,
+    "qu8": np.uint8,
+    "q16": np.int16,
+    "i8": np.int8,
+    "u8": np.uint8,
+    "i16": np.int16,
+    "i32": np.int32,
+    "i64": np.int64,
+    "b": np.bool_,
+}
+"""Those that start with "q" have a scale."""
+
+ALL = " ".join(KINDS)
+NUMBERS = ALL.removesuffix(" b")
+WIDE = "f q8 qu8 q16 i32 i64"
+SHAPE, BATCH = (1, 3, 4, 16), 3
+
+
+class Layer(NamedTuple):
+    """A layer, and the kinds that LiteRT and TFLite Micro have it for.
+
+    Attributes:
+        operands: A role in `_draw` for each input, then a list or a number for each setting.
+        result: The span of its range, "same" for the first operand's parameters, or a kind.
+    """
+
+    name: str
+    in_litert: str
+    in_micro: str
+    operands: tuple = ("x",)
+    result: float | str = 9
+    shape: tuple = SHAPE
+    options: dict | None = None
+
+
+def binary(name, in_litert, in_micro, second="y", result=9, **options):
+    return Layer(name, in_litert, in_micro, ("x", second), result, options=options)
+
+
+def reduction(name, in_litert, in_micro, result=9, first="x"):
+    return Layer(name, in_litert, in_micro, (first, [-1, 1, 1]), result, (1, 4))
+
+
+def index(name):
+    options = {"outputType": "INT32"}
+    return Layer(name, "f q8 qu8 i8 u8 i32 b", "f q8", ("x", -2), "i32", (1, 3, 16), options)
+
+
+RELU6 = {"fusedActivationFunction": "RELU6"}
+LAYERS = [
+    binary("ADD", "q16 i16 i32 i64", "q16 i32"),
+    binary("SUB", "q16 i32 i64", "q16 i32", **RELU6),
+    binary("MUL", "q16 i16 i32 i64", "q16 i32", fusedActivationFunction="RELU"),
+    binary("DIV", "f q8 qu8 q16 i32", "f q8 i32", "divisor"),
+    binary("FLOOR_DIV", "f i8 i16 i32", "f", "divisor"),
+    binary("FLOOR_MOD", "f i8 i16 i32 i64", "f", "divisor"),
+    Layer("POW", "f i32", "", ("small", "exponent")),
+    binary("ATAN2", "f", "", "x"),
+    binary("SQUARED_DIFFERENCE", "f q8 i32", "f q8 q16 i32", result=60),
+    binary("MAXIMUM", NUMBERS, "f q8 q16 i8 i16 i32 i64"),
+    binary("MINIMUM", NUMBERS, "f q8 q16 i8 i16 i32 i64"),
+    binary("PRELU", "f q8 qu8 q16", "f q8 q16", "slopes"),
+    Layer("ADD_N", "f i32", "f", ("x", "x", "x")),
+    Layer("NEG", "f q8 q16 i8 i16 i32 i64", "f"),
+    Layer("ABS", "f q8 q16 i16 i32", "f q8 q16"),
+    Layer("SIGN", "f i32", ""),
+    *(Layer(name, "f", "f") for name in ("SQUARE", "SIN", "COS", "FLOOR", "CEIL", "ROUND")),
+    *(Layer(name, "f q8 q16", "f", ("positive",), 4) for name in ("SQRT", "LOG")),
+    Layer("RSQRT", "f q8 q16", "f q8 q16", ("positive",), 4),
+    Layer("EXP", "f q8 q16", "f"),
+    binary("EQUAL", f"{WIDE} i16 b", "f q8 i32 i64 b", result="b"),
+    binary("NOT_EQUAL", f"{WIDE} b", "f q8 i32 i64 b", result="b"),
+    *(
+        binary(name, f"{WIDE} i16", "f q8 i32 i64", result="b")
+        for name in ("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+    ),
+    binary("LOGICAL_AND", "b", "b"),
+    binary("LOGICAL_OR", "b", "b"),
+    Layer("LOGICAL_NOT", "b", "b"),
+    reduction("MEAN", "q16 i32 i64", "q16", 2),
+    reduction("SUM", WIDE, "f q8 q16", 200),
+    Layer("REDUCE_PROD", "f q8 q16 i32 i64", "", ("small", 1), 30, (1, 4, 16)),
+    reduction("REDUCE_MAX", NUMBERS, "f q8", "same"),
+    reduction("REDUCE_MIN", NUMBERS, "f q8", "same"),
+    Layer("REDUCE_ANY", "b", "", ("x", 1), shape=(1, 4, 16)),
+    Layer("REDUCE_ALL", "b", "b", ("x", 1), shape=(1, 4, 16)),
+    index("ARG_MAX"),
+    index("ARG_MIN"),
+    Layer("SOFTMAX", "q16", "q16", options={"beta": 0.7}),
+    Layer("LOG_SOFTMAX", "f q8 qu8", "f q8"),
+    Layer("L2_NORMALIZATION", "f q8 qu8", "f q8"),
+    Layer("TOPK_V2", NUMBERS, "", ("x", 5), "same", (1, 3, 4, 5)),
+    Layer("CUMSUM", "f i32 i64", "f", ("x", 2)),
+    Layer("CUMSUM", "f i32", "f", ("x", -1), options={"exclusive": True}),
+    *(Layer(name, "q16", "q16") for name in ("LOGISTIC", "TANH", "RELU")),
+    Layer("RELU6", "q16", "q16", result="same"),
+    Layer("LEAKY_RELU", "q16", "q16", options={"alpha": 0.3}),
+    Layer("RELU_N1_TO_1", "f q8 qu8", "", result=3),
+    Layer("RELU_0_TO_1", "f q8 qu8", "", result=3),
+    Layer("ELU", "f q8", "f q8"),
+    Layer("GELU", "f q8 qu8 q16", ""),
+    Layer("GELU", "f q8 qu8 q16", "", options={"approximate": True}),
+    Layer("QUANTIZE", "f q8 qu8 q16", "f q8 q16", result="q16"),
+    Layer("QUANTIZE", "q16", "q16", result="q8"),
+    Layer("DEQUANTIZE", "q16", "q16", result="f"),
+    *(Layer("CAST", ALL, "f q8 i8 i16 i32 b", result=kind) for kind in ("f", "q8", "i32", "b")),
+    *(Layer("CAST", "f qu8 i32", "", result=kind) for kind in ("i8", "u8", "i16", "i64")),
+]
+
+FIXED_PARAMS = {
+    "LOG_SOFTMAX": (1 / 16, 127),
+    "L2_NORMALIZATION": (1 / 128, 0),
+    **dict.fromkeys(["SOFTMAX", "LOGISTIC", "TANH"], (2.0**-15, 0)),
+}
+
+
+def tensor(rng, kind, shape=SHAPE, span=9, lowest=False):
+    """A tensor whose codes, if it has any, span about so much. Zero may be near the `lowest`."""
+    dtype = KINDS[kind]
+    if not kind.startswith("q"):
+        return Tensor(shape, dtype)
+    scale = np.float32(span * rng.uniform(0.8, 1.2) / 2 ** np.iinfo(dtype).bits)
+    above_lowest = 2**15 if kind == "q16" else 9 if lowest else rng.integers(100, 156)
+    return Tensor(shape, dtype, scale, np.iinfo(dtype).min + int(above_lowest))
+
+
+def _draw(rng, kind, role):
+    """An input and a batch for it. Plain numbers repeat, so that there are ties."""
+    kind = "q8" if (role, kind) == ("slopes", "q16") else kind
+    shape = {"y": (1, 3, 1, 16), "divisor": (1, 1, 4, 16), "slopes": (1, 1, 16)}.get(role, SHAPE)
+    x, size = tensor(rng, kind, shape, lowest=role == "positive"), (BATCH, *shape[1:])
+    if kind == "b":
+        return x, rng.random(size) < 0.5
+    if kind == "f":
+        values = np.where(
+            rng.random(size) < 0.5, rng.integers(-8, 9, size) / 2, rng.normal(0, 3, size)
+        )
+    elif x.scale is not None:
+        values = rng.integers(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max, size, endpoint=True)
+    else:  # A product wraps around in int16, and needs more bits than a float32 has in int32.
+        values = rng.integers(-20000, 20000, size) >> rng.choice([0, 9, 13], size)
+        values = values % 9 - 4 if role == "small" else values
+    values = values.astype(x.dtype)
+    if role == "positive":
+        values = np.maximum(values, x.zero_point) if x.scale else abs(values) + 1e-3
+    if role == "divisor":
+        values[values == x.zero_point] += 1
+    return x, rng.integers(0, 9, size).astype(x.dtype) if role == "exponent" else values
+
+
+def _results(rng, layer, kind, x):
+    if layer.result == "same":
+        result = Tensor(layer.shape, x.dtype, x.scale, x.zero_point)
+    elif isinstance(layer.result, str):
+        result = tensor(rng, layer.result, layer.shape)
+    else:
+        result = tensor(rng, kind, layer.shape, layer.result)
+    if layer.name in FIXED_PARAMS and result.scale:
+        result.scale, zero_point = FIXED_PARAMS[layer.name]
+        result.zero_point = zero_point + 128 * (kind == "qu8")
+    return [result, Tensor(layer.shape, np.int32)] if layer.name == "TOPK_V2" else [result]
+
+
+def side_by_side(rng, kind, runtime):
+    """The layers that a runtime has for a kind, and a batch for each of their inputs."""
+    ops, inputs = [], []
+    for layer in LAYERS:
+        if kind not in (layer.in_micro if runtime == "tflite_micro" else layer.in_litert).split():
+            continue
+        drawn = [_draw(rng, kind, role) for role in layer.operands if isinstance(role, str)]
+        operands = [x for x, _ in drawn] + [constant(s) for s in layer.operands[len(drawn) :]]
+        inputs += [batch for _, batch in drawn]
+        results = _results(rng, layer, kind, operands[0])
+        ops.append(Op(layer.name, operands, results, **layer.options or {}))
+    return ops, inputs
+
+
+def assert_as_in_runtime(ops, inputs, runtime):
+    data = build_tflite(ops)
+    model = quant.tflite.load(data, runtime)
+    actual = jax.tree.leaves(
+        run_once(model, *inputs), is_leaf=lambda y: isinstance(y, quant.QArray)
+    )
+    expected = run_tflite(data, inputs, runtime, one_by_one=True)
+    names, faults = [op.name for op in ops for _ in op.outputs], []
+    for name, got, want in zip(names, map(raw, actual), expected, strict=True):
+        assert got.shape == want.shape, name
+        assert got.dtype == jax.dtypes.canonicalize_dtype(want.dtype), name
+        tolerance = 2e-5 * (want.dtype == np.float32)
+        wrong = ~np.isclose(got, want, tolerance, tolerance, equal_nan=True)
+        if wrong.any():
+            faults.append(
+                f"{name}: {got[wrong][:5]}, not {want[wrong][:5]}, in {wrong.sum()} cells"
+            )
+    assert not faults, "\n".join(faults)
+
+
+def kinds_and_runtimes():
+    for kind, runtime in itertools.product(KINDS, TFLITE_RUNTIMES):
+        if runtime != "tflite_micro" or "u8" not in kind:
+            quick = runtime == "litert_reference" and kind in ("f", "q8", "i32", "b")
+            marks = [pytest.mark.slow] * (not quick) + [needs_checked_libm] * kind.startswith("q")
+            yield pytest.param(kind, runtime, marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "runtime"), list(kinds_and_runtimes()))
+def test_results_are_those_of_the_runtime(kind, runtime, rng):
+    assert_as_in_runtime(*side_by_side(rng, kind, runtime), runtime)
