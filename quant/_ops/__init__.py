@@ -9,6 +9,7 @@ from quant._ops import accelerators, cpu, operators, selecting  # noqa: F401  # 
 from quant._ops.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
 from quant._ops.addition import add, add_layer, sub, sub_layer
 from quant._ops.averaging import mean
+from quant._ops.batch_matmul import batch_matmul
 from quant._ops.bias import Bias
 from quant._ops.concatenation import concatenate, concatenation_layer
 from quant._ops.contraction import dot_general, einsum
@@ -16,10 +17,16 @@ from quant._ops.convolution import conv, depthwise_conv
 from quant._ops.dense import matmul
 from quant._ops.differences import comparable, squared_difference
 from quant._ops.division import div
-from quant._ops.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_matmul, hybrid_phase_conv
+from quant._ops.hybrid import (
+    hybrid_conv,
+    hybrid_depthwise_conv,
+    hybrid_matmul,
+    hybrid_transposed_conv,
+)
 from quant._ops.multiplication import mul
 from quant._ops.normalizing import softmax, softmax_layer
 from quant._ops.padding import pad
+from quant._ops.phases import Phases
 from quant._ops.piecewise import (
     absolute,
     clip_to_one,
@@ -37,22 +44,29 @@ from quant._ops.roots import rsqrt, sqrt
 from quant._ops.rows import float_l2_normalize, l2_normalize, log_softmax
 from quant._ops.totals import product, total
 from quant._ops.transcendentals import elu, exp, gelu, log
+from quant._ops.transposed_conv import transposed_conv
+from quant._ops.weighted import conv_layer, dense_layer, depthwise_conv_layer
 
 __all__ = [
     "Bias",
+    "Phases",
     "absolute",
     "activate",
     "add",
     "add_layer",
     "apply",
     "avg_pool",
+    "batch_matmul",
     "clamp",
     "clip_to_one",
     "comparable",
     "concatenate",
     "concatenation_layer",
     "conv",
+    "conv_layer",
+    "dense_layer",
     "depthwise_conv",
+    "depthwise_conv_layer",
     "div",
     "dot_general",
     "einsum",
@@ -67,7 +81,7 @@ __all__ = [
     "hybrid_conv",
     "hybrid_depthwise_conv",
     "hybrid_matmul",
-    "hybrid_phase_conv",
+    "hybrid_transposed_conv",
     "l2_normalize",
     "leaky_relu",
     "log",
@@ -98,4 +112,5 @@ __all__ = [
     "sub_layer",
     "tanh",
     "total",
+    "transposed_conv",
 ]

@@ -123,7 +123,7 @@ def _conv(
             f"of `groups`, got kernel.shape={kernel.shape}, x.shape={x.shape} and groups={groups}."
         )
     rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
-    return _convolve("conv", rules, x, kernel, kernel.shape[-1:], bias, window, activation, out)
+    return conv_by_rules("conv", rules, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
 
 @public("x", "kernel", "codes", "real", "high", "out", sees_constants=True)
@@ -147,12 +147,12 @@ def _depthwise_conv(
             f"kernel.shape={kernel.shape} and x.shape={x.shape}."
         )
     bias = Bias(codes, real, high)
-    return _convolve(
+    return conv_by_rules(
         op, _DEPTHWISE_RULES, x, kernel, kernel.shape[-2:], bias, window, activation, out
     )
 
 
-def _convolve(
+def conv_by_rules(
     op: str,
     rules: RuleTable[Rule],
     x: QArray,

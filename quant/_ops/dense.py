@@ -114,11 +114,12 @@ def _matmul(
 def _rescales_inside_kernel(a: QArray, b: QArray, bias: Bias, out: QParams) -> bool:
     """Whether the steps after the sums are plain enough for a GPU's product to take them."""
     known = not is_traced((a._params, b._params, bias, out))
-    in_float32 = _find_rule(a, b, out) is ratio32
+    in_float32 = dense_rule(a, b, out) is ratio32
     return known and in_float32 and is_zero(on_host(b._params.zero_point))
 
 
-def _find_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
+def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
+    """How the runtime's dense layer rescales the sums of these codes."""
     rule = find_rule("matmul", _RULES, a, b, out)
     return _INT16_WEIGHTS if b._params.dtype == np.int16 else rule
 
@@ -127,7 +128,13 @@ def _product(
     by_row: tuple[QArray, Bias, QParams | None], b: QArray, activation: str | None
 ) -> QArray:
     a, bias, out = by_row
-    rule = _find_rule(a, b, out)
+    return matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
+
+
+def matmul_by_rule(
+    rule: Rule, a: QArray, b: QArray, bias: Bias, activation: str | None, out: QParams | None
+) -> QArray:
+    """`matmul`, rescaled by any rule."""
     _check_matrices(a.shape, b.shape)
     pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
     pb = operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])

@@ -5,6 +5,7 @@ is that of the float product with the dequantized weights.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import NamedTuple, TypeAlias
 
@@ -16,11 +17,13 @@ import xops_grad
 from quant._arithmetic.host import AnyArray, at_rank
 from quant._arithmetic.pairs import multiply_add
 from quant._ops import dynamic_range
+from quant._ops.accumulator import IntegerProduct
 from quant._ops.dense import float_matmul
 from quant._ops.float_conv import float_conv
 from quant._ops.integer_conv import convolve
 from quant._ops.integer_matmul import multiply
 from quant._ops.operands import shared_params
+from quant._ops.phases import Phases
 from quant._ops.rules import StandIn
 from quant._tensor.qarray import QArray
 from xops.extend import Window, exact_multiply
@@ -59,7 +62,8 @@ def hybrid_matmul(
     scale = shared_params("hybrid_matmul", "weights", weights, [weights.ndim - 2]).scale
 
     def exact(x: Array, codes: Array, bias: Array | None) -> Array:
-        rows, no_zero_point = kernel.quantize(at_rank(x, rank)), np.zeros((1,) * rank, np.int32)
+        rows = kernel.quantize(jnp.asarray(at_rank(x, rank)))
+        no_zero_point = np.zeros((1,) * rank, np.int32)
         total = multiply(rows.codes, rows.zero_point, at_rank(codes, rank), no_zero_point)
         return kernel.rescale(total.astype(jnp.float32), rows.scale, at_rank(scale, rank), bias)
 
@@ -87,22 +91,35 @@ def hybrid_depthwise_conv(x: Array, weights: QArray, bias: Array | None, window:
     return _convolve(_kernels(weights).depthwise, x, weights, bias, window)
 
 
-def hybrid_phase_conv(
-    x: Array, weights: QArray, bias: Array | None, window: Window, *, delegated: bool
+def hybrid_transposed_conv(
+    x: Array, weights: QArray, bias: Array | None, forward: Window, *, delegated: bool
 ) -> Array:
-    """`hybrid_conv` as a transposed convolution has it, for weights that are sorted by phase.
+    """The transpose of `hybrid_conv` over the windows `forward`.
 
     LiteRT's own kernel scales each product and adds them up in float32, so its last bits differ.
     """
-    kernel = (delegated and _kernels(weights).delegate) or _ASYMMETRIC
-    return _convolve(kernel, x, weights, bias, window)
+    kernel, phases = (delegated and _kernels(weights).delegate) or _ASYMMETRIC, Phases(forward)
+    return _by_image(kernel, phases.of_codes, phases.of_floats, x, weights, bias)
 
 
 def _convolve(
     kernel: Kernel, x: Array, weights: QArray, bias: Array | None, window: Window
 ) -> Array:
-    """Convolve with each image quantized on its own."""
-    scale, shape = at_rank(_channel_scales(weights), x.ndim), weights.shape
+    of_codes = partial(convolve, shape=weights.shape, window=window)
+    of_floats = partial(float_conv, shape=weights.shape, window=window)
+    return _by_image(kernel, of_codes, of_floats, x, weights, bias)
+
+
+def _by_image(
+    kernel: Kernel,
+    of_codes: IntegerProduct,
+    of_floats: Callable[[Array, Array], Array],
+    x: Array,
+    weights: QArray,
+    bias: Array | None,
+) -> Array:
+    """Some convolution, with each image quantized on its own."""
+    scale = at_rank(_channel_scales(weights), x.ndim)
 
     def for_each_image(leaf: AnyArray) -> AnyArray:
         return leaf.reshape(-1, *(1,) * (x.ndim - 1))
@@ -110,14 +127,11 @@ def _convolve(
     def exact(x: Array, codes: Array, bias: Array | None) -> Array:
         rows = kernel.quantize(x.reshape(len(x), prod(x.shape[1:])))
         images, zero_point = rows.codes.reshape(x.shape), for_each_image(rows.zero_point)
-        total = convolve(images, zero_point, codes, np.zeros(1, np.int32), shape, window)
+        total = of_codes(images, zero_point, codes, np.zeros(1, np.int32))
         image_scale = jnp.asarray(for_each_image(rows.scale))
         return kernel.rescale(total.astype(jnp.float32), image_scale, scale, bias)
 
-    def twin(x: Array, real: Array) -> Array:
-        return float_conv(x, real, shape=shape, window=window)
-
-    return _straight_through(exact, twin, x, weights, bias)
+    return _straight_through(exact, of_floats, x, weights, bias)
 
 
 def _channel_scales(weights: QArray) -> AnyArray:
@@ -153,6 +167,14 @@ def _weights_first(sums: Array, x_scale: Array, scale: AnyArray, bias: Array | N
     return _plus(exact_multiply(exact_multiply(sums, scale), x_scale), bias)
 
 
+def _by_4_channels(sums: Array, x_scale: Array, scale: AnyArray, bias: Array | None) -> Array:
+    """Whole vectors of channels go as in `_weights_first`, and the last few the other way round."""
+    count = sums.shape[-1]
+    in_vector = at_rank(np.arange(count) < count - count % 4, sums.ndim)
+    first, second = jnp.where(in_vector, scale, x_scale), jnp.where(in_vector, x_scale, scale)
+    return _weights_first(sums, second, first, bias)
+
+
 def _input_first(sums: Array, x_scale: Array, scale: AnyArray, bias: Array | None) -> Array:
     """The second product is fused with the bias."""
     scaled = exact_multiply(sums, x_scale)
@@ -181,12 +203,13 @@ def _kernels(weights: QArray) -> _Kernels:
 _SYMMETRIC = Kernel(dynamic_range.symmetric, _scales_first)
 _ASYMMETRIC = Kernel(dynamic_range.asymmetric, _scales_first)
 _WEIGHTS_FIRST = Kernel(dynamic_range.asymmetric, _weights_first)
+_IN_VECTORS = Kernel(dynamic_range.asymmetric, _by_4_channels)
 _XNNPACK = Kernel(dynamic_range.as_xnnpack, _input_first)
 _REFERENCE = _Kernels(delegate=None, conv=_WEIGHTS_FIRST, depthwise=_ASYMMETRIC)
 
 _KERNELS: dict[str, _Kernels | StandIn[_Kernels]] = {
     "litert_reference": _REFERENCE,
-    "litert_xnnpack": _Kernels(delegate=_XNNPACK, conv=_ASYMMETRIC, depthwise=_WEIGHTS_FIRST),
+    "litert_xnnpack": _Kernels(delegate=_XNNPACK, conv=_ASYMMETRIC, depthwise=_IN_VECTORS),
     "tflite_micro": StandIn(_REFERENCE, "It refuses hybrid weights."),
     "onnxruntime": StandIn(_REFERENCE, "It reads no file that has such layers."),
 }

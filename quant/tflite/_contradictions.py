@@ -3,20 +3,52 @@
 Computing what such a file says would give values that no interpreter does.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
+from quant._arithmetic.ratios import nearest_power
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.tensor import Tensor
 from quant.tflite._operators import Options
 
+# The layers whose int16 kernels take no zero point: in any runtime, and in just some.
+_NO_ZERO_POINT = (
+    layers.BatchMatMul,
+    layers.Concatenate,
+    layers.Conv,
+    layers.DepthwiseConv,
+    layers.Logistic,
+    layers.Multiply,
+    layers.Relu,
+    layers.Softmax,
+    layers.Tanh,
+    layers.TransposedConv,
+)
+_NONE_IN_LITERT = (
+    layers.Additive,
+    layers.Dense,
+    layers.Dequantize,
+    layers.LeakyRelu,
+    layers.Mean,
+    layers.Quantize,
+    layers.Relu6,
+)
+_NONE_IN_MICRO = (layers.Pad,)
+
 
 def contradictions(
-    node: Node, options: Options, tensors: Mapping[str, Tensor], runtime: str
+    node: Node,
+    options: Options,
+    tensors: Mapping[str, Tensor],
+    computed: Collection[str],
+    runtime: str,
 ) -> Iterator[str]:
-    """Each thing about a node that `runtime` would not compute as the file says."""
+    """Each thing about a node that `runtime` would not compute as the file says.
+
+    `computed` names its inputs that are not constants.
+    """
     layer, result = node.layer, tensors[node.results[0]]
     operands = {role: tensors[name] for role, name in node.operands.items()}
     if isinstance(layer, layers.Softmax) and result.is_quantized and not 0 < layer.beta < np.inf:
@@ -30,16 +62,23 @@ def contradictions(
     if runtime == "onnxruntime":  # It reads no such file, and lends only its arithmetic.
         return
     if isinstance(layer, layers.Weighted):
-        yield from _of_weights(layer, operands["weights"])
+        yield from _of_weights(layer, operands["x"], operands["weights"])
+    if isinstance(layer, layers.Weighted) and operands["x"].kind == "int16" and "bias" in operands:
+        yield from _of_wide_bias(layer, operands["bias"], runtime)
+    if isinstance(layer, layers.BatchMatMul) and operands["b"].is_quantized:
+        yield from _of_factors(operands["a"], operands["b"], "b" in computed, runtime)
     if isinstance(layer, layers.DepthwiseConv):
-        yield from _of_multiplier(options["depth_multiplier"], operands["x"], result, runtime)
+        yield from _of_multiplier(layer, options["depth_multiplier"], operands, runtime)
+    if isinstance(layer, layers.Additive) and layer.shifts:
+        yield from _of_shifts(operands["a"], operands["b"], result, runtime)
+    yield from _of_wide_zero_points(layer, operands, result, runtime)
     if isinstance(layer, layers.Concatenate):
         if layer.activation:
             yield "a fused activation"
-        if result.dtype == np.int8 and any(
+        if result.kind in ("int8", "int16") and any(
             _params(x) != _params(result) for x in operands.values()
         ):
-            yield "int8 inputs whose scale or zero point is not the output's"
+            yield f"{result.kind} inputs whose scale or zero point is not the output's"
     pads_places = isinstance(layer, layers.SpaceToBatch) and np.any(layer.widths)
     if pads_places and runtime == "tflite_micro" and any(result.zero_point):
         yield f"padding at a zero point of {result.zero_point[0]}"
@@ -61,13 +100,17 @@ def _of_sampling(layer: layers.ResizeBilinear, result: Tensor, runtime: str) -> 
         yield "both align_corners and half_pixel_centers"
 
 
-def _of_weights(layer: layers.Weighted, weights: Tensor) -> Iterator[str]:
-    per_channel = len(weights.scale) > 1
+def _of_weights(layer: layers.Weighted, x: Tensor, weights: Tensor) -> Iterator[str]:
+    per_channel, is_hybrid = len(weights.scale) > 1, weights.is_quantized and not x.is_quantized
     if weights.dtype == np.uint8 and per_channel:
         yield "uint8 weights with a scale for each channel"
-    reads_zero_point = isinstance(layer, layers.Dense) and not per_channel
-    if weights.dtype == np.int8 and any(weights.zero_point) and not reads_zero_point:
-        yield "int8 weights with a zero point"
+    is_plain_dense = isinstance(layer, layers.Dense) and not is_hybrid and weights.kind != "int4"
+    reads_zero_point = weights.dtype == np.uint8 or (is_plain_dense and not per_channel)
+    if any(weights.zero_point) and not reads_zero_point:
+        yield f"{weights.kind} weights with a zero point"
+    needs_every_scale = isinstance(layer, layers.DepthwiseConv) and is_hybrid
+    if needs_every_scale and len(weights.scale) != weights.shape[3]:
+        yield "hybrid weights without a scale for each channel"
 
 
 def _of_table(table: Tensor, result: Tensor) -> Iterator[str]:
@@ -78,13 +121,57 @@ def _of_table(table: Tensor, result: Tensor) -> Iterator[str]:
         yield "a table that is not symmetric"
 
 
-def _of_multiplier(multiplier: int, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
+def _of_wide_bias(layer: layers.Weighted, bias: Tensor, runtime: str) -> Iterator[str]:
+    """With int16 codes LiteRT checks the option, and TFLite Micro goes by the bias alone."""
+    if runtime != "tflite_micro" and layer.bias_type not in (None, bias.kind):
+        yield f"an {bias.kind} bias, where its quantized_bias_type is {layer.bias_type}"
+    reads_only_int64 = runtime == "tflite_micro" and isinstance(layer, layers.TransposedConv)
+    if reads_only_int64 and bias.kind == "int32":
+        yield "int16 activations and an int32 bias"
+
+
+def _of_factors(a: Tensor, b: Tensor, is_computed: bool, runtime: str) -> Iterator[str]:
+    if a.is_quantized:
+        if len(b.scale) > 1:
+            yield "a quantized left side, and a scale for each channel on the right"
+    elif any(b.zero_point):
+        yield "hybrid weights with a zero point"
+    elif is_computed and runtime == "litert_xnnpack":
+        yield "hybrid weights that are computed"
+
+
+def _of_multiplier(
+    layer: layers.DepthwiseConv, multiplier: int, operands: Mapping[str, Tensor], runtime: str
+) -> Iterator[str]:
     """The reference kernels go by the shapes alone, and TFLite Micro by the option alone."""
-    by_shapes = result.shape[3] // x.shape[3]
-    # XNNPACK leaves uint8, and the zero that some converters write, to LiteRT's own kernels.
-    by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and x.dtype != np.uint8
+    x, weights = operands["x"], operands["weights"]
+    by_shapes = weights.shape[3] // x.shape[3]
+    # XNNPACK leaves the zero that some converters write to LiteRT's own kernels.
+    by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and layer.delegated
     if multiplier != by_shapes and (runtime == "tflite_micro" or by_xnnpack):
         yield f"a depth_multiplier of {multiplier}, where its shapes give {by_shapes}"
+
+
+def _of_shifts(a: Tensor, b: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
+    """Where all scales are powers of two, LiteRT can only shift one input to the right."""
+    exponents, are_powers = nearest_power(np.array([a.scale, b.scale, result.scale], np.float32))
+    if runtime != "tflite_micro" and are_powers.all() and exponents[:2].max() != exponents[2]:
+        yield "pot_scale_int16, and an output whose scale is not the larger of the inputs'"
+
+
+def _of_wide_zero_points(
+    layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor, runtime: str
+) -> Iterator[str]:
+    """Most int16 kernels insist on zero points of 0, or assume them."""
+    tensors = [result, *(tensor for role, tensor in operands.items() if role != "weights")]
+    wide = [tensor for tensor in tensors if tensor.kind == "int16"]
+    if len(wide) < len(tensors) and isinstance(layer, layers.Quantize | layers.Softmax):
+        return
+    if isinstance(layer, layers.Dense) and operands["x"].kind == "uint8":
+        return
+    insisting = _NO_ZERO_POINT + (_NONE_IN_MICRO if runtime == "tflite_micro" else _NONE_IN_LITERT)
+    if isinstance(layer, insisting) and any(any(tensor.zero_point) for tensor in wide):
+        yield "int16 codes with a zero point"
 
 
 def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
@@ -95,6 +182,7 @@ def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str
     elif runtime == "litert_xnnpack":
         checking = layers.MaxPool | layers.Pad | layers.Transpose | layers.ResizeBilinear
         refused = isinstance(layer, checking) and _params(x) != _params(result)
+        refused = refused and x.kind != "int16"  # Which it leaves to LiteRT's own kernels.
     else:
         differ = abs(x.scale[0] - result.scale[0]) > 1e-6 or x.zero_point != result.zero_point
         refused = runtime == "tflite_micro" and isinstance(layer, layers.Pool) and differ

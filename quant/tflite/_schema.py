@@ -22,6 +22,7 @@ _PAIRS = {
 _ENUMS: dict[str, tuple[str | None, ...]] = {
     "padding": ("same", "valid"),
     "activation": (None, "relu", "relu_n1_to_1", "relu6"),
+    "quantized_bias_type": (None, "float16", "int32", "uint8", "int64"),
     "mode": ("reflect", "symmetric"),
 }
 
@@ -95,6 +96,8 @@ def read_options(name: str, entry: Table) -> Options:
             options[option] = _ENUMS[option][number]
         else:
             options[option] = freeze(getattr(table, _field(option)))
+    if "pot_scale_int16" in options and entry.builtinOptions is None:
+        options["pot_scale_int16"] = False  # Without a table, LiteRT ignores the schema's default.
     return options
 
 

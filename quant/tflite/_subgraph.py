@@ -1,6 +1,7 @@
 """`Subgraph`: one graph of a file, with every reference checked as it is followed."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -37,8 +38,8 @@ class Subgraph:
 
     def dtype(self, tensor: int) -> str:
         """The name of a tensor's type, which NumPy may not know."""
-        code = self.entry(tensor).type
-        return enum_names("TensorType").get(code, f"type {code}").lower()
+        declared = self._declared_dtype(tensor)
+        return "int8" if declared == "uint8" and tensor in self._signed_bytes else declared
 
     def kind(self, tensor: int) -> str:
         """What a tensor holds, in the terms of `Layer.accepts`."""
@@ -59,6 +60,26 @@ class Subgraph:
     def operator_name(self, operator: Table) -> str:
         """LiteRT's name for what an operator computes."""
         return operator_name(_at(self.file.operatorCodes, operator.opcodeIndex, "operator code"))
+
+    def _declared_dtype(self, tensor: int) -> str:
+        code = self.entry(tensor).type
+        return enum_names("TensorType").get(code, f"type {code}").lower()
+
+    @cached_property
+    def _signed_bytes(self) -> set[int]:
+        """The tensors that are only hybrid weights. Old converters called their int8 uint8."""
+        hybrid, others = set(), set(self.outputs)
+        for operator in self.operators:
+            inputs = list(freeze(operator.inputs))
+            if len(inputs) > 1 and self.operator_name(operator) in ("CONV_2D", "FULLY_CONNECTED"):
+                has_one_scale = (
+                    np.size(getattr(self.entry(inputs[1]).quantization, "scale", 0)) == 1
+                )
+                is_hybrid = self._declared_dtype(inputs[0]) == "float32" and has_one_scale
+                if is_hybrid and self.is_stored(inputs[1]):
+                    hybrid.add(inputs.pop(1))
+            others.update(inputs)
+        return hybrid - others
 
 
 def inputs_of(operator: Table) -> list[int | None]:

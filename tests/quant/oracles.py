@@ -26,6 +26,7 @@ _OPTIONS = {
     "L2_NORMALIZATION": "L2Norm",
     "TOPK_V2": "TopKV2",
     "PADV2": "PadV2",
+    "BATCH_MATMUL": "BatchMatMul",
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "UnidirectionalSequenceLSTM",
     "BIDIRECTIONAL_SEQUENCE_LSTM": "BidirectionalSequenceLSTM",
     "LSTM": "LSTM",
@@ -35,6 +36,7 @@ _ENUMS = {
     "padding": "Padding",
     "fusedActivationFunction": "ActivationFunctionType",
     "outputType": "TensorType",
+    "quantizedBiasType": "TensorType",
 }
 
 
@@ -132,8 +134,15 @@ def _tensor(schema, tensor, default_name, buffers):
     if tensor.data is not None:
         result.buffer = len(buffers)
         buffers.append(schema.BufferT())
-        buffers[-1].data = np.frombuffer(np.asarray(tensor.data, tensor.dtype).tobytes(), np.uint8)
+        buffers[-1].data = _bytes(np.asarray(tensor.data, tensor.dtype))
     return result
+
+
+def _bytes(data):
+    if data.dtype.name != "int4":
+        return np.frombuffer(data.tobytes(), np.uint8)
+    halves = np.append(data.astype(int), [0] * (data.size % 2)) % 16
+    return np.uint8(halves[::2] + 16 * halves[1::2])
 
 
 def _operator_code(schema, name, version):

@@ -34,8 +34,8 @@ from quant._graph.layers.arithmetic import (
 from quant._graph.layers.base import Fusing, Layer, Weighted, Windowed
 from quant._graph.layers.casts import Cast
 from quant._graph.layers.conversions import Dequantize, Quantize
-from quant._graph.layers.convolutions import Conv, DepthwiseConv
-from quant._graph.layers.dense import Dense
+from quant._graph.layers.convolutions import Conv, DepthwiseConv, TransposedConv
+from quant._graph.layers.dense import BatchMatMul, Dense
 from quant._graph.layers.functions import (
     Absolute,
     Ceil,

@@ -143,19 +143,49 @@ class Windowed(Fusing):
 class Weighted(Fusing):
     """A layer that sums products of `x` and `weights`, and adds an optional `bias`.
 
+    Quantized weights that multiply floats are hybrid: the kernel quantizes `x` as it runs.
+
     Attributes:
         channel_axis: The axis of `weights` that runs over the result's channels.
+        weight_kinds: For each kind of `x`, the kinds of weights that it can be multiplied by.
+        delegated: Whether XNNPACK takes the layer, if that is the runtime.
+        bias_type: "int32" or "int64", to pick the kernel for int16 codes where there is no bias.
     """
 
     channel_axis: ClassVar[int] = 0
+    weight_kinds: ClassVar[Mapping[str, tuple[str, ...]]]
+
+    delegated: bool = field(default=True, kw_only=True)
+    bias_type: str | None = field(default=None, kw_only=True)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        factors = {role: kind for role, kind in operands.items() if role != "bias"}
-        accumulator = "int32" if operands["x"] in CODES else "float32"
-        return (
-            super().accepts(factors, results) and operands.get("bias", accumulator) == accumulator
-        )
+        x = operands["x"]
+        if operands["weights"] not in cls.weight_kinds.get(x, ()) or results[0] != x:
+            return False
+        sums = {"float32": FLOAT, "int16": ("int32", "int64")}.get(x, ("int32",))
+        return operands.get("bias", sums[0]) in sums
+
+    def in_integers(
+        self, x: Result, weights: QArray, bias: Array | _ops.Bias | None = None, *, out: Any
+    ) -> Result:
+        if not isinstance(x, QArray):
+            offsets = None if bias is None else jnp.asarray(bias).ravel()
+            return _ops.activate(self.hybrid(x, weights, offsets), self.activation)
+        if bias is None and self.bias_type and x.params.dtype == np.int16:
+            zero = np.zeros(1, np.int32)
+            bias = _ops.Bias(zero, None, zero if self.bias_type == "int64" else None)
+        return self.on_codes(x, weights, bias, out)
+
+    def on_codes(
+        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+    ) -> QArray:
+        """The layer where `x` is quantized too."""
+        raise NotImplementedError(f"{self.label} has no integer form")
+
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+        """The layer with hybrid weights, before its activation."""
+        raise NotImplementedError(f"{self.label} has no hybrid form")
 
     def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
         return {"weights": [self.channel_axis]}

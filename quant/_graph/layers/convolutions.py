@@ -1,8 +1,9 @@
 """Convolutions of images."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar
 
 from jax import Array, lax
 
@@ -12,6 +13,7 @@ from quant._graph.layers.base import AnyArray, Weighted, Windowed, require
 from quant._graph.tensor import Shape
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
+from xops.extend import Window
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Conv(Windowed, Weighted):
     """A convolution with weights of shape `(out, height, width, in // groups)`."""
 
     label = "CONV_2D"
+    weight_kinds: ClassVar = {
+        "float32": ("float32", "int8", "int4"),
+        "int8": ("int8", "int4"),
+        "uint8": ("uint8",),
+        "int16": ("int8", "int4"),
+    }
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         _check_kernel(self, x, weights)
@@ -39,20 +47,15 @@ class Conv(Windowed, Weighted):
         )
         return self.finish_in_float(sums, bias)
 
-    def in_integers(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None = None, *, out: QParams
+    def on_codes(
+        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
     ) -> QArray:
-        return _ops.conv(
-            x,
-            weights.transpose(1, 2, 3, 0),
-            bias,
-            self.window.strides,
-            self.window.padding,
-            dilation=self.window.dilation,
-            groups=x.shape[3] // weights.shape[3],
-            activation=self.activation,
-            out=out,
-        )
+        kernel = weights.transpose(1, 2, 3, 0)
+        return _ops.conv_layer(x, kernel, bias, self.window, self.activation, out, self.delegated)
+
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+        kernel = weights.transpose(1, 2, 3, 0)
+        return _ops.hybrid_conv(x, kernel, bias, self.window, delegated=self.delegated)
 
     def scratch_bytes(self, shapes: Mapping[str, Shape]) -> int:
         """A patch of codes for each position of the window."""
@@ -65,6 +68,12 @@ class DepthwiseConv(Windowed, Weighted):
 
     label = "DEPTHWISE_CONV_2D"
     channel_axis = 3
+    weight_kinds: ClassVar = {
+        "float32": ("float32", "int8"),
+        "int8": ("int8", "int4"),
+        "uint8": ("uint8",),
+        "int16": ("int8",),
+    }
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         _check_kernel(self, x, weights)
@@ -81,26 +90,77 @@ class DepthwiseConv(Windowed, Weighted):
         )
         return self.finish_in_float(sums, bias)
 
-    def in_integers(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None = None, *, out: QParams
+    def on_codes(
+        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
     ) -> QArray:
-        return _ops.depthwise_conv(
-            x,
-            self._by_input_channel(weights, x.shape[3]),
-            bias,
-            self.window.strides,
-            self.window.padding,
-            dilation=self.window.dilation,
-            activation=self.activation,
-            out=out,
+        kernel = self._by_input_channel(weights, x.shape[3])
+        return _ops.depthwise_conv_layer(
+            x, kernel, bias, self.window, self.activation, out, self.delegated
         )
+
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+        kernel = weights.reshape(*self.window.shape, 1, -1)
+        return _ops.hybrid_depthwise_conv(x, kernel, bias, self.window)
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        no_kernel = (operands["x"], operands.get("bias")) == ("int16", "int32")
+        return super().accepts(operands, results) and not no_kernel
 
     def _by_input_channel(self, weights: AnyArray, channels: int) -> AnyArray:
         """The weights as `(height, width, channels, multiplier)`."""
         return weights.reshape(*self.window.shape, channels, -1)
 
 
-def _check_kernel(layer: Windowed, x: Shape, weights: Shape) -> None:
+@dataclass(frozen=True)
+class TransposedConv(Weighted):
+    """The transpose of a convolution, with weights of shape `(out, height, width, in)`.
+
+    Attributes:
+        window: That of the convolution, so it slides over the result. It is not dilated.
+    """
+
+    label = "TRANSPOSE_CONV"
+    weight_kinds: ClassVar = {
+        "float32": ("float32", "int8"),
+        "int8": ("int8",),
+        "uint8": ("uint8",),
+        "int16": ("int8",),
+    }
+
+    window: Window
+
+    def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
+        _check_kernel(self, x, weights)
+        require(x[3] == weights[3], "the channels must match", x, weights)
+        size = self.window.output
+        require(x[1:3] == size, f"its output's size needs images of size {size}", x)
+        return (x[0], *self.window.size, self.channels(weights, bias))
+
+    def in_float(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
+        sums = _ops.Phases(self.window).of_floats(x, weights.transpose(1, 2, 3, 0))
+        return self.finish_in_float(sums, bias)
+
+    def on_codes(
+        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+    ) -> QArray:
+        kernel = weights.transpose(1, 2, 3, 0)
+        return _ops.transposed_conv(
+            x, kernel, bias, self.window, self.activation, out, self.delegated
+        )
+
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+        kernel = weights.transpose(1, 2, 3, 0)
+        return _ops.hybrid_transposed_conv(x, kernel, bias, self.window, delegated=self.delegated)
+
+    def macs(self, shapes: Mapping[str, Shape]) -> int:
+        return prod(shapes["x"][:3]) * prod(shapes["weights"])
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return operand == "x"
+
+
+def _check_kernel(layer: Windowed | TransposedConv, x: Shape, weights: Shape) -> None:
     require(len(x) == len(weights) == 4, "the input and weights must have 4 axes", x, weights)
     cells = layer.window.shape
     require(weights[1:3] == cells, f"the weights must fill a window of {cells}", weights)

@@ -1,17 +1,21 @@
-"""The dense layer."""
+"""The dense layer, and the product of two batches of matrices."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import ClassVar, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from quant import _ops
-from quant._graph.layers.base import Weighted, require
+from quant._graph.layers.base import AnyArray, Layer, Result, Weighted, require
 from quant._graph.tensor import Shape
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
+
+Factor = TypeVar("Factor", Array, QArray)
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,24 @@ class Dense(Weighted):
     Attributes:
         keep_num_dims: Whether `x` keeps its leading axes. Otherwise it is read as one matrix,
             with as many columns as the weights have.
+        asymmetric: Whether hybrid weights give each row of `x` a zero point.
     """
 
     label = "FULLY_CONNECTED"
+    weight_kinds: ClassVar = {
+        "float32": ("float32", "int8", "int4"),
+        "int8": ("int8", "int4"),
+        "uint8": ("uint8",),
+        "int16": ("int16", "int8", "int4"),
+    }
 
     keep_num_dims: bool = False
+    asymmetric: bool = False
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        widens = (operands["x"], results[0]) == ("uint8", "int16")
+        return super().accepts(operands, ["uint8"] if widens else results)
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         require(len(weights) == 2, "the weights must have 2 axes", weights)
@@ -39,11 +56,18 @@ class Dense(Weighted):
         sums = jnp.matmul(rows, weights.T, precision=lax.Precision.HIGHEST)
         return self.finish_in_float(sums, bias)
 
-    def in_integers(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None = None, *, out: QParams
+    def on_codes(
+        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
     ) -> QArray:
         rows = x.reshape(self._rows(x.shape, weights.shape))
-        return _ops.matmul(rows, weights.T, bias, activation=self.activation, out=out)
+        return _ops.dense_layer(rows, weights.T, bias, self.activation, out, self.delegated)
+
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+        rows = x.reshape(-1, weights.shape[1])
+        y = _ops.hybrid_matmul(
+            rows, weights.T, bias, asymmetric=self.asymmetric, delegated=self.delegated
+        )
+        return y.reshape(self.shape(x.shape, weights.shape))
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         rows = self._rows(shapes["x"], shapes["weights"])
@@ -52,3 +76,71 @@ class Dense(Weighted):
     def _rows(self, x: Shape, weights: Shape) -> Shape:
         """The shape in which `x` meets the weights."""
         return x if self.keep_num_dims else (prod(x) // weights[1], weights[1])
+
+
+@dataclass(frozen=True)
+class BatchMatMul(Layer):
+    """`a @ b` over the last two axes. The others broadcast together.
+
+    Attributes:
+        transpose_a: Whether the matrices of `a` are transposed first.
+        transpose_b: Whether those of `b` are.
+        asymmetric: Whether a hybrid `b` gives each row of `a` a zero point.
+    """
+
+    label = "BATCH_MATMUL"
+
+    transpose_a: bool = False
+    transpose_b: bool = False
+    asymmetric: bool = False
+
+    def shape(self, a: Shape, b: Shape) -> Shape:
+        require(min(len(a), len(b)) >= 2, "the inputs must have at least 2 axes", a, b)
+        rows, terms = (a[-1], a[-2]) if self.transpose_a else a[-2:]
+        depth, columns = (b[-1], b[-2]) if self.transpose_b else b[-2:]
+        require(terms == depth, "the matrices must fit together", a, b)
+        return (*np.broadcast_shapes(a[:-2], b[:-2]), rows, columns)
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        a, b = self._factors(a, b)
+        if jnp.issubdtype(a.dtype, jnp.integer):
+            return jnp.matmul(a, b, preferred_element_type=jnp.int32)
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+    def in_integers(self, a: Result, b: QArray, *, out: QParams) -> Result:
+        if isinstance(a, QArray):
+            return _ops.batch_matmul(*self._factors(a, b), out=out)
+        return _ops.hybrid_matmul(*self._factors(a, b), asymmetric=self.asymmetric, delegated=True)
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        return (operands["a"], operands["b"], results[0]) in {
+            ("float32", "float32", "float32"),
+            ("float32", "int8", "float32"),
+            ("int8", "int8", "int8"),
+            ("int16", "int8", "int16"),
+            ("int16", "int16", "int16"),
+            ("unscaled int8", "unscaled int8", "int32"),
+        }
+
+    def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
+        return {"b": [len(shapes["b"]) - (2 if self.transpose_b else 1)]}
+
+    def macs(self, shapes: Mapping[str, Shape]) -> int:
+        return prod(self.shape(**shapes)) * shapes["a"][-2 if self.transpose_a else -1]
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        rank = len(self.shape(**shapes))
+        if rank == 2:
+            return operand == "a" and not self.transpose_a
+        return len(shapes[operand]) == rank
+
+    def _factors(self, a: AnyArray, b: Factor) -> tuple[AnyArray, Factor]:
+        """The operands at one rank, as they are multiplied."""
+        rank = max(a.ndim, b.ndim)
+        return _as_matrices(a, rank, self.transpose_a), _as_matrices(b, rank, self.transpose_b)
+
+
+def _as_matrices(x: AnyArray, rank: int, transpose: bool) -> AnyArray:
+    x = x.reshape((1,) * (rank - x.ndim) + x.shape)
+    return x.swapaxes(-1, -2) if transpose else x

@@ -10,6 +10,7 @@ from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import require
 from quant._graph.tensor import Tensor
 from quant.tflite._contradictions import contradictions
+from quant.tflite._delegation import with_delegation
 from quant.tflite._operators import OPERATORS, Options
 from quant.tflite._reading import support
 from quant.tflite._reading.draft import Allowance, Draft, check_per_tensor
@@ -126,6 +127,11 @@ class _Reader:
         written = len(result_shapes) - len(layer.variables)
         require(written == len(outputs), f"needs {written} outputs", len(outputs))
         self._check_scales(layer, tensors)
+        computed = [role for role, operand in operands.items() if operand not in draft.constants]
+        computed += [what for what, i in settings.items() if not self.subgraph.is_stored(i)]
+        if isinstance(layer, layers.Weighted) and draft.runtime == "litert_xnnpack":
+            entry = self.subgraph.entry(indices["weights"])
+            layer = with_delegation(layer, tensors, computed, entry)
         read = [*operands.values(), *(draft.operand(index).name for index in settings.values())]
         folded = not all(map(self.subgraph.is_stored, settings.values()))
         reshaped = folded or not draft.reshaped.isdisjoint(read)
@@ -135,7 +141,7 @@ class _Reader:
         layer = OPERATORS[name].with_types(layer, tensors, draft.tensors[results[0]])
         draft.add_node(node := Node(layer, operands, tuple(results)))
         draft.fix(operands[role] for role in layer.fixed if role in operands)
-        found = contradictions(node, options, draft.tensors, draft.runtime)
+        found = contradictions(node, options, draft.tensors, computed, draft.runtime)
         self.contradictions += [f"{name} with {what}" for what in found]
 
     def _options(self, operator: Table, settings: dict[str, int]) -> Options:

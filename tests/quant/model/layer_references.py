@@ -4,6 +4,7 @@ Each takes the operands of one run in the file's order, and the options under th
 with the schema's defaults. A fused activation is left to the caller.
 """
 
+import itertools
 import math
 
 import numpy as np
@@ -59,6 +60,21 @@ def depthwise_conv(x, kernel, bias=None, *, depthMultiplier, **geometry):
         return (cells[:, :, sources] * kernel[0, rows, columns]).sum(1)
 
     return _plus(_slide(window, x, kernel.shape[1:3], **geometry), bias)
+
+
+def transpose_conv(shape, kernel, x, bias=None, *, strideH, strideW, padding="SAME"):
+    """Each cell of `x` adds a weighted kernel to the cells that a convolution would read for it."""
+    y = np.zeros((len(x), *shape[1:]))
+    down = _axis_taps(shape[1], kernel.shape[1], strideH, 1, padding)
+    across = _axis_taps(shape[2], kernel.shape[2], strideW, 1, padding)
+    for i, j in np.ndindex(x.shape[1:3]):
+        for (tap_row, row), (tap_column, column) in itertools.product(down[i], across[j]):
+            y[:, row, column] += x[:, i, j] @ kernel[:, tap_row, tap_column].T
+    return _plus(y, bias)
+
+
+def batch_matmul(a, b, adjX=False, adjY=False):
+    return (a.swapaxes(-1, -2) if adjX else a) @ (b.swapaxes(-1, -2) if adjY else b)
 
 
 def fully_connected(x, weights, bias=None, keepNumDims=False):

@@ -81,7 +81,9 @@ def build(dtype, kinds=None):
     ops, inputs = layers(dtype, kinds)
     outputs = [y for op in ops for y in op.outputs]
     zeros = [np.zeros(x.shape, dtype) for x in inputs]
-    for y, value in zip(outputs, run_tflite(build_tflite(ops, inputs, outputs), zeros), strict=True):
+    for y, value in zip(
+        outputs, run_tflite(build_tflite(ops, inputs, outputs), zeros), strict=True
+    ):
         y.shape = value.shape
     return build_tflite(ops, inputs, outputs)
 

@@ -1,5 +1,7 @@
 """Convolutions and matrix products."""
 
+import numpy as np
+
 from tests.quant.model import layer_references as reference
 from tests.quant.model.layer_cases import (
     NARROW,
@@ -8,8 +10,11 @@ from tests.quant.model.layer_cases import (
     UNIT,
     Bias,
     Case,
+    Constant,
+    Input,
     Kernel,
     Operator,
+    Scaled,
     X,
 )
 
@@ -26,7 +31,37 @@ def depthwise(name, kernel, *results, bias=True, **options):
     return Case(name, operands, *results, **defaults | options)
 
 
+class LastBias:
+    """The bias that follows a shape, a kernel and an input."""
+
+    def make(self, b, earlier):
+        _, kernel, x = earlier
+        return b.bias(x, kernel, 0)
+
+
+SIGNED = (np.float32, np.int8)
+
 OPERATORS = {
+    "TRANSPOSE_CONV": Operator(
+        reference.transpose_conv,
+        [
+            Case(
+                "strided",
+                [[1, 13, 18, 3], Kernel((3, 5, 2, 4)), X, LastBias()],
+                Scaled(0.004),
+                strideH=2,
+                strideW=3,
+                **RELU,
+            ),
+        ],
+    ),
+    "BATCH_MATMUL": Operator(
+        reference.batch_matmul,
+        [
+            Case("computed", [X, Input("z", (1, 1, 3, 4))], Scaled(0.3), dtypes=SIGNED, adjY=True),
+            Case("constant", [X, Constant((6, 2))], Scaled(0.1), dtypes=SIGNED, adjX=True),
+        ],
+    ),
     "CONV_2D": Operator(
         reference.conv,
         [
