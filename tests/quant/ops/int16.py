@@ -9,7 +9,8 @@ from tests.quant.oracles import Op, Tensor, build_tflite, run_tflite
 
 INT16 = np.dtype(np.int16)
 EVERY_CODE = np.arange(-(2**15), 2**15).astype(INT16)[None]
-runtimes = pytest.mark.parametrize("runtime", TFLITE)
+_OTHERS = [pytest.param(runtime, marks=pytest.mark.slow) for runtime in TFLITE[1:]]
+runtimes = pytest.mark.parametrize("runtime", [TFLITE[0], *_OTHERS])
 
 
 def params(scale, runtime="litert_reference", zero_point=0, dtype=INT16):
