@@ -27,6 +27,7 @@ nav:
       - binning.md
       - indexing.md
       - windows.md
+      - sampling.md
       - mapping.md
       - porting.md
   - gradients.md

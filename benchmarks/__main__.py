@@ -8,12 +8,13 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import compiler, costs, eager, language, matmul, models, ops, windows
+from benchmarks import compiler, costs, eager, language, matmul, models, ops, sampling, windows
 from benchmarks.harness import keep_freed_memory, measure
 
 GROUPS = {
     "ops": ops,
     "windows": windows,
+    "sampling": sampling,
     "matmul": matmul,
     "models": models,
     "language": language,

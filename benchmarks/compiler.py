@@ -179,6 +179,19 @@ def product(rows, block=None, activations=False):
     return work
 
 
+def sampling_gradient(x, grid):
+    return jax.grad(lambda x: jnp.sum(xops.grid_sample(x, grid / 2) ** 2))(x)
+
+
+def pool_regions(x, boxes):
+    return xops.roi_align(x, 32 + 10 * boxes, jnp.arange(len(boxes)) % len(x), (7, 7), samples=6)
+
+
+def suppress(corners, scores):
+    boxes = jnp.concatenate([corners, corners + 0.3], -1)
+    return xops.non_max_suppression(boxes, scores, 1000)
+
+
 def elementwise(f):
     return on(f, (100_000,))
 
@@ -189,6 +202,9 @@ CHECKS = [
     Check(thresholds, "TILED_CHANNELS", NEVER, pool(xops.avg_pool, 16)),
     Check(thresholds, "DEPTHWISE_UNROLL", 0, on(xops.depthwise_conv, IMAGES, (3, 3, 64, 1))),
     Check(thresholds, "RESIZE_UNROLL", 0, on(partial(xops.resize, size=(150, 150)), IMAGES)),
+    Check(thresholds, "SAMPLE_UNROLL", NEVER, on(pool_regions, (8, 64, 64, 64), (500, 4))),
+    Check(thresholds, "SPLAT_CHUNK", NEVER, on(sampling_gradient, (8, 64, 64, 64), (8, 64, 64, 2))),
+    Check(thresholds, "SUPPRESSION_BLOCK", NEVER, on(suppress, (5000, 2), (5000,))),
     Check(thresholds, "SHORT_TABLE", NEVER, on(partial(xops.digitize, bins=EDGES), (2**22,))),
     Check(thresholds, "UNROLLED_ROWS", (), rows(xops.gather_nd, 64)),
     Check(thresholds, "WIDE_ROW", NEVER, rows(into_few_rows, 64)),

@@ -72,15 +72,16 @@ def run_lowering(f, platform, *args):
         return exported(f, platform, *args).call(*args)
 
 
-def assert_fits_accelerators(lowering):
+def assert_fits_accelerators(lowering, loops=False, draws=False):
     """An export has no 64-bit tensor, serial loop or lossy matmul, nor an integer convolution
-    unless it is for a TPU."""
+    unless it is for a TPU. The options are those of an `Entry`."""
     module = lowering.mlir_module()
     for line in module.splitlines():
         # Attributes such as padding are 64-bit without being data.
         data = re.sub(r"= dense<[^>]*> : tensor<[^>]*>(?=[,}])|array<i64[^>]*>", "", line)
-        assert not re.search(r"tensor<(\S*x)?(f64|u?i64)>", data), line
-        assert "stablehlo.while" not in line, line
+        wide = "f64|i64" if draws else "f64|u?i64"
+        assert not re.search(rf"tensor<(\S*x)?({wide})>", data), line
+        assert loops or "stablehlo.while" not in line, line
         if "stablehlo.convolution" in line or "stablehlo.dot_general" in line:
             if re.search(r"x?u?i\d+>\) ->", line):
                 assert "convolution" not in line or lowering.platforms == ("tpu",), line

@@ -71,10 +71,11 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
     f, cases, inputs = all_at_once(entry, x64=False)
     g, first = first_call(entry)
     f, gradient, distinct = jax.jit(f), jax.jit(lambda *xs: pull_back(g, xs)), {}
+    allowed = {"loops": entry.loops, "draws": entry.draws}
     for platform in helpers.ACCELERATORS:
-        helpers.assert_fits_accelerators(helpers.exported(gradient, platform, *first))
+        helpers.assert_fits_accelerators(helpers.exported(gradient, platform, *first), **allowed)
         lowering = helpers.exported(f, platform, inputs)
-        helpers.assert_fits_accelerators(lowering)
+        helpers.assert_fits_accelerators(lowering, **allowed)
         module = lowering.mlir_module()
         distinct[re.sub(r"^#loc.*\n| ?loc\([^ ]*\)", "", module, flags=re.MULTILINE)] = lowering
     for lowering in distinct.values():

@@ -15,6 +15,7 @@ from benchmarks.estimates import quantized, spec
 from tests.table import ENTRIES
 from tests.test_laws import all_at_once, each, first_call, pull_back
 from tests.xops.indexing.test_deterministic import CALLS, arguments, with_gradient
+from tests.xops.sampling.test_limits import CROWD, REGIONS, pool_with_gradients
 from xops.extend import exact_divide, exact_multiply
 
 on_gpu = pytest.mark.skipif(TARGET != "h100", reason="only a GPU has atomics, PTX and patches")
@@ -25,11 +26,21 @@ def test_compiles_with_its_gradient_and_no_loop(entry):
     f, _, inputs = all_at_once(entry, x64=False)
     g, first = first_call(entry)
     program = compile_for_target(lambda inputs, xs: (f(inputs), pull_back(g, xs)), inputs, first)
-    assert program.loops == 0
+    assert (program.loops > 0) == entry.loops
 
 
 def test_a_loop_is_seen():
     assert compile_for_target(lambda x: xops.map(jnp.sin, x), spec(100, 8)).loops == 1
+
+
+def test_roi_align_copies_no_image_for_a_box():
+    # The shares of all 16 taps take 100 MB, if they are stored.
+    assert compile_for_target(pool_with_gradients, *REGIONS).temporary_bytes < 400e6
+
+
+def test_suppression_builds_no_matrix_of_all_pairs():
+    suppress = partial(xops.non_max_suppression, max_count=20_000)
+    assert compile_for_target(suppress, *CROWD).temporary_bytes < 20e6
 
 
 @on_gpu

@@ -1,5 +1,7 @@
 """Indexing, against loops over the indices in NumPy."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -38,9 +40,46 @@ def gather_nd(x, indices, fill_value=0, **options):
     return result
 
 
+def float_dtype(x):
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x.dtype
+    return np.float64 if x.itemsize == 8 else np.float32
+
+
+def exact(x):
+    return wide(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(object)
+
+
+def combined(x, placed, reduce, include_self=True):
+    """`x` after pairs of coordinates and an update."""
+    groups = {}
+    for target, update in placed:
+        groups.setdefault(target, [x[target]] * include_self).append(update)
+    result = x.astype(float_dtype(x) if reduce == "mean" else x.dtype)
+    for target, terms in groups.items():
+        terms = np.array(terms, x.dtype)
+        if reduce == "mean":
+            result[target] = exact(terms).sum(0) / len(terms)
+        else:
+            result[target] = functools.reduce(COMBINE[reduce], wide(terms))
+    return result
+
+
+def scatter_along_axis(x, indices, updates, axis, reduce="set", include_self=True, **options):
+    axis, updates = axis % x.ndim, np.broadcast_to(updates, indices.shape)
+    placed = [
+        ((*point[:axis], i, *point[axis + 1 :]), updates[point])
+        for point, (i,) in targets(indices[..., None], x.shape[axis:], **options)
+    ]
+    return combined(x, placed, reduce, include_self)
+
+
 def scatter_nd_update(x, indices, updates, reduce="set", **options):
+    points = targets(indices, x.shape, **options)
+    if reduce == "mean":
+        return combined(x, [(target, updates[point]) for point, target in points], reduce)
     result, updates = wide(x), wide(updates)
-    for point, target in targets(indices, x.shape, **options):
+    for point, target in points:
         result[target] = COMBINE[reduce](result[target], updates[point if updates.ndim else ()])
     return result.astype(x.dtype)
 
@@ -49,7 +88,28 @@ def scatter_nd(indices, updates, shape, **options):
     return scatter_nd_update(np.zeros(shape, updates.dtype), indices, updates, "add", **options)
 
 
+def segment_statistic(x, ids, num_segments, reduce, fill_value):
+    empty = fill_value or (-np.inf if reduce == "logsumexp" else 0)
+    result = np.full((num_segments, *x.shape[ids.ndim :]), empty, np.float64)
+    for segment in set(ids.flat) & set(range(num_segments)):
+        rows = x.astype(np.float64)[ids == segment]
+        statistic = np.logaddexp.reduce if reduce == "logsumexp" else getattr(np, reduce)
+        result[segment] = statistic(rows, 0)
+    return result.astype(float_dtype(x))
+
+
+def segment_softmax(x, ids, num_segments, **_):
+    result = np.zeros(x.shape)
+    for segment in set(ids.flat) & set(range(num_segments)):
+        rows = exact(x)[ids == segment]
+        terms = np.exp((rows - rows.max(0)).astype(np.float64))
+        result[ids == segment] = terms / terms.sum(0)
+    return result.astype(float_dtype(x))
+
+
 def segment_reduce(x, ids, num_segments, reduce="sum", fill_value=None, **_):
+    if reduce in ("logsumexp", "var", "std"):
+        return segment_statistic(x, ids, num_segments, reduce, fill_value)
     integer = jnp.issubdtype(x.dtype, jnp.integer)
     low, high = (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max) if integer else (-np.inf, np.inf)
     if fill_value is None:
@@ -82,6 +142,7 @@ def restore_padding(rows, indices, shape):
 # Duplicates, a negative that wraps onto another index, and both ways out of range.
 ROWS = [[1], [3], [-3], [4], [1], [-5]]
 BATCHED = [ROWS, [[0], [0], [-1], [2], [9], [3]]]
+ALONG = np.squeeze(BATCHED).tolist()
 PAIRS = [[[0, 1], [3, -1], [0, 1]], [[4, 0], [-1, 2], [1, -4]]]
 NONE = np.zeros((0, 1), np.int32)
 IDS = [2, 0, 2, -1, 4, 2]
@@ -154,6 +215,7 @@ ENTRIES = [
             Case(draw(4, 3), ROWS, draw(6, 3), reduce="min", mode="clip"),
             Case(draw(4), ROWS, draw(), reduce="max", wrap_negative=False),
             Case(draw(4, 3), NONE, draw(0, 3)),
+            Case(draw(4, 3), ROWS, draw(6, 3), reduce="mean"),
         ],
         [
             *_index_errors(lambda indices, **options: Case(draw(4, 3), indices, 1.0, **options)),
@@ -174,6 +236,10 @@ ENTRIES = [
             Case(draw(2, 3, 2), [IDS[:3], IDS[3:]], num_segments=4, reduce="max", fill_value=0),
             Case(draw(0, 2), NONE[:, 0], num_segments=2, reduce="max"),
             Case(draw(6), IDS, num_segments=0),
+            Case(draw(6, 2), IDS, num_segments=4, reduce="std", laws=True),
+            Case(draw(6), IDS, num_segments=4, reduce="var", fill_value=-1, deterministic=True),
+            Case(draw(6), IDS, num_segments=4, reduce="logsumexp", fill_value=-1),
+            Case(draw(0, 2), NONE[:, 0], num_segments=2, reduce="logsumexp"),
         ],
         [
             Raises(ValueError, "leading axes", Case(draw(5), IDS, num_segments=4)),
@@ -184,6 +250,47 @@ ENTRIES = [
         ],
         FLOATS + INTS,
         batch=(),
+    ),
+    Entry(
+        "xops.segment_softmax",
+        segment_softmax,
+        [
+            Case(draw(6, 2), IDS, num_segments=4),
+            Case(draw(2, 3), [IDS[:3], IDS[3:]], num_segments=5, deterministic=True),
+            Case(draw(0, 2), NONE[:, 0], num_segments=2),
+            Case(draw(6), IDS, num_segments=0),
+        ],
+        [
+            Raises(ValueError, "leading axes", Case(draw(5), IDS, num_segments=4)),
+            Raises(TypeError, "must be real", Case(np.complex64([1]), [0], num_segments=1)),
+            Raises(TypeError, "must hold integers", Case(draw(1), [0.0], num_segments=1)),
+        ],
+        (*FLOATS, np.int32, np.uint8, np.int64),
+        batch=(),
+    ),
+    Entry(
+        "xops.scatter_along_axis",
+        scatter_along_axis,
+        [
+            Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="mean"),
+            Case(draw(3, 7), ALONG, draw(2, 6), axis=0),
+            Case(draw(3, 4), ALONG, draw(), axis=-1, reduce="add", mode="clip", precise=True),
+            Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="max", include_self=False),
+            Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="mul", wrap_negative=False),
+            Case(draw(2, 4, 3), PAIRS, draw(2, 3, 2), axis=1, reduce="mean", include_self=False),
+            Case(draw(4, 3), NONE, draw(0, 1), axis=0, reduce="min", deterministic=True),
+        ],
+        [
+            Raises(ValueError, "must be an axis", Case(draw(2, 4), ALONG, 1.0, axis=2)),
+            Raises(ValueError, "the rank of `x`", Case(draw(4), ALONG, 1.0, axis=0)),
+            Raises(ValueError, "no longer than", Case(draw(2, 4), ALONG, 1.0, axis=0)),
+            Raises(ValueError, "shape of `indices`", Case(draw(2, 4), ALONG, draw(6), axis=1)),
+            Raises(ValueError, "'max', 'mean'", Case(draw(4), IDS, 1.0, axis=0, reduce="sum")),
+            Raises(TypeError, "must hold integers", Case(draw(4), [0.0], 1.0, axis=0)),
+            Raises(IndexError, r"got \[4\]", Case(draw(4), IDS, 1.0, axis=0, mode="error"), False),
+        ],
+        (*FLOATS, np.int32, np.uint8, np.int64),
+        batch=(0, 1, 2),
     ),
     Entry(
         "xops.remove_padding",

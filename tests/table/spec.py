@@ -71,6 +71,8 @@ class Entry:
         twin: For a chosen gradient, a plain JAX function that has the stated derivative.
         batch: The arguments of the first case whose leading axis, of even size, is a batch.
         skips: What `check_op` skips, apart from the finite differences of a chosen gradient.
+        loops: Whether it is a loop by design, on accelerators too.
+        draws: Whether it draws random bits, for which JAX counts in uint64.
     """
 
     name: str
@@ -83,6 +85,8 @@ class Entry:
     twin: Callable | None = None
     batch: tuple[int, ...] = (0,)
     skips: tuple[str, ...] = ()
+    loops: bool = False
+    draws: bool = False
 
     def bind(self, case):
         return partial(self.call or pkgutil.resolve_name(self.name), **case.kwargs)

@@ -24,6 +24,15 @@ DEPTHWISE_UNROLL = 49
 RESIZE_UNROLL = 16
 """The most cells that a resize weighs one by one. More are gathered together and summed."""
 
+SAMPLE_UNROLL = 16
+"""The most taps of a sample that one fused loop spells out. Compile time grows with them."""
+
+SPLAT_CHUNK = 2**16
+"""How many elements a CPU scatters at once for the gradient of sampling. They fit its cache."""
+
+SUPPRESSION_BLOCK = 256
+"""How many boxes a suppression compares with each other at once. Memory grows as its square."""
+
 SHORT_TABLE = 32
 """Up to this many edges, comparing with them all is faster than a search, which must gather."""
 

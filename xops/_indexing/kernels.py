@@ -59,7 +59,7 @@ def update_serially(
     batch_dims: int,
     reduce: str,
     deterministic: bool,
-    precise: bool,
+    precise: sums.Precise,
 ) -> Array:
     """Combine `updates` into `x` on a CPU, which applies a scatter in order."""
     if reduce == "add":
@@ -77,7 +77,7 @@ def update_in_parallel(
     batch_dims: int,
     reduce: str,
     deterministic: bool,
-    precise: bool,
+    precise: sums.Precise,
 ) -> Array:
     """Combine `updates` into `x` on a device that applies a scatter in any order."""
     if reduce == "set":

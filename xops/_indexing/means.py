@@ -13,7 +13,7 @@ from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import put
 from xops.extend._precision import accumulator, widen
 
-_SHRINK = 2.0**32  # There are fewer than 2**31 terms, so terms this much smaller cannot overflow.
+SHRINK = 2.0**32  # There are fewer than 2**31 terms, so terms this much smaller cannot overflow.
 
 
 def mean(
@@ -38,11 +38,11 @@ def mean(
         return jnp.where(jnp.isfinite(means), jnp.clip(means, -limit, limit), means)
 
     def mend(means: Array) -> Array:
-        shrunk = clip(average(widen(updates) / _SHRINK), largest / _SHRINK)
-        return jnp.where(jnp.isfinite(means), means, shrunk * _SHRINK)
+        shrunk = clip(average(widen(updates) / SHRINK), largest / SHRINK)
+        return jnp.where(jnp.isfinite(means), means, shrunk * SHRINK)
 
     means = average(widen(updates))
-    if largest * _SHRINK < float(jnp.finfo(wide).max):
+    if largest * SHRINK < float(jnp.finfo(wide).max):
         means = clip(means, largest)
     elif auto_mesh(indices) is not None:  # To agree on a branch, devices would communicate.
         means = mend(means)

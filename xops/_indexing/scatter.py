@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, primitives
+from xops._indexing import arguments, overflow, primitives, updating
+from xops._indexing.groups import Groups
 from xops._indexing.indices import check_in_range, indexed_sizes, resolve, saturate, slice_shape
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
-from xops._indexing.slices import REDUCTIONS, count_points
+from xops._indexing.slices import count_points
 from xops.extend import ArrayLike
 from xops.extend._host import is_narrowed
 
@@ -146,13 +147,13 @@ def scatter_nd_update(
 
     With `"set"`, the last duplicate in row-major order wins and alone gets the gradient. With
     `"min"` and `"max"`, tied extremes, `x` among them, share it equally. The derivatives of
-    `"mul"` are right with zeros.
+    `"mul"` are right with zeros. `"mean"` counts `x` as one of the terms.
 
     Args:
         x: The table, of shape `(*batch, *indexed, *slice)`.
         indices: Integers of shape `(*batch, *points, len(indexed))`.
         updates: An array of shape `(*batch, *points, *slice)`, or a scalar.
-        reduce: `"set"`, `"add"`, `"mul"`, `"min"` or `"max"`.
+        reduce: `"set"`, `"add"`, `"mul"`, `"min"`, `"max"` or `"mean"`.
         batch_dims: The number of leading axes that `x` and `indices` share.
         mode: For an index out of range, `"drop"`, `"clip"` to the nearest edge, or `"error"`.
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
@@ -163,7 +164,8 @@ def scatter_nd_update(
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
-        An array with the shape of `x`, in the dtype that `x` and `updates` promote to.
+        An array with the shape of `x`, in the dtype that `x` and `updates` promote to. A mean
+        of integers is a float.
 
     Raises:
         IndexError: With `mode="error"`, if an index is out of range. Traced indices need
@@ -180,7 +182,7 @@ def scatter_nd_update(
     options = reduce, batch_dims, mode, wrap_negative, deterministic, precise
     coordinates = saturate(indices)
     result = _scatter_nd_update(x, coordinates, updates, *options, out_sharding)
-    _check_promotion(x, updates, result.dtype, reduce)
+    updating.check_promotion(op, x, updates, result.dtype, reduce)
     if reduce in ("add", "mul") and is_narrowed(x, updates):
         overflow.check_totals(
             op,
@@ -212,42 +214,18 @@ def _scatter_nd_update(
     out_sharding: OutSharding,
 ) -> Array:
     op = "scatter_nd_update"
-    extend.check_choice(op, "reduce", reduce, REDUCTIONS)
-    x, updates = jnp.asarray(x), jnp.asarray(updates)
-    if reduce in ("min", "max"):
-        extend.check_real(op, "x", x)
-        extend.check_real(op, "updates", updates)
-    x, updates = extend.promote(x, updates)
+    x, updates = updating.as_operands(op, x, updates, reduce)
     indices = arguments.as_indices(op, indices, x.shape, batch_dims, mode)
     updates = _as_updates(op, "updates", updates, indices, x.shape, batch_dims)
     default = merge(split_of(x), split_of(updates)[:batch_dims], split_of(indices)[:batch_dims])
     placement = Placement(op, [x, indices, updates], x.shape, default, out_sharding)
 
     def update(x: Array, indices: Array, updates: Array) -> Array:
-        return primitives.update(
-            x,
-            resolve(indices, indexed_sizes(x.shape, indices, batch_dims), mode, wrap_negative),
-            updates,
-            reduce=reduce,
-            batch_dims=batch_dims,
-            split=placement.split,
-            deterministic=deterministic,
-            precise=precise,
-        )
+        indices = resolve(indices, indexed_sizes(x.shape, indices, batch_dims), mode, wrap_negative)
+        groups = Groups(indices, x.shape, batch_dims, placement.split, deterministic, precise)
+        return updating.combine(groups, x, updates, reduce)
 
     return placement.run(update, x, indices, updates)
-
-
-def _check_promotion(x: ArrayLike, updates: ArrayLike, dtype: np.dtype, reduce: str) -> None:
-    """Raise if a known value was lost in `dtype`, as a Python scalar or a uint32 can be."""
-    for name, operand in ("x", x), ("updates", updates):
-        if isinstance(operand, Array) and (operand.dtype != np.uint32 or dtype != np.int32):
-            continue
-        if (values := extend.known(operand)) is None:
-            continue
-        if type(operand) is int and reduce == "add" and jnp.issubdtype(dtype, jnp.unsignedinteger):
-            values = np.asarray(abs(operand))  # Adding -1 subtracts 1.
-        arguments.check_holds("scatter_nd_update", name, values, dtype)
 
 
 def _count_updates(indices: ArrayLike, batch_dims: int) -> int:

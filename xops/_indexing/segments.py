@@ -1,18 +1,29 @@
-"""Reducing the rows that share an id."""
+"""Reducing and normalizing the rows that share an id."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, export, lax
+from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, primitives
-from xops._indexing.dtypes import identity
+from xops._indexing import arguments, overflow, statistics, sums
+from xops._indexing.groups import Groups
 from xops._indexing.indices import as_int32, saturate
-from xops._indexing.sharding import OutSharding, Placement, split_of
+from xops._indexing.sharding import OutSharding, Placement, merge, split_of
 from xops.extend import ArrayLike
 from xops.extend._host import is_narrowed
+
+_REDUCTIONS: dict[str, Callable[[Groups, Array], Array]] = {
+    "sum": Groups.sum,
+    "mean": statistics.mean,
+    "prod": lambda segments, x: segments.reduce(x, "mul"),
+    "min": lambda segments, x: segments.reduce(x, "min"),
+    "max": lambda segments, x: segments.reduce(x, "max"),
+    "logsumexp": statistics.logsumexp,
+    "var": statistics.variance,
+    "std": statistics.deviation,
+}
 
 
 def segment_reduce(
@@ -29,23 +40,26 @@ def segment_reduce(
     """Reduce the rows that share an id: `out[s] = reduce(x[ids == s], axis=0)`.
 
     Tied extremes share the gradient equally, and the derivatives of a product are right with
-    zeros. Half precision accumulates in float32. A mean never drifts or overflows.
+    zeros. Half precision accumulates in float32. A mean never drifts or overflows. A variance
+    divides by the count, as NumPy's does, and is accurate however large the mean. A standard
+    deviation of zero has gradient zero, and so has a log-sum-exp of minus infinity.
 
     Args:
         x: An array of shape `(*ids.shape, *row)`.
         ids: Integers in any order. Rows with an id outside `[0, num_segments)` are dropped.
         num_segments: The number of segments.
-        reduce: `"sum"`, `"mean"`, `"prod"`, `"min"` or `"max"`.
+        reduce: `"sum"`, `"mean"`, `"prod"`, `"min"`, `"max"`, `"logsumexp"`, `"var"` or `"std"`.
         fill_value: The scalar that an empty segment gets. By default it is the identity of the
-            reduction, and 0 for the mean.
+            reduction, and 0 for `"mean"`, `"var"` and `"std"`.
         deterministic: Whether results have the same bits on every run on an accelerator.
         precise: Whether float sums stay within 1e-3 however many terms they have. Without
             it, those of over 4096 terms can drift unless the ids outnumber the segments 8 to 1.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
-        An array of shape `(num_segments, *row)` with the dtype of `x`, except that a mean of
-        integers is a float, and a sum or product of bools is an int32.
+        An array of shape `(num_segments, *row)` with the dtype of `x`, except that the
+        `"mean"`, `"logsumexp"`, `"var"` and `"std"` of integers are floats, and a sum or product
+        of bools is an int32.
 
     Raises:
         ValueError: If 64-bit integers from the host give a result past 32 bits while x64 is off.
@@ -86,7 +100,66 @@ def _segment_reduce(
     out_sharding: OutSharding,
 ) -> Array:
     op = "segment_reduce"
-    extend.check_choice(op, "reduce", reduce, ("sum", "mean", "prod", "min", "max"))
+    extend.check_choice(op, "reduce", reduce, _REDUCTIONS)
+    x, ids = _as_rows(op, x, ids, num_segments)
+    if reduce not in ("sum", "mean", "prod"):
+        extend.check_real(op, "x", x)
+    if x.dtype == jnp.bool_ and reduce not in ("min", "max"):
+        x = x.astype(jnp.int32)
+    shape = (num_segments, *x.shape[ids.ndim :])
+    placement = Placement(op, [x, ids], shape, ((), *split_of(x)[ids.ndim :]), out_sharding)
+
+    def compute(x: Array, ids: Array, fill_value: Array | None) -> Array:
+        segments = Groups(ids[..., None], shape, 0, placement.split, deterministic, precise)
+        result = _REDUCTIONS[reduce](segments, x)
+        if fill_value is None:
+            return result
+        return arguments.fill(op, segments.counts() > 0, result, fill_value)
+
+    return placement.run(compute, x, ids, fill_value)
+
+
+def segment_softmax(
+    x: ArrayLike, ids: ArrayLike, num_segments: int, *, deterministic: bool = False
+) -> Array:
+    """A softmax over the rows that share an id: `out[ids == s] = softmax(x[ids == s], axis=0)`.
+
+    A row that is dropped gives zeros, and so does a segment that is all minus infinity. Neither
+    gives or gets a gradient. NaN or plus infinity makes its own segment NaN, and no other. Its
+    sums do not drift, however long a segment is.
+
+    Args:
+        x: Real array of shape `(*ids.shape, *row)`, such as a score for each edge and head.
+        ids: Integers in any order. Rows with an id outside `[0, num_segments)` are dropped.
+        num_segments: The number of segments.
+        deterministic: Whether results have the same bits on every run on an accelerator.
+
+    Returns:
+        Floats with the shape of `x`, and its dtype if that is a float.
+
+    Examples:
+        >>> xops.segment_softmax([5.0, 1.0, 5.0, 9.0], [0, 2, 0, -1], 3)
+        Array([0.5, 1. , 0.5, 0. ], dtype=float32)
+    """
+    return _segment_softmax(x, saturate(ids), num_segments, deterministic)
+
+
+@extend.public("x", "ids")
+def _segment_softmax(x: Any, ids: Any, num_segments: int, deterministic: bool) -> Array:
+    op = "segment_softmax"
+    x, ids = _as_rows(op, x, ids, num_segments)
+    extend.check_real(op, "x", x)
+    shape, split = (num_segments, *x.shape[ids.ndim :]), ((), *split_of(x)[ids.ndim :])
+
+    def compute(x: Array, ids: Array) -> Array:
+        segments = Groups(ids[..., None], shape, 0, split, deterministic, sums.COUNTED)
+        return statistics.softmax(segments, x)
+
+    return Placement(op, [x, ids], x.shape, merge(split_of(x), split_of(ids))).run(compute, x, ids)
+
+
+def _as_rows(op: str, x: Any, ids: Any, num_segments: int) -> tuple[Array, Array]:
+    """`x` and int32 `ids`, having checked that there is an id for each row."""
     arguments.check_size(op, "num_segments", num_segments)
     x, ids = jnp.asarray(x), as_int32(op, "ids", ids)
     if x.shape[: ids.ndim] != ids.shape:
@@ -95,69 +168,4 @@ def _segment_reduce(
             f"got ids.shape={ids.shape} and x.shape={x.shape}."
         )
     arguments.check_count(op, "the `ids`", ids.size)
-    if reduce in ("min", "max"):
-        extend.check_real(op, "x", x)
-    elif x.dtype == jnp.bool_:
-        x = x.astype(jnp.int32)
-    shape = (num_segments, *x.shape[ids.ndim :])
-    placement = Placement(op, [x, ids], shape, ((), *split_of(x)[ids.ndim :]), out_sharding)
-    params = {"batch_dims": 0, "deterministic": deterministic}
-
-    def compute(x: Array, ids: Array, fill_value: Array | None) -> Array:
-        def total(x: Array) -> Array:
-            rank = 1 + x.ndim - ids.ndim
-            split = placement.split[:rank]
-            return primitives.scatter(
-                ids[..., None], x, shape=shape[:rank], split=split, precise=precise, **params
-            )
-
-        def mean(x: Array) -> Array:
-            if jnp.iscomplexobj(x):
-                return lax.complex(mean(x.real), mean(x.imag))
-            counts = jnp.maximum(total(jnp.ones_like(ids)), 1)
-            counts = jnp.broadcast_to(jnp.expand_dims(counts, range(1, len(shape))), shape)
-            if jnp.issubdtype(x.dtype, jnp.floating):
-                return primitives.mean(counts, ids[..., None], x, split=placement.split, **params)
-            sums = _integer_total(total, x, ids.size)
-            return extend.exact_divide(sums, counts.astype(sums.dtype))
-
-        if reduce == "sum":
-            result = total(x)
-        elif reduce == "mean":
-            result = mean(x)
-        else:
-            kind = "mul" if reduce == "prod" else reduce
-            start = jnp.full(shape, identity(kind, x.dtype))
-            result = primitives.update(
-                start,
-                ids[..., None],
-                x,
-                reduce=kind,
-                x_can_tie=False,
-                split=placement.split,
-                precise=precise,
-                **params,
-            )
-        if fill_value is None:
-            return result
-        return arguments.fill(op, total(jnp.ones_like(ids)) > 0, result, fill_value)
-
-    return placement.run(compute, x, ids, fill_value)
-
-
-def _integer_total(total: Callable[[Array], Array], x: Array, rows: Any) -> Array:
-    """The sums as floats, from digits so short that `rows` of them cannot overflow an int32."""
-    spare = 1 if export.is_symbolic_dim(rows) else 31 - rows.bit_length()
-    width = min(max(spare, 1), 16)
-    shifts, mask = range(0, jnp.iinfo(x.dtype).bits, width), 2**width - 1
-    carry, digits = jnp.int32(0), []
-    for shift in shifts:
-        digit = (x >> shift).astype(jnp.int32)
-        column = total(digit if shift == shifts[-1] else digit & mask)
-        low = (column & mask) + (carry & mask)  # The whole of both could pass int32.
-        digits.append(low & mask)
-        carry = (column >> width) + (carry >> width) + (low >> width)
-    sums = carry.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
-    for digit in reversed(digits):
-        sums = sums * 2**width + digit.astype(sums.dtype)
-    return sums
+    return x, ids

@@ -20,7 +20,6 @@ _SCATTERS: dict[str, Callable[..., Array]] = {
     "min": lax.scatter_min,
     "max": lax.scatter_max,
 }
-REDUCTIONS = tuple(_SCATTERS)
 
 
 def take(x: Array, indices: Array, batch_dims: int, unique: bool = False) -> Array:

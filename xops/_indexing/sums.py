@@ -6,6 +6,7 @@ partial sums, in at most three stages.
 """
 
 from math import prod
+from typing import Final, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +19,23 @@ from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
 from xops.extend._precision import LONG_SUM
 
+Precise: TypeAlias = bool | Literal["counted"]
+
+COUNTED: Final = "counted"
+"""A value of `precise` for sums that share their indices, so that one count can serve them all.
+
+A CPU then takes care only if some slot is crowded.
+"""
+
 _SMALL_RESULT = 8  # With this many updates for each slot, a sum is precise without being asked.
 _FEW_SLOTS = LONG_SUM // 4  # A table for each block then takes a quarter of the updates' memory.
 
 
-def add(x: Array, indices: Array, updates: Array, batch_dims: int, precise: bool) -> Array:
+def add(x: Array, indices: Array, updates: Array, batch_dims: int, precise: Precise) -> Array:
     """Add `updates` into `x`, without drift if `precise` or if `x` is small beside them."""
     points = count_points(indices, batch_dims)
     most = HIGHEST if export.is_symbolic_dim(points) else points
-    if most <= LONG_SUM or not _needs_care(x, indices, batch_dims, precise):
+    if most <= LONG_SUM or not needs_care(x, indices, batch_dims, precise):
         return put(x, indices, updates, batch_dims, "add")
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
     if not export.is_symbolic_dim(slots) and slots <= _FEW_SLOTS:
@@ -34,11 +43,17 @@ def add(x: Array, indices: Array, updates: Array, batch_dims: int, precise: bool
     return _add_by_spilling(x, indices, updates, batch_dims, most)
 
 
-def add_on_cpu(x: Array, indices: Array, updates: Array, batch_dims: int, precise: bool) -> Array:
+def add_on_cpu(
+    x: Array, indices: Array, updates: Array, batch_dims: int, precise: Precise
+) -> Array:
     """`add`, in float64 where that is the better way."""
-    if not _needs_care(x, indices, batch_dims, precise) or not suits_float64(
-        x, indices, batch_dims
-    ):
+    if precise == COUNTED and auto_mesh(indices) is None:  # Devices would have to agree.
+        return lax.cond(
+            _counts(x, indices, batch_dims).max(initial=0) <= LONG_SUM,
+            lambda: put(x, indices, updates, batch_dims, "add"),
+            lambda: add_on_cpu(x, indices, updates, batch_dims, precise=True),
+        )
+    if not needs_care(x, indices, batch_dims, precise) or not suits_float64(x, indices, batch_dims):
         return add(x, indices, updates, batch_dims, precise)
     with jax.enable_x64(True):
         wide = np.complex128 if jnp.iscomplexobj(x) else np.float64
@@ -52,7 +67,7 @@ def suits_float64(x: Array, indices: Array, batch_dims: int) -> bool:
     return narrow or auto_mesh(indices) is not None
 
 
-def _needs_care(x: Array, indices: Array, batch_dims: int, precise: bool) -> bool:
+def needs_care(x: Array, indices: Array, batch_dims: int, precise: Precise) -> bool:
     """Whether the sums could drift, and must not."""
     if x.dtype not in (np.float32, np.complex64) or 0 in (*x.shape, *indices.shape):
         return False
@@ -61,6 +76,12 @@ def _needs_care(x: Array, indices: Array, batch_dims: int, precise: bool) -> boo
         return True
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
     return points > LONG_SUM and (export.is_symbolic_dim(slots) or points >= _SMALL_RESULT * slots)
+
+
+def _counts(x: Array, indices: Array, batch_dims: int) -> Array:
+    """The number of updates to each slot."""
+    zeros = jnp.zeros(x.shape[: batch_dims + indices.shape[-1]], jnp.int32)
+    return put(zeros, indices, jnp.ones(indices.shape[:-1], jnp.int32), batch_dims, "add")
 
 
 def _add_by_blocks(x: Array, indices: Array, updates: Array, batch_dims: int) -> Array:
@@ -84,9 +105,7 @@ def _add_by_spilling(x: Array, indices: Array, updates: Array, batch_dims: int, 
     batch, window = x.shape[:batch_dims], slice_shape(x.shape, indices, batch_dims)
     sizes, per_row = indexed_sizes(x.shape, indices, batch_dims), LONG_SUM // 2
 
-    ones = jnp.ones(indices.shape[:-1], jnp.int32)
-    counts = put(jnp.zeros(batch + sizes, jnp.int32), indices, ones, batch_dims, "add")
-    shares = counts // per_row
+    shares = _counts(x, indices, batch_dims) // per_row
     ends = running_sum(shares.reshape(*batch, prod(sizes))).reshape(shares.shape)
     share, end = (take(table, indices, batch_dims) for table in (shares, ends))
     crowded = (share > 1) & in_range(indices, sizes)

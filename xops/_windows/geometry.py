@@ -125,6 +125,12 @@ def check_gatherable(op: str, spatial: Iterable[Mapped]) -> None:
         check_int32(op, "an axis of the result", axis.output)
 
 
+def check_padded(op: str, window: Window) -> None:
+    """Raise unless int32 indices reach along each axis and its padding."""
+    for axis in axes_of(window):
+        check_int32(op, "a padded axis", axis.before + axis.size + axis.after)
+
+
 def check_int32(op: str, subject: str, count: int) -> None:
     """Raise if `subject` has more cells than int32 indices reach. An unknown count passes."""
     if isinstance(count, int) and count >= 2**31:

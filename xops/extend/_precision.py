@@ -27,6 +27,13 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     return np.dtype(np.float32 if is_narrow_float(dtype) else dtype)
 
 
+def float_dtype(x: Array) -> np.dtype:
+    """The dtype of `x` if it is a float, and otherwise the float that its means would have."""
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return x.dtype
+    return np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+
+
 def widen(x: Array) -> Array:
     """`x` in its `accumulator` dtype."""
     return x.astype(jnp.float32) if is_narrow_float(x.dtype) else x

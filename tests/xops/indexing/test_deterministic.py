@@ -31,6 +31,11 @@ CALLS = {
     "scatter": lambda x, i, u: xops.scatter_nd(i, u, x.shape, deterministic=True),
     **{f"update {reduce}": _update(reduce) for reduce in ("set", "add", "mul", "min", "max")},
     **{f"segment {reduce}": _segments(reduce) for reduce in ("sum", "mean", "prod", "min", "max")},
+    "segment logsumexp": _segments("logsumexp"),
+    "segment softmax": lambda x, i, u: xops.segment_softmax(u, i[:, 0], 3, deterministic=True),
+    "along an axis": lambda x, i, u: xops.scatter_along_axis(
+        x, i, u[:, :1], 0, reduce="mean", deterministic=True
+    ),
 }
 
 

@@ -11,17 +11,18 @@ from tests import helpers
 from tests.onnx_cases import node_cases
 
 
-def _onnx_scatter(x, indices, updates, reduction="none"):
-    reduce = {"none": "set", "mean": "add"}.get(reduction, reduction)
-    result = xops.scatter_nd_update(x, indices, updates, reduce=reduce, mode="error")
-    if reduction != "mean":
-        return result
-    counts = 1 + xops.scatter_nd(indices, 1, x.shape)
-    return result // counts if x.dtype.kind == "i" else result / counts
+def _onnx_scatter(scatter, x, indices, updates, reduction="none", **options):
+    reduce = "set" if reduction == "none" else reduction
+    result = scatter(x, indices, updates, reduce=reduce, mode="error", **options)
+    return np.floor(result).astype(x.dtype) if x.dtype.kind == "i" else result
 
 
 def test_every_onnx_node_case():
-    adapters = {"GatherND": partial(xops.gather_nd, mode="error"), "ScatterND": _onnx_scatter}
+    adapters = {
+        "GatherND": partial(xops.gather_nd, mode="error"),
+        "ScatterND": partial(_onnx_scatter, xops.scatter_nd_update),
+        "ScatterElements": partial(_onnx_scatter, xops.scatter_along_axis, axis=0),
+    }
     for case in node_cases(*adapters):
         with jax.enable_x64(case.inputs[0].itemsize == 8):
             result = adapters[case.op_type](*case.inputs, **case.attributes)
@@ -87,9 +88,10 @@ def test_set_is_one_assignment_after_another():
     assert_matches_torch(xops.scatter_nd_update, assign, pairs)
 
 
-@pytest.mark.parametrize(
-    ("reduce", "name"), [("add", "sum"), ("mul", "prod"), ("min", "amin"), ("max", "amax")]
-)
+NAMES = {"add": "sum", "mul": "prod", "min": "amin", "max": "amax", "mean": "mean"}
+
+
+@pytest.mark.parametrize(("reduce", "name"), NAMES.items())
 def test_update_is_scatter_reduce(reduce, name):
     assert_matches_torch(
         partial(xops.scatter_nd_update, reduce=reduce),
@@ -110,3 +112,45 @@ def test_segments_are_scatter_reduce_without_self(name):
         theirs,
         rows,
     )
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("include_self", [True, False])
+@pytest.mark.parametrize(("reduce", "name"), NAMES.items())
+def test_scatter_along_axis_is_scatter_reduce(reduce, name, include_self):
+    axis = list(NAMES).index(reduce) % 3
+    shape = [7 if i == axis else 4 - i for i in range(3)]
+
+    def draw(rng):
+        # PyTorch lets an `x` that it leaves out take a share of a tie, so here none ties.
+        x = small(rng, 4, 4, 3) + (0 if include_self else 0.5)
+        return x, rng.integers(x.shape[axis], size=shape), small(rng, *shape)
+
+    assert_matches_torch(
+        partial(xops.scatter_along_axis, axis=axis, reduce=reduce, include_self=include_self),
+        lambda torch, x, i, u: x.scatter_reduce(axis, i, u, name, include_self=include_self),
+        draw,
+    )
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("name", ["logsumexp", "var", "std", "softmax"])
+def test_statistics_are_those_of_each_segment(name):
+    def draw(rng):
+        ids = rng.permutation(np.arange(20) % 5 - 1)
+        return np.float32(0), ids, np.float32(rng.normal(size=(20, 3)))
+
+    def ours(_, ids, x):
+        if name == "softmax":
+            return xops.segment_softmax(x, ids, 4)
+        return xops.segment_reduce(x, ids, 4, reduce=name)
+
+    def theirs(torch, _, ids, x):
+        order = ids.argsort()
+        segments = x[order].view(5, 4, 3)  # The first is dropped.
+        if name == "softmax":
+            return segments.softmax(1).view(20, 3)[order.argsort()] * (ids >= 0)[:, None]
+        options = {} if name == "logsumexp" else {"correction": 0}
+        return getattr(torch, name)(segments[1:], 1, **options)
+
+    assert_matches_torch(ours, theirs, draw)

@@ -17,6 +17,7 @@ ROUNDS = "resize has one rounding for each kind of coordinates, and not this one
 COORDINATES = "resize lacks this kind of coordinates"
 LEFT_OUT = {
     "test_maxunpool_export_4d": "windows have at most three spatial axes",
+    "test_lppool_2d_dilations": "lp_pool has no dilation",
     "test_resize_tf_crop_and_resize": CROPS,
     "test_resize_tf_crop_and_resize_extrapolation_value": CROPS,
     "test_resize_tf_crop_and_resize_axes_2_3": CROPS,
@@ -76,6 +77,21 @@ def max_unpool(x, indices, output_shape=None, *, kernel_shape, strides):
     return [xops.max_unpool(x, indices, size, channels_first=True)]
 
 
+def lp_pool(x, *, p, **attributes):
+    options = window(x, **attributes)
+    assert options.pop("dilation") == 1
+    return [xops.lp_pool(x, p, **options)]
+
+
+def col2im(columns, size, block, **attributes):
+    options = window(columns, block.tolist(), **attributes)
+    del options["ceil_mode"], options["channels_first"]
+    counts = xops.extend.Window.over("onnx", (*size.tolist(), 1), **options).output
+    patches = columns.reshape(len(columns), -1, math.prod(block), math.prod(counts)).mT
+    patches = patches.reshape(*patches.shape[:2], *counts, *options.pop("window"))
+    return [xops.fold(patches, size, channels_first=True, **options)]
+
+
 def global_pool(pool):
     return lambda x: [pool(x, (1,) * (x.ndim - 2), channels_first=True)]
 
@@ -120,6 +136,8 @@ ADAPTERS = {
     "MaxUnpool": (max_unpool, 4),
     "GlobalAveragePool": (global_pool(xops.adaptive_avg_pool), 2),
     "GlobalMaxPool": (global_pool(xops.adaptive_max_pool), 3),
+    "LpPool": (lp_pool, 8),
+    "Col2Im": (col2im, 5),
     "Resize": (resize, 39),
 }
 

@@ -1,5 +1,6 @@
 """Random geometry against PyTorch: values, indices and gradients."""
 
+import re
 from functools import partial
 
 import jax
@@ -99,6 +100,55 @@ def depthwise_conv(F, rng, rank, large):
     return ours, theirs, [images(rng, size), kernel]
 
 
+def lp_pool(F, rng, rank, large):
+    """PyTorch takes no magnitudes, and scales up a window that overhangs."""
+    size, window, strides, *_ = geometry(rng, rank, large, dilated=False)
+    p = float(rng.choice([1, 1.5, 2, 3]))
+    ours = partial(xops.lp_pool, p=p, window=window, strides=strides)
+
+    def theirs(x):
+        layout = (window, strides) if rank > 1 else (*window, *strides)
+        return getattr(F, f"lp_pool{rank}d")(x.abs(), p, *layout)
+
+    return ours, theirs, [images(rng, size)]
+
+
+def patch_geometry(rng, rank, large):
+    """A size, a window, the other options, and the shape of the patches of an image."""
+    size, window, strides, padding, dilation = geometry(rng, rank, large)
+    layout = zip(size, window, strides, padding, dilation, strict=True)
+    counts = [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in layout]
+    options = {"strides": strides, "padding": padding, "dilation": dilation}
+    return size, window, options, (*counts, *window)
+
+
+def in_two_axes(window, strides, padding, dilation):
+    """PyTorch's arguments, with a first axis of one cell if there is only one."""
+    fills = zip([window, dilation, padding, strides], [1, 1, 0, 1], strict=True)
+    return [(fill, *values)[-2:] for values, fill in fills]
+
+
+def unfold(F, rng, rank, large):
+    size, window, options, shape = patch_geometry(rng, min(rank, 2), large)
+
+    def theirs(x):
+        columns = F.unfold(x.reshape(2, 2, -1, size[-1]), *in_two_axes(window, **options))
+        return columns.unflatten(1, (2, -1)).mT.reshape(2, 2, *shape)
+
+    return partial(xops.unfold, window=window, **options), theirs, [images(rng, size)]
+
+
+def fold(F, rng, rank, large):
+    size, window, options, shape = patch_geometry(rng, min(rank, 2), large)
+
+    def theirs(patches):
+        columns = patches.reshape(2, 2, -1, np.prod(window)).mT.flatten(1, 2)
+        x = F.fold(columns, (1, *size)[-2:], *in_two_axes(window, **options))
+        return x.reshape(2, 2, *size)
+
+    return partial(xops.fold, size=size, **options), theirs, [images(rng, shape)]
+
+
 def resizing(mode, F, rng, rank, large):
     antialias = mode.endswith("antialias")
     rank = 2 if antialias or mode == "cubic" else rank
@@ -123,7 +173,7 @@ def resizing(mode, F, rng, rank, large):
 MODES = ["nearest", "nearest-exact", "linear", "cubic", "linear-antialias", "cubic-antialias"]
 PAIRS = {
     **{f.__name__: f for f in [avg_pool, max_pool, adaptive_avg_pool, adaptive_max_pool]},
-    **{f.__name__: f for f in [max_unpool, depthwise_conv]},
+    **{f.__name__: f for f in [max_unpool, depthwise_conv, lp_pool, unfold, fold]},
     **{f"resize-{mode}": partial(resizing, mode) for mode in MODES},
 }
 
@@ -173,6 +223,12 @@ def test_values_and_gradients(name, rng):
 
 
 @pytest.mark.parametrize("platform", helpers.ACCELERATORS)
-@pytest.mark.parametrize("name", [name for name in PAIRS if "_pool" in name or "conv" in name])
+@pytest.mark.parametrize("name", [name for name in PAIRS if re.search("(avg|max)_pool|conv", name)])
 def test_values_and_gradients_as_lowered_for_accelerators(name, rng, platform):
     compare(name, rng, [(1, False), (2, False), (3, False), (2, True)], platform)
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("name", ["unfold", "fold"])
+def test_patches_as_lowered_for_accelerators(name, rng):
+    compare(name, rng, [(1, False), (2, False), (1, True), (1, True), (2, True)], "cuda")

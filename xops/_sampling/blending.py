@@ -1,0 +1,175 @@
+"""Weighted sums of rows, which is all that sampling does once it knows its taps.
+
+| Array | Shape |
+|---|---|
+| `table` | `(*batch, rows, channels)` |
+| `cells`, `weights` | `(taps, *batch, *points)` |
+| `values` | `(*batch, *points, channels)` |
+
+`blend`, `splat` and `match` each give one of `values`, `table` and `weights` from the other two.
+Each is linear in both, and its transposes are the other ops, so derivatives of every order are
+made of these three. A cell of -1 is left out. Results have the dtype of `weights` and `values`,
+whatever that of `table`.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import gcd, prod
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from xops import extend
+from xops._compiler import thresholds
+from xops._indexing import sums
+from xops._indexing.sharding import auto_mesh
+from xops._indexing.slices import put, take
+
+
+def _rows(table: Array, cells: Array, dtype: np.dtype) -> Array:
+    """The rows at `cells`, of shape `(*batch, *points)`."""
+    rows = take(table, cells[..., None], table.ndim - 2).astype(dtype)
+    return jnp.where(cells[..., None] >= 0, rows, 0)
+
+
+def _in_groups(x: Array) -> Array:
+    """The taps in groups that are short enough to spell out."""
+    length = gcd(len(x), thresholds.SAMPLE_UNROLL)
+    return x.reshape(len(x) // length, length, *x.shape[1:])
+
+
+@extend.op("blend")
+def blend(table: Array, cells: Array, weights: Array) -> Array:
+    """`values[p] = sum(weights[k, p] * table[cells[k, p]] for k in taps)`."""
+    if len(cells) <= thresholds.SAMPLE_UNROLL:
+        return _blend_each(table, cells, weights)
+    axis = table.ndim - 2
+    cells, weights = jnp.moveaxis(cells, 0, axis), jnp.moveaxis(weights, 0, axis)
+    return (weights[..., None] * _rows(table, cells, weights.dtype)).sum(axis)
+
+
+def _blend_each(table: Array, cells: Array, weights: Array) -> Array:
+    pairs = zip(cells, weights, strict=True)
+    return reduce(lax.add, [w[..., None] * _rows(table, cell, w.dtype) for cell, w in pairs])
+
+
+@blend.def_lowering("cpu")
+def _blend_on_cpu(table: Array, cells: Array, weights: Array) -> Array:
+    # Stored, or each channel would work out its taps again.
+    cells, weights = extend.materialize(cells), extend.materialize(weights)
+    if len(cells) <= thresholds.SAMPLE_UNROLL:
+        return _blend_each(table, cells, weights)
+
+    def add_group(values: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
+        return values + _blend_each(table, *group), None
+
+    zeros = _zero_values(table, cells, weights)
+    return lax.scan(add_group, zeros, (_in_groups(cells), _in_groups(weights)))[0]
+
+
+@blend.def_shape
+def _zero_values(table: Array, cells: Array, weights: Array) -> Array:
+    return jnp.zeros((*cells.shape[1:], table.shape[-1]), weights.dtype)
+
+
+@blend.def_batch
+def _blend_batch(operands: Sequence[Array], mapped: Sequence[bool]) -> Any:
+    """Make the mapped axis one of points, so that all of them share a table and its gradient."""
+    if tuple(mapped) != (False, True, True):
+        return NotImplemented
+    table, cells, weights = operands
+    axis = table.ndim - 2
+    values = blend(table, jnp.moveaxis(cells, 0, 1 + axis), jnp.moveaxis(weights, 0, 1 + axis))
+    return jnp.moveaxis(values, axis, 0)
+
+
+@extend.op("splat")
+def splat(values: Array, cells: Array, weights: Array, *, shape: tuple[int, ...]) -> Array:
+    """`table[cells[k, p]] += weights[k, p] * values[p]`, from zeros of this shape."""
+    axis = len(shape) - 2
+    cells, weights = jnp.moveaxis(cells, 0, axis), jnp.moveaxis(weights, 0, axis)
+    shares = weights[..., None] * jnp.expand_dims(values, axis)
+    return sums.add(jnp.zeros(shape, values.dtype), cells[..., None], shares, axis, precise=False)
+
+
+@splat.def_lowering("cpu")
+def _splat_on_cpu(values: Array, cells: Array, weights: Array, *, shape: tuple[int, ...]) -> Array:
+    """A part at a time, since a CPU stores all that it scatters."""
+    table, axis = jnp.zeros(shape, values.dtype), len(shape) - 2
+    is_small = all(isinstance(n, int) and 0 < n < 2**31 for n in (table.size, values.size))
+    may_drift = sums.needs_care(table, cells[0, ..., None], axis, precise=False)
+    if is_small and not may_drift and auto_mesh(cells) is None:
+        return _splat_in_chunks(table, values, cells, weights)
+
+    def add_tap(table: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        cell, weight = tap
+        shares = weight[..., None] * values
+        return sums.add_on_cpu(table, cell[..., None], shares, axis, precise=False), None
+
+    return lax.scan(add_tap, table, (cells, weights))[0]
+
+
+def _splat_in_chunks(table: Array, values: Array, cells: Array, weights: Array) -> Array:
+    """So few points at a time that their shares stay in the cache."""
+    *batch, rows, channels = table.shape
+    images, taps = prod(batch), len(cells)
+    cells = cells.reshape(taps, images, -1)
+    first_rows = rows * lax.broadcasted_iota(jnp.int32, cells.shape, 1)
+    cells = jnp.where(cells < 0, -1, first_rows + cells).reshape(taps, -1)
+    weights, values = weights.reshape(taps, -1), values.reshape(1, -1, channels)
+    count = cells.shape[1]
+    chunk = min(max(thresholds.SPLAT_CHUNK // (taps * channels), 1), count)
+
+    def add(table: Array, start: Array | int, length: int) -> Array:
+        cell, weight, value = (
+            lax.dynamic_slice_in_dim(x, start, length, 1) for x in (cells, weights, values)
+        )
+        return put(table, cell[..., None], weight[..., None] * value, 0, "add")
+
+    chunks, rest = divmod(count, chunk)
+    flat = lax.collapse(table, 0, table.ndim - 1)
+    flat = lax.fori_loop(0, chunks, lambda i, flat: add(flat, i * chunk, chunk), flat)
+    return add(flat, count - rest, rest).reshape(table.shape)
+
+
+splat.def_shape(lambda values, cells, weights, *, shape: jnp.zeros(shape, values.dtype))
+
+
+@extend.op("match")
+def match(table: Array, cells: Array, values: Array) -> Array:
+    """`weights[k, p] = dot(table[cells[k, p]], values[p])`."""
+    axis = table.ndim - 2
+    rows = _rows(table, jnp.moveaxis(cells, 0, axis), values.dtype)
+    products = (rows * jnp.expand_dims(values, axis)).sum(-1)
+    return jnp.where(cells >= 0, jnp.moveaxis(products, axis, 0), 0)
+
+
+@match.def_lowering("cpu")
+def _match_on_cpu(table: Array, cells: Array, values: Array) -> Array:
+    """Several sums in one reduction, which XLA fuses with the gathers as it does no single sum."""
+
+    def add_each(a: list[Array], b: list[Array]) -> list[Array]:
+        return list(map(lax.add, a, b))
+
+    def match_group(group: Array) -> Array:
+        rows = [take(table, cell[..., None], table.ndim - 2) for cell in group]
+        terms = [row.astype(values.dtype) * values for row in rows]
+        zeros = [np.zeros((), values.dtype)] * len(terms)
+        return jnp.stack(lax.reduce(terms, zeros, add_each, [values.ndim - 1]))
+
+    # Not the cells that `blend` reads, or XLA would store the rows for both.
+    inside = extend.materialize(jnp.maximum(cells, 0))
+    products = lax.map(match_group, _in_groups(inside)).reshape(cells.shape)
+    return jnp.where(cells >= 0, products, 0)
+
+
+match.def_shape(lambda table, cells, values: jnp.zeros(cells.shape, values.dtype))
+
+blend.def_transpose(0)(lambda values, table, cells, w: splat(values, cells, w, shape=table.shape))
+blend.def_transpose(2)(lambda values, table, cells, _: match(table, cells, values))
+splat.def_transpose(0)(lambda table, _, cells, w, *, shape: blend(table, cells, w))
+splat.def_transpose(2)(lambda table, values, cells, _, *, shape: match(table, cells, values))
+match.def_transpose(0)(lambda w, table, cells, values: splat(values, cells, w, shape=table.shape))
+match.def_transpose(2)(lambda w, table, cells, _: blend(table, cells, w))
