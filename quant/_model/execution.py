@@ -22,7 +22,7 @@ def run(graph: Graph, given: Mapping[str, Operand]) -> dict[str, Operand]:
             graph.tensors[name].is_quantized for name in (*node.operands.values(), *node.results)
         ):
             out = [graph.params(n) if graph.tensors[n].is_quantized else None for n in node.results]
-            out_argument = out if node.layer.multiple_results else out[0]
+            out_argument = out if node.layer.multiple_results or node.layer.variables else out[0]
             results = node.layer.in_integers(**operands, out=out_argument)
         else:
             results = node.layer.in_float(**operands)

@@ -18,6 +18,9 @@ from xops import extend
 
 _zero_derivative = xops_grad.surrogate(lambda x: x, lambda _: np.float32(0))
 
+graft = xops_grad.surrogate(lambda value, _: value, lambda _, source: source)
+"""The value of the first argument, with the derivative of the second."""
+
 
 def finish(
     codes: Array,

@@ -11,6 +11,7 @@ from quant._arithmetic.ratios import nearest_power
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.tensor import Tensor
+from quant.tflite import _recurrent_limits
 from quant.tflite._operators import Options
 
 # The layers whose int16 kernels take no zero point: in any runtime, and in just some.
@@ -59,6 +60,15 @@ def contradictions(
         yield from _of_sampling(layer, result, runtime)
     if isinstance(layer, layers.EmbeddingLookup):
         yield from _of_table(operands["x"], result)
+    if isinstance(layer, layers.Gated):
+        yield from _recurrent_limits.of_lstm(layer, operands, runtime)
+    if isinstance(layer, layers.Svdf):
+        yield from _recurrent_limits.of_svdf(layer, operands, runtime)
+    if isinstance(layer, layers.Detect) and runtime == "tflite_micro":
+        if any(x.is_quantized for x in operands.values()):
+            yield "quantized inputs"
+        if layer.classes_per_detection > 1 and not layer.by_class:
+            yield "several classes for each box"
     if runtime == "onnxruntime":  # It reads no such file, and lends only its arithmetic.
         return
     if isinstance(layer, layers.Weighted):

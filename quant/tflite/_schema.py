@@ -23,6 +23,8 @@ _ENUMS: dict[str, tuple[str | None, ...]] = {
     "padding": ("same", "valid"),
     "activation": (None, "relu", "relu_n1_to_1", "relu6"),
     "quantized_bias_type": (None, "float16", "int32", "uint8", "int64"),
+    "recurrent_activation": (None, "relu", "relu_n1_to_1", "relu6", "tanh"),
+    "kernel_type": ("full",),
     "mode": ("reflect", "symmetric"),
 }
 
@@ -91,7 +93,7 @@ def read_options(name: str, entry: Table) -> Options:
         elif option in _ENUMS:
             number = getattr(table, _field(option))
             if number not in range(len(_ENUMS[option])):
-                enum = enum_names("ActivationFunctionType") if option == "activation" else {}
+                enum = enum_names("ActivationFunctionType") if "activation" in option else {}
                 raise NotImplementedError(f"{name} with {option} {enum.get(number, number)}")
             options[option] = _ENUMS[option][number]
         else:
@@ -126,7 +128,7 @@ def freeze(value: Any) -> Any:
 
 def _field(option: str) -> str:
     """The schema's name for an option."""
-    if option == "activation":
+    if option.endswith("activation"):
         return "fusedActivationFunction"
     first, *rest = option.split("_")
     return first + "".join(map(str.title, rest))

@@ -36,6 +36,7 @@ from quant._graph.layers.casts import Cast
 from quant._graph.layers.conversions import Dequantize, Quantize
 from quant._graph.layers.convolutions import Conv, DepthwiseConv, TransposedConv
 from quant._graph.layers.dense import BatchMatMul, Dense
+from quant._graph.layers.detection import Detect
 from quant._graph.layers.functions import (
     Absolute,
     Ceil,
@@ -81,6 +82,7 @@ from quant._graph.layers.logic import (
     NotEqual,
     Or,
 )
+from quant._graph.layers.lstm import BidirectionalLstm, Gated, Lstm, LstmStep
 from quant._graph.layers.moving import Moving
 from quant._graph.layers.padding import MirrorPad, Pad, Padding, PadWith
 from quant._graph.layers.pools import AveragePool, MaxPool, Pool
@@ -101,6 +103,7 @@ from quant._graph.layers.repeats import BroadcastTo, Fill, Tile
 from quant._graph.layers.resizes import ResizeBilinear, ResizeNearest
 from quant._graph.layers.rows import CumulativeSum, L2Normalize, LogSoftmax, Softmax, TopK
 from quant._graph.layers.slicing import Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack
+from quant._graph.layers.svdf import Svdf
 from quant._graph.layers.tiles import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
 
 LAYERS: dict[str, type[Layer]] = {

@@ -1,7 +1,16 @@
 """How each LiteRT operator spells a layer. Reading and writing both go by this table."""
 
 from quant._graph.layers import Layer
-from quant.tflite._operators import elementwise, indexing, layout, products, slicing, windows
+from quant.tflite._operators import (
+    detection,
+    elementwise,
+    indexing,
+    layout,
+    products,
+    recurrent,
+    slicing,
+    windows,
+)
 from quant.tflite._operators.spelling import Operator, Options
 
 OPERATORS: dict[str, Operator] = {
@@ -11,6 +20,8 @@ OPERATORS: dict[str, Operator] = {
     **layout.OPERATORS,
     **slicing.OPERATORS,
     **indexing.OPERATORS,
+    **recurrent.OPERATORS,
+    **detection.OPERATORS,
 }
 
 NAMES: dict[type[Layer], str] = {entry.layer: name for name, entry in OPERATORS.items()}

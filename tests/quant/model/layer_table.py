@@ -23,6 +23,11 @@ STEPWISE = """
 ELSEWHERE = {
     **dict.fromkeys(STEPWISE.split(), "model/test_kinds.py"),
     **dict.fromkeys(MOVING.split(), "model/test_moving.py"),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": "recurrent/test_lstm.py",
+    "BIDIRECTIONAL_SEQUENCE_LSTM": "recurrent/test_lstm.py",
+    "LSTM": "recurrent/test_lstm.py",
+    "SVDF": "recurrent/test_svdf.py",
+    "TFLite_Detection_PostProcess": "model/test_detection.py",
 }
 """Operators that the table cannot describe, each with the file in `tests/quant` that tests it."""
 

@@ -1,0 +1,145 @@
+"""The last step of an SSD detector: boxes from their anchors, and non-maximum suppression."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from quant._arithmetic import libm, pairs
+from quant._arithmetic.extremes import HUGE
+from quant._arithmetic.pairs import Pair
+from quant._ops.heap import partial_sort
+from quant._tensor.gradient import graft
+from quant._tensor.qarray import QArray
+from xops.extend import exact_divide, exact_multiply, materialize
+
+
+class Picks(NamedTuple):
+    """For each row of the results, its `anchor` and its `label`, and whether it is `used`."""
+
+    anchor: Array
+    label: Array
+    used: Array
+
+    def padded(self, rows: int) -> "Picks":
+        """With unused rows after these, up to so many in all."""
+        return Picks(*(jnp.pad(part, (0, rows - len(part))) for part in self))
+
+
+class Suppression(NamedTuple):
+    """Keep `limit` boxes at most, of `min_score` or more, and with an IoU of `max_iou` or less."""
+
+    limit: int
+    min_score: float
+    max_iou: float
+
+
+def decode_boxes(encodings: Array, anchors: Array, scales: tuple[float, ...]) -> Array:
+    """Corners `(top, left, bottom, right)`, with no derivative.
+
+    An anchor is `(y, x, height, width)`. An encoding, divided by `scales`, is a move in units of
+    the anchor's size and the logarithms of a stretch. The runtimes work out centres and sizes in
+    float64, and one bit of those can decide whether two boxes overlap too much.
+    """
+    encodings, anchors = lax.stop_gradient((encodings, anchors))
+    zero = np.float32(0)
+    inverse = pairs.constant(1 / np.array([scales], np.float64))
+    high, low = map(materialize, pairs.multiply(Pair(encodings, zero), inverse))
+    move, stretch = Pair(high[:, :2], low[:, :2]), Pair(high[:, 2:], low[:, 2:])
+    size = Pair(anchors[:, 2:], zero)
+    centre = pairs.add(pairs.multiply(move, size), Pair(anchors[:, :2], zero)).high
+    half = pairs.multiply(libm.exp(stretch), size).high / 2
+    # Pairs do not reach the ends of float32.
+    rough_centre, rough_half = _centre_and_half(encodings, anchors, scales)
+    centre = jnp.where(jnp.isfinite(centre), centre, rough_centre)
+    half = jnp.where((abs(stretch.high) < 64) & jnp.isfinite(half), half, rough_half)
+    return _corners(materialize(centre), materialize(half))
+
+
+def with_box_derivative(
+    boxes: Array, encodings: Array, anchors: Array, scales: tuple[float, ...]
+) -> Array:
+    """Some rows of `decode_boxes`, with their derivative in the same rows of its arguments."""
+    return graft(boxes, _corners(*_centre_and_half(encodings, anchors, scales)))
+
+
+def _centre_and_half(
+    encodings: Array, anchors: Array, scales: tuple[float, ...]
+) -> tuple[Array, Array]:
+    scaled, size = encodings / np.array([scales], np.float32), anchors[:, 2:]
+    return scaled[:, :2] * size + anchors[:, :2], jnp.exp(scaled[:, 2:]) * size / 2
+
+
+def _corners(centre: Array, half: Array) -> Array:
+    return jnp.concatenate([centre - half, centre + half], 1)
+
+
+def dequantize_scores(scores: QArray) -> Array:
+    """The real values as LiteRT's vector loop finds them, which takes eight codes at a time.
+
+    It scales a code and the zero point apart, so it rounds otherwise than `dequantize`.
+    """
+    real, params = scores.dequantize(), scores.params
+    offset = exact_multiply(params.zero_point.astype(np.float32), params.scale)
+    # Stored, or this product of unsigned codes would be fused with the subtraction.
+    apart = materialize(exact_multiply(scores.values.astype(jnp.float32), params.scale)) - offset
+    position = lax.iota(jnp.int32, real.size).reshape(real.shape)
+    return graft(jnp.where(position < real.size // 8 * 8, apart, real), real)
+
+
+def pick_by_class(boxes: Array, scores: Array, rule: Suppression, per_class: int) -> Picks:
+    """The best boxes, where a box suppresses only those of its class.
+
+    Among equal scores the lowest class comes first, and then the lowest anchor.
+
+    Args:
+        boxes: `(anchors, 4)`.
+        scores: `(anchors, classes)`.
+        rule: What to keep.
+        per_class: The most boxes that one class may have.
+    """
+    scores = lax.stop_gradient(scores).T
+    live = jnp.where(scores >= np.float32(rule.min_score), jnp.maximum(scores, -HUGE), -jnp.inf)
+    corners = boxes.T
+    areas = _area(corners[:2], corners[2:])
+
+    def pick(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], Picks]:
+        live, best, taken = carry
+        label = lax.argmax(best, 0, jnp.int32)
+        row = live[label]
+        anchor = lax.argmax(row, 0, jnp.int32)
+        dropped = _overlaps(corners, areas, anchor) > np.float32(rule.max_iou)
+        dropped |= (lax.iota(jnp.int32, len(row)) == anchor) | (taken[label] + 1 >= per_class)
+        row = jnp.where(dropped, -jnp.inf, row)
+        carry = live.at[label].set(row), best.at[label].set(row.max()), taken.at[label].add(1)
+        return carry, Picks(anchor, label, best[label] > -jnp.inf)
+
+    best = live.max(1)
+    start: tuple[Array, ...] = live, best, jnp.zeros_like(best, jnp.int32)
+    return lax.scan(pick, start, length=min(rule.limit, scores.size))[1]
+
+
+def pick_by_anchor(boxes: Array, scores: Array, rule: Suppression, labels: int) -> Picks:
+    """The best boxes by their best class, each in a run of rows for its best `labels` classes."""
+    scores = lax.stop_gradient(scores)
+    scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
+    anchor, _, used = pick_by_class(boxes, scores.max(1, keepdims=True), rule, rule.limit)
+    ranked = min(labels, scores.shape[1])
+    label = jax.vmap(lambda row: partial_sort(row, ranked))(scores[anchor])
+    label = jnp.pad(label, [(0, 0), (0, labels - ranked)])
+    used = used[:, None] & (np.arange(labels)[None] < ranked)
+    return Picks(anchor.repeat(labels), label.ravel(), used.ravel())
+
+
+def _area(low: Array, high: Array) -> Array:
+    height, width = jnp.maximum(high - low, 0)
+    return exact_multiply(height, width)
+
+
+def _overlaps(corners: Array, areas: Array, anchor: Array) -> Array:
+    """Each box's intersection over union with one of them. Two empty boxes give NaN."""
+    own = corners[:, anchor, None]
+    shared = _area(jnp.maximum(corners[:2], own[:2]), jnp.minimum(corners[2:], own[2:]))
+    return exact_divide(shared, areas[anchor] + areas - shared)
