@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+import xops
 from quant._arithmetic import libm, pairs
 from quant._arithmetic.extremes import HUGE
 from quant._arithmetic.pairs import Pair
 from quant._ops.heap import partial_sort
 from quant._tensor.gradient import graft
 from quant._tensor.qarray import QArray
+from xops import extend
 from xops.extend import exact_divide, exact_multiply, materialize
 
 
@@ -29,21 +31,69 @@ class Picks(NamedTuple):
 
 
 class Suppression(NamedTuple):
-    """Keep `limit` boxes at most, of `min_score` or more, and with an IoU of `max_iou` or less."""
+    """Which boxes to keep.
+
+    Attributes:
+        limit: The most boxes in all.
+        min_score: The least score of one.
+        max_iou: The most that it may overlap a better one.
+        per_class: The most boxes of one class, if a box suppresses only those of its class.
+        labels: Otherwise, how many of its best classes a box gets a row for.
+    """
 
     limit: int
     min_score: float
     max_iou: float
+    per_class: int | None
+    labels: int
 
 
-def decode_boxes(encodings: Array, anchors: Array, scales: tuple[float, ...]) -> Array:
-    """Corners `(top, left, bottom, right)`, with no derivative.
+def detect(
+    encodings: Array, scores: Array, anchors: Array, scales: tuple[float, ...], rule: Suppression
+) -> list[Array]:
+    """Rows of boxes, of classes and of scores, which are zeros where unused, and a count of boxes.
+
+    Args:
+        encodings: `(anchors, 4)`.
+        scores: `(anchors, classes)`.
+        anchors: `(anchors, 4)`.
+        scales: What the encodings are divided by.
+        rule: What to keep.
+    """
+    operands = lax.stop_gradient((encodings, scores, anchors))
+    boxes, anchor, label, used, count = _choose(*operands, scales=scales, rule=rule)
+
+    def take(x: Array, *indices: Array) -> Array:
+        rows = xops.gather_nd(x, jnp.stack(indices, -1))
+        return jnp.where(used.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
+
+    rough = _corners(*_centre_and_half(take(encodings, anchor), take(anchors, anchor), scales))
+    return [graft(boxes, rough), label, take(scores, anchor, label), count]
+
+
+@extend.op("choose_boxes", multiple_results=True)
+def _choose(
+    encodings: Array, scores: Array, anchors: Array, *, scales: tuple[float, ...], rule: Suppression
+) -> tuple[Array, ...]:
+    """Each row's box, the three parts of `Picks`, and the count. None has a derivative."""
+    boxes = _decode_boxes(encodings, anchors, scales)
+    if rule.per_class is None:
+        picks = _pick_by_anchor(boxes, scores, rule)
+        count = picks.used[:: rule.labels].sum()
+    else:
+        picks = _pick_by_class(boxes, scores, rule, rule.per_class)
+        count = picks.used.sum()
+    anchor, label, used = picks.padded(rule.limit * rule.labels)
+    return jnp.where(used[:, None], boxes[anchor], 0), anchor, label * used, used, count
+
+
+def _decode_boxes(encodings: Array, anchors: Array, scales: tuple[float, ...]) -> Array:
+    """Corners `(top, left, bottom, right)`.
 
     An anchor is `(y, x, height, width)`. An encoding, divided by `scales`, is a move in units of
     the anchor's size and the logarithms of a stretch. The runtimes work out centres and sizes in
     float64, and one bit of those can decide whether two boxes overlap too much.
     """
-    encodings, anchors = lax.stop_gradient((encodings, anchors))
     zero = np.float32(0)
     inverse = pairs.constant(1 / np.array([scales], np.float64))
     high, low = map(materialize, pairs.multiply(Pair(encodings, zero), inverse))
@@ -56,13 +106,6 @@ def decode_boxes(encodings: Array, anchors: Array, scales: tuple[float, ...]) ->
     centre = jnp.where(jnp.isfinite(centre), centre, rough_centre)
     half = jnp.where((abs(stretch.high) < 64) & jnp.isfinite(half), half, rough_half)
     return _corners(materialize(centre), materialize(half))
-
-
-def with_box_derivative(
-    boxes: Array, encodings: Array, anchors: Array, scales: tuple[float, ...]
-) -> Array:
-    """Some rows of `decode_boxes`, with their derivative in the same rows of its arguments."""
-    return graft(boxes, _corners(*_centre_and_half(encodings, anchors, scales)))
 
 
 def _centre_and_half(
@@ -89,18 +132,12 @@ def dequantize_scores(scores: QArray) -> Array:
     return graft(jnp.where(position < real.size // 8 * 8, apart, real), real)
 
 
-def pick_by_class(boxes: Array, scores: Array, rule: Suppression, per_class: int) -> Picks:
+def _pick_by_class(boxes: Array, scores: Array, rule: Suppression, per_class: int) -> Picks:
     """The best boxes, where a box suppresses only those of its class.
 
     Among equal scores the lowest class comes first, and then the lowest anchor.
-
-    Args:
-        boxes: `(anchors, 4)`.
-        scores: `(anchors, classes)`.
-        rule: What to keep.
-        per_class: The most boxes that one class may have.
     """
-    scores = lax.stop_gradient(scores).T
+    scores = scores.T
     live = jnp.where(scores >= np.float32(rule.min_score), jnp.maximum(scores, -HUGE), -jnp.inf)
     corners = boxes.T
     areas = _area(corners[:2], corners[2:])
@@ -121,11 +158,11 @@ def pick_by_class(boxes: Array, scores: Array, rule: Suppression, per_class: int
     return lax.scan(pick, start, length=min(rule.limit, scores.size))[1]
 
 
-def pick_by_anchor(boxes: Array, scores: Array, rule: Suppression, labels: int) -> Picks:
-    """The best boxes by their best class, each in a run of rows for its best `labels` classes."""
-    scores = lax.stop_gradient(scores)
+def _pick_by_anchor(boxes: Array, scores: Array, rule: Suppression) -> Picks:
+    """The best boxes by their best class, each in a run of rows for its best classes."""
+    labels = rule.labels
     scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
-    anchor, _, used = pick_by_class(boxes, scores.max(1, keepdims=True), rule, rule.limit)
+    anchor, _, used = _pick_by_class(boxes, scores.max(1, keepdims=True), rule, rule.limit)
     ranked = min(labels, scores.shape[1])
     label = jax.vmap(lambda row: partial_sort(row, ranked))(scores[anchor])
     label = jnp.pad(label, [(0, 0), (0, labels - ranked)])

@@ -70,22 +70,15 @@ class Detect(Layer):
 
     def in_float(self, encodings: Array, scores: Array, anchors: Array) -> list[Result]:
         encodings, scores = encodings[0, :, :4], scores[0, :, -self.num_classes :]
-        boxes = detection.decode_boxes(encodings, anchors, self.scales)
-        rule = detection.Suppression(self.max_detections, self.min_score, self.max_iou)
-        if self.by_class:
-            picks = detection.pick_by_class(boxes, scores, rule, self.detections_per_class)
-            count = picks.used.sum()
-        else:
-            picks = detection.pick_by_anchor(boxes, scores, rule, self.classes_per_detection)
-            count = picks.used[:: self.classes_per_detection].sum()
-
-        anchor, label, used = picks.padded(self._rows)
-        boxes, encodings, anchors = (
-            jnp.where(used[:, None], rows[anchor], 0) for rows in (boxes, encodings, anchors)
+        rule = detection.Suppression(
+            self.max_detections,
+            self.min_score,
+            self.max_iou,
+            self.detections_per_class if self.by_class else None,
+            self.classes_per_detection,
         )
-        boxes = detection.with_box_derivative(boxes, encodings, anchors, self.scales)
-        classes, scores = jnp.where(used, label, 0), jnp.where(used, scores[anchor, label], 0)
-        return [result[None].astype(jnp.float32) for result in (boxes, classes, scores, count)]
+        results = detection.detect(encodings, scores, anchors, self.scales, rule)
+        return [result[None].astype(jnp.float32) for result in results]
 
     def in_integers(
         self, encodings: Result, scores: Result, anchors: Result, *, out: Sequence[None]

@@ -21,6 +21,7 @@ from quant._tensor.dispatch import carries_gradient
 from quant._tensor.gradient import graft
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import QArray, assemble, is_qarray
+from xops import extend
 
 _GATE_BITS = 3
 """The integer bits of what a gate's activation takes."""
@@ -167,6 +168,8 @@ def _with_short_peepholes(weights: Weights) -> Weights:
     return weights._replace(gates={name: shorten(gate) for name, gate in weights.gates.items()})
 
 
-def _look_up(table: np.ndarray, x: Array) -> Array:
-    entries = jnp.asarray(table).at[x + 2**15]
+@extend.op("int16_table")
+def _look_up(table: Array, x: Array) -> Array:
+    """The entries for int16 values. As an op, it is free of the typing of an Explicit mesh."""
+    entries = table.at[x + 2**15]
     return entries.get(mode="promise_in_bounds", wrap_negative_indices=False).astype(jnp.int32)

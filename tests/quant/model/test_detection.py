@@ -6,6 +6,7 @@ import pytest
 
 import quant
 from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite
+from tests.quant.recurrent.checks import assert_shards_by_example, slow
 
 flexbuffers = pytest.importorskip("flatbuffers.flexbuffers")
 
@@ -60,10 +61,6 @@ def load(op, runtime="litert_reference"):
     return quant.tflite.load(build_tflite([op]), runtime)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("runtime", "options"),
     [
@@ -89,6 +86,12 @@ def test_detections_have_the_runtimes_bits_and_unused_rows_are_zeros(rng, runtim
     for found, rows in zip(actual, expected, strict=True):
         np.testing.assert_array_equal(np.asarray(found)[used], rows[used], strict=True)
         assert not np.asarray(found)[~used].any()
+
+
+@pytest.mark.slow
+def test_examples_may_lie_on_several_devices(rng):
+    op = detector(max_classes_per_detection=2)
+    assert_shards_by_example(load(op), *examples(rng, op, 4))
 
 
 @pytest.mark.slow

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec
 
 import quant
+from tests import helpers
 from tests.quant.models import raw
 from tests.quant.oracles import build_tflite, stream_tflite
 from tests.quant.recurrent.files import frames
@@ -41,6 +43,17 @@ def compare(rng, op, runtime, calls=3, atol=0):
     for tensor, wanted in zip(variables, expected[len(op.outputs) :], strict=True):
         left = real(tensor, wanted[-1]).astype(np.float32)
         np.testing.assert_allclose(state[f"{tensor.name}/state"], left, rtol=0, atol=atol)
+
+
+def assert_shards_by_example(f, *inputs):
+    """`f` traces with its examples split across devices, in both ways that give arrays types."""
+    rows, mesh = PartitionSpec("data"), helpers.mesh(data=4)
+    with jax.set_mesh(mesh):
+        inputs = jax.device_put(inputs, rows)
+        for g in (f, jax.shard_map(f, in_specs=rows, out_specs=rows)):
+            assert all(
+                y.sharding.spec[0] == "data" for y in jax.tree.leaves(jax.eval_shape(g, *inputs))
+            )
 
 
 def refuses(op, runtime, message):

@@ -6,10 +6,8 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, PartitionSpec
 
 import quant
-from tests import helpers
 from tests.quant.models import raw
 from tests.quant.oracles import build_tflite, stream_tflite
 from tests.quant.recurrent import references
@@ -17,12 +15,13 @@ from tests.quant.recurrent.checks import (
     MICRO,
     REFERENCE,
     XNNPACK,
+    assert_shards_by_example,
     check_training,
     compare,
     refuses,
     slow,
 )
-from tests.quant.recurrent.files import ROLES, bidirectional, frames, lstm
+from tests.quant.recurrent.files import ROLES, bidirectional, frames, lstm, svdf
 
 EVERYTHING = "peephole norm projection_bias"
 CLIPS = {"cellClip": 0.6, "projClip": 0.5}
@@ -88,14 +87,7 @@ def test_each_example_has_its_own_state_on_any_device(rng):
     expected = np.concatenate([stream_tflite(data, [x[:, [i]]])[0] for i in range(4)], 1)
     actual = jax.lax.scan(model.step, model.init_state(4), x)[1]
     np.testing.assert_array_equal(raw(actual), expected)
-    rows = PartitionSpec("data")
-    apart = jax.shard_map(
-        lambda x: model(x).values,
-        mesh=helpers.mesh(AxisType.Auto, data=4),
-        in_specs=rows,
-        out_specs=rows,
-    )
-    np.testing.assert_array_equal(jax.jit(apart)(x[0]), expected[0])
+    assert_shards_by_example(lambda x: model(x).values, x[0])
 
 
 @pytest.mark.unoptimized
@@ -204,3 +196,20 @@ def test_litert_needs_as_many_cells_in_each_direction(rng):
     refuses(op, REFERENCE, "directions of two sizes")
     with pytest.raises(RuntimeError):
         stream_tflite(build_tflite([op]), frames(rng, op, 1))
+
+
+@pytest.mark.slow
+def test_a_mutated_file_is_refused_or_traces(rng):
+    ops = lstm(rng, "int8", "cifg", x=(1, 2, 2), cells=2), svdf(rng, "float32", batch=1)
+    original, loaded = np.frombuffer(build_tflite(ops), np.uint8), []
+    for _ in range(300):
+        mutant = original.copy()
+        mutant[rng.integers(len(mutant), size=2)] = rng.choice([0, 1, 2, 3, 9, 127, 255], 2)
+        try:
+            loaded.append(quant.tflite.load(mutant.tobytes()))
+        except ValueError as error:
+            assert str(error).startswith("load: the data ")
+    assert 30 < len(loaded) < 270
+    for model in loaded[:4]:
+        specs = [jax.ShapeDtypeStruct(port.shape, port.dtype) for port in model.inputs]
+        assert jax.eval_shape(model, *specs)[0].shape == model.outputs[0].shape
