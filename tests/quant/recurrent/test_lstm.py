@@ -31,7 +31,7 @@ CLIPS = {"cellClip": 0.6, "projClip": 0.5}
     ("runtime", "kind", "parts", "options"),
     [
         (REFERENCE, "int8", "peephole projection_bias", {"outputs": 9, "gain": 3, **CLIPS}),
-        (MICRO, "int8", "", {"cellClip": 1.3, "gain": 4, "cell_bits": 1}),
+        (MICRO, "int8", "", {"cellClip": 1.3, "gain": 12, "cell_bits": 1}),
         slow(MICRO, "int16", "", {"x": (4, 300, 19), "timeMajor": True, "cell_bits": -2}),
         slow(XNNPACK, "int8", "cifg norm peephole", {"x": (300, 19), "cell_bits": 6}),
     ],
