@@ -119,6 +119,17 @@ def network():
     return lambda x: model(x).values, codes(512, 32, 32, 3).values
 
 
+def unrolled_recurrence():
+    def f(x):
+        cell = x
+        for _ in range(24):
+            cell = cell * jnp.tanh(cell) * 0.5 + x
+        return cell
+
+    model = quant.convert(f, [normal(4, 1024) / 4])
+    return lambda x: model(x).values, codes(256, 1024).values
+
+
 def maxima_with_nan():
     x = normal(64, 4096, 16)
     x[:, ::97] = np.nan
@@ -217,6 +228,7 @@ CHECKS = [
     Check(tricks, "max_or_nan", lax.max, maxima_with_nan, EXACT),
     Check(tricks, "stored_on_cpu", lax.optimization_barrier, conv((32, 32, 32, 3), (3, 3, 3, 16))),
     Check(quant_thresholds, "CHUNK_BYTES", NEVER, network),
+    Check(quant_thresholds, "LONG_CHAIN", NEVER, unrolled_recurrence),
     Check(quant_thresholds, "BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
     Check(quant_thresholds, "SMALL_WINDOW", NEVER, conv((8, 4096, 1), (255, 1, 1))),
     Check(quant_thresholds, "SMALL_KERNEL", 0, conv((32, 96, 96, 3), (3, 3, 3, 8), strides=2)),

@@ -53,3 +53,9 @@ COLUMN_BYTES = 2**20
 
 ORDERED_SUM_UNROLL = 16
 """The most terms of an ordered sum that a CPU adds without a loop, which is quick to compile."""
+
+LONG_CHAIN = 6
+"""From this many layers without products, a result with several readers is kept in memory.
+
+Without it an unrolled LSTM of 49 steps takes twice as long to compile.
+"""

@@ -108,8 +108,9 @@ class Model:
         self, state: Mapping[str, Array], *inputs: ArrayLike | QArray
     ) -> tuple[dict[str, Array], Any]:
         """The next state, and what a call returns. This is the body of a `lax.scan`."""
+        states.check_keys(self._graph, state)
         size = batches.size(batches.check_inputs(self._graph, inputs))
-        checked = states.check(self._graph, state, size)
+        checked = states.as_arrays(self._graph, state, size)
         following, results = self._evaluate(inputs, self._graph.outputs, checked)
         return following, results[0] if len(results) == 1 else tuple(results)
 

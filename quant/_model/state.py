@@ -37,8 +37,8 @@ def initial(graph: Graph, constants: Mapping[str, Array], batch_size: int) -> St
     return state
 
 
-def check(graph: Graph, state: object, batch_size: int) -> State:
-    """The state as arrays, or an error that says what the model expects."""
+def check_keys(graph: Graph, state: object) -> None:
+    """Raise a `TypeError` unless `state` has an entry for each variable, and no other."""
     names = [variable.name for variable in graph.state]
     if not isinstance(state, Mapping) or set(state) != set(names):
         got = f"one with {list(state)}" if isinstance(state, Mapping) else type(state).__name__
@@ -46,7 +46,11 @@ def check(graph: Graph, state: object, batch_size: int) -> State:
             f"step: the first argument must be the dict of state that `init_state` or `step` gave, "
             f"with the keys {names}, got {got}."
         )
-    arrays = {name: jnp.asarray(state[name]) for name in names}
+
+
+def as_arrays(graph: Graph, state: Mapping[str, Array], batch_size: int) -> State:
+    """The state as JAX arrays, or a `ValueError` if it does not suit the batch."""
+    arrays = {name: jnp.asarray(x) for name, x in state.items()}
     for name, x in arrays.items():
         shape, dtype = _shape(graph, name, batch_size), _dtype(graph, name)
         if (x.shape, x.dtype) != (shape, dtype):

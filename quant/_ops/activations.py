@@ -36,25 +36,25 @@ from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, exact_divide, exact_multiply
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def logistic(x: QArray, out: QParams) -> QArray:
     """LOGISTIC. TFLite Micro and int16 assume that `out` spans `[0, 1)`."""
     return _activation("logistic", _LOGISTIC_RULES, jax.nn.sigmoid, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def tanh(x: QArray, out: QParams) -> QArray:
     """TANH. TFLite Micro and int16 assume that `out` spans `[-1, 1)`."""
     return _activation("tanh", _TANH_RULES, jnp.tanh, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def hard_swish(x: QArray, out: QParams) -> QArray:
     """HARD_SWISH: `x * relu6(x + 3) / 6`."""
     return _activation("hard_swish", _HARD_SWISH_RULES, jax.nn.hard_swish, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def leaky_relu(x: QArray, alpha: float, out: QParams) -> QArray:
     """LEAKY_RELU: `x`, or `alpha * x` below zero."""
     if not math.isfinite(alpha):
@@ -63,13 +63,13 @@ def leaky_relu(x: QArray, alpha: float, out: QParams) -> QArray:
     return _activation("leaky_relu", _LEAKY_RELU_RULES, twin, x, out, np.float32(alpha))
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def relu(x: QArray, out: QParams) -> QArray:
     """RELU as a layer of its own, which rescales to `out`."""
     return _activation("relu", _RELU_RULES, jax.nn.relu, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def relu6(x: QArray, out: QParams) -> QArray:
     """RELU6 as a layer of its own. TFLite Micro assumes that `out` is the parameters of `x`."""
     return _activation("relu6", _RELU6_RULES, jax.nn.relu6, x, out)

@@ -2,15 +2,17 @@
 
 import operator
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
 from quant._compiler import tricks
-from quant._tensor.code_types import code_type
+from quant._tensor.code_types import CodeType, code_type
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import QArray
 from xops import extend
@@ -31,14 +33,40 @@ def tabulate(
         return f(index, *params)
     scalars = jax.tree.map(operator.methodcaller("reshape", ()), params)
     table = materialize(f(lax.iota(jnp.int32, len(indices)) + indices.start, *scalars))
-    entries = tricks.read_often(table).at[index - indices.start]
-    return entries.get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return _read(tricks.read_often(table), index - indices.start)
 
 
 def look_up(rule: CodeRule, x: QArray, out: QParams, *options: Hashable) -> Array:
     """The unclamped codes that `rule` gives for `x`."""
     leaves, tree = jax.tree.flatten((fit("quant", x.params, x.shape), out))
-    return _look_up(x.values, *leaves, rule=rule, tree=tree, options=options)
+    codes = code_type(x.params.dtype)
+    are_known = all(type(leaf) is np.ndarray and leaf.size == 1 for leaf in leaves)
+    if codes.bits > 8 or not are_known or not jax.sharding.get_abstract_mesh().empty:
+        return _look_up(x.values, *leaves, rule=rule, tree=tree, options=options)
+    scalars = [leaf.reshape(()) for leaf in leaves]
+    fill = _compiled_table(rule, tree, options, codes, tuple(leaf.dtype for leaf in leaves))
+    return _read(jnp.asarray(np.asarray(fill(*scalars))), x.values.astype(jnp.int32) - codes.lowest)
+
+
+@lru_cache(maxsize=256)
+def _compiled_table(
+    rule: CodeRule,
+    tree: PyTreeDef,
+    options: tuple[Hashable, ...],
+    codes: CodeType,
+    dtypes: tuple[np.dtype, ...],
+) -> Callable[..., Array]:
+    """What fills a rule's table, even during a trace. A model then compiles each rule only once."""
+
+    def fill(*scalars: Array) -> Array:
+        index = lax.iota(jnp.int32, codes.levels) + codes.lowest
+        return rule(index, *tree.unflatten(scalars), *options)
+
+    return jax.jit(fill).lower(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes)).compile()
+
+
+def _read(table: Array, index: Array) -> Array:
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @extend.op("lookup")

@@ -20,7 +20,7 @@ from quant._tensor.qarray import QArray
 from xops.extend import exact_divide
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def absolute(x: QArray, out: QParams) -> QArray:
     """ABS."""
     return unary("absolute", _ABS_RULES, jnp.abs, x, out)
@@ -36,7 +36,7 @@ def negate(x: QArray, out: QParams) -> QArray:
     return finish(negated, out, lambda real: -ratio * real, x)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def clip_to_one(x: QArray, low: float, out: QParams) -> QArray:
     """RELU_N1_TO_1 or RELU_0_TO_1, for a `low` of -1 or 0. Both rescale to `out`."""
     return unary("clip_to_one", _CLIP_RULES, partial(float_clip_to_one, low=low), x, out, low)

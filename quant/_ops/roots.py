@@ -32,7 +32,7 @@ from quant._tensor.qarray import QArray
 from xops.extend import exact_divide, exact_multiply
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def sqrt(x: QArray, out: QParams) -> QArray:
     """SQRT, which rounds down. What is negative gives zero."""
     return unary("sqrt", _SQRT_RULES, slopes.sqrt, x, out)

@@ -24,25 +24,25 @@ from quant._tensor.qarray import QArray
 from xops.extend import exact_multiply
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def exp(x: QArray, out: QParams) -> QArray:
     """EXP."""
     return unary("exp", _EXP_RULES, slopes.exp, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def log(x: QArray, out: QParams) -> QArray:
     """LOG, which clips what is not positive to the lowest code."""
     return unary("log", _LOG_RULES, slopes.log, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def elu(x: QArray, out: QParams) -> QArray:
     """ELU: `x`, or `exp(x) - 1` below zero."""
     return unary("elu", _ELU_RULES, jax.nn.elu, x, out)
 
 
-@public("x", "out")
+@public("x", "out", sees_constants=True)
 def gelu(x: QArray, approximate: bool, out: QParams) -> QArray:
     """GELU: `x` times the normal distribution function, or its approximation by `tanh`."""
     rules = _TANH_GELU_RULES if approximate else _GELU_RULES

@@ -1,0 +1,131 @@
+"""Public models beyond plain convolutional nets, against the live runtimes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import quant
+from tests.quant.models import public_file, raw
+from tests.quant.oracles import TFLITE_RUNTIMES, run_tflite, stream_tflite, trace_tflite
+from tests.quant.tflite.editing import edited, schema
+
+pytestmark = pytest.mark.slow
+
+SMALL = [
+    "face_blendshapes",
+    "hand_recrop",
+    "model_quant_2",
+    "movie_review",
+    "trained_lstm",
+    "trained_lstm_int8",
+    "vad",
+]
+LARGE = [
+    "basic_lstm_quantized_large",
+    "coco_ssd_mobilenet_v1_1.0_quant_2018_06_29",
+    "face_detection_front",
+    "face_detection_full_range_sparse",
+    "lyragan",
+    "mbnet96_0.25_q",
+    "mobilenet_v2_035_96_embedder_with_metadata",
+    "nmp",
+    "okay_nabu",
+    "palm_detection_builtin_256_integer_quant",
+    "style_transfer_quantized_384",
+]
+WAKE_WORDS = ["vad", pytest.param("okay_nabu", marks=pytest.mark.lengthy)]
+
+
+def read(name):
+    return public_file(f"wider/{name}.tflite").read_bytes()
+
+
+def draw(rng, port):
+    if port.dtype.kind == "f":
+        return rng.random(port.shape, np.float32)
+    return rng.integers(0, 256, port.shape).astype(port.dtype)
+
+
+def assert_matches(got, want, name):
+    assert got.shape == want.shape, name
+    if want.dtype.kind == "f":
+        np.testing.assert_allclose(got, want, 0, 1e-4 * abs(want).max(initial=0), err_msg=name)
+    else:
+        np.testing.assert_array_equal(got, want, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    "name", [*SMALL, *(pytest.param(name, marks=pytest.mark.lengthy) for name in LARGE)]
+)
+def test_every_tensor_matches_the_reference_kernels_and_saves(name, rng, tmp_path):
+    data = read(name)
+    model = quant.tflite.load(data)
+    inputs = [draw(rng, port) for port in model.inputs]
+    actual, expected = model.trace(*inputs), trace_tflite(data, inputs)
+    assert {port.name for port in model.outputs} <= expected.keys()
+    for tensor in (tensor for tensor in actual if tensor in expected):
+        assert_matches(raw(actual[tensor]), expected[tensor], tensor)
+
+    quant.tflite.save(model, tmp_path / "saved.tflite")
+    saved = run_tflite((tmp_path / "saved.tflite").read_bytes(), inputs)
+    for port, got in zip(model.outputs, saved, strict=True):
+        np.testing.assert_array_equal(got, expected[port.name])
+
+
+def scan(model, frames):
+    return jax.lax.scan(model.step, model.init_state(), frames)[1]
+
+
+def speech_like(rng, model):
+    """200 frames whose loudness drifts, since a model's score for white noise never moves."""
+    shape = (200, *model.inputs[0].shape)
+    drift = 90 * np.sin(np.arange(200) / 9).reshape(-1, 1, 1, 1)
+    bands = 30 * np.sin(np.linspace(0, 400, np.prod(shape)) ** 1.3).reshape(shape)
+    return np.clip(drift + bands + rng.normal(0, 20, shape), -128, 127).astype(np.int8)
+
+
+def with_logits(data):
+    """The file with the input of its LOGISTIC as its only output, which shows more of the bits."""
+
+    def expose(file):
+        graph, logistic = file.subgraphs[0], schema().BuiltinOperator.LOGISTIC
+        codes = [code.builtinCode for code in file.operatorCodes]
+        (last,) = (op for op in graph.operators if codes[op.opcodeIndex] == logistic)
+        graph.outputs, file.signatureDefs = [last.inputs[0]], None
+
+    return edited(data, expose)
+
+
+@pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
+@pytest.mark.parametrize("name", WAKE_WORDS)
+def test_200_frames_have_the_bits_of_one_interpreter(name, runtime, rng):
+    data = with_logits(read(name))
+    model = quant.tflite.load(data, runtime)
+    frames = speech_like(rng, model)
+    (expected,) = stream_tflite(data, [frames], runtime)
+    assert len(np.unique(expected)) > 10
+    np.testing.assert_array_equal(raw(scan(model, frames)), expected)
+
+
+@pytest.mark.parametrize("name", WAKE_WORDS)
+def test_a_wake_word_model_fine_tunes_through_time(name, rng, tmp_path):
+    model = quant.tflite.load(with_logits(read(name)))
+    frames = speech_like(rng, model)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(weights):
+        logits = scan(model.with_weights(weights), frames).dequantize()
+        return jnp.mean(jax.nn.softplus(-logits[50:]))
+
+    weights, losses = model.weights(), []
+    for _ in range(6):
+        value, gradient = loss(weights)
+        weights = {k: w - 0.003 * abs(w).max() * jnp.sign(gradient[k]) for k, w in weights.items()}
+        losses.append(value)
+    assert losses[-1] < 0.7 * losses[0]
+
+    quant.tflite.save(tuned := model.with_weights(weights), tmp_path / "tuned.tflite")
+    (expected,) = stream_tflite((tmp_path / "tuned.tflite").read_bytes(), [frames])
+    np.testing.assert_array_equal(raw(scan(tuned, frames)), expected)
