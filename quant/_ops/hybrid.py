@@ -81,9 +81,10 @@ def hybrid_conv(
             matrix = weights.reshape(weights.shape[-2:])
             return hybrid_matmul(x, matrix, bias, asymmetric=True, delegated=True)
         return _convolve(kernels.delegate, x, weights, bias, window)
+    if grouped:  # Only the reference kernel has groups.
+        return _convolve(_REFERENCE.conv, x, weights, bias, window)
     scales_differ = np.ptp(_channel_scales(weights)) > 0
-    kernel = kernels.conv if scales_differ or grouped else _SYMMETRIC
-    return _convolve(kernel, x, weights, bias, window)
+    return _convolve(kernels.conv if scales_differ else _SYMMETRIC, x, weights, bias, window)
 
 
 def hybrid_depthwise_conv(x: Array, weights: QArray, bias: Array | None, window: Window) -> Array:
@@ -186,7 +187,7 @@ class _Kernels(NamedTuple):
 
     Attributes:
         delegate: For any layer that is delegated, if the runtime has a delegate.
-        conv: For any other convolution that is grouped, or whose channels differ in scale.
+        conv: For any other convolution whose channels differ in scale.
         depthwise: For a depthwise convolution.
     """
 

@@ -7,36 +7,11 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from quant._arithmetic.ratios import nearest_power
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.tensor import Tensor
-from quant.tflite import _recurrent_limits
+from quant.tflite import _int16_limits, _product_limits, _recurrent_limits
 from quant.tflite._operators import Options
-
-# The layers whose int16 kernels take no zero point: in any runtime, and in just some.
-_NO_ZERO_POINT = (
-    layers.BatchMatMul,
-    layers.Concatenate,
-    layers.Conv,
-    layers.DepthwiseConv,
-    layers.Logistic,
-    layers.Multiply,
-    layers.Relu,
-    layers.Softmax,
-    layers.Tanh,
-    layers.TransposedConv,
-)
-_NONE_IN_LITERT = (
-    layers.Additive,
-    layers.Dense,
-    layers.Dequantize,
-    layers.LeakyRelu,
-    layers.Mean,
-    layers.Quantize,
-    layers.Relu6,
-)
-_NONE_IN_MICRO = (layers.Pad,)
 
 
 def contradictions(
@@ -69,19 +44,16 @@ def contradictions(
             yield "quantized inputs"
         if layer.classes_per_detection > 1 and not layer.by_class:
             yield "several classes for each box"
+    if isinstance(layer, layers.Weighted):
+        yield from _product_limits.of_weights(layer, operands, runtime)
+    if isinstance(layer, layers.BatchMatMul):
+        yield from _product_limits.of_factors(operands, "b" in computed, runtime)
     if runtime == "onnxruntime":  # It reads no such file, and lends only its arithmetic.
         return
-    if isinstance(layer, layers.Weighted):
-        yield from _of_weights(layer, operands["x"], operands["weights"])
-    if isinstance(layer, layers.Weighted) and operands["x"].kind == "int16" and "bias" in operands:
-        yield from _of_wide_bias(layer, operands["bias"], runtime)
-    if isinstance(layer, layers.BatchMatMul) and operands["b"].is_quantized:
-        yield from _of_factors(operands["a"], operands["b"], "b" in computed, runtime)
     if isinstance(layer, layers.DepthwiseConv):
-        yield from _of_multiplier(layer, options["depth_multiplier"], operands, runtime)
-    if isinstance(layer, layers.Additive) and layer.shifts:
-        yield from _of_shifts(operands["a"], operands["b"], result, runtime)
-    yield from _of_wide_zero_points(layer, operands, result, runtime)
+        multiplier = options["depth_multiplier"]
+        yield from _product_limits.of_multiplier(layer, multiplier, operands, runtime)
+    yield from _int16_limits.of_layer(layer, operands, result, runtime)
     if isinstance(layer, layers.Concatenate):
         if layer.activation:
             yield "a fused activation"
@@ -110,78 +82,12 @@ def _of_sampling(layer: layers.ResizeBilinear, result: Tensor, runtime: str) -> 
         yield "both align_corners and half_pixel_centers"
 
 
-def _of_weights(layer: layers.Weighted, x: Tensor, weights: Tensor) -> Iterator[str]:
-    per_channel, is_hybrid = len(weights.scale) > 1, weights.is_quantized and not x.is_quantized
-    if weights.dtype == np.uint8 and per_channel:
-        yield "uint8 weights with a scale for each channel"
-    is_plain_dense = isinstance(layer, layers.Dense) and not is_hybrid and weights.kind != "int4"
-    reads_zero_point = weights.dtype == np.uint8 or (is_plain_dense and not per_channel)
-    if any(weights.zero_point) and not reads_zero_point:
-        yield f"{weights.kind} weights with a zero point"
-    needs_every_scale = isinstance(layer, layers.DepthwiseConv) and is_hybrid
-    if needs_every_scale and len(weights.scale) != weights.shape[3]:
-        yield "hybrid weights without a scale for each channel"
-
-
 def _of_table(table: Tensor, result: Tensor) -> Iterator[str]:
     """The kernel that dequantizes rows reads signed codes, and only that one has many scales."""
     if result.is_quantized and len(table.scale) > 1:
         yield "a scale for each row and a quantized output"
     if result.kind == "float32" and (table.kind == "uint8" or any(table.zero_point)):
         yield "a table that is not symmetric"
-
-
-def _of_wide_bias(layer: layers.Weighted, bias: Tensor, runtime: str) -> Iterator[str]:
-    """With int16 codes LiteRT checks the option, and TFLite Micro goes by the bias alone."""
-    if runtime != "tflite_micro" and layer.bias_type not in (None, bias.kind):
-        yield f"an {bias.kind} bias, where its quantized_bias_type is {layer.bias_type}"
-    reads_only_int64 = runtime == "tflite_micro" and isinstance(layer, layers.TransposedConv)
-    if reads_only_int64 and bias.kind == "int32":
-        yield "int16 activations and an int32 bias"
-
-
-def _of_factors(a: Tensor, b: Tensor, is_computed: bool, runtime: str) -> Iterator[str]:
-    if a.is_quantized:
-        if len(b.scale) > 1:
-            yield "a quantized left side, and a scale for each channel on the right"
-    elif any(b.zero_point):
-        yield "hybrid weights with a zero point"
-    elif is_computed and runtime == "litert_xnnpack":
-        yield "hybrid weights that are computed"
-
-
-def _of_multiplier(
-    layer: layers.DepthwiseConv, multiplier: int, operands: Mapping[str, Tensor], runtime: str
-) -> Iterator[str]:
-    """The reference kernels go by the shapes alone, and TFLite Micro by the option alone."""
-    x, weights = operands["x"], operands["weights"]
-    by_shapes = weights.shape[3] // x.shape[3]
-    # XNNPACK leaves the zero that some converters write to LiteRT's own kernels.
-    by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and layer.delegated
-    if multiplier != by_shapes and (runtime == "tflite_micro" or by_xnnpack):
-        yield f"a depth_multiplier of {multiplier}, where its shapes give {by_shapes}"
-
-
-def _of_shifts(a: Tensor, b: Tensor, result: Tensor, runtime: str) -> Iterator[str]:
-    """Where all scales are powers of two, LiteRT can only shift one input to the right."""
-    exponents, are_powers = nearest_power(np.array([a.scale, b.scale, result.scale], np.float32))
-    if runtime != "tflite_micro" and are_powers.all() and exponents[:2].max() != exponents[2]:
-        yield "pot_scale_int16, and an output whose scale is not the larger of the inputs'"
-
-
-def _of_wide_zero_points(
-    layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor, runtime: str
-) -> Iterator[str]:
-    """Most int16 kernels insist on zero points of 0, or assume them."""
-    tensors = [result, *(tensor for role, tensor in operands.items() if role != "weights")]
-    wide = [tensor for tensor in tensors if tensor.kind == "int16"]
-    if len(wide) < len(tensors) and isinstance(layer, layers.Quantize | layers.Softmax):
-        return
-    if isinstance(layer, layers.Dense) and operands["x"].kind == "uint8":
-        return
-    insisting = _NO_ZERO_POINT + (_NONE_IN_MICRO if runtime == "tflite_micro" else _NONE_IN_LITERT)
-    if isinstance(layer, insisting) and any(any(tensor.zero_point) for tensor in wide):
-        yield "int16 codes with a zero point"
 
 
 def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:

@@ -131,7 +131,7 @@ class _Reader:
         computed += [what for what, i in settings.items() if not self.subgraph.is_stored(i)]
         if isinstance(layer, layers.Weighted) and draft.runtime == "litert_xnnpack":
             entry = self.subgraph.entry(indices["weights"])
-            layer = with_delegation(layer, tensors, computed, entry)
+            layer = with_delegation(layer, tensors, options, computed, entry)
         read = [*operands.values(), *(draft.operand(index).name for index in settings.values())]
         folded = not all(map(self.subgraph.is_stored, settings.values()))
         reshaped = folded or not draft.reshaped.isdisjoint(read)

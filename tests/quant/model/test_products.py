@@ -45,7 +45,7 @@ def rare_hybrids():
         one_scale(DENSE, "float32", "int8", computed=("weights",)),
         one_scale(CONV, "float32", "int8", "float32"),
         one_scale(CONV, "float32", "uint8", "float32"),
-        Product(CONV, "float32", "int4", "float32"),
+        Product(CONV, "float32", "int4", "float32", shapes=GROUPED),
         Product(CONV, "float32", "int8", "float32", computed=("bias",)),
         Product(CONV, "float32", "int8", "float32", shapes=POINTWISE, options={"strideH": 1}),
         Product(CONV, "float32", "int8", "float32", shapes=GROUPED),
@@ -125,11 +125,11 @@ def assert_matches(products, model, data, inputs, runtime):
         slow(rare_hybrids, REFERENCE),
         slow(rare_hybrids, XNNPACK),
         (eight_bits, REFERENCE),
-        (eight_bits, XNNPACK),
+        slow(eight_bits, XNNPACK),
         slow(eight_bits, MICRO),
         slow(rare_bytes, REFERENCE),
         slow(rare_bytes, XNNPACK),
-        (sixteen_bits, REFERENCE),
+        slow(sixteen_bits, REFERENCE),
         slow(sixteen_bits, XNNPACK),
         slow(sixteen_bits, MICRO),
         slow(rare_sixteen_bits, REFERENCE),
@@ -202,8 +202,8 @@ def test_litert_runs_new_weights_to_the_same_result(tmp_path, rng):
     assert_matches(products, tuned, data, inputs, REFERENCE)
 
 
-@pytest.mark.parametrize("padding", ["SAME", "VALID"])
-def test_transposed_windows_that_overlap_leave_gaps_or_are_cut(padding, rng):
+@pytest.mark.parametrize(("padding", "runtime"), [("SAME", XNNPACK), slow("VALID", REFERENCE)])
+def test_transposed_windows_that_overlap_leave_gaps_or_are_cut(padding, runtime, rng):
     products = []
     for size, cells, strides in [
         ((12, 11), (5, 4), (2, 3)),
@@ -217,7 +217,7 @@ def test_transposed_windows_that_overlap_leave_gaps_or_are_cut(padding, rng):
             Product(TRANSPOSED, "int8", "int8", "int32", shapes=shapes, options=options)
         )
     data, inputs = build(products), [product.draw(rng, 8) for product in products]
-    assert_matches(products, quant.tflite.load(data), data, inputs, REFERENCE)
+    assert_matches(products, quant.tflite.load(data, runtime), data, inputs, runtime)
 
 
 def test_plain_bytes_multiply_to_int32(rng):
