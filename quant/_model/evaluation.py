@@ -9,6 +9,7 @@ from quant._graph.graph import Graph
 from quant._graph.layers.base import Operand, Result
 from quant._model import batches, execution, runs, weights
 from quant._model import state as states
+from quant._model.meshes import call_on_mesh
 from quant._model.state import State
 from quant._model.weights import Arrays
 from quant._tensor.comparison import Comparison, compare
@@ -29,6 +30,20 @@ def evaluate(
 
     A `state` of `None` stands for the first, and then no next one is worked out.
     """
+    f = partial(_evaluate, graph=graph, names=names, differentiable=differentiable)
+    return call_on_mesh(f, inputs, state, stored, carriers)
+
+
+def _evaluate(
+    inputs: Sequence[Result],
+    state: State | None,
+    stored: Arrays,
+    carriers: Arrays,
+    *,
+    graph: Graph,
+    names: tuple[str, ...],
+    differentiable: bool,
+) -> tuple[State, list[Result]]:
     constants, size = weights.operands(graph, stored, carriers), batches.size(inputs)
 
     def run(given: Mapping[str, Result]) -> Mapping[str, Operand]:
@@ -59,7 +74,10 @@ def compare_with_float(
     graph: Graph, stored: Arrays, carriers: Arrays, inputs: Sequence[Result]
 ) -> list[Comparison]:
     """Compare each result of a layer with that of the same graph run in float."""
-    constants = weights.decode(graph, stored, carriers)
-    expected = runs.in_float(graph, constants, inputs, graph.computed)
+
+    def in_float(inputs: Sequence[Result], constants: Arrays) -> list[jax.Array]:
+        return runs.in_float(graph, constants, inputs, graph.computed)
+
+    expected = call_on_mesh(in_float, inputs, weights.decode(graph, stored, carriers))
     _, actual = evaluate(graph, stored, carriers, None, inputs, graph.computed, False)
     return list(map(compare, actual, expected))

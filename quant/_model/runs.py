@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from quant._graph.graph import Graph
 from quant._graph.layers.base import Operand, Result
@@ -55,7 +54,7 @@ def for_each(
         return [_strip(values[name]) for name in wanted]
 
     all_runs = jax.vmap(one_run, out_axes=[0 if name in varying else None for name in wanted])
-    stripped = _split_alike({name: _strip(x) for name, x in stacked.items()})
+    stripped = {name: _strip(x) for name, x in stacked.items()}
     if not stacked:
         results = one_run({})
     elif in_chunks and varying.issuperset(wanted):
@@ -106,17 +105,3 @@ def _strip(value: Operand) -> _Stripped:
 
 def _restore(graph: Graph, name: str, value: _Stripped) -> Result:
     return execution.with_params(graph, name, *value) if isinstance(value, _Codes) else value
-
-
-def _split_alike(stacked: dict[str, _Stripped]) -> dict[str, _Stripped]:
-    """On an Explicit mesh, split the runs of all inputs as those of any are. `vmap` needs that."""
-    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(stacked)]
-    split = next((sharding for sharding in shardings if any(sharding.spec[:1])), None)
-    if split is None:
-        return stacked
-    by_runs = split.update(spec=PartitionSpec(split.spec[0]))
-
-    def place(x: Array) -> Array:
-        return x if any(jax.typeof(x).sharding.spec[:1]) else jax.sharding.reshard(x, by_runs)
-
-    return jax.tree.map(place, stacked)

@@ -9,13 +9,13 @@ import numpy as np
 from jax import Array
 
 import xops
-import xops_grad
 from quant import _ops
 from quant._graph.graph import Graph
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Tensor
 from quant._model import execution
 from quant._ops.bias import quantize_wide_bias
+from quant._tensor.gradient import graft
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import assemble
 from xops import extend
@@ -24,9 +24,6 @@ Arrays = Mapping[str, Array]
 
 BIAS_LIMIT = 2**30
 """A new bias's codes stay below this, which leaves half of int32 to the sum of products."""
-
-
-_graft = xops_grad.surrogate(lambda real, _: real, lambda _, carrier: carrier)
 
 
 def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
@@ -48,7 +45,7 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
             return execution.with_params(graph, name, leaf, carrier)
         if not tensor.scale:
             value = _real(tensor, leaf)
-            return value if carrier is None else _graft(value, carrier)
+            return value if carrier is None else graft(value, carrier)
         if tensor.dtype == np.int64:
             return _ops.Bias(leaf[..., 0], carrier, leaf[..., 1])
         return leaf if carrier is None else _ops.Bias(leaf, carrier)
@@ -60,7 +57,7 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
 def decode(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Array]:
     """The real value of each constant. Plain integers and truth values stay as they are."""
     reals = {name: _real(graph.tensors[name], leaf) for name, leaf in stored.items()}
-    return reals | {name: _graft(reals[name], carrier) for name, carrier in carriers.items()}
+    return reals | {name: graft(reals[name], carrier) for name, carrier in carriers.items()}
 
 
 @partial(jax.jit, static_argnames=["graph", "differentiable"])

@@ -1,7 +1,7 @@
 """Layers whose operands say which values go where.
 
 A runtime fails on an index that is out of range. A compiled function cannot, so it reads NaN
-there, or an end of an integer dtype, and writes nothing.
+there, or the lowest integer, and writes nothing.
 """
 
 from collections.abc import Container, Mapping, Sequence
@@ -14,11 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+import xops
 from quant._graph.layers.base import Result, positive_axes, require
 from quant._graph.layers.moving import Moving, require_sizes
 from quant._graph.tensor import BOOL, CODES, Shape
 from quant._tensor.params import fit, with_leaves
 from quant._tensor.qarray import QArray, assemble
+from xops.extend import ArrayLike
 
 _INDICES = ("int32", "int64", "unscaled int16")
 
@@ -51,16 +53,10 @@ class Gather(Indexing):
         return (*x[:axis], *indices[shared:], *x[axis + 1 :])
 
     def in_float(self, x: Array, indices: Array) -> Array:
-        shared = self._shared(indices.shape)
-        before = (slice(None),) * (self.axis % x.ndim - shared)
-
-        def take(x: Array, indices: Array) -> Array:
-            return _read(x, (*before, indices))
-
-        mapped = take
-        for _ in range(shared):
-            mapped = jax.vmap(mapped)
-        return mapped(x, indices)
+        shared, axis = self._shared(indices.shape), self.axis % x.ndim
+        taken = _read(jnp.moveaxis(x, axis, shared), indices[..., None], shared)
+        points = np.arange(shared, indices.ndim)
+        return jnp.moveaxis(taken, points.tolist(), (points + axis - shared).tolist())
 
     def bounds(self, shapes: Mapping[str, Shape]) -> Shape:
         return (shapes["x"][self.axis],)
@@ -90,12 +86,12 @@ class EmbeddingLookup(Indexing):
         return (*indices, *x[1:])
 
     def in_float(self, indices: Array, x: Array) -> Array:
-        return _read(x, indices)
+        return _read(x, indices[:, None])
 
     def in_integers(self, *, out: Any, **operands: Any) -> Result | list[Result]:
         if out is not None:
             return super().in_integers(out=out, **operands)
-        indices, x = operands["indices"], operands["x"]
+        indices, x = operands["indices"][:, None], operands["x"]
         # The scale of a row that is out of range is NaN, and so are its values.
         scales = jnp.broadcast_to(x._params.scale, (len(x),) + (1,) * (x.ndim - 1))
         carrier = None if x._carrier is None else _read(x._carrier, indices)
@@ -132,7 +128,7 @@ class GatherNd(Indexing):
         return (*indices[:-1], *x[indices[-1] :])
 
     def in_float(self, x: Array, indices: Array) -> Array:
-        return _read(x, jnp.unstack(indices, axis=-1))
+        return _read(x, indices)
 
     def bounds(self, shapes: Mapping[str, Shape]) -> Shape:
         return shapes["x"][: shapes["indices"][-1]]
@@ -157,9 +153,8 @@ class ScatterNd(Indexing):
         return self.new_shape
 
     def in_float(self, indices: Array, x: Array) -> Array:
-        cells = jnp.zeros(self.new_shape, x.dtype).at[jnp.unstack(indices, axis=-1)]
-        combine = cells.max if x.dtype == bool else cells.add
-        return combine(x, mode="drop", wrap_negative_indices=False)
+        terms = x.astype(jnp.int32) if x.dtype == bool else x
+        return xops.scatter_nd(indices, terms, self.new_shape, wrap_negative=False).astype(x.dtype)
 
     def bounds(self, shapes: Mapping[str, Shape]) -> Shape:
         return self.new_shape[: shapes["indices"][-1]]
@@ -221,5 +216,8 @@ class SelectRows(Select):
         return condition + (1,) * (len(a) - 1) if len(condition) == 1 else condition
 
 
-def _read(x: Array, index: Any) -> Array:
-    return jnp.asarray(x).at[index].get(mode="fill", wrap_negative_indices=False)
+def _read(x: ArrayLike, indices: Array, shared: int = 0) -> Array:
+    x = jnp.asarray(x)
+    lowest = jnp.iinfo(x.dtype).min if jnp.issubdtype(x.dtype, jnp.integer) else False
+    fill = np.nan if jnp.issubdtype(x.dtype, jnp.floating) else lowest
+    return xops.gather_nd(x, indices, fill_value=fill, batch_dims=shared, wrap_negative=False)

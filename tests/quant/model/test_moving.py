@@ -6,8 +6,10 @@ Each is linear in the values that it moves, so LiteRT's float kernel gives its d
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
+from tests import helpers
 from tests.quant.model.layer_table import MOVING
 from tests.quant.models import raw
 from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite
@@ -88,9 +90,8 @@ def build(dtype, kinds=None):
     return build_tflite(ops, inputs, outputs)
 
 
-def check_bits(model, data, inputs):
+def check_bits(model, data, inputs, results):
     """Compare each example of a batch with what the runtime gives for it alone."""
-    results = model(*inputs)
     for i in range(len(inputs[0])):
         expected = run_tflite(data, [x[i : i + 1] for x in inputs], model.runtime)
         for port, got, want in zip(model.outputs, map(raw, results), expected, strict=True):
@@ -117,7 +118,8 @@ def test_every_moving_layer_has_a_case():
 def test_a_batch_has_the_runtime_s_bits(dtype, runtime, rng):
     data = build(dtype, IN_MICRO if runtime == "tflite_micro" else None)
     inputs = [draw(rng, (2, 4, 6, 8), np.dtype(dtype)) for _ in "xy"]
-    check_bits(quant.tflite.load(data, runtime), data, inputs)
+    model = quant.tflite.load(data, runtime)
+    check_bits(model, data, inputs, model(*inputs))
 
 
 @pytest.mark.parametrize("dtype", [np.int8, pytest.param(np.float32, marks=pytest.mark.slow)])
@@ -140,6 +142,16 @@ def test_gradients_are_the_transposes_of_litert_s_float_kernels(dtype, rng, tmp_
         want = sum(map(np.vdot, slopes, cotangents))
         got = sum(map(np.vdot, *map(jax.tree.leaves, (gradients, direction))))
         np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_batch_may_be_split_over_an_explicit_mesh(rng):
+    data, mesh = build(np.int8), helpers.mesh(AxisType.Explicit, data=4)
+    inputs = [draw(rng, (4, 4, 6, 8), np.dtype(np.int8)) for _ in "xy"]
+    split = jax.device_put(inputs, NamedSharding(mesh, PartitionSpec("data")))
+    model = quant.tflite.load(data)
+    check_bits(model, data, inputs, model(*split))
+    assert model(*split)[0].values.sharding.spec[0] == "data"
 
 
 def test_tflite_micro_pads_a_batch_of_places_only_with_code_zero():

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
+from tests import helpers
 from tests.quant.models import raw, small_network
 from tests.quant.oracles import stream_tflite
 from tests.quant.tflite.small_files import streaming
@@ -36,6 +38,19 @@ def test_steps_work_eagerly_and_under_vmap(rng):
         state, y = model.step(state, frame)
         np.testing.assert_allclose(y, want, atol=1e-6)
     np.testing.assert_array_equal(state["past"][0], frames[0, 1:, 0, 0])
+
+
+@pytest.mark.slow
+def test_streams_stay_on_their_devices(rng):
+    model, frames = quant.tflite.load(streaming()), rng.integers(-128, 128, (3, 4, 1, 4), np.int8)
+    expected, mesh = raw(scan(model, frames)), helpers.mesh(AxisType.Explicit, data=4)
+    with jax.set_mesh(mesh):
+        state = jax.device_put(model.init_state(4), NamedSharding(mesh, PartitionSpec("data")))
+        split = jax.device_put(frames, NamedSharding(mesh, PartitionSpec(None, "data")))
+        run = jax.jit(lambda *args: jax.lax.scan(model.step, *args)[1].values)
+        compiled = run.lower(state, split).compile()
+        assert helpers.collectives(compiled) == []
+        np.testing.assert_array_equal(compiled(state, split), expected)
 
 
 def test_gradients_pass_through_time(rng):
