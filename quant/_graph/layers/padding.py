@@ -6,7 +6,7 @@ from math import prod
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from quant import _ops
 from quant._graph.layers.base import Layer, relabel, require
@@ -55,7 +55,9 @@ class PadWith(Padding, Moving):
     label = "PADV2"
 
     def in_float(self, x: Array, value: Array) -> Array:
-        return lax.pad(x, value.reshape(()), [(*pair, 0) for pair in self.widths])
+        # `lax.pad` cannot be transposed in its value alone.
+        inside = jnp.pad(jnp.ones(x.shape, bool), self.widths)
+        return jnp.where(inside, jnp.pad(x, self.widths), value.reshape(()))
 
 
 @dataclass(frozen=True)

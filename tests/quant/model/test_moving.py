@@ -154,6 +154,12 @@ def test_a_batch_may_be_split_over_an_explicit_mesh(rng):
     assert model(*split)[0].values.sharding.spec[0] == "data"
 
 
+def test_a_padding_value_trains_alone():
+    model, x = quant.tflite.load(build(np.float32, "PADV2")), np.ones((1, 4, 6, 8), np.float32)
+    gradient = jax.grad(lambda weights: model.with_weights(weights)(x, x).sum())(model.weights())
+    assert list(gradient.values()) == [(5 * 9 - 4 * 6) * 8]
+
+
 def test_tflite_micro_pads_a_batch_of_places_only_with_code_zero():
     data = build(np.int8, "SPACE_TO_BATCH_ND")
     padded = run_tflite(data, [np.ones((1, 4, 6, 8), np.int8)] * 2, "tflite_micro")[0]
