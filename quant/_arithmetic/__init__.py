@@ -21,7 +21,7 @@ from quant._arithmetic.rescaling import (
     rescale,
     round_twice,
 )
-from quant._arithmetic.words import high_multiply, rounding_shift
+from quant._arithmetic.words import high_multiply, rounding_shift, unchecked_shift
 
 __all__ = [
     "LIMIT",
@@ -39,4 +39,5 @@ __all__ = [
     "rescale",
     "round_twice",
     "rounding_shift",
+    "unchecked_shift",
 ]

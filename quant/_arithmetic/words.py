@@ -41,3 +41,8 @@ def wide_multiply(a: Array, b: Array) -> tuple[Array, Array]:
     a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     middle = a1 * b0 + (a0 * b0 >> 16)
     return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16), a * b
+
+
+def unchecked_shift(x: Array, n: AnyArray) -> Array:
+    """`rounding_shift` as the runtimes have it on x86-64, which is wrong unless `0 <= n < 32`."""
+    return jnp.where(n & 32 == 0, rounding_shift(x, n & 31), (x >> (n & 31)) + (x >= 0))

@@ -6,7 +6,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from quant._arithmetic import multiplier, rescale, round_twice
+from quant._arithmetic import high_multiply, multiplier, rescale, round_twice, unchecked_shift
 from quant._arithmetic.host import namespace
 from quant._ops.elementwise import Operand, binary
 from quant._ops.rules import RuleTable
@@ -24,9 +24,13 @@ def squared_difference(a: QArray, b: QArray, out: QParams) -> QArray:
 
 
 def comparable(x: QArray) -> Array:
-    """The real values in 256ths, as int32, which is all of them that a comparison sees."""
+    """The real values in 256ths, as int32, which is all of them that a comparison sees.
+
+    At a scale of 1 or more the kernel shifts by a negative count, which leaves only the signs.
+    """
     operand = Operand.of("compare", x)
-    return round_twice(operand.steps << 8, multiplier(operand.scale, 1.0, 1.0))
+    mantissa, exponent = multiplier(operand.scale, 1.0, 1.0)
+    return unchecked_shift(high_multiply(operand.steps << 8, mantissa), -exponent)
 
 
 def _squared(bits: int, a: Operand, b: Operand, out: QParams) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import LIMIT, gemmlowp, high_multiply, known_multiplier, rounding_shift
+from quant._arithmetic import LIMIT, gemmlowp, high_multiply, known_multiplier, unchecked_shift
 from quant._ops import slopes
 from quant._ops.elementwise import Operand, binary
 from quant._ops.rules import RuleTable
@@ -25,23 +25,18 @@ def div(a: QArray, b: QArray, activation: str | None, out: QParams) -> QArray:
 
 
 def _by_reciprocal(a: Operand, b: Operand, out: QParams) -> Array:
-    """Shift the dividend up as far as it goes, multiply, and shift back."""
+    """Shift the dividend up as far as it goes, multiply, and shift back.
+
+    A quotient below half a step can need too long a shift. It is then any code, here as there.
+    """
     dividend = jnp.where(b.steps < 0, -a.steps, a.steps)
     headroom = lax.clz(dividend ^ dividend >> 31) - 1
     inverse = gemmlowp.reciprocal(jnp.maximum(abs(b.steps), 1))
     by = known_multiplier(np.asarray(a.scale / (np.asarray(b.scale, np.float64) * out.scale)))
     product = high_multiply(high_multiply(dividend << headroom, inverse.mantissa), by.mantissa)
-    quotient = _unchecked_shift(product, headroom - inverse.exponent - by.exponent)
+    quotient = unchecked_shift(product, headroom - inverse.exponent - by.exponent)
     quotient = jnp.where(b.steps == 0, jnp.sign(dividend) * LIMIT, quotient)
     return jnp.clip(quotient, -LIMIT, LIMIT) + out.zero_point
-
-
-def _unchecked_shift(x: Array, n: Array) -> Array:
-    """`rounding_shift` as the runtimes have it on x86-64, which is wrong unless `0 <= n < 32`.
-
-    A quotient below half a step can need more. It then comes out as any code, here as there.
-    """
-    return jnp.where(n & 32 == 0, rounding_shift(x, n & 31), (x >> (n & 31)) + (x >= 0))
 
 
 _RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(

@@ -20,7 +20,7 @@ from quant._arithmetic import (
 from quant._ops.elementwise import Operand
 from quant._ops.results import produce
 from quant._ops.rules import RuleTable
-from quant._ops.stand_ins import in_litert, with_stand_ins
+from quant._ops.stand_ins import with_stand_ins
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -40,9 +40,9 @@ def total(x: QArray, axes: tuple[int, ...], out: QParams) -> QArray:
 def product(x: QArray, axes: tuple[int, ...], out: QParams) -> QArray:
     """REDUCE_PROD over `axes`, which stay with size 1. The scales must be known."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    steps = jnp.moveaxis(Operand.of("product", x).steps, axes, range(len(axes)))
-    rule = _PRODUCT_RULES.find("product", x._params, out)
-    encode = partial(rule, steps.reshape(-1, *shape), float(np.asarray(x.scale).item()))
+    codes = jnp.moveaxis(x.values, axes, range(len(axes))).reshape(-1, *shape)
+    factors = Operand.of("product", QArray(codes, x.params))
+    encode = partial(_PRODUCT_RULES.find("product", x._params, out), factors)
     twin = partial(jnp.prod, axis=axes, keepdims=True)
     return produce("product", encode, twin, (x,), shape, None, out)
 
@@ -73,11 +73,12 @@ _SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = with_
 )
 
 
-def _step_by_step(factors: Array, scale: float, out: QParams) -> Array:
+def _step_by_step(x: Operand, out: QParams) -> Array:
     """Multiply along the first axis, with an equal share of the rescaling after each factor.
 
     The share has 15 bits, and each product is rounded with ties up and kept in int32.
     """
+    factors, scale = x.steps, float(x.scale.item())
     by = known_multiplier(np.asarray(scale / out.scale.item() ** (1 / len(factors))))
     short = min((int(by.mantissa) + 2**15) >> 16, 2**15 - 1)
     shift = max(15 - int(by.exponent), 1)
@@ -92,6 +93,12 @@ def _step_by_step(factors: Array, scale: float, out: QParams) -> Array:
     return jnp.clip(result, -LIMIT, LIMIT) + out.zero_point
 
 
-_PRODUCT_RULES: RuleTable[Callable[[Array, float, QParams], Array]] = in_litert(
-    {"int8": _step_by_step, "int16": _step_by_step}
+def _copying_one(x: Operand, out: QParams) -> Array:
+    """LiteRT's default kernel copies the code of a single factor, whatever its parameters are."""
+    return x.codes[0].astype(jnp.int32) if len(x.codes) == 1 else _step_by_step(x, out)
+
+
+_PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
+    litert_reference=dict.fromkeys(["int8", "int16"], _step_by_step),
+    litert_xnnpack=dict.fromkeys(["int8", "int16"], _copying_one),
 )

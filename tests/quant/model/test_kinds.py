@@ -4,6 +4,7 @@ The layers of one kind run side by side in one model, on a batch, and each has i
 """
 
 import itertools
+import pickle
 from typing import NamedTuple
 
 import jax
@@ -11,9 +12,13 @@ import numpy as np
 import pytest
 
 import quant
-from tests.quant.model.test_layer_table import run_once
+from quant.tflite import _container, _write
+from tests import helpers
+from tests.quant.model.table import mathematics
+from tests.quant.model.test_layer_table import Trial, check_inputs_and_constants, run_once
 from tests.quant.models import raw
 from tests.quant.ops.test_activations import needs_checked_libm
+from tests.quant.ops.test_math_layers import KERNELS
 from tests.quant.oracles import TFLITE_RUNTIMES, Op, Tensor, build_tflite, constant, run_tflite
 
 KINDS = {
@@ -181,17 +186,23 @@ def _results(rng, layer, kind, x):
     return [result, Tensor(layer.shape, np.int32)] if layer.name == "TOPK_V2" else [result]
 
 
-def side_by_side(rng, kind, runtime):
+def make(rng, layer, kind):
+    """A layer's `Op`, and a batch for each of its inputs."""
+    drawn = [_draw(rng, kind, role) for role in layer.operands if isinstance(role, str)]
+    operands = [x for x, _ in drawn] + [constant(s) for s in layer.operands[len(drawn) :]]
+    results = _results(rng, layer, kind, operands[0])
+    return Op(layer.name, operands, results, **layer.options or {}), [batch for _, batch in drawn]
+
+
+def side_by_side(rng, kind, runtime, without=()):
     """The layers that a runtime has for a kind, and a batch for each of their inputs."""
     ops, inputs = [], []
     for layer in LAYERS:
-        if kind not in (layer.in_micro if runtime == "tflite_micro" else layer.in_litert).split():
-            continue
-        drawn = [_draw(rng, kind, role) for role in layer.operands if isinstance(role, str)]
-        operands = [x for x, _ in drawn] + [constant(s) for s in layer.operands[len(drawn) :]]
-        inputs += [batch for _, batch in drawn]
-        results = _results(rng, layer, kind, operands[0])
-        ops.append(Op(layer.name, operands, results, **layer.options or {}))
+        kinds = layer.in_micro if runtime == "tflite_micro" else layer.in_litert
+        if kind in kinds.split() and layer.name not in without:
+            op, batches = make(rng, layer, kind)
+            ops.append(op)
+            inputs += batches
     return ops, inputs
 
 
@@ -225,4 +236,51 @@ def kinds_and_runtimes():
 
 @pytest.mark.parametrize(("kind", "runtime"), list(kinds_and_runtimes()))
 def test_results_are_those_of_the_runtime(kind, runtime, rng):
-    assert_as_in_runtime(*side_by_side(rng, kind, runtime), runtime)
+    ops, inputs = side_by_side(rng, kind, runtime)
+    if kind.startswith("q") and (kind, runtime) != ("q8", "litert_reference"):
+        quant.tflite.load(build_tflite(ops), runtime)
+        kernels = {kernel.name for kernel in KERNELS.values()}  # These have tests of their own.
+        ops, inputs = side_by_side(rng, kind, runtime, without=kernels)
+    assert_as_in_runtime(ops, inputs, runtime)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kinds_that_no_runtime_has_are_refused_by_name(kind, rng):
+    for name in "SQUARE", "POW", "SQRT", "DIV", "FLOOR_MOD", "LOGICAL_OR", "ELU", "REDUCE_PROD":
+        (layer,) = (layer for layer in LAYERS if layer.name == name)
+        if kind not in layer.in_litert.split():
+            with pytest.raises(ValueError, match=f"not supported: {name} from"):
+                quant.tflite.load(build_tflite([make(rng, layer, kind)[0]]))
+
+
+@pytest.mark.slow
+def test_gradients_of_codes():
+    names = "DIV SQUARED_DIFFERENCE MINIMUM ABS SQRT RSQRT EXP LOG SUM REDUCE_MAX REDUCE_MIN "
+    names += "LOG_SOFTMAX L2_NORMALIZATION TOPK_V2 RELU_N1_TO_1 RELU_0_TO_1 ELU GELU REDUCE_PROD"
+    operators = {name: mathematics.OPERATORS[name] for name in names.split()}
+    check_inputs_and_constants(
+        [Trial(name, entry, entry.cases[0], np.int8, batch=2) for name, entry in operators.items()]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["f", "q8", "i32"])
+def test_every_layer_lowers_for_a_tpu_without_promoting_ranks(kind, rng):
+    ops, inputs = side_by_side(rng, kind, "litert_reference")
+    model = quant.tflite.load(build_tflite(ops))
+    with jax.numpy_rank_promotion("raise"):
+        exported = helpers.exported(
+            lambda *xs: [getattr(y, "values", y) for y in model(*xs)], "tpu", *inputs
+        )
+    helpers.assert_fits_accelerators(exported)
+
+
+@pytest.mark.parametrize("kind", ["f", "q16", "i32", "b"])
+def test_a_model_is_the_same_after_pickling_and_after_being_written_anew(kind, rng, tmp_path):
+    ops, inputs = side_by_side(rng, kind, "litert_reference")
+    data = build_tflite(ops)
+    model = quant.tflite.load(data)
+    assert pickle.loads(pickle.dumps(model))._graph == model._graph
+    anew = _container.pack(_write._build(model._graph), None)
+    results = (run_tflite(file, inputs, one_by_one=True) for file in (anew, data))
+    helpers.assert_same(*results)

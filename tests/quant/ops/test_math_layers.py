@@ -193,8 +193,8 @@ def assert_exact(kernel, function, runtime, dtype, trials):
 
 @pytest.mark.parametrize(("kernel", "runtime", "dtype"), list(kernels()))
 def test_the_codes_are_those_of_the_runtime(kernel, runtime, dtype, rng):
-    trials = [kernel.draw(rng, dtype) for _ in range(TRIALS)]
     needs_known_scales = kernel.name in ("DIV", "RSQRT")
+    trials = [kernel.draw(rng, dtype) for _ in range(TRIALS)]
     assert_exact(
         kernel, kernel.op if needs_known_scales else in_haste(kernel.op), runtime, dtype, trials
     )
@@ -215,6 +215,7 @@ def test_products_are_those_of_the_runtime(runtime, dtype, rng):
     draw = reduction((1, 2, 512, 2), lambda size: size**4 / 16)
     kernel = Kernel("REDUCE_PROD", _ops.product, draw, dtype, "", {"keepDims": True}, (1, 3))
     trials = [draw(rng, dtype) for _ in range(3)]
+    trials[0] = reduction((1, 1, 512, 1), abs)(rng, dtype)
     assert_exact(kernel, lambda x, out: _ops.product(x, (1, 3), out), runtime, dtype, trials)
 
 
@@ -225,8 +226,10 @@ def test_products_are_those_of_the_runtime(runtime, dtype, rng):
 def test_comparisons_see_what_the_runtime_does(runtime, dtype, rng):
     name, compare = ("EQUAL", operator.eq) if dtype == "int16" else ("LESS", operator.lt)
     function = in_haste(lambda a, b: compare(_ops.comparable(a), _ops.comparable(b)))
-    for _ in range(10):
+    for trial in range(10):
         operands, _ = binary(abs)(rng, dtype)
+        if trial < 3 and runtime in LITERT:  # TFLite Micro aborts at these scales.
+            operands = [(codes, Grid(np.float32(3**trial), x[1])) for codes, x in operands]
         inputs = [x.tensor(codes.shape, dtype) for codes, x in operands]
         model = build_tflite([Op(name, inputs, [Tensor(inputs[0].shape, np.bool_)])])
         (expected,) = run_tflite(model, [codes for codes, _ in operands], runtime)
