@@ -8,7 +8,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from xops.extend import exact_divide
 
@@ -32,7 +32,7 @@ def with_finite_slopes(f: Callable[..., Array]) -> Callable[..., Array]:
 
 
 sqrt = with_finite_slopes(jnp.sqrt)
-rsqrt = with_finite_slopes(lax.rsqrt)
+rsqrt = with_finite_slopes(lambda x: exact_divide(1.0, jnp.sqrt(x)))  # Rounded as LiteRT's is.
 exp = with_finite_slopes(jnp.exp)
 log = with_finite_slopes(jnp.log)
 divide = with_finite_slopes(exact_divide)

@@ -10,6 +10,7 @@ from quant._graph.tensor import Tensor
 
 # The layers whose int16 kernels take no zero point: in any runtime, and in just some.
 _NO_ZERO_POINT = (
+    layers.Absolute,
     layers.BatchMatMul,
     layers.Concatenate,
     layers.Conv,
@@ -17,6 +18,7 @@ _NO_ZERO_POINT = (
     layers.Logistic,
     layers.Multiply,
     layers.Relu,
+    layers.Rsqrt,
     layers.Softmax,
     layers.Tanh,
     layers.TransposedConv,
@@ -25,10 +27,13 @@ _NONE_IN_LITERT = (
     layers.Additive,
     layers.Dense,
     layers.Dequantize,
+    layers.Exp,
     layers.LeakyRelu,
-    layers.Mean,
+    layers.Log,
     layers.Quantize,
+    layers.Reduction,
     layers.Relu6,
+    layers.Sqrt,
 )
 _NONE_IN_MICRO = (layers.Pad,)
 

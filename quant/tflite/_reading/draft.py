@@ -56,6 +56,7 @@ class Draft:
         self.reshaped: set[str] = set()
         self.renamed: dict[int, str] = {}
         self._reserved = set(subgraph.names)
+        self._unfixed_makers: dict[str, Node] = {}
 
     def operand(self, index: int) -> Tensor:
         """A tensor that something reads. The first reader of a stored one makes it a constant."""
@@ -121,11 +122,18 @@ class Draft:
         self.nodes.append(node)
         if not self.flowing.isdisjoint(node.operands.values()):
             self.flowing.update(node.results)
+        else:
+            self._unfixed_makers |= dict.fromkeys(node.results, node)
 
     def fix(self, names: Iterable[str]) -> None:
-        """Keep the constants among these tensors from training."""
-        for name in self.constants.keys() & set(names):
-            self.tensors[name] = replace(self.tensors[name], fixed=True)
+        """Keep these tensors from training, if they are constants or come from constants alone."""
+        waiting = list(names)
+        while waiting:
+            name = waiting.pop()
+            if name in self.constants:
+                self.tensors[name] = replace(self.tensors[name], fixed=True)
+            elif name in self._unfixed_makers:
+                waiting += self._unfixed_makers.pop(name).operands.values()
 
 
 def check_per_tensor(tensor: Tensor) -> None:

@@ -62,6 +62,14 @@ def test_int64_has_all_its_bits_under_x64():
         helpers.assert_same(load(*ops)(x), x << 20)
 
 
+def test_float_roots_and_quotients_have_the_reference_s_bits(rng):
+    x = plain(shape=(1, 4096))
+    ops = [Op(name, [x], [plain(shape=x.shape)]) for name in ("SQRT", "RSQRT")]
+    ops.append(Op("DIV", [x, constant(0.3)], [plain(shape=x.shape)]))
+    values = np.float32(rng.uniform(0, 9, x.shape))
+    helpers.assert_same(list(load(*ops)(values)), run_tflite(build_tflite(ops), [values]))
+
+
 def test_a_scalar_is_its_own_sum():
     scalar = plain(shape=())
     model = load(
@@ -121,11 +129,12 @@ def test_steps_and_poles_have_no_slope():
 
 
 def test_fine_tuning_moves_slopes_and_leaves_exponents(rng, tmp_path):
-    x, y, real = coded(0.05), coded(0.05, 4), plain()
+    x, y, real, exponent = coded(0.05), coded(0.05, 4), plain(), plain(shape=(1,))
     model = load(
         Op("PRELU", [x, constant(np.full(8, 20, np.int8), 0.01, name="slopes")], [y]),
         Op("DEQUANTIZE", [y], [real]),
-        Op("POW", [real, constant(2.0, name="exponent")], [plain()]),
+        Op("DEQUANTIZE", [constant(np.float16([2]))], [exponent]),
+        Op("POW", [real, exponent], [plain()]),
     )
     assert list(model.weights()) == ["slopes"]
     codes = rng.integers(-128, 128, (16, 8), np.int8)
@@ -155,6 +164,7 @@ DOUBTFUL = {
     "logarithm's zero": (Op("LOG_SOFTMAX", [coded(0.1)], [coded(1 / 16, 9)]), ALL),
     "wide tanh": (Op("TANH", [coded(0.01, 0, "i2")], [coded(2.0**-14, 0, "i2")]), ALL),
     "wide logistic": (Op("LOGISTIC", [coded(0.01, 0, "i2")], [coded(2.0**-15, 9, "i2")]), ALL),
+    "wide root": (Op("RSQRT", [coded(0.01, -99, "i2")], [coded(0.001, 0, "i2")]), ALL),
     "widened": (_widened(2.0**-16, -(2**15)), ()),
     "widened otherwise": (_widened(2.0**-15, 0), STRICT),
     "int8 maximum": (_reduced("REDUCE_MAX", np.int8), STRICT),

@@ -5,6 +5,8 @@ The layers of one kind run side by side in one model, on a batch, and each has i
 
 import itertools
 import pickle
+import re
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -73,9 +75,9 @@ def index(name):
 
 RELU6 = {"fusedActivationFunction": "RELU6"}
 LAYERS = [
-    binary("ADD", "q16 i16 i32 i64", "q16 i32"),
-    binary("SUB", "q16 i32 i64", "q16 i32", **RELU6),
-    binary("MUL", "q16 i16 i32 i64", "q16 i32", fusedActivationFunction="RELU"),
+    binary("ADD", f"{WIDE} i16", "f q8 q16 i32"),
+    binary("SUB", WIDE, "f q8 q16 i32", **RELU6),
+    binary("MUL", f"{WIDE} i16", "f q8 q16 i32", fusedActivationFunction="RELU"),
     binary("DIV", "f q8 qu8 q16 i32", "f q8 i32", "divisor"),
     binary("FLOOR_DIV", "f i8 i16 i32", "f", "divisor"),
     binary("FLOOR_MOD", "f i8 i16 i32 i64", "f", "divisor"),
@@ -102,7 +104,7 @@ LAYERS = [
     binary("LOGICAL_AND", "b", "b"),
     binary("LOGICAL_OR", "b", "b"),
     Layer("LOGICAL_NOT", "b", "b"),
-    reduction("MEAN", "q16 i32 i64", "q16", 2),
+    reduction("MEAN", WIDE, "f q8 q16", 2),
     reduction("SUM", WIDE, "f q8 q16", 200),
     Layer("REDUCE_PROD", "f q8 q16 i32 i64", "", ("small", 1), 30, (1, 4, 16)),
     reduction("REDUCE_MAX", NUMBERS, "f q8", "same"),
@@ -272,7 +274,7 @@ def test_every_layer_lowers_for_a_tpu_without_promoting_ranks(kind, rng):
         exported = helpers.exported(
             lambda *xs: [getattr(y, "values", y) for y in model(*xs)], "tpu", *inputs
         )
-    helpers.assert_fits_accelerators(exported)
+    helpers.assert_fits_accelerators(exported, loops=kind == "q8")  # REDUCE_PROD takes one.
 
 
 @pytest.mark.parametrize("kind", ["f", "q16", "i32", "b"])
@@ -284,3 +286,22 @@ def test_a_model_is_the_same_after_pickling_and_after_being_written_anew(kind, r
     anew = _container.pack(_write._build(model._graph), None)
     results = (run_tflite(file, inputs, one_by_one=True) for file in (anew, data))
     helpers.assert_same(*results)
+
+
+def manual_s_cells(name):
+    """The codes and the plain dtypes of a layer in LiteRT and in TFLite Micro."""
+    layer, cells = next(layer for layer in LAYERS if layer.name == name), []
+    for coded, kinds in itertools.product([True, False], [layer.in_litert, layer.in_micro]):
+        own = [kind for kind in KINDS if kind in kinds.split() and kind.startswith("q") == coded]
+        cells.append(", ".join(np.dtype(KINDS[kind]).name for kind in own) or "none")
+    return cells
+
+
+def test_the_manual_lists_the_kinds_that_are_tested():
+    manual = (Path(__file__).parents[3] / "docs" / "runtimes.md").read_text()
+    section = manual.split("## Mathematical layers")[1].split("\n## ")[0]
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line[:3] == "| `"]
+    listed = {name: row[1:] for row in rows for name in re.findall(r"`(\w+)`", row[0])}
+    with_int16 = "SOFTMAX LOGISTIC TANH RELU RELU6 LEAKY_RELU QUANTIZE DEQUANTIZE".split()
+    names = {layer.name for layer in LAYERS} - set(with_int16)
+    assert listed == {name: manual_s_cells(name) for name in names}

@@ -159,10 +159,14 @@ KERNELS = {
     ),
 }
 
+OWN_IN_XNNPACK = ("ELU", "SUM", "LOG_SOFTMAX", "REDUCE_PROD")
+"""The others have one rule in both of LiteRT's interpreters, so one result is taken to both."""
+
 
 def kernels():
     for key, kernel in KERNELS.items():
-        pairs = [(runtime, dtype) for runtime in LITERT for dtype in kernel.in_litert.split()]
+        runtimes = LITERT if kernel.name in OWN_IN_XNNPACK else ["litert_reference"]
+        pairs = [(runtime, dtype) for runtime in runtimes for dtype in kernel.in_litert.split()]
         pairs += [("tflite_micro", dtype) for dtype in kernel.in_micro.split()]
         for runtime, dtype in pairs:
             quick = (runtime, dtype) == ("litert_reference", "int8")
@@ -186,15 +190,17 @@ def assert_exact(kernel, function, runtime, dtype, trials):
         result = out.tensor(actual[-1].shape, dtype)
         ops.append(Op(kernel.name, inputs, [result], **kernel.options or {}))
     codes = [codes for operands, _ in trials for codes, _ in operands]
-    expected = np.stack(run_tflite(build_tflite(ops), codes, runtime))
-    assert len(np.unique(expected)) > 100
-    helpers.assert_same(np.stack(actual), expected)
+    shared = runtime in LITERT and kernel.name not in OWN_IN_XNNPACK
+    for oracle in LITERT if shared else [runtime]:
+        expected = np.stack(run_tflite(build_tflite(ops), codes, oracle))
+        assert len(np.unique(expected)) > 100
+        helpers.assert_same(np.stack(actual), expected)
 
 
 @pytest.mark.parametrize(("kernel", "runtime", "dtype"), list(kernels()))
 def test_the_codes_are_those_of_the_runtime(kernel, runtime, dtype, rng):
-    needs_known_scales = kernel.name in ("DIV", "RSQRT")
     trials = [kernel.draw(rng, dtype) for _ in range(TRIALS)]
+    needs_known_scales = kernel.name in ("DIV", "RSQRT")
     assert_exact(
         kernel, kernel.op if needs_known_scales else in_haste(kernel.op), runtime, dtype, trials
     )

@@ -1,7 +1,7 @@
 """Quotients, roots, tables, extremes and the layers that work along rows.
 
-Integer forms are slow to compile, so few are tried with the rest of the table. `test_kinds.py` tries
-the others once, takes every layer to every runtime, and has those with no derivative.
+Integer forms are slow to compile, so few are tried with the rest of the table. `test_kinds.py`
+tries the others once, takes every layer to every runtime, and has those with no derivative.
 """
 
 import math
