@@ -26,7 +26,7 @@ def squared_difference(a: QArray, b: QArray, out: QParams) -> QArray:
 def comparable(x: QArray) -> Array:
     """The real values in 256ths, as int32, which is all of them that a comparison sees.
 
-    At a scale of 1 or more the kernel shifts by a negative count, which leaves only the signs.
+    At a scale above 1 the kernel shifts by a negative count, which leaves only the signs.
     """
     operand = Operand.of("compare", x)
     mantissa, exponent = multiplier(operand.scale, 1.0, 1.0)

@@ -54,6 +54,8 @@ def contradictions(
         multiplier = options["depth_multiplier"]
         yield from _product_limits.of_multiplier(layer, multiplier, operands, runtime)
     yield from _int16_limits.of_layer(layer, operands, result, runtime)
+    if isinstance(layer, layers.Predicate) and operands["a"].is_quantized:
+        yield from _of_compared(layer, operands, runtime)
     if isinstance(layer, layers.Concatenate):
         if layer.activation:
             yield "a fused activation"
@@ -104,6 +106,17 @@ def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str
         refused = runtime == "tflite_micro" and isinstance(layer, layers.Pool) and differ
     if refused:
         yield "an output whose scale or zero point is not the input's"
+
+
+def _of_compared(
+    layer: layers.Layer, operands: Mapping[str, Tensor], runtime: str
+) -> Iterator[str]:
+    """A kernel that rescales its inputs aborts at some scales."""
+    if isinstance(layer, layers.Ordering) and operands["a"].kind == "int16":
+        return
+    for (scale,) in (x.scale for x in operands.values()):
+        if scale == 1 or (scale > 1 and runtime == "tflite_micro"):
+            yield f"an input of scale {scale:g}"
 
 
 def _of_fixed_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str) -> Iterator[str]:

@@ -81,6 +81,8 @@ from quant._graph.layers.logic import (
     Not,
     NotEqual,
     Or,
+    Ordering,
+    Predicate,
 )
 from quant._graph.layers.lstm import BidirectionalLstm, Gated, Lstm, LstmStep
 from quant._graph.layers.moving import Moving

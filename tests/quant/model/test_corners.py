@@ -207,6 +207,7 @@ def test_a_doubtful_layer_has_the_runtime_s_values_or_is_refused(case, runtime):
         (Op("TOPK_V2", [plain(), constant(9)], [plain(), plain("i4")]), "k must be at most"),
         (Op("TOPK_V2", [plain(), constant([1, 2])], [plain(), plain("i4")]), "needs one k"),
         (Op("TOPK_V2", [plain(), constant(8)], [plain()]), "TOPK_V2 from float32 to float32"),
+        (Op("LESS", [coded(0.5), coded(1.0)], [plain(bool)]), "LESS with an input of scale 1"),
         (Op("CUMSUM", [plain(), constant(2)], [plain()]), "an axis must be one of 2"),
         (Op("HARD_SWISH", [coded(0.1, 0, "i2")], [coded(0.1, 0, "i2")]), "from int16 to int16"),
         (Op("PRELU", [coded(0.1, 0, "i2")] * 2, [coded(0.1, 0, "i2")]), "from int16, int16 to"),

@@ -288,7 +288,7 @@ def test_a_model_is_the_same_after_pickling_and_after_being_written_anew(kind, r
     helpers.assert_same(*results)
 
 
-def manual_s_cells(name):
+def cells_of(name):
     """The codes and the plain dtypes of a layer in LiteRT and in TFLite Micro."""
     layer, cells = next(layer for layer in LAYERS if layer.name == name), []
     for coded, kinds in itertools.product([True, False], [layer.in_litert, layer.in_micro]):
@@ -302,6 +302,6 @@ def test_the_manual_lists_the_kinds_that_are_tested():
     section = manual.split("## Mathematical layers")[1].split("\n## ")[0]
     rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line[:3] == "| `"]
     listed = {name: row[1:] for row in rows for name in re.findall(r"`(\w+)`", row[0])}
-    with_int16 = "SOFTMAX LOGISTIC TANH RELU RELU6 LEAKY_RELU QUANTIZE DEQUANTIZE".split()
-    names = {layer.name for layer in LAYERS} - set(with_int16)
-    assert listed == {name: manual_s_cells(name) for name in names}
+    with_int16 = "SOFTMAX LOGISTIC TANH RELU RELU6 LEAKY_RELU QUANTIZE DEQUANTIZE"
+    names = {layer.name for layer in LAYERS} - set(with_int16.split())
+    assert listed == {name: cells_of(name) for name in names}

@@ -235,7 +235,7 @@ def test_comparisons_see_what_the_runtime_does(runtime, dtype, rng):
     for trial in range(10):
         operands, _ = binary(abs)(rng, dtype)
         if trial < 3 and runtime in LITERT:  # TFLite Micro aborts at these scales.
-            operands = [(codes, Grid(np.float32(3**trial), x[1])) for codes, x in operands]
+            operands = [(codes, Grid(np.float32(1.1 * 3**trial), x.zero)) for codes, x in operands]
         inputs = [x.tensor(codes.shape, dtype) for codes, x in operands]
         model = build_tflite([Op(name, inputs, [Tensor(inputs[0].shape, np.bool_)])])
         (expected,) = run_tflite(model, [codes for codes, _ in operands], runtime)
