@@ -22,15 +22,13 @@ from quant._arithmetic import (
     rounding_shift,
 )
 from quant._arithmetic.host import AnyArray
-from quant._ops.lookup import CodeRule, look_up
-from quant._ops.operands import kept_params
-from quant._ops.results import fit_output
+from quant._ops.lookup import CodeRule
 from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._ops.sigmoids import LOGISTIC, TANH
+from quant._ops.unary import round_then_shift, shift_then_round, through_float, unary
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode, steps
-from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, exact_divide, exact_multiply
@@ -39,19 +37,19 @@ from xops.extend import ArrayLike, exact_divide, exact_multiply
 @public("x", "out", sees_constants=True)
 def logistic(x: QArray, out: QParams) -> QArray:
     """LOGISTIC. TFLite Micro and int16 assume that `out` spans `[0, 1)`."""
-    return _activation("logistic", _LOGISTIC_RULES, jax.nn.sigmoid, x, out)
+    return unary("logistic", _LOGISTIC_RULES, jax.nn.sigmoid, x, out)
 
 
 @public("x", "out", sees_constants=True)
 def tanh(x: QArray, out: QParams) -> QArray:
     """TANH. TFLite Micro and int16 assume that `out` spans `[-1, 1)`."""
-    return _activation("tanh", _TANH_RULES, jnp.tanh, x, out)
+    return unary("tanh", _TANH_RULES, jnp.tanh, x, out)
 
 
 @public("x", "out", sees_constants=True)
 def hard_swish(x: QArray, out: QParams) -> QArray:
     """HARD_SWISH: `x * relu6(x + 3) / 6`."""
-    return _activation("hard_swish", _HARD_SWISH_RULES, jax.nn.hard_swish, x, out)
+    return unary("hard_swish", _HARD_SWISH_RULES, jax.nn.hard_swish, x, out)
 
 
 @public("x", "out", sees_constants=True)
@@ -60,48 +58,19 @@ def leaky_relu(x: QArray, alpha: float, out: QParams) -> QArray:
     if not math.isfinite(alpha):
         raise ValueError(f"leaky_relu: `alpha` must be finite, got {alpha}.")
     twin = partial(jax.nn.leaky_relu, negative_slope=alpha)
-    return _activation("leaky_relu", _LEAKY_RELU_RULES, twin, x, out, np.float32(alpha))
+    return unary("leaky_relu", _LEAKY_RELU_RULES, twin, x, out, np.float32(alpha))
 
 
 @public("x", "out", sees_constants=True)
 def relu(x: QArray, out: QParams) -> QArray:
     """RELU as a layer of its own, which rescales to `out`."""
-    return _activation("relu", _RELU_RULES, jax.nn.relu, x, out)
+    return unary("relu", _RELU_RULES, jax.nn.relu, x, out)
 
 
 @public("x", "out", sees_constants=True)
 def relu6(x: QArray, out: QParams) -> QArray:
     """RELU6 as a layer of its own. TFLite Micro assumes that `out` is the parameters of `x`."""
-    return _activation("relu6", _RELU6_RULES, jax.nn.relu6, x, out)
-
-
-def _activation(
-    op: str,
-    rules: RuleTable[CodeRule],
-    twin: Callable[[Array], Array],
-    x: QArray,
-    out: QParams,
-    *options: np.float32,
-) -> QArray:
-    params = kept_params(op, x)
-    out = fit_output(op, params, out, x.shape)
-    return finish(look_up(rules.find(op, params, out), x, out, *options), out, twin, x)
-
-
-def _through_float(f: Callable[[Array], Array], quantize: Callable[..., Array]) -> CodeRule:
-    return lambda codes, params, out: quantize(f(decode(codes, params)), out)
-
-
-def _times_reciprocal(x: Array, out: QParams) -> Array:
-    return exact_multiply(x, exact_divide(1.0, out.scale))
-
-
-def _round_then_shift(x: Array, out: QParams) -> Array:
-    return nearest_away(_times_reciprocal(x, out)) + out.zero_point
-
-
-def _shift_then_round(x: Array, out: QParams) -> Array:
-    return nearest_even(_times_reciprocal(x, out) + out.zero_point.astype(jnp.float32))
+    return unary("relu6", _RELU6_RULES, jax.nn.relu6, x, out)
 
 
 def _logistic32(x: Array) -> Array:
@@ -126,16 +95,16 @@ def _in_fixed_point(f: Callable[[Array, int], Array], lowest: int) -> CodeRule:
 
 
 _LOGISTIC_RULES: RuleTable[CodeRule] = RuleTable(
-    litert_reference=eight_bit(_through_float(_logistic32, _round_then_shift)),
-    litert_xnnpack=eight_bit(_through_float(libm.logistic, _shift_then_round)),
+    litert_reference=eight_bit(through_float(_logistic32, round_then_shift)),
+    litert_xnnpack=eight_bit(through_float(libm.logistic, shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.logistic, lowest=0)),
-    onnxruntime=eight_bit(_through_float(libm.rational_logistic, encode)),
+    onnxruntime=eight_bit(through_float(libm.rational_logistic, encode)),
     int16=sixteen_bit(LOGISTIC.reference, litert_xnnpack=LOGISTIC.optimized),
 )
-_reference_tanh = _through_float(libm.tanhf, _round_then_shift)
+_reference_tanh = through_float(libm.tanhf, round_then_shift)
 _TANH_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(_reference_tanh),
-    litert_xnnpack=eight_bit(_through_float(libm.tanhf, _shift_then_round)),
+    litert_xnnpack=eight_bit(through_float(libm.tanhf, shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.tanh, lowest=-1)),
     onnxruntime=no_kernel(_reference_tanh, "ONNX Runtime has no TANH kernel: use the reference's."),
     int16=sixteen_bit(TANH.reference, litert_xnnpack=TANH.optimized),
