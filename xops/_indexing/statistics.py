@@ -122,9 +122,11 @@ def softmax(groups: Groups, rows: Array) -> Array:
 
 @jax.custom_jvp
 def _softmax(groups: Groups, rows: Array) -> Array:
-    terms = jnp.exp(_below_peaks(groups, rows)[1])
+    # Stored, since a CPU does not vectorize an exponential that is fused with a gather.
+    gaps = _below_peaks(groups, rows)[1]
+    terms = jnp.exp(lax.platform_dependent(gaps, cpu=extend.materialize, default=lambda x: x))
     totals = groups.sum(terms)
-    return terms * groups.read(1 / jnp.where(totals == 0, 1, totals))
+    return terms * groups.read(extend.materialize(1 / jnp.where(totals == 0, 1, totals)))
 
 
 @_softmax.defjvp
@@ -132,7 +134,8 @@ def _softmax_jvp(operands: tuple[Groups, Array], tangents: Any) -> tuple[Array, 
     groups, weights = operands[0], _softmax(*operands)
     # A zero passes nothing on, not even the infinite cotangent that a `log` would give it.
     change = jnp.where(weights == 0, 0, tangents[1])
-    centered = change - groups.read(groups.sum(weights * change))
+    # The table is negated, since a subtraction would transpose to a pass that negates the rows.
+    centered = change + groups.read(-groups.sum(weights * change))
     return weights, jnp.where(weights == 0, 0, weights * centered)
 
 
