@@ -109,7 +109,7 @@ def _real(tensor: Tensor, leaf: Array) -> Array:
         return leaf.astype(dtype)
     if tensor.dtype == np.int64:
         low, high = jnp.unstack(leaf, axis=-1)  # The low word is signed, so that nothing cancels.
-        steps = (high + (low < 0)).astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)
+        steps = (high - (low >> 31)).astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)
     else:
         zero_point = tensor.along_channels(np.array(tensor.zero_point, np.int32))
         steps = (leaf.astype(jnp.int32) - zero_point).astype(jnp.float32)

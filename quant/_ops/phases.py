@@ -8,8 +8,10 @@ weight, and all the phases are the channels of one convolution.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from quant._arithmetic.host import AnyArray, at_rank, namespace, on_host
 from quant._ops.float_conv import float_conv
@@ -73,9 +75,12 @@ class Phases:
     def _interleave(self, y: Array) -> Array:
         """The transposed convolution, from the ordinary one."""
         rows, columns = self._axes
-        batch, height, width, _ = y.shape
-        tiles = y.reshape(batch, height, width, rows.phases, columns.phases, -1).swapaxes(2, 3)
-        whole = tiles.reshape(batch, height * rows.phases, width * columns.phases, -1)
+        _, height, width, channels = y.shape
+        channels //= rows.phases * columns.phases
+        tiles = _reshape_images(y, height, width, rows.phases, columns.phases, channels).swapaxes(
+            2, 3
+        )
+        whole = _reshape_images(tiles, height * rows.phases, width * columns.phases, channels)
         return whole[:, rows.kept, columns.kept]
 
     @property
@@ -88,6 +93,14 @@ class Phases:
     def _axes(self) -> list[_Axis]:
         w = self.forward
         return list(map(_axis, w.output, w.size, w.shape, w.strides, w.padding))
+
+
+def _reshape_images(x: Array, *shape: int) -> Array:
+    """Reshape all but the batch. JAX cannot always tell how that is split on an Explicit mesh."""
+    sharding = jax.typeof(x).sharding
+    by_batch = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+    out_sharding = by_batch if sharding.mesh.explicit_axes else None
+    return lax.reshape(x, (x.shape[0], *shape), out_sharding=out_sharding)
 
 
 def _axis(inputs: int, size: int, cells: int, stride: int, padding: tuple[int, int]) -> _Axis:

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, PartitionSpec
 
 import quant
+from tests import helpers
 from tests.quant.model.layer_cases import real
 from tests.quant.model.product_cases import CONV, DENSE, DEPTHWISE, MATMUL, TRANSPOSED, Product
 from tests.quant.models import raw
@@ -218,6 +220,21 @@ def test_transposed_windows_that_overlap_leave_gaps_or_are_cut(padding, runtime,
         )
     data, inputs = build(products), [product.draw(rng, 8) for product in products]
     assert_matches(products, quant.tflite.load(data, runtime), data, inputs, runtime)
+
+
+@pytest.mark.slow
+def test_gradients_can_be_traced_on_an_explicit_mesh_with_strict_dtypes(rng):
+    products = trained()[3:]
+    model = quant.tflite.load(build(products))
+
+    def loss(weights, inputs):
+        return sum(as_floats(y).sum() for y in model.with_weights(weights)(*inputs))
+
+    inputs = [np.float32(real(p.input, p.draw(rng, 2))) for p in products]
+    with jax.set_mesh(helpers.mesh(AxisType.Explicit, data=2)), jax.numpy_dtype_promotion("strict"):
+        split = jax.device_put(inputs, PartitionSpec("data"))
+        gradients = jax.eval_shape(jax.grad(loss, 1), model.weights(), split)
+    assert [g.sharding.spec[0] for g in gradients] == ["data"] * len(products)
 
 
 def test_plain_bytes_multiply_to_int32(rng):
