@@ -38,7 +38,7 @@ def slopes(model, *inputs):
 
 def test_extreme_plain_values():
     floats = np.float32([[-1.7, 2.9, 300, -200, 4e4, 3e9, -3e9, np.nan]])
-    large = np.int32([[2**31 - 1, 2**31 - 2, 2**30 + 1, 2**31 - 9, 7, -5, 2**24 + 1, 0]])
+    large = np.int32([[2**31 - 1, 2**31 - 2, 2**30 + 1, 2**31 - 9, 7, -5, 2**24 + 1, 3]])
     zeros = np.float32([[-0.0, 0.0, -1, -0.0, 0.0, -2, -3, 0.0]])
     ints, three = (lambda: plain(np.int32)), (1, 3)
     cases = [
