@@ -34,8 +34,9 @@ examples: $(PINNED)/.demo $(PINNED)/.language
 test: $(TESTED)
 	$(NEWEST)/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
+# LEFT_OUT names markers to leave out.
 test-slow: $(TESTED)
-	$(NEWEST)/bin/python $(PYTEST) -m slow $(ARGS)
+	$(NEWEST)/bin/python $(PYTEST) -m 'slow $(LEFT_OUT:%=and not %)' $(ARGS)
 
 test-frameworks: $(PINNED)/.frameworks $(PINNED)/.test
 	$(PINNED)/bin/python $(PYTEST) -m frameworks $(ARGS)

@@ -36,6 +36,7 @@ nav:
       - quantization.md
       - runtimes.md
       - models.md
+      - files.md
       - weights.md
       - recurrent.md
       - convert.md

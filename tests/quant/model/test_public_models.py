@@ -55,9 +55,13 @@ def test_float_models_match(name):
     np.testing.assert_allclose(model(x), run_tflite(data, [x])[0], rtol=1e-4, atol=1e-6)
 
 
-def test_hybrid_weights_are_refused():
-    with pytest.raises(ValueError, match="hybrid weights"):
-        quant.tflite.load(public_file("kws_ref_model_float32.tflite"))
+def test_hybrid_weights_match():
+    data = public_file("kws_ref_model_float32.tflite").read_bytes()
+    model = quant.tflite.load(data)
+    inputs = random_inputs(model, 4)
+    np.testing.assert_allclose(
+        model(*inputs), run_tflite(data, inputs, one_by_one=True)[0], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["vww_96_int8", "tf2_mobilenet_v2_1.0_224_ptq"])

@@ -7,7 +7,7 @@ import pytest
 
 import quant
 from tests.quant.models import public_file, raw
-from tests.quant.oracles import TFLITE_RUNTIMES, run_tflite, stream_tflite, trace_tflite
+from tests.quant.oracles import run_tflite, stream_tflite, trace_tflite
 from tests.quant.tflite.editing import edited, schema
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,6 @@ SMALL = [
     "movie_review",
     "trained_lstm",
     "trained_lstm_int8",
-    "vad",
 ]
 LARGE = [
     "basic_lstm_quantized_large",
@@ -33,6 +32,7 @@ LARGE = [
     "okay_nabu",
     "palm_detection_builtin_256_integer_quant",
     "style_transfer_quantized_384",
+    "vad",
 ]
 WAKE_WORDS = ["vad", pytest.param("okay_nabu", marks=pytest.mark.lengthy)]
 
@@ -47,10 +47,10 @@ def draw(rng, port):
     return rng.integers(0, 256, port.shape).astype(port.dtype)
 
 
-def assert_matches(got, want, name):
+def assert_matches(got, want, name, tolerance):
     assert got.shape == want.shape, name
     if want.dtype.kind == "f":
-        np.testing.assert_allclose(got, want, 0, 1e-4 * abs(want).max(initial=0), err_msg=name)
+        np.testing.assert_allclose(got, want, 0, tolerance * abs(want).max(initial=0), err_msg=name)
     else:
         np.testing.assert_array_equal(got, want, err_msg=name)
 
@@ -64,8 +64,10 @@ def test_every_tensor_matches_the_reference_kernels_and_saves(name, rng, tmp_pat
     inputs = [draw(rng, port) for port in model.inputs]
     actual, expected = model.trace(*inputs), trace_tflite(data, inputs)
     assert {port.name for port in model.outputs} <= expected.keys()
+    # nmp takes the logarithm of powers near 1e-8, which are differences of sums near 1.
+    tolerance = 2e-3 if name == "nmp" else 1e-4
     for tensor in (tensor for tensor in actual if tensor in expected):
-        assert_matches(raw(actual[tensor]), expected[tensor], tensor)
+        assert_matches(raw(actual[tensor]), expected[tensor], tensor, tolerance)
 
     quant.tflite.save(model, tmp_path / "saved.tflite")
     saved = run_tflite((tmp_path / "saved.tflite").read_bytes(), inputs)
@@ -97,7 +99,14 @@ def with_logits(data):
     return edited(data, expose)
 
 
-@pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
+@pytest.mark.parametrize(
+    "runtime",
+    [
+        "litert_reference",
+        pytest.param("litert_xnnpack", marks=pytest.mark.lengthy),
+        pytest.param("tflite_micro", marks=pytest.mark.lengthy),
+    ],
+)
 @pytest.mark.parametrize("name", WAKE_WORDS)
 def test_200_frames_have_the_bits_of_one_interpreter(name, runtime, rng):
     data = with_logits(read(name))
@@ -108,6 +117,7 @@ def test_200_frames_have_the_bits_of_one_interpreter(name, runtime, rng):
     np.testing.assert_array_equal(raw(scan(model, frames)), expected)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", WAKE_WORDS)
 def test_a_wake_word_model_fine_tunes_through_time(name, rng, tmp_path):
     model = quant.tflite.load(with_logits(read(name)))

@@ -1,16 +1,19 @@
 """Files that cannot be loaded say why."""
 
 import io
+import re
 import struct
 import sys
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import quant
+from quant.tflite._reading import SUPPORTED
 from tests.quant.models import Builder, every_layer, random_inputs, raw, small_network
 from tests.quant.oracles import Tensor, constant, run_tflite
 from tests.quant.tflite.editing import edited, with_labels
@@ -19,6 +22,13 @@ from tests.quant.tflite.editing import edited, with_labels
 @pytest.fixture(scope="module")
 def data():
     return small_network().build()
+
+
+def test_the_manual_lists_exactly_the_supported_operators():
+    page = (Path(__file__).parents[3] / "docs/files.md").read_text(encoding="utf-8")
+    section = page.split("## Layers")[1].split("\n## ")[0]
+    rows = "".join(line for line in section.splitlines() if line.startswith("|"))
+    assert sorted(re.findall(r"`(\w+)`", rows)) == sorted(SUPPORTED)
 
 
 def test_everything_missing_is_listed_at_once():
