@@ -123,7 +123,8 @@ def _conv(
             f"of `groups`, got kernel.shape={kernel.shape}, x.shape={x.shape} and groups={groups}."
         )
     rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
-    return conv_by_rules("conv", rules, x, kernel, kernel.shape[-1:], bias, window, activation, out)
+    rule = find_rule("conv", rules, x, kernel, out)
+    return conv_by_rule("conv", rule, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
 
 @public("x", "kernel", "codes", "real", "high", "out", sees_constants=True)
@@ -147,14 +148,13 @@ def _depthwise_conv(
             f"kernel.shape={kernel.shape} and x.shape={x.shape}."
         )
     bias = Bias(codes, real, high)
-    return conv_by_rules(
-        op, _DEPTHWISE_RULES, x, kernel, kernel.shape[-2:], bias, window, activation, out
-    )
+    rule = find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
+    return conv_by_rule(op, rule, x, kernel, kernel.shape[-2:], bias, window, activation, out)
 
 
-def conv_by_rules(
+def conv_by_rule(
     op: str,
-    rules: RuleTable[Rule],
+    rule: Rule,
     x: QArray,
     kernel: QArray,
     channels: tuple[int, ...],
@@ -164,7 +164,6 @@ def conv_by_rules(
     out: QParams | None,
 ) -> QArray:
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
-    rule = find_rule(op, rules, x, kernel, out)
     if kernel._params.dtype == np.int16:
         raise TypeError(f"{op}: `kernel` must have 8-bit codes, got int16. Quantize it to int8.")
     summed = kernel.shape[: -len(channels)]

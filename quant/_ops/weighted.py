@@ -12,19 +12,16 @@ from jax import Array
 from quant._arithmetic import multiplier
 from quant._arithmetic.wide_rescaling import rounded_twice_up
 from quant._ops import fallbacks
-from quant._ops.accumulator import ByBias, Rule, check_length
+from quant._ops.accumulator import ByBias, check_length
 from quant._ops.bias import Bias, split_bias
-from quant._ops.convolution import conv, conv_by_rules, depthwise_conv
+from quant._ops.convolution import conv, conv_by_rule, depthwise_conv
 from quant._ops.dense import dense_rule, matmul, matmul_by_rule
-from quant._ops.rules import RuleTable, eight_bit
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import Window
 
 _OPTIMIZED = ByBias.always(rounded_twice_up)
-_DEPTHWISE: RuleTable[Rule] = RuleTable(
-    litert_xnnpack={"int8": ByBias.always(fallbacks.by_8_channels), "uint8": multiplier}
-)
+_BY_8_CHANNELS = ByBias.always(fallbacks.by_8_channels)
 
 
 def dense_layer(
@@ -71,8 +68,8 @@ def conv_layer(
         )
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
     rule = _OPTIMIZED if groups == 1 else multiplier  # Only the reference kernel has groups.
-    rules, parts = RuleTable[Rule](litert_xnnpack=eight_bit(rule)), split_bias("conv", bias)
-    return conv_by_rules("conv", rules, x, kernel, (outputs,), parts, window, activation, out)
+    parts = split_bias("conv", bias)
+    return conv_by_rule("conv", rule, x, kernel, (outputs,), parts, window, activation, out)
 
 
 def depthwise_conv_layer(
@@ -93,7 +90,8 @@ def depthwise_conv_layer(
     op, channels = "depthwise_conv", kernel.shape[-2:]
     check_length(op, prod(window.shape), x, kernel)
     parts = split_bias(op, bias)
-    return conv_by_rules(op, _DEPTHWISE, x, kernel, channels, parts, window, activation, out)
+    rule = _BY_8_CHANNELS if x.params.dtype == np.int8 else multiplier
+    return conv_by_rule(op, rule, x, kernel, channels, parts, window, activation, out)
 
 
 def _is_xnnpacks(x: QArray) -> bool:
