@@ -195,7 +195,8 @@ def trace_tflite(model, inputs, *, one_by_one=False):
     written = {
         int(index)
         for i in range(graph.OperatorsLength())
-        for index in graph.Operators(i).OutputsAsNumpy()
+        for index in map(graph.Operators(i).Outputs, range(graph.Operators(i).OutputsLength()))
+        if graph.Tensors(index).Type() != schema.TensorType.RESOURCE
     }
     details = [d for d in interpreter.get_tensor_details() if d["index"] in written]
     values = _join([_invoke(interpreter, batch, details) for batch in batches])

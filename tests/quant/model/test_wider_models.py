@@ -1,5 +1,7 @@
 """Public models beyond plain convolutional nets, against the live runtimes."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +36,9 @@ LARGE = [
     "style_transfer_quantized_384",
     "vad",
 ]
+AMPLIFYING = ["lyragan", "mobilenet_v2_035_96_embedder_with_metadata", "model_quant_2", "nmp"]
+"""These quantize floats, or take logarithms near zero, so each layer gets LiteRT's own operands."""
+
 WAKE_WORDS = ["vad", pytest.param("okay_nabu", marks=pytest.mark.lengthy)]
 
 
@@ -47,10 +52,32 @@ def draw(rng, port):
     return rng.integers(0, 256, port.shape).astype(port.dtype)
 
 
-def assert_matches(got, want, name, tolerance):
+def with_floats_as_inputs(data):
+    """The file with a further input for each computed float tensor, and their names.
+
+    Layers read that input in place of the tensor.
+    """
+    names = []
+
+    def cut(file):
+        graph, copies = file.subgraphs[0], {}
+        for index in (i for operator in graph.operators for i in operator.outputs):
+            if graph.tensors[index].type == schema().TensorType.FLOAT32:
+                names.append(graph.tensors[index].name.decode())
+                copies[index] = len(graph.tensors)
+                graph.tensors.append(copy.copy(graph.tensors[index]))
+                graph.tensors[-1].name += b" from LiteRT"
+        graph.inputs = [*graph.inputs, *copies.values()]
+        for operator in graph.operators:
+            operator.inputs = [copies.get(index, index) for index in operator.inputs]
+
+    return edited(data, cut), names
+
+
+def assert_matches(got, want, name):
     assert got.shape == want.shape, name
     if want.dtype.kind == "f":
-        np.testing.assert_allclose(got, want, 0, tolerance * abs(want).max(initial=0), err_msg=name)
+        np.testing.assert_allclose(got, want, 0, 1e-4 * abs(want).max(initial=0), err_msg=name)
     else:
         np.testing.assert_array_equal(got, want, err_msg=name)
 
@@ -62,12 +89,15 @@ def test_every_tensor_matches_the_reference_kernels_and_saves(name, rng, tmp_pat
     data = read(name)
     model = quant.tflite.load(data)
     inputs = [draw(rng, port) for port in model.inputs]
-    actual, expected = model.trace(*inputs), trace_tflite(data, inputs)
+    expected = trace_tflite(data, inputs)
+    if name in AMPLIFYING:
+        apart, floats = with_floats_as_inputs(data)
+        actual = quant.tflite.load(apart).trace(*inputs, *(expected[tensor] for tensor in floats))
+    else:
+        actual = model.trace(*inputs)
     assert {port.name for port in model.outputs} <= expected.keys()
-    # nmp takes the logarithm of powers near 1e-8, which are differences of sums near 1.
-    tolerance = 2e-3 if name == "nmp" else 1e-4
     for tensor in (tensor for tensor in actual if tensor in expected):
-        assert_matches(raw(actual[tensor]), expected[tensor], tensor, tolerance)
+        assert_matches(raw(actual[tensor]), expected[tensor], tensor)
 
     quant.tflite.save(model, tmp_path / "saved.tflite")
     saved = run_tflite((tmp_path / "saved.tflite").read_bytes(), inputs)
