@@ -58,7 +58,10 @@ def is_resizable(graph: Graph) -> bool:
 
 
 def split(graph: Graph, inputs: Sequence[Result]) -> dict[str, Array]:
-    """The inputs as `runs.for_each` takes them. The last run is padded with zeros."""
+    """The inputs as `runs.for_each` takes them.
+
+    The last run is filled up with its last example, since zeros could make a gradient NaN.
+    """
     own, runs = own_size(graph), {}
     for name, given in zip(graph.inputs, inputs, strict=True):
         x, shape = jnp.asarray(given), graph.tensors[name].shape
@@ -67,7 +70,7 @@ def split(graph: Graph, inputs: Sequence[Result]) -> dict[str, Array]:
         elif own == 1:
             runs[name] = x[:, None]
         else:
-            x = jnp.pad(x, [(0, -x.shape[0] % own)] + [(0, 0)] * (x.ndim - 1))
+            x = jnp.pad(x, [(0, -x.shape[0] % own)] + [(0, 0)] * (x.ndim - 1), "edge")
             runs[name] = x.reshape(x.shape[0] // own, *shape)
     return runs
 

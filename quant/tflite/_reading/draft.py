@@ -69,6 +69,8 @@ class Draft:
                 self.allowance.take(name, self.subgraph.shape(index), dtype)
             self.constants[name] = _buffers.read(self.subgraph, index)
             self.define(index, self.constants[name].shape)
+            if self.tensors[name].dtype.kind == "f" and np.isinf(self.constants[name]).any():
+                self.fix([name])  # It is a mask or a bound, which weight decay would make NaN.
         return self.tensors[name]
 
     def describe(self, index: int, shape: Shape, reshaped: bool = False) -> Tensor:
@@ -79,7 +81,7 @@ class Draft:
             cells = prod(max(size, 1) for size in sizes[:9])
             if len(sizes) > 8 or min(sizes, default=0) < 0 or cells >= 2**31:
                 raise ValueError(f"tensor {name!r} has the absurd shape {list(sizes[:9])}")
-        if declared and declared[1:] != shape[1:] and -1 not in signature[1:] and not reshaped:
+        if not (reshaped or -1 in signature[1:] or self._agree(declared, shape)):
             raise ValueError(f"tensor {name!r} has shape {shape}, but claims {declared}")
         dtype = np.dtype(self.subgraph.dtype(index))
         tensor = Tensor(name, tuple(map(int, shape)), dtype, batched=signature[:1] == (-1,))
@@ -134,6 +136,13 @@ class Draft:
                 self.tensors[name] = replace(self.tensors[name], fixed=True)
             elif name in self._unfixed_makers:
                 waiting += self._unfixed_makers.pop(name).operands.values()
+
+    def _agree(self, declared: Shape, shape: Shape) -> bool:
+        """LiteRT works shapes out for itself, so it runs files that misplace axes of size 1."""
+        if not declared or declared[1:] == shape[1:]:
+            return True
+        alike = [n for n in declared if n != 1] == [n for n in shape if n != 1]
+        return alike and self.runtime != "tflite_micro"
 
 
 def check_per_tensor(tensor: Tensor) -> None:

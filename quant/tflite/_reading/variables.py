@@ -73,12 +73,17 @@ class Variables:
         self._feed(key, result)
 
     def operand(self, index: int) -> Tensor:
-        """Like `Draft.operand`. The first reader of a variable tensor makes it state."""
+        """Like `Draft.operand`. The first reader of a variable tensor makes it state.
+
+        One that is an input, or that a layer has written, starts each run afresh and is no state.
+        """
         draft = self._draft
         if draft.subgraph.entry(index).isVariable and index not in self.latest:
-            tensor = draft.describe(index, draft.subgraph.shape(index))
-            draft.renamed[index] = draft.add_like(tensor, "state")
-            self._feed(index, draft.tensors[draft.renamed[index]])
+            self.latest[index] = draft.subgraph.name(index)
+            if self.latest[index] not in draft.tensors:
+                tensor = draft.describe(index, draft.subgraph.shape(index))
+                draft.renamed[index] = draft.add_like(tensor, "state")
+                self._feed(index, draft.tensors[draft.renamed[index]])
         return draft.operand(index)
 
     def overwrite(self, index: int) -> str:

@@ -69,6 +69,15 @@ def test_a_file_made_for_four_examples_takes_any_number():
         np.testing.assert_array_equal(raw(model(x[:count])), expected[:count])
 
 
+def test_what_fills_up_the_last_run_does_not_reach_the_gradient():
+    b = Builder(np.float32)
+    logs = b.add("LOG", [b.tensor((2, 1))], b.tensor((2, 1)))
+    b.add("MUL", [logs, constant([1.0], name="gain")], b.tensor((2, 1)))
+    model, x = quant.tflite.load(b.build()), np.float32([[2], [3], [5]])
+    slopes = jax.grad(lambda w: model.with_weights(w)(x).sum())(model.weights())
+    np.testing.assert_allclose(slopes["gain"], [np.log(30)], rtol=1e-6)
+
+
 MIXING = {
     "transpose": lambda b, x: b.add("TRANSPOSE", [x, constant([1, 0])], b.like(x, (2, 2))),
     "mean": lambda b, x: b.add("MEAN", [x, constant([-2])], b.tensor((2,))),

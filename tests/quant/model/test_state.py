@@ -11,7 +11,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import quant
 from tests import helpers
 from tests.quant.models import raw, small_network
-from tests.quant.oracles import stream_tflite
+from tests.quant.oracles import Op, Tensor, build_tflite, stream_tflite
+from tests.quant.recurrent.files import lstm
 from tests.quant.tflite.small_files import streaming
 
 
@@ -66,6 +67,17 @@ def test_gradients_pass_through_time(rng):
     by_weight, by_frame = jax.grad(last_score, (0, 1))(weights, frames)
     np.testing.assert_allclose(by_weight[kernel][0], frames[1:].ravel(), rtol=1e-5)
     np.testing.assert_allclose(by_frame.ravel(), np.pad(weights[kernel][0], (4, 0)), rtol=1e-5)
+
+
+def test_an_lstm_starts_from_variable_tensors_that_are_fed_or_computed(rng):
+    layer, encoded = lstm(rng, "float32", x=(1, 2, 5)), Tensor((1, 7), np.float32)
+    x, hidden, cell = layer.inputs[0], *layer.inputs[18:20]
+    data = build_tflite([Op("TANH", [encoded], [hidden]), layer], [x, encoded, cell])
+    inputs = [rng.normal(size=(3, *t.shape)).astype(np.float32) for t in (x, encoded, cell)]
+    model = quant.tflite.load(data)
+    assert model.init_state() == {}
+    (expected,) = stream_tflite(data, inputs)
+    np.testing.assert_allclose(model(*(v[:, 0] for v in inputs)), expected[:, 0], atol=1e-6)
 
 
 def test_a_model_without_state_steps_too():

@@ -21,6 +21,19 @@ def test_folded_shapes_suit_any_batch(batch, rng, tmp_path):
     np.testing.assert_allclose(tuned(x), saved, atol=1e-6)
 
 
+@pytest.mark.parametrize("runtime", ["litert_reference", "litert_xnnpack"])
+def test_litert_ignores_axes_of_size_1_that_a_result_claims(runtime, rng):
+    x, mean, y = (Tensor(s, np.float32) for s in [(1, 2, 2, 3), (1, 1, 1, 3), (1, 1, 1, 6)])
+    joining = Op("CONCATENATION", [mean, mean], [y], axis=1)
+    data = build_tflite([Op("MEAN", [x, constant([1, 2])], [mean]), joining])
+    image = rng.normal(size=x.shape).astype(np.float32)
+    (expected,) = run_tflite(data, [image], runtime)
+    actual = quant.tflite.load(data, runtime)(image)
+    np.testing.assert_allclose(actual, expected, atol=1e-6, strict=True)
+    with pytest.raises(ValueError, match=r"has shape \(1, 3\), but claims \(1, 1, 1, 3\)"):
+        quant.tflite.load(data, "tflite_micro")
+
+
 def test_a_shape_that_would_take_gigabytes_to_fold_is_refused():
     x, y = Tensor((1, 4), np.float32), Tensor((), np.float32)
     huge, shape = Tensor((), np.int32, name="huge"), Tensor((2,), np.int32)

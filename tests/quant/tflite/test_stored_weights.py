@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quant
-from tests.quant.oracles import run_tflite
+from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite
 from tests.quant.tflite.editing import edited, named, unpacked
 from tests.quant.tflite.small_files import WEIGHTS, dense_layer
 
@@ -49,6 +49,15 @@ def test_float16_weights_round_under_jit_and_stay_finite():
     weights = np.tile(np.float32([0.1, 1e5, -1e5, 3e-7]), (4, 1))
     held = jax.jit(lambda w: model.with_weights({"weights": w})(EYE).T)(weights)
     np.testing.assert_array_equal(held, np.float16(weights.clip(-65504, 65504)))
+
+
+def test_a_constant_that_holds_an_infinity_does_not_train():
+    x, padded, y = (Tensor((1, n), np.float32) for n in (2, 3, 3))
+    ops = [
+        Op("PADV2", [x, constant([[0, 0], [0, 1]]), constant(-np.inf)], [padded]),
+        Op("ADD", [padded, constant([1.0, 2.0, 3.0], name="bias")], [y]),
+    ]
+    assert list(quant.tflite.load(build_tflite(ops)).weights()) == ["bias"]
 
 
 def test_a_sparse_tensor_keeps_its_pattern_while_that_holds_its_values(tmp_path):
