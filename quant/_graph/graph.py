@@ -3,10 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
+from quant._graph import layers
 from quant._graph.layers import Layer
 from quant._graph.tensor import Shape, Tensor
 from quant._tensor.params import QParams
+
+# The operand at whose zero each layer is singular.
+_SINGULAR = {layers.Sqrt: "x", layers.Rsqrt: "x", layers.Log: "x", layers.Divide: "b"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,26 @@ class Graph:
     def computed(self) -> tuple[str, ...]:
         """The tensors that nodes write, in running order."""
         return tuple(name for node in self.nodes for name in node.results)
+
+    @cached_property
+    def epsilons(self) -> frozenset[str]:
+        """The single numbers that keep a root, a logarithm or a divisor away from zero."""
+        makers = {name: node for node in self.nodes for name in node.results}
+
+        def unconverted(name: str) -> str:
+            while name in makers and isinstance(
+                makers[name].layer, layers.Quantize | layers.Dequantize
+            ):
+                name = makers[name].operands["x"]
+            return name
+
+        terms: list[str] = []
+        for node in self.nodes:
+            if role := _SINGULAR.get(type(node.layer)):
+                guard = makers.get(unconverted(node.operands[role]))
+                if guard and isinstance(guard.layer, layers.Add | layers.Maximum):
+                    terms += map(unconverted, guard.operands.values())
+        return frozenset(name for name in terms if prod(self.tensors[name].shape) == 1)
 
     def operand_shapes(self, node: Node) -> dict[str, Shape]:
         """The shape of each operand of a node, under the layer's name for it."""

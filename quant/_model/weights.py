@@ -27,8 +27,11 @@ BIAS_LIMIT = 2**30
 
 
 def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
-    """The constants that are weights, and not indices, settings or the first values of state."""
-    tensors = (graph.tensors[name] for name in constants)
+    """The constants that are weights, and not indices, settings or the first values of state.
+
+    Nor is an epsilon: one step of an optimizer can make it negative, and the result NaN.
+    """
+    tensors = (graph.tensors[name] for name in constants if name not in graph.epsilons)
     return [tensor.name for tensor in tensors if tensor.is_real and not tensor.fixed]
 
 

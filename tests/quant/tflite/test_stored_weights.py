@@ -60,6 +60,19 @@ def test_a_constant_that_holds_an_infinity_does_not_train():
     assert list(quant.tflite.load(build_tflite(ops)).weights()) == ["bias"]
 
 
+@pytest.mark.parametrize("guard", ["ADD", "MAXIMUM"])
+def test_the_epsilon_of_a_norm_does_not_train(guard):
+    x, shifted, guarded, root, y = (Tensor((1, 2), np.float32) for _ in range(5))
+    ops = [
+        Op("ADD", [x, constant(0.5, name="shift")], [shifted]),
+        Op("DEQUANTIZE", [constant(np.float16(1e-6))], [epsilon := Tensor((), np.float32)]),
+        Op(guard, [shifted, epsilon], [guarded]),
+        Op("RSQRT", [guarded], [root]),
+        Op("MUL", [root, constant(2.0, name="gain")], [y]),
+    ]
+    assert set(quant.tflite.load(build_tflite(ops)).weights()) == {"shift", "gain"}
+
+
 def test_a_sparse_tensor_keeps_its_pattern_while_that_holds_its_values(tmp_path):
     model = quant.tflite.load(dense_layer("float32", "rows"))
     quant.tflite.save(model.with_weights({"weights": 2.0 * WEIGHTS}), tmp_path / "tuned.tflite")
