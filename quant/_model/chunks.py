@@ -32,7 +32,8 @@ def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs
     size = ceil(count / chunks)
 
     def split(x: Array) -> Array:
-        x = jnp.pad(x, [(0, chunks * size - count)] + [(0, 0)] * (x.ndim - 1))
+        if spare := chunks * size - count:  # Zeros could make a gradient NaN.
+            x = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), "edge")
         return tricks.as_flat_rows(x.reshape(chunks, size, *x.shape[1:]))
 
     def one_chunk(flat: Inputs) -> Outputs:

@@ -43,7 +43,7 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
         if tensor.kind == "int4":
             zero_point = tensor.along_channels(tensor.zero_point)
             params = QParams(_scale(tensor), zero_point, np.int8, runtime=graph.runtime)
-            return assemble(leaf.astype(jnp.int8), fit("Model", params, leaf.shape), carrier)
+            return assemble(leaf, fit("Model", params, leaf.shape), carrier)
         if tensor.is_quantized:
             return execution.with_params(graph, name, leaf, carrier)
         if not tensor.scale:
@@ -88,7 +88,7 @@ def _round(graph: Graph, tensor: Tensor, real: Array, old: Array) -> tuple[Array
         # LiteRT's optimized kernels count on symmetric weights avoiding the lowest code.
         narrow = jnp.issubdtype(tensor.dtype, jnp.signedinteger) and not any(tensor.zero_point)
         codes = _ops.quantize(real, graph.params(tensor.name, narrow)).values
-        return codes, _ops.fake_quantize(real, graph.params(tensor.name))
+        return codes.astype(old.dtype), _ops.fake_quantize(real, graph.params(tensor.name))
     if tensor.kind == "float16":
         largest = float(np.finfo(np.float16).max)
         held = jnp.where(abs(real) > largest, jnp.sign(real) * largest, real)

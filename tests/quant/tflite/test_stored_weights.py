@@ -44,6 +44,13 @@ def test_they_match_litert_before_and_after_training(dtype, sparse, tmp_path):
         np.testing.assert_array_equal(quant.tflite.load(path)(EYE), saved)
 
 
+def test_equinox_restores_int4_weights(tmp_path):
+    eqx, model = pytest.importorskip("equinox"), quant.tflite.load(dense_layer("int4"))
+    eqx.tree_serialise_leaves(tmp_path / "model.eqx", model)
+    restored = eqx.tree_deserialise_leaves(tmp_path / "model.eqx", model)
+    np.testing.assert_array_equal(restored(EYE), model(EYE))
+
+
 def test_float16_weights_round_under_jit_and_stay_finite():
     model = quant.tflite.load(dense_layer("float16"))
     weights = np.tile(np.float32([0.1, 1e5, -1e5, 3e-7]), (4, 1))
