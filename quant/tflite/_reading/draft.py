@@ -69,8 +69,6 @@ class Draft:
                 self.allowance.take(name, self.subgraph.shape(index), dtype)
             self.constants[name] = _buffers.read(self.subgraph, index)
             self.define(index, self.constants[name].shape)
-            if self.tensors[name].dtype.kind == "f" and np.isinf(self.constants[name]).any():
-                self.fix([name])  # It is a mask or a bound, which weight decay would make NaN.
         return self.tensors[name]
 
     def describe(self, index: int, shape: Shape, reshaped: bool = False) -> Tensor:

@@ -58,13 +58,12 @@ def test_float16_weights_round_under_jit_and_stay_finite():
     np.testing.assert_array_equal(held, np.float16(weights.clip(-65504, 65504)))
 
 
-def test_a_constant_that_holds_an_infinity_does_not_train():
-    x, padded, y = (Tensor((1, n), np.float32) for n in (2, 3, 3))
-    ops = [
-        Op("PADV2", [x, constant([[0, 0], [0, 1]]), constant(-np.inf)], [padded]),
-        Op("ADD", [padded, constant([1.0, 2.0, 3.0], name="bias")], [y]),
-    ]
-    assert list(quant.tflite.load(build_tflite(ops)).weights()) == ["bias"]
+def test_a_constant_that_holds_an_infinity_is_among_the_weights():
+    x, y = Tensor((1, 2), np.float32), Tensor((1, 2), np.float32)
+    model = quant.tflite.load(
+        build_tflite([Op("ADD", [x, constant([0, -np.inf], name="mask")], [y])])
+    )
+    np.testing.assert_array_equal(model.weights()["mask"], [0, -np.inf])
 
 
 @pytest.mark.parametrize("guard", ["ADD", "MAXIMUM"])
