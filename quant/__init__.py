@@ -3,7 +3,7 @@
 from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
 from quant._autoquant import Scheme, autoquant, quantize_weights, sensitivity
 from quant._calibration import Observer, calibrate
-from quant._convert import convert
+from quant._convert import AccuracyWarning, convert
 from quant._model import Model
 from quant._ops import (
     add,
@@ -29,6 +29,7 @@ from quant._ops import (
 from quant._tensor import QArray, QParams, assert_close, compare, dequantize
 
 __all__ = [
+    "AccuracyWarning",
     "Model",
     "Observer",
     "QArray",

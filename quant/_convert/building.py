@@ -22,12 +22,14 @@ class FloatModel(NamedTuple):
         constants: The value of each constant.
         pinned: The learned parameters of some activations.
         learned_scales: The learned scales of some weights, one for each output channel.
+        lines: The user's line that each result of a layer came from.
     """
 
     graph: Graph
     constants: dict[str, np.ndarray]
     pinned: dict[str, QParams]
     learned_scales: dict[str, np.ndarray]
+    lines: dict[str, str]
 
 
 def build(
@@ -81,6 +83,7 @@ def build(
         {name: np.asarray(x.data, np.float32) for x, name in names.items() if x.data is not None},
         {name: pinned[x] for x, name in names.items() if x in pinned},
         {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
+        {name: x.maker.line for x, name in names.items() if x.maker is not None},
     )
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import ceil, prod
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,6 +14,7 @@ from quant import _ops
 from quant._calibration import Observer
 from quant._convert.building import FloatModel
 from quant._convert.stream import Batch
+from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.target import Target
 from quant._model import runs
@@ -20,46 +23,103 @@ from quant._tensor.params import QParams
 # Larger batches are run in parts, so that a deep network's activations stay within about 1 GB.
 _ACTIVATIONS_AT_ONCE = 2**28 // 4
 
+# A row of logits that all lie below this is masked as a whole, so nobody reads its softmax.
+_MASKED = -5e3
 
-@partial(jax.jit, static_argnames=["graph", "wanted"])
-def run(
-    graph: Graph,
-    constants: Mapping[str, Array],
-    pinned: Mapping[str, QParams],
-    inputs: Sequence[Array],
-    wanted: tuple[str, ...],
-) -> list[Array]:
-    """Some tensors of a float model, each rounded where training rounded it."""
 
-    def after(name: str, value: Array) -> Array:
-        return _ops.fake_quantize(value, pinned[name]) if name in pinned else value
+class Grid(NamedTuple):
+    """The real values that int8 codes stand for."""
 
-    return runs.in_float(graph, constants, inputs, wanted, after)
+    scale: float
+    zero_point: int
+
+    @classmethod
+    def of(cls, params: QParams) -> "Grid":
+        """The grid of parameters that have one scale."""
+        return cls(float(params.scale), int(params.zero_point))
+
+    @classmethod
+    def over(cls, low: float, high: float) -> "Grid":
+        """The finest grid that spans a range which holds zero."""
+        scale = max((high - low) / 255, float(np.finfo(np.float32).tiny))
+        return cls(float(np.float32(scale)), -128 - round(low / scale))
+
+
+class Calibration(NamedTuple):
+    """What a float model did on the calibration data.
+
+    Attributes:
+        grids: Of each float activation, and of each constant that must share an activation's.
+        extremes: For each float tensor whose parameters may be chosen, the least and the greatest
+            of zero and its values: two rows, with a column for each index of its last axis.
+        least_peaks: For the result of each softmax, the least of its rows' greatest logits.
+        largest_sums: For the result of each softmax, the largest sum of a row's exponentials,
+            where the greatest counts as 1.
+    """
+
+    grids: dict[str, Grid]
+    extremes: dict[str, np.ndarray]
+    least_peaks: dict[str, float]
+    largest_sums: dict[str, float]
 
 
 def calibrate_activations(
     model: FloatModel, stream: Iterable[Batch], method: str, target: Target
-) -> dict[str, QParams]:
-    """The parameters of each float input and each float result of a layer."""
+) -> Calibration:
+    """Run a model on all the data."""
     graph = model.graph
-    leaders = _leaders(graph, target)
-    chosen = {leaders[name]: params for name, params in model.pinned.items()}
+    leaders = leaders_of(graph, target)
+    chosen = {leaders[name]: grid for name, grid in given_grids(model, target).items()}
     # A layer that keeps its operands' parameters gives nothing outside their range.
-    sources = list(graph.inputs)
-    for node in graph.nodes:
-        if fixed := target.fixed_params.get(type(node.layer)):
-            chosen |= {leaders[name]: QParams(*fixed) for name in node.results}
-        elif not target.shares_params(node.layer):
-            sources += [name for name in node.results if name in leaders]
-    watched = tuple((name, leaders[name]) for name in sources if leaders[name] not in chosen)
+    kept = {y for node in graph.nodes if target.shares_params(node.layer) for y in node.results}
+    watched = tuple((x, leaders[x]) for x in leaders if x not in kept and leaders[x] not in chosen)
 
     observers = {leader: Observer(method=method) for _, leader in watched}
     constants = jax.device_put(model.constants)
+    extremes: dict[str, np.ndarray] = {}
+    peaks: dict[str, float] = {}
+    sums: dict[str, float] = {}
     for inputs in _in_parts(graph, stream):
-        observers = _observe(graph, watched, observers, constants, model.pinned, inputs)
-        jax.block_until_ready(observers)  # Or batches would pile up in the queue.
-    chosen |= {leader: observer.params() for leader, observer in observers.items()}
-    return {name: chosen[leader] for name, leader in leaders.items()}
+        observers, *seen = _observe(graph, watched, observers, constants, model.pinned, inputs)
+        ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
+        for name, (low, high) in ends.items():
+            lowest, highest = extremes.get(name, (low, high))
+            extremes[name] = np.array([np.minimum(low, lowest), np.maximum(high, highest)], float)
+        for name, (peak, total) in rows.items():
+            peaks[name] = min(float(peak), peaks.get(name, np.inf))
+            sums[name] = max(float(total), sums.get(name, 0))
+    chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
+    return Calibration({x: chosen[leader] for x, leader in leaders.items()}, extremes, peaks, sums)
+
+
+def given_grids(model: FloatModel, target: Target) -> dict[str, Grid]:
+    """The grids that training or the format has fixed."""
+    grids = {name: Grid.of(params) for name, params in model.pinned.items()}
+    for node in model.graph.nodes:
+        if fixed := target.fixed_params.get(type(node.layer)):
+            grids |= dict.fromkeys(node.results, Grid(*fixed))
+    return grids
+
+
+def leaders_of(graph: Graph, target: Target) -> dict[str, str]:
+    """One name for all the float activations, and constants, that must share parameters."""
+
+    def floats(names: Iterable[str]) -> list[str]:
+        return [name for name in names if graph.tensors[name].dtype == np.float32]
+
+    parents = {name: name for name in floats((*graph.inputs, *graph.computed))}
+
+    def leader(name: str) -> str:
+        while parents.setdefault(name, name) != name:
+            parents[name] = parents[parents[name]]  # Halve the way for the next time.
+            name = parents[name]
+        return name
+
+    for node in graph.nodes:
+        if target.shares_params(node.layer) and node.results[0] in parents:
+            for name in floats((*node.operands.values(), *node.results)):
+                parents[leader(name)] = leader(node.results[0])
+    return {name: leader(name) for name in parents}
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])
@@ -70,31 +130,42 @@ def _observe(
     constants: Mapping[str, Array],
     pinned: Mapping[str, QParams],
     inputs: Sequence[Array],
-) -> dict[str, Observer]:
-    """Show each watched tensor to the observer of its leader."""
-    values = run(graph, constants, pinned, inputs, tuple(name for name, _ in watched))
-    updated = dict(observers)
-    for (_, leader), value in zip(watched, values, strict=True):
-        updated[leader] = updated[leader].update(value)
-    return updated
+) -> tuple[dict[str, Observer], dict[str, tuple[Array, Array]], dict[str, tuple[Array, Array]]]:
+    """Show each watched tensor to the observer of its leader, and measure it and all logits."""
+
+    def after(name: str, value: Array) -> Array:
+        return _ops.fake_quantize(value, pinned[name]) if name in pinned else value
+
+    softmaxes = [node for node in graph.nodes if isinstance(node.layer, layers.Softmax)]
+    wanted = [name for name, _ in watched if name not in constants]
+    wanted += [node.operands["x"] for node in softmaxes]
+    values = dict(zip(wanted, runs.in_float(graph, constants, inputs, wanted, after), strict=True))
+    values |= constants
+    updated, ends = dict(observers), {}
+    for name, leader in watched:
+        ends[name] = _ends(values[name])
+        # The extremes are all that "minmax" needs, which spares it a pass over the tensor.
+        is_minmax = updated[leader]._options.method == "minmax"
+        updated[leader] = updated[leader].update(
+            jnp.stack(ends[name]) if is_minmax else values[name]
+        )
+    rows = {node.results[0]: _rows(values[node.operands["x"]]) for node in softmaxes}
+    return updated, ends, rows
 
 
-def _leaders(graph: Graph, target: Target) -> dict[str, str]:
-    """For each float activation, one name for all that must share its parameters."""
-    activations = (*graph.inputs, *graph.computed)
-    parents = {name: name for name in activations if graph.tensors[name].dtype == np.float32}
+@jax.jit
+def _ends(x: Array) -> tuple[Array, Array]:
+    """The least and the greatest of zero and the finite values, along the last axis."""
+    x = jnp.where(jnp.isfinite(x), x, 0)
+    x = x if x.ndim > 1 else x[..., None]
+    axes = range(x.ndim - 1)
+    return x.min(axes, initial=0), x.max(axes, initial=0)
 
-    def leader(name: str) -> str:
-        while parents[name] != name:
-            parents[name] = parents[parents[name]]  # Halve the way for the next time.
-            name = parents[name]
-        return name
 
-    for node in graph.nodes:
-        if target.shares_params(node.layer) and node.results[0] in parents:
-            for name in (*node.operands.values(), *node.results):
-                parents[leader(name)] = leader(node.results[0])
-    return {name: leader(name) for name in parents}
+def _rows(logits: Array) -> tuple[Array, Array]:
+    """The least peak of the rows that are not masked as a whole, and the largest sum."""
+    peaks = logits.max(-1, keepdims=True)
+    return jnp.where(peaks > _MASKED, peaks, np.inf).min(), jnp.exp(logits - peaks).sum(-1).max()
 
 
 def _in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._convert import calibrating
 from quant._convert.building import FloatModel
+from quant._convert.simulating import simulate
 
 
 def check_against(
@@ -20,8 +20,8 @@ def check_against(
     """
     with jax.default_matmul_precision("highest"):
         expected = fn(*map(jnp.asarray, sample))
-    graph = model.graph
-    actual = calibrating.run(graph, model.constants, model.pinned, sample, graph.outputs)
+    results = simulate(model, {}, [sample])
+    actual = [results[name] for name in model.graph.outputs]
     for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
         if not np.isfinite(np.asarray(want, np.float64)).all():
             raise ValueError(f"convert: output {i} of `fn` is not finite on the first batch.")
@@ -34,7 +34,7 @@ def check_against(
             )
 
 
-def _relative_error(actual: Array, expected: Array) -> float:
+def _relative_error(actual: np.ndarray, expected: Array) -> float:
     got, want = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     if got.shape != want.shape:
         return np.inf

@@ -9,14 +9,16 @@ import numpy as np
 from jax import Array
 
 from quant._convert.building import build
-from quant._convert.calibrating import calibrate_activations
 from quant._convert.checking import check_against
+from quant._convert.finishing import finish
+from quant._convert.mending import subtract_before_scaling
 from quant._convert.pinning import pin
-from quant._convert.quantizing import quantize_model
 from quant._convert.recognition import recognize
+from quant._convert.sampling import on_host
 from quant._convert.simplifying import simplify
 from quant._convert.stream import Batch, checked_batches
 from quant._convert.tracing import Tracing
+from quant._graph.rewriting import rewrite
 from quant._model.model import Model
 from quant._runtimes import RUNTIMES
 from quant._tensor.qarray import QArray
@@ -35,7 +37,8 @@ def convert(
 
     Weights become per-channel symmetric and activations affine, except that whatever went
     through `fake_quantize` keeps the parameters it was given. The recognized graph is checked
-    against `fn` on the first batch.
+    against `fn` on the first batch, and the quantized one on a sample of all batches: an
+    `AccuracyWarning` says if it is ruined, and why.
 
     Args:
         fn: Takes one or more arrays with the batch first, and returns one or more.
@@ -67,11 +70,11 @@ def convert(
                 "`calibration` is one array, so its rows were taken as batches: pass [x]."
             )
         raise
-    outputs, pinned = pin(simplify(outputs, LITERT), LITERT)
+    outputs = rewrite(simplify(outputs, LITERT), [subtract_before_scaling])
+    outputs, pinned = pin(outputs, LITERT)
     model = build(inputs, outputs, pinned, LITERT, runtime)
     check_against(flat_fn, model, sample, tracing.lossy)
-    params = calibrate_activations(model, itertools.chain([first], stream), method, LITERT)
-    converted = quantize_model(model, params)
+    converted = finish(model, itertools.chain([first], stream), method, LITERT, len(sample[0]))
     jax.eval_shape(converted, *sample)  # A sum too long for int32 is refused now, not later.
     return converted
 
@@ -98,7 +101,7 @@ def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
     attempts = [(fn, min(max(count, 2), 8)), (fn, count) if count > 1 else (one_by_one, 2)]
     errors = []
     for candidate, size in attempts:
-        sample = [_on_host(x).take(range(size), 0, mode="wrap") for x in batch]
+        sample = [on_host(x).take(range(size), 0, mode="wrap") for x in batch]
         try:
             closed = jax.make_jaxpr(_flat(candidate))(*sample)
         except (TypeError, ValueError) as error:
@@ -112,13 +115,6 @@ def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
         "batch. A batch of several inputs is a tuple."
     )
     raise errors[0]
-
-
-def _on_host(x: Array | np.ndarray) -> np.ndarray:
-    """A batch, or this process's share of one that spans several."""
-    if isinstance(x, Array) and extend.known(x) is None:
-        return np.asarray(x.addressable_data(0))
-    return np.asarray(x)
 
 
 def _flat(fn: Callable[..., Any]) -> Callable[..., list[Array]]:

@@ -1,4 +1,4 @@
-"""From a float graph and its activations' parameters to an int8 model."""
+"""From a float graph and its activations' grids to an int8 model that its runtime can run."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,60 +8,147 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from quant._calibration import calibrate
 from quant._convert.building import FloatModel
-from quant._graph.graph import Node
-from quant._graph.layers import Weighted
+from quant._convert.calibrating import Grid
+from quant._convert.mending import free_groups
+from quant._graph import layers
+from quant._graph.graph import Graph, Node
+from quant._graph.target import Target
 from quant._graph.tensor import Tensor, bias_scale
-from quant._model.model import Model, new_model
 from quant._model.weights import BIAS_LIMIT
-from quant._tensor.params import QParams
 
 _CODES = np.dtype(np.int8)
 _TINY = np.finfo(np.float32).tiny
 
+# From this ratio of scales on, a product of one step saturates the result. Kernels refuse 256.
+_SATURATING_RATIO = 255
 
-def quantize_model(model: FloatModel, activations: Mapping[str, QParams]) -> Model:
-    """Give every tensor its parameters, and turn the constants into codes."""
+# A bias that outweighs all products by so many steps of the result is a mask.
+_MASKING_STEPS = 2**16
+
+
+def within_limits(model: FloatModel, grids: Mapping[str, Grid], target: Target) -> dict[str, Grid]:
+    """The grids, with those widened that are too fine for a kernel. Given ones cannot be."""
+    grids, limits = dict(grids), target.limits(model.graph.runtime)
+    group_of = {name: group for group in free_groups(model, target) for name in group}
+
+    def step(name: str) -> float:
+        return grids[name].scale if name in grids else float(np.ptp([*_ends(model, name)])) / 255
+
+    def widen(name: str, least: float) -> bool:
+        if name not in group_of or grids[name].scale >= least:
+            return False
+        wider = grids[name]._replace(scale=float(np.float32(least * 1.001)))
+        grids.update(dict.fromkeys(group_of[name], wider))
+        return True
+
+    for _ in model.graph.nodes:  # A wider grid may be shared with an earlier layer's operand.
+        widened = False
+        for node in model.graph.nodes:
+            if node.results[0] not in grids:
+                continue
+            if isinstance(node.layer, layers.Softmax):
+                widened |= widen(node.operands["x"], limits.logit_scale)
+            if ratio := limits.ratios.get(type(node.layer)):
+                steps = [step(name) for name in node.operands.values()]
+                multiplies = isinstance(node.layer, layers.Multiply | layers.BatchMatMul)
+                if not (multiplies and _factor(model, node)):
+                    coarsest = np.prod(steps) if multiplies else max(steps)
+                    widened |= widen(node.results[0], coarsest / ratio)
+        if not widened:
+            break
+    return grids
+
+
+def quantize_model(
+    model: FloatModel, grids: Mapping[str, Grid]
+) -> tuple[Graph, dict[str, np.ndarray]]:
+    """The graph with every tensor's parameters, and the constants as codes."""
     tensors = dict(model.graph.tensors)
-    for name, params in activations.items():
-        tensors[name] = _with_params(tensors[name], _CODES, params.scale, params.zero_point)
+    tensors |= {name: _with_params(tensors[name], _CODES, *grid) for name, grid in grids.items()}
+    stored = dict(model.constants)
     for node in model.graph.nodes:
-        if isinstance(node.layer, Weighted):
+        if isinstance(node.layer, layers.Weighted):
             chosen = _weights_and_bias(model, node, node.layer.channel_axis, tensors)
         else:
             names = [name for name in node.operands.values() if name in model.constants]
-            chosen = [_constant(model, tensors[name], tensors[node.results[0]]) for name in names]
-        tensors |= {tensor.name: tensor for tensor in chosen}
-    stored = {name: _encode(tensors[name], real) for name, real in model.constants.items()}
-    return new_model(replace(model.graph, tensors=tensors), stored)
+            names = [name for name in names if model.graph.tensors[name].is_real]
+            chosen = [_constant(model, node, name, tensors) for name in names]
+        for tensor, codes in chosen:
+            tensors[tensor.name], stored[tensor.name] = tensor, codes
+    return replace(model.graph, tensors=tensors), stored
+
+
+def real_values(graph: Graph, stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What the codes of the quantized constants stand for."""
+
+    def decode(tensor: Tensor) -> np.ndarray:
+        steps = stored[tensor.name] - tensor.along_channels(tensor.zero_point)
+        return (steps * tensor.along_channels(tensor.scale)).astype(np.float32)
+
+    with np.errstate(over="ignore"):
+        return {name: decode(graph.tensors[name]) for name in stored if graph.tensors[name].scale}
 
 
 def _weights_and_bias(
     model: FloatModel, node: Node, axis: int, tensors: Mapping[str, Tensor]
-) -> list[Tensor]:
+) -> list[tuple[Tensor, np.ndarray]]:
     """Symmetric weights, with a scale for each output channel that lets its bias fit int32."""
     x, weights, bias = (tensors[node.operands[role]] for role in ("x", "weights", "bias"))
+    (x_scale,), (y_scale,) = x.scale, tensors[node.results[0]].scale
     rows = np.moveaxis(model.constants[weights.name], axis, 0)
-    largest = abs(rows).reshape(len(rows), -1).max(1)
-    scale = model.learned_scales.get(weights.name, largest / np.iinfo(_CODES).max)
+    sizes = abs(rows).reshape(len(rows), -1)
+    scale = model.learned_scales.get(weights.name, sizes.max(1) / np.iinfo(_CODES).max)
     live = scale >= _TINY
     # A channel of zeros takes a typical scale, which leaves it room to train.
     scale = np.where(live, scale, np.median(scale[live]) if live.any() else 2.0**-14)
 
-    (x_scale,) = x.scale
-    for_bias = abs(model.constants[bias.name].astype(np.float64)) / (x_scale * BIAS_LIMIT * 0.999)
+    reach = sizes.sum(1, np.float64) * 255 * x_scale + _MASKING_STEPS * y_scale
+    offsets = model.constants[bias.name].astype(np.float64).clip(-reach, reach)
+    for_bias = abs(offsets) / (x_scale * BIAS_LIMIT * 0.999)
     for_normal_product = _TINY / min(x_scale, 1) * 2
     scale = np.maximum(scale, np.maximum(for_bias, for_normal_product))
     weights = _with_params(replace(weights, axis=axis), _CODES, scale)
-    return [weights, _with_params(bias, np.int32, bias_scale(x, weights))]
+    weight_codes = _encode(weights, model.constants[weights.name])
+    exact_scale = np.multiply(x.scale, weights.scale)  # That of a mask is beyond `bias_scale`.
+    sum_scale = np.where(exact_scale > 1e29, exact_scale, bias_scale(x, weights))
+    bias_codes = np.rint(offsets / sum_scale).astype(np.int32)
+
+    weights = _saturating(weights, x_scale, y_scale)
+    bias = _with_params(bias, np.int32, bias_scale(x, weights))
+    return [(weights, weight_codes), (bias, bias_codes)]
 
 
-def _constant(model: FloatModel, tensor: Tensor, result: Tensor) -> Tensor:
-    """A constant that is no weight is calibrated like an activation."""
-    real = model.constants[tensor.name]
-    params = calibrate(real)
-    # Zeros would get a scale of 1, which would coarsen an addition.
-    scale = params.scale if real.any() else result.scale
-    return _with_params(tensor, _CODES, scale, params.zero_point)
+def _constant(
+    model: FloatModel, node: Node, name: str, tensors: Mapping[str, Tensor]
+) -> tuple[Tensor, np.ndarray]:
+    """A constant that is no weight is calibrated like an activation, unless it has a grid."""
+    tensor, result, real = tensors[name], tensors[node.results[0]], model.constants[name]
+    if not tensor.scale:
+        params = calibrate(real)
+        # Zeros would get a scale of 1, which would coarsen an addition.
+        scale = params.scale if real.any() or not result.scale else result.scale
+        tensor = _with_params(tensor, _CODES, scale, params.zero_point)
+    codes = _encode(tensor, real)
+    if name == _factor(model, node):
+        (other,) = (tensors[x] for x in node.operands.values() if x != name)
+        tensor = _saturating(tensor, other.scale[0], result.scale[0])
+    return tensor, codes
+
+
+def _factor(model: FloatModel, node: Node) -> str | None:
+    """The constant that a node multiplies by, if it does."""
+    names = [name for name in node.operands.values() if name in model.constants]
+    return names[0] if isinstance(node.layer, layers.Multiply) and len(names) == 1 else None
+
+
+def _saturating(factor: Tensor, x_scale: float, y_scale: float) -> Tensor:
+    """A factor with no larger scale than it takes to saturate, which changes no result."""
+    scale = np.minimum(factor.scale, max(_SATURATING_RATIO * y_scale / x_scale, float(_TINY)))
+    return _with_params(factor, _CODES, scale, factor.zero_point)
+
+
+def _ends(model: FloatModel, name: str) -> tuple[float, float]:
+    return float(model.constants[name].min(initial=0)), float(model.constants[name].max(initial=0))
 
 
 def _with_params(

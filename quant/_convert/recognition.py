@@ -6,7 +6,7 @@ from quant._convert.errors import Unsupported, refusal
 from quant._convert.rules import ViewOf, rules_for
 from quant._convert.tracing import Traced
 from quant._convert.views import View
-from quant._graph.draft import Value
+from quant._graph.draft import Value, mark_line
 
 _HINTS = {
     "log": "If this is log_softmax, return the logits or their softmax",
@@ -51,6 +51,7 @@ def recognize(
         try:
             if array not in views:
                 views[array] = _match(array, view_of)
+                mark_line(views[array].value, array.line)
             stack.pop()
         except _Needs as needs:
             stack.append(needs.array)

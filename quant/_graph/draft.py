@@ -94,6 +94,15 @@ def pad(x: Value, widths: Sequence[Sequence[int]]) -> Value:
     return apply(Pad(pairs), x=x) if np.any(pairs) else x
 
 
+def mark_line(value: Value, line: str) -> None:
+    """Give a line to the operations that lead to a value, as far back as they have none."""
+    stack = [value] if line else []
+    while stack:
+        if (maker := stack.pop().maker) is not None and not maker.line:
+            maker.line = line
+            stack += maker.operands.values()
+
+
 def in_order(values: Sequence[Value], known: Container[Operation] = ()) -> list[Operation]:
     """The operations that `values` need, each after those of its operands, short of `known` ones.
 

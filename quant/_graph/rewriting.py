@@ -95,6 +95,7 @@ class _Rewriter:
 
     def _replace(self, operation: Operation, values: Sequence[Value]) -> None:
         for added in in_order(values, known=self._places):
+            added.line = added.line or operation.line
             self._add(added, self._places[operation])
         for old, new in zip(operation.results, values, strict=True):
             new.tensor = new.tensor or old.tensor

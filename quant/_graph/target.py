@@ -20,6 +20,22 @@ class Illegal(ValueError):
 
 
 @dataclass(frozen=True)
+class Limits:
+    """The numbers at which a runtime's int8 kernels refuse a file, abort or overflow.
+
+    Attributes:
+        ratios: For some layers, how many times the result's scale an operand's may be. For a
+            product it is the product of the operands' scales that counts.
+        logit_scale: The least scale of a softmax's operand.
+        softmax_sum: What a row's exponentials must add up to less than, if the greatest is 1.
+    """
+
+    ratios: Mapping[type[Layer], float]
+    logit_scale: float
+    softmax_sum: float
+
+
+@dataclass(frozen=True)
 class Target:
     """The limits of a file format and of the runtimes that read it.
 
@@ -32,6 +48,7 @@ class Target:
         can_skip_padding: Whether those rules can spell a pool that skips this window's padding.
         fixed_params: The int8 scale and zero point that the results of some layers must have.
         shared_params: Further layers whose result must have the parameters of their operands.
+        limits: Those of the runtime with this name.
     """
 
     size_rules: Sequence[Rule]
@@ -39,6 +56,7 @@ class Target:
     can_skip_padding: Callable[[Window], bool]
     fixed_params: Mapping[type[Layer], tuple[float, int]]
     shared_params: tuple[type[Layer], ...]
+    limits: Callable[[str], Limits]
 
     def shares_params(self, layer: Layer) -> bool:
         """Whether a layer's results must have the parameters of its operands."""

@@ -2,17 +2,33 @@
 
 from dataclasses import replace
 from itertools import pairwise
-from math import prod
+from math import inf, prod
 
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.rewriting import ReadOnce, rule
-from quant._graph.target import Illegal, Target
+from quant._graph.target import Illegal, Limits, Target
 from xops.extend import Window
 
 # TFLite Micro's limits.
 _MOST_TRANSPOSED_AXES = 5
 _MOST_JOINED_TENSORS = 10
+
+# These kernels abort on a sum at a ratio of 2**19. The others shift left within 32 bits.
+_REFERENCE = Limits(
+    ratios={
+        **dict.fromkeys([layers.Add, layers.Subtract], 2**18),
+        **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**22),
+        **dict.fromkeys([layers.Multiply, layers.BatchMatMul, layers.Mean], 255),
+    },
+    logit_scale=2**-25,
+    softmax_sum=512,
+)
+_XNNPACK = replace(
+    _REFERENCE,
+    ratios={**_REFERENCE.ratios, layers.Add: 255, layers.Subtract: 255},
+    softmax_sum=inf,
+)
 
 
 @rule(layers.Transpose)
@@ -130,4 +146,5 @@ LITERT = Target(
     },
     # TFLite Micro's kernel only clamps, whatever the result's parameters are.
     shared_params=(layers.Relu6,),
+    limits=lambda runtime: _XNNPACK if runtime == "litert_xnnpack" else _REFERENCE,
 )

@@ -1,0 +1,131 @@
+"""Mending the grids that plain calibration gets badly wrong. A healthy model keeps them all.
+
+Each mend goes by all the calibration data and not by a sample, so every process finds the same.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+
+from quant._convert.building import FloatModel
+from quant._convert.calibrating import Calibration, Grid, given_grids, leaders_of
+from quant._convert.ranges import hull, needs, own_ranges
+from quant._graph import draft, layers
+from quant._graph.draft import Operation, Value
+from quant._graph.graph import Node
+from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.target import Target
+
+# A tensor whose range is so many times narrower than the one it shares is worth a layer.
+CROWDED = 8
+
+# The least factor that is taken for that of a mask.
+_MASK_FACTOR = 1e4
+
+
+@rule(layers.Add)
+def subtract_before_scaling(operation: Operation[layers.Add], read_once: ReadOnce) -> Value | None:
+    """Compute `c * mask - c` as `(mask - 1) * c`, whose zero is exact whatever `c` is."""
+    scaled, offset = operation.operands["a"], operation.operands["b"].data
+    product = scaled.made_by(layers.Multiply)
+    if product is None or offset is None or product.layer.activation or not read_once(scaled):
+        return None
+    factor = product.operands["b"].data
+    if factor is None or factor.size > 1 or offset.size > 1:
+        return None
+    if abs(factor.item()) < _MASK_FACTOR or factor.item() != -offset.item():
+        return None
+    less_one = operation.but(
+        layers.Add(), a=product.operands["a"], b=draft.constant(-np.ones_like(offset))
+    )
+    return product.but(layers.Multiply(activation=operation.layer.activation), a=less_one)
+
+
+def unshare(
+    model: FloatModel, calibration: Calibration, target: Target
+) -> tuple[FloatModel, Calibration]:
+    """Requantize a narrow tensor where it joins wide ones, if anything else reads it."""
+    graph, ranges = model.graph, own_ranges(model, calibration, target)
+    readers = Counter(name for node in graph.nodes for name in node.operands.values())
+    readers.update(graph.outputs)
+    # The tensors that others read, and those that take their parameters from such a one.
+    wanted = {name for name in (*graph.inputs, *graph.computed) if readers[name] > 1}
+    tensors, nodes, lines = dict(graph.tensors), [], dict(model.lines)
+    grids, extremes, freed = dict(calibration.grids), dict(calibration.extremes), []
+    names = (name for i in count() if (name := f"quantize_{i}") not in tensors)
+    for node in graph.nodes:
+        operands, (result, *_) = dict(node.operands), node.results
+        shared = {
+            r: x for r, x in operands.items() if x in grids and target.shares_params(node.layer)
+        }
+        for role, x in shared.items():
+            is_crowded = 0 < ranges[x].width * CROWDED < 255 * grids[x].scale
+            if len(shared) > 1 and x in wanted and is_crowded:
+                operands[role] = copy = next(names)
+                tensors[copy], grids[copy] = replace(tensors[x], name=copy), grids[x]
+                extremes[copy], lines[copy] = np.reshape(ranges[x], (2, 1)), lines.get(result, "")
+                nodes.append(Node(layers.Quantize(), {"x": x}, (copy,)))
+                freed.append(x)
+            elif x in wanted or len(node.results) > 1:
+                wanted.update(node.results)
+        nodes.append(replace(node, operands=operands))
+    if not freed:
+        return model, calibration
+    model = model._replace(graph=replace(graph, tensors=tensors, nodes=tuple(nodes)), lines=lines)
+    calibration = calibration._replace(grids=grids, extremes=extremes)
+    ranges = own_ranges(model, calibration, target)
+    for group in free_groups(model, target):
+        if not set(group).isdisjoint(freed):
+            grids |= dict.fromkeys(group, Grid.over(*hull(ranges[name] for name in group)))
+    return model, calibration
+
+
+def cut_ranges(
+    model: FloatModel, calibration: Calibration, target: Target
+) -> tuple[FloatModel, Calibration]:
+    """Spend no codes on values that no reader tells apart, such as those of an additive mask."""
+    ranges = own_ranges(model, calibration, target)
+    needed = needs(model.graph, ranges, calibration.least_peaks)
+    cut = {name: needed[name].cut(x) if name in needed else x for name, x in ranges.items()}
+    grids = dict(calibration.grids)
+    for group in free_groups(model, target):
+        if any(cut[name] != ranges[name] for name in group):
+            grid = Grid.over(*hull(cut[name] for name in group))
+            if grid.scale < grids[group[0]].scale:
+                grids |= dict.fromkeys(group, grid)
+    constants = {
+        name: value.clip(*cut[name]) if cut.get(name) != ranges.get(name) else value
+        for name, value in model.constants.items()
+    }
+    return model._replace(constants=constants), calibration._replace(grids=grids)
+
+
+def scale_dead(model: FloatModel, calibration: Calibration, target: Target) -> Calibration:
+    """Give a tensor that was always zero a step that is fine enough for its readers."""
+    graph, ranges = model.graph, own_ranges(model, calibration, target)
+    dead = [g for g in free_groups(model, target) if not hull(ranges[x] for x in g).width]
+    group_of = {name: group for group in dead for name in group}
+    grids = dict(calibration.grids)
+    for node in reversed(graph.nodes):
+        if node.results[0] not in grids:
+            continue
+        step = grids[node.results[0]].scale
+        if isinstance(node.layer, layers.Weighted):  # Its bias is held in steps of the products.
+            step /= float(abs(model.constants[node.operands["weights"]]).max()) or 1
+        for name in group_of.keys() & node.operands.values():
+            if step < grids[name].scale:
+                grids |= dict.fromkeys(group_of[name], Grid.over(0, 255 * step))
+    return calibration._replace(grids=grids)
+
+
+def free_groups(model: FloatModel, target: Target) -> list[list[str]]:
+    """The sets of tensors that share a grid which calibration may choose."""
+    leaders = leaders_of(model.graph, target)
+    given = {leaders[name] for name in given_grids(model, target)}
+    groups = defaultdict(list)
+    for name, leader in leaders.items():
+        if leader not in given:
+            groups[leader].append(name)
+    return list(groups.values())

@@ -1,0 +1,105 @@
+"""Faults of plain calibration: those that are mended, and those that get a warning."""
+
+import inspect
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import nn
+
+import quant
+from quant._convert.sampling import Sample
+from tests.quant.convert.checking import assert_faithful, batch, layers, weights
+
+pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+
+X, A, B = batch(6), weights(6, 4), weights(6, 4, seed=1)
+MASK = np.float32(batch(4, seed=3) > 0) * np.float32([0, 1, 1, 1])
+
+
+def masked(x, mask):
+    logits, causal = x @ A, np.triu(np.full((2, 2), -1e4, np.float32), 1)
+    return (
+        nn.softmax(x @ B + np.float32([0, 0, 0, -1e9])),
+        nn.softmax(logits.reshape(-1, 2, 2) + causal),
+        nn.softmax(logits + (1 - mask) * np.finfo(np.float32).min),
+        nn.softmax(logits - 100 * mask),
+        nn.relu(logits + -1e9 * mask),
+        nn.relu(logits - 1e9 * mask),
+        nn.sigmoid(logits - 1e9 * mask),
+    )
+
+
+@pytest.mark.parametrize(
+    "runtime", ["litert_reference", pytest.param("litert_xnnpack", marks=pytest.mark.slow)]
+)
+def test_additive_masks_just_work(runtime, tmp_path):
+    model = quant.convert(masked, [(X, MASK)], runtime=runtime)
+    assert_faithful(model, masked, [X, MASK], tmp_path / "model.tflite", sqnr_db=30)
+
+
+def test_a_dead_layer_spares_the_bias_after_it(tmp_path):
+    def fn(x):
+        return nn.relu(x @ np.float32([[-1]])) @ np.float32([[2, 2]]) + np.float32([0.01, 0.005])
+
+    x = np.float32([[1], [2]])
+    model = quant.convert(fn, [x], runtime="litert_xnnpack")
+    assert_faithful(model, fn, [x], tmp_path / "model.tflite", sqnr_db=45)
+
+
+def test_a_join_spares_the_other_readers_of_its_parts(tmp_path):
+    def fn(x):
+        narrow = nn.relu(x @ A)
+        return jnp.concatenate([narrow, 1000 * (x @ B)], 1).mean(1), narrow @ A.T
+
+    model = quant.convert(fn, [X])
+    assert layers(model).count("QUANTIZE") == 1
+    assert_faithful(model, fn, [X], tmp_path / "model.tflite", sqnr_db=30)
+
+
+RUINED = [
+    (
+        lambda x: jnp.concatenate([640 * nn.sigmoid(x @ A), nn.sigmoid(x @ B)], 1),
+        r"(?s)The part `\w+` of `output_0`.*separate outputs.*CONCATENATION",
+    ),
+    (
+        lambda x: x @ (A * np.float32([640, 640, 1, 1])),
+        r"(?s)`output_0\[..., \[2, 3\]\]` has an SQNR.*like sizes.*FULLY_CONNECTED",
+    ),
+    (
+        lambda x: nn.sigmoid(x @ A - 12),
+        r"(?s)fixes the step of `output_0`.*LOGISTIC",
+    ),
+    (
+        lambda x: jnp.argmax(x @ A + 1e4, 1),
+        r"(?s)agrees with float only.*`fully_connected_0` spans",
+    ),
+]
+
+
+@pytest.mark.parametrize(("fn", "match"), RUINED, ids=["part", "channels", "fixed", "argmax"])
+def test_a_warning_names_the_layer_the_line_the_cause_and_the_remedy(fn, match):
+    with pytest.warns(quant.AccuracyWarning, match=match) as caught:
+        quant.convert(fn, [X])
+    (warning,) = caught
+    assert warning.filename == __file__
+    assert f"{__file__}:{inspect.getsourcelines(fn)[1]}" in str(warning.message)
+
+
+def test_a_state_that_is_calibrated_on_zeros_gets_a_warning():
+    with pytest.warns(quant.AccuracyWarning, match="`input_1` is zero in all the calibration"):
+        quant.convert(lambda x, h: jnp.tanh(x @ A + h @ B), [(X, 0 * X)])
+
+
+def test_a_flat_softmax_that_would_abort_gets_a_warning():
+    wide = 1e-3 * weights(6, 1000)
+    with pytest.warns(quant.AccuracyWarning) as caught:
+        quant.convert(lambda x: nn.softmax(x @ wide), [X])
+    assert "litert_reference aborts at 512" in str(caught[0].message)
+
+
+def test_the_sample_is_bounded_and_spans_the_stream():
+    sample, batches = Sample(), np.array_split(np.arange(1000), 77)
+    assert len(list(sample.drawn_from([x] for x in batches))) == 77
+    kept = np.concatenate([x for (x,) in sample.batches(8)])
+    np.testing.assert_array_equal(kept, np.arange(0, 1000, 32))
