@@ -41,6 +41,8 @@ def signature(f):
 def described(name, value):
     if inspect.ismodule(value) or not (inspect.isclass(value) or inspect.isfunction(value)):
         return [name]
+    if inspect.isclass(value) and issubclass(value, Warning):
+        return [name]
     lines = [name + signature(value)]
     members = (
         {**getattr(value, "__annotations__", {}), **vars(value)} if inspect.isclass(value) else {}

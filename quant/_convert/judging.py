@@ -94,13 +94,14 @@ class Judge:
                 )
 
     def _of_softmaxes(self) -> Iterator[str]:
-        limit = self.target.limits(self.model.graph.runtime).softmax_sum
+        runtime = self.model.graph.runtime
+        limit = self.target.limits(runtime).softmax_sum
         for name, total in self.calibration.largest_sums.items():
             if total > 0.9 * limit:
                 yield self._at(
                     self._maker(name),
                     f"The exponentials of a row of `{name}` add up to {total:.0f} times the "
-                    f"greatest, and the kernel of {self.model.graph.runtime} aborts at {limit:.0f}. "
+                    f"greatest, and the kernel of {runtime} aborts at {limit:.0f}. "
                     "Return the logits, and take their softmax outside the model.",
                 )
 
@@ -110,10 +111,11 @@ class Judge:
             yield _Part(f"The part `{name}` of `{output}`", name)
         values = self._expected[output]
         # Small probabilities beside large ones are no fault.
-        if output in self._ranges and values.ndim > 1 and not self._has_fixed_grid(output):
-            if (small := _small_channels(values)).size:
-                listed = np.array2string(small, separator=", ", threshold=8)
-                yield _Part(f"`{output}[..., {listed}]`", output, small)
+        if output not in self._ranges or values.ndim < 2 or self._has_fixed_grid(output):
+            return
+        if (small := _small_channels(values)).size:
+            listed = np.array2string(small, separator=", ", threshold=8)
+            yield _Part(f"`{output}[..., {listed}]`", output, small)
 
     def _rounding_first(self, count: int) -> dict[str, np.ndarray]:
         """The outputs and their parts, if only the first so many tensors are quantized."""
@@ -145,17 +147,17 @@ class Judge:
         if join := self._crowding_join(name):
             return self._at(
                 join,
-                f"`{name}` spans {self._span(name)}, but is joined to wider values and shares their "
-                f"step of {self.calibration.grids[name].scale:.3g}. Return the parts as separate "
-                "outputs, or scale them to like ranges before joining them.",
+                f"`{name}` spans {self._span(name)}, but is joined to wider values and shares "
+                f"their step of {self.calibration.grids[name].scale:.3g}. Return the parts as "
+                "separate outputs, or scale them to like ranges before joining them.",
             )
         return self._at(self._maker(name) or self._reader(name), self._cause(name))
 
     def _cause(self, name: str) -> str:
         if name in self.model.constants:
             return (
-                f"The constant `{name}` spans {self._span(name)}, and rounding it loses values that "
-                "matter. Scale what it is applied to, so that its own values are of like sizes."
+                f"The constant `{name}` spans {self._span(name)}, and rounding it loses values "
+                "that matter. Scale what it is applied to, so that its values are of like sizes."
             )
         step = self.calibration.grids[name].scale
         if self._has_fixed_grid(name):
