@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from jax import Array
@@ -16,9 +17,11 @@ from quant._model.model import Model
 from quant.tflite import _buffers, _container
 from quant.tflite._files import replace_file
 from quant.tflite._operators import NAMES, OPERATORS
+from quant.tflite._ranks import rank_rules
 from quant.tflite._schema import Table, freeze, schema, write_options
 from quant.tflite._subgraph import Subgraph
 from quant.tflite._target import LITERT
+from quant.tflite._versions import version
 from xops import extend
 
 
@@ -29,6 +32,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     converted one gets a resizable batch axis and the signature `serving_default`.
 
     Raises:
+        ValueError: If the runtimes have no kernel for a layer.
         OSError: If `path` is read-only, is no regular file, or cannot be written.
     """
     if not isinstance(model, Model):
@@ -59,8 +63,9 @@ def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
 
 
 def _legal(graph: Graph) -> Graph:
+    size_rules = *LITERT.size_rules, *rank_rules(graph.runtime)
     try:
-        return legalize(graph, LITERT)
+        return legalize(graph, replace(LITERT, size_rules=size_rules))
     except Illegal as error:
         raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
 
@@ -114,8 +119,12 @@ def _build(graph: Graph) -> Table:
     main.outputs = [index[name] for name in graph.outputs]
     file = s.ModelT(version=3, description="xops", subgraphs=[main], buffers=[s.BufferT()])
 
-    names = list(dict.fromkeys(NAMES[type(node.layer)] for node in graph.nodes))
-    file.operatorCodes = [_operator_code(name) for name in names]
+    versions: dict[str, int] = {}
+    for node in graph.nodes:
+        name = NAMES[type(node.layer)]
+        versions[name] = max(version(graph, node), versions.get(name, 1))
+    names = list(versions)
+    file.operatorCodes = [_operator_code(*entry) for entry in versions.items()]
 
     def operator(node: Node) -> Table:
         name = NAMES[type(node.layer)]
@@ -165,9 +174,9 @@ def _quantization(tensor: Tensor) -> Table:
     )
 
 
-def _operator_code(name: str) -> Table:
+def _operator_code(name: str, version: int) -> Table:
     number = getattr(schema().BuiltinOperator, name)
-    return schema().OperatorCodeT(min(number, 127), None, OPERATORS[name].version, number)
+    return schema().OperatorCodeT(min(number, 127), None, version, number)
 
 
 def _add_buffer(file: Table, data: np.ndarray) -> int:

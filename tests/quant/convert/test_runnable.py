@@ -1,0 +1,138 @@
+"""Whatever `convert` and `save` give, the runtime runs, to the same bits.
+
+A runtime may abort, so it runs in a child process.
+"""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+
+import quant
+from tests.quant.convert.checking import batch, weights
+from tests.quant.models import raw
+from tests.quant.oracles import TFLITE_RUNTIMES
+
+pytestmark = pytest.mark.filterwarnings("ignore::quant.AccuracyWarning")
+
+CHILD = """
+import pickle, sys
+from tests.quant.oracles import run_tflite
+sys.stdout.buffer.write(pickle.dumps(run_tflite(*pickle.load(sys.stdin.buffer))))
+"""
+
+
+def assert_runs(model, inputs, path):
+    pytest.importorskip("tflite_micro" if model.runtime == "tflite_micro" else "ai_edge_litert")
+    quant.tflite.save(model, path)
+    codes = [raw(quant.quantize(x, p.params)) for x, p in zip(inputs, model.inputs, strict=True)]
+    child = subprocess.run(
+        [sys.executable, "-c", CHILD],
+        input=pickle.dumps((path.read_bytes(), list(map(np.asarray, codes)), model.runtime)),
+        cwd=Path(__file__).parents[3],
+        capture_output=True,
+        timeout=120,
+    )
+    assert child.returncode == 0, child.stderr.decode()
+    for i, (got, want) in enumerate(zip(model(*inputs), pickle.loads(child.stdout), strict=True)):
+        np.testing.assert_array_equal(raw(got), want, f"output {i}", strict=True)
+
+
+def operators(path):
+    """The name, the version and the first input's rank of each operator in a file."""
+    schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+    file = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
+    (graph,) = file.subgraphs
+    codes = [file.operatorCodes[op.opcodeIndex] for op in graph.operators]
+    return {
+        (names[code.builtinCode], code.version, len(graph.tensors[op.inputs[0]].shape))
+        for code, op in zip(codes, graph.operators, strict=True)
+    }
+
+
+def random_network(seed, depth=4):
+    """A function of two arrays of 4 features, with constants from 1e-9 to 1e9, or zero."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([0, 1e-9, 1e-4, 1, 1, 1, 1e4, 1e9], depth).astype(np.float32)
+    matrix = weights(4, 4, seed=seed)
+    steps = [
+        lambda x, y, c: x @ (c * matrix) + matrix[0],
+        lambda x, y, c: nn.relu(x @ matrix - c),
+        lambda x, y, c: nn.relu(x - c * nn.relu(y)),
+        lambda x, y, c: x + c * y,
+        lambda x, y, c: nn.relu(x) * nn.relu(-x) + c,
+        lambda x, y, c: x * y * c,
+        lambda x, y, c: nn.softmax(c * x),
+        lambda x, y, c: nn.leaky_relu(x * c),
+        lambda x, y, c: jnp.tanh(x + c),
+        lambda x, y, c: jnp.stack([x, c * y], 1).mean(1),
+    ]
+    chosen = rng.choice(len(steps), depth)
+
+    def network(x, y):
+        for step, size in zip(chosen, sizes, strict=True):
+            x, y = steps[step](x, y, size), x
+        return x
+
+    return network
+
+
+def degenerate(x, y):
+    hidden = x @ weights(4, 4)
+    return (
+        nn.softmax(1e-7 * hidden),
+        nn.relu(-nn.relu(x) - 1e6 * nn.sigmoid(y) + 1e-3),
+        hidden - x @ (weights(4, 4) * np.float32(1 - 2**-8)),
+        nn.relu(1e-9 * x - 1e3 * nn.relu(y)),
+        nn.relu(x @ weights(4, 4, seed=1) + np.float32([0, 0, -1e9, -1e20])),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("start", "runtime"), list(enumerate(TFLITE_RUNTIMES)))
+def test_degenerate_and_random_networks_run(start, runtime, tmp_path):
+    networks = [random_network(seed) for seed in range(start, 6, 3)]
+    inputs = batch(4), batch(4, seed=2)
+    model = quant.convert(
+        lambda x, y: (*degenerate(x, y), *(f(x, y) for f in networks)), [inputs], runtime=runtime
+    )
+    assert_runs(model, inputs, tmp_path / "model.tflite")
+
+
+def test_many_axes_are_split_and_versions_follow_the_operands(tmp_path):
+    def fn(x):
+        images = x.reshape(-1, 3, 4, 4)
+        grouped = lax.conv_general_dilated(
+            images, weights(1, 1, 2, 4), (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"), 2
+        )
+        return (
+            jnp.pad(x, [(0, 0), (1, 0), (0, 0), (0, 2), (0, 0), (1, 1)]),
+            x.transpose(0, 5, 2, 1, 4, 3),
+            x.reshape(-1, 2, 3, 2, 4).transpose(0, 2, 1, 4, 3),
+            nn.leaky_relu(grouped),
+        )
+
+    x, path = batch(2, 3, 2, 2, 2), tmp_path / "model.tflite"
+    model = quant.convert(fn, [x])
+    assert_runs(model, [x], path)
+    assert {entry for entry in operators(path) if entry[0] != "RESHAPE"} == {
+        ("PAD", 2, 3),
+        ("TRANSPOSE", 2, 4),
+        ("CONV_2D", 6, 4),
+        ("LEAKY_RELU", 1, 4),
+    }
+
+
+def test_a_layer_with_more_axes_than_its_kernel_takes_is_not_saved(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    x = batch(*[2] * 6)
+    model = quant.convert(lambda x: jnp.concatenate([x, x], 3), [x], runtime="tflite_micro")
+    with pytest.raises(ValueError, match="CONCATENATION: tflite_micro takes at most 6 axes, got 7"):
+        quant.tflite.save(model, tmp_path / "model.tflite")
+    assert not list(tmp_path.iterdir())
