@@ -38,15 +38,18 @@ def build(
     pinned: Mapping[Value, QParams],
     target: Target,
     runtime: str,
+    end_names: Sequence[str],
 ) -> FloatModel:
-    """Freeze a draft. Users know tensors by these names, so the way of naming never changes."""
+    """Freeze a draft. Users know tensors by these names, so the way of naming never changes.
+
+    `end_names` are those of the inputs and then of the outputs.
+    """
     outputs = _distinct(outputs)
     for operation in draft.in_order(outputs):
         if isinstance(operation.layer, layers.Concatenate):
             _free_parts_to_share(operation, pinned, target)
 
-    names = {value: f"input_{i}" for i, value in enumerate(inputs)}
-    names |= {value: f"output_{i}" for i, value in enumerate(outputs)}
+    names = dict(zip((*inputs, *outputs), end_names, strict=True))
     tensors = {names[x]: Tensor(names[x], x.shape, np.dtype(np.float32)) for x in inputs}
     counts: Counter[str] = Counter()
 
@@ -77,6 +80,11 @@ def build(
         operands = {role: names[x] for role, x in operation.operands.items()}
         nodes.append(Node(operation.layer, operands, tuple(names[y] for y in operation.results)))
 
+    if repeated := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise ValueError(
+            "convert: each input and output must have a name that no other tensor has, got "
+            f"{repeated[0]!r} twice. Choose another in `input_names` or `output_names`."
+        )
     input_names, output_names = tuple(names[x] for x in inputs), tuple(names[y] for y in outputs)
     return FloatModel(
         Graph(tensors, tuple(nodes), input_names, output_names, runtime),

@@ -1,22 +1,27 @@
 """`convert`: trace, recognize, simplify, check, calibrate and quantize."""
 
 import itertools
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
+from quant._convert import ends
 from quant._convert.building import build
+from quant._convert.calibrating import calibrate_activations
 from quant._convert.checking import check_against
+from quant._convert.equalizing import equalize
 from quant._convert.finishing import finish
-from quant._convert.mending import subtract_before_scaling
+from quant._convert.judging import AccuracyWarning
+from quant._convert.mending import subtract_before_scaling, unshare
 from quant._convert.pinning import pin
 from quant._convert.recognition import recognize
-from quant._convert.sampling import on_host
+from quant._convert.sampling import Sample, on_host
 from quant._convert.simplifying import simplify
-from quant._convert.stream import Batch, checked_batches
+from quant._convert.stream import Batch, Stream
 from quant._convert.tracing import Tracing
 from quant._graph.rewriting import rewrite
 from quant._model.model import Model
@@ -32,6 +37,9 @@ def convert(
     *,
     runtime: str = "litert_reference",
     method: str = "minmax",
+    io: str | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
 ) -> Model:
     """Turn a float JAX function into an int8 `Model`.
 
@@ -42,10 +50,14 @@ def convert(
 
     Args:
         fn: Takes one or more arrays with the batch first, and returns one or more.
-        calibration: An iterable of typical input batches: arrays, or tuples for several inputs.
-            It is read once, a batch at a time.
+        calibration: An iterable of typical input batches: arrays, tuples of arguments, or dicts
+            of arrays that `fn` takes as one argument. It is read once, a batch at a time.
         runtime: Whose arithmetic the model reproduces.
         method: How to choose each activation's range, as in `calibrate`.
+        io: The dtype of the real inputs and outputs: `"int8"` (the default), `"uint8"` or
+            `"float32"`.
+        input_names: One for each input. By default a dict's keys, sorted, or `input_0` and so on.
+        output_names: One for each output. A dict's come in the order of its sorted keys.
 
     Raises:
         ValueError: Naming an operation that has no int8 layer, and the line that calls it; or
@@ -59,10 +71,15 @@ def convert(
     """
     extend.check_choice("convert", "runtime", runtime, RUNTIMES)
     extend.check_choice("convert", "method", method, ["minmax", "percentile", "mse"])
-    stream = checked_batches(calibration)
-    first = next(stream)
+    if io is not None:
+        extend.check_choice("convert", "io", io, ["int8", "uint8", "float32"])
+    stream = Stream("convert", calibration)
+    batches = iter(stream)
+    first = next(batches)
+    numbered = [f"input_{i}" for i in range(len(first))]
+    names = ends.checked_names("input", input_names, stream.keys or numbered)
     try:
-        tracing, flat_fn, sample = _trace(fn, first)
+        tracing, flat_fn, examples = _trace(_positional(fn, stream.keys), first)
         inputs, outputs = recognize(tracing.inputs, tracing.outputs)
     except (TypeError, ValueError) as error:
         if hasattr(calibration, "shape"):
@@ -70,13 +87,31 @@ def convert(
                 "`calibration` is one array, so its rows were taken as batches: pass [x]."
             )
         raise
+    numbered = [f"output_{i}" for i in range(len(outputs))]
+    names += ends.checked_names("output", output_names, numbered)
+
     outputs = rewrite(simplify(outputs, LITERT), [subtract_before_scaling])
     outputs, pinned = pin(outputs, LITERT)
-    model = build(inputs, outputs, pinned, LITERT, runtime)
-    check_against(flat_fn, model, sample, tracing.lossy)
-    converted = finish(model, itertools.chain([first], stream), method, LITERT, len(sample[0]))
-    jax.eval_shape(converted, *sample)  # A sum too long for int32 is refused now, not later.
+    inputs, outputs = ends.add_conversions(inputs, outputs, io or "int8")
+    model = build(inputs, outputs, pinned, LITERT, runtime, names)
+    check_against(flat_fn, model, examples, tracing.lossy)
+
+    sample = Sample(len(examples[0]))
+    batches = sample.drawn_from(itertools.chain([first], batches))
+    calibrated = calibrate_activations(model, batches, method, LITERT)
+    model, calibrated = equalize(model, calibrated, LITERT)
+    model, calibrated = unshare(model, calibrated, LITERT)
+    dtypes = ends.dtypes_of_ends(model.graph, io or "int8")
+    converted, complaints = finish(model, calibrated, sample, LITERT, dtypes)
+    jax.eval_shape(converted, *examples)  # A sum too long for int32 is refused now, not later.
+    for complaint in complaints:
+        warnings.warn(f"convert: {complaint}", AccuracyWarning, stacklevel=2)
     return converted
+
+
+def _positional(fn: Callable[..., Any], keys: Sequence[str] | None) -> Callable[..., Any]:
+    """`fn`, taking its arrays one after another even if it takes a dict with these keys."""
+    return fn if keys is None else lambda *xs: fn(dict(zip(keys, xs, strict=True)))
 
 
 class _Trace(NamedTuple):

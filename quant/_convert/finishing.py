@@ -1,37 +1,43 @@
-"""From a float model and calibration data to an int8 model, with a warning if it is ruined."""
+"""From a calibrated float model to an int8 model, and what is wrong with it."""
 
-import warnings
-from collections.abc import Iterable
+from collections.abc import Container, Mapping
 
-from quant._convert import mending, quantizing
+import numpy as np
+
+from quant._convert import ends, mending, quantizing
 from quant._convert.building import FloatModel
-from quant._convert.calibrating import calibrate_activations
-from quant._convert.judging import AccuracyWarning, Judge
+from quant._convert.calibrating import Calibration
+from quant._convert.judging import Judge
 from quant._convert.sampling import Sample
-from quant._convert.stream import Batch
 from quant._graph.target import Target
 from quant._model.model import Model, new_model
 
 
 def finish(
-    model: FloatModel, stream: Iterable[Batch], method: str, target: Target, batch_size: int
-) -> Model:
-    """Calibrate, mend, quantize and judge.
+    model: FloatModel,
+    calibration: Calibration,
+    sample: Sample,
+    target: Target,
+    dtypes: Mapping[str, np.dtype],
+    one_scale: Container[str] = (),
+) -> tuple[Model, list[str]]:
+    """Mend the grids, quantize and judge. No layer is added or removed.
 
-    The sample is run in batches of `batch_size`, for which a program has been compiled already.
+    Args:
+        model: The float model.
+        calibration: What it did on the data.
+        sample: Some of that data.
+        target: The format.
+        dtypes: Of the real activations that are not to be int8.
+        one_scale: The weights that may not have a scale for each channel.
     """
-    sample = Sample()
-    calibration = calibrate_activations(model, sample.drawn_from(stream), method, target)
-    model, calibration = mending.unshare(model, calibration, target)
     mended, calibration = mending.cut_ranges(model, calibration, target)
     calibration = mending.scale_dead(mended, calibration, target)
     grids = quantizing.within_limits(mended, calibration.grids, target)
-    graph, stored = quantizing.quantize_model(mended, grids)
+    grids |= {end: grids[inner] for end, inner in ends.neighbours(model.graph, dtypes).items()}
+    grids = {name: grid for name, grid in grids.items() if dtypes.get(name, np.int8) != np.float32}
+    graph, stored = quantizing.quantize_model(mended, grids, dtypes, one_scale)
 
     rounded = quantizing.real_values(graph, stored)
-    calibration = calibration._replace(grids=grids)
-    for complaint in Judge(
-        model, rounded, calibration, sample.batches(batch_size), target
-    ).complaints():
-        warnings.warn(f"convert: {complaint}", AccuracyWarning, stacklevel=3)
-    return new_model(graph, stored)
+    judge = Judge(model, rounded, calibration, grids, sample.batches(), target)
+    return new_model(graph, stored), list(judge.complaints())

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from quant._convert.building import FloatModel
-from quant._convert.calibrating import Calibration, leaders_of
+from quant._convert.calibrating import Calibration, Grid, leaders_of
 from quant._convert.mending import CROWDED
 from quant._convert.ranges import own_ranges
 from quant._convert.simulating import parts_of, simulate
+from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.target import Target
 from quant._jaxpr import lines
@@ -22,6 +23,8 @@ _LEAST_AGREEMENT = 0.7
 
 # An output's channels are judged in two sets if one is so many times smaller than the other.
 _GAP = 32
+
+_KEEP_CODES = layers.Dequantize, layers.Quantize, layers.Reshape, layers.Transpose
 
 
 class AccuracyWarning(UserWarning):
@@ -49,7 +52,8 @@ class Judge:
     Attributes:
         model: The float model.
         rounded: The real values of the quantized model's constants.
-        calibration: With the quantized model's grids.
+        calibration: What the float model did on all the data.
+        grids: Those of the quantized model.
         batches: The sample.
         target: The format.
     """
@@ -57,6 +61,7 @@ class Judge:
     model: FloatModel
     rounded: Mapping[str, np.ndarray]
     calibration: Calibration
+    grids: Mapping[str, Grid]
     batches: Sequence[Sequence[np.ndarray]]
     target: Target
 
@@ -119,7 +124,7 @@ class Judge:
 
     def _rounding_first(self, count: int) -> dict[str, np.ndarray]:
         """The outputs and their parts, if only the first so many tensors are quantized."""
-        names, grids = self._order[:count], self.calibration.grids
+        names, grids = self._order[:count], self.grids
         constants = self.model.constants | {x: self.rounded[x] for x in names if x in self.rounded}
         some_grids = {name: grids[name] for name in names if name in grids}
         return simulate(self.model._replace(constants=constants), some_grids, self.batches)
@@ -151,8 +156,9 @@ class Judge:
             return self._at(
                 join,
                 f"`{name}` spans {self._span(name)}, but is joined to wider values and shares "
-                f"their step of {self.calibration.grids[name].scale:.3g}. Return the parts as "
-                "separate outputs, or scale them to like ranges before joining them.",
+                f"their step of {self.grids[name].scale:.3g}. Return the parts as "
+                "separate outputs, or scale them to like ranges. If the join is an output, "
+                '`io="float32"` makes it in floats.',
             )
         return self._at(self._maker(name) or self._reader(name), self._cause(name))
 
@@ -162,7 +168,7 @@ class Judge:
                 f"The constant `{name}` spans {self._span(name)}, and rounding it loses values "
                 "that matter. Scale what it is applied to, so that its values are of like sizes."
             )
-        step = self.calibration.grids[name].scale
+        step = self.grids[name].scale
         if self._has_fixed_grid(name):
             return (
                 f"The format fixes the step of `{name}` at {step:.3g}, which is too coarse for its "
@@ -176,7 +182,7 @@ class Judge:
 
     def _crowding_join(self, name: str) -> Node | None:
         """The layer that makes a tensor share a far coarser grid than it needs, if one does."""
-        grids, leaders = self.calibration.grids, leaders_of(self.model.graph, self.target)
+        grids, leaders = self.grids, leaders_of(self.model.graph, self.target)
         if name not in grids or self._ranges[name].width * CROWDED >= 255 * grids[name].scale:
             return None
         for node in self.model.graph.nodes:
@@ -186,7 +192,10 @@ class Judge:
         return None
 
     def _has_fixed_grid(self, name: str) -> bool:
-        return self.calibration.grids[name] in self.target.fixed_params.values()
+        """Whether a tensor holds the codes of a layer whose grid the format fixes."""
+        while (maker := self._maker(name)) and isinstance(maker.layer, _KEEP_CODES):
+            name = maker.operands["x"]
+        return self.grids.get(name) in self.target.fixed_params.values()
 
     def _span(self, name: str) -> str:
         return "[{:.3g}, {:.3g}]".format(*self._ranges[name])

@@ -1,6 +1,7 @@
 """From a float graph and its activations' grids to an int8 model that its runtime can run."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -60,19 +61,32 @@ def within_limits(model: FloatModel, grids: Mapping[str, Grid], target: Target) 
 
 
 def quantize_model(
-    model: FloatModel, grids: Mapping[str, Grid]
+    model: FloatModel,
+    grids: Mapping[str, Grid],
+    dtypes: Mapping[str, np.dtype],
+    one_scale: Container[str],
 ) -> tuple[Graph, dict[str, np.ndarray]]:
-    """The graph with every tensor's parameters, and the constants as codes."""
-    tensors = dict(model.graph.tensors)
-    tensors |= {name: _with_params(tensors[name], _CODES, *grid) for name, grid in grids.items()}
-    stored = dict(model.constants)
+    """The graph with every tensor's parameters, and the constants as codes.
+
+    A tensor that has a grid is int8, unless it is among `dtypes`. Weights have a scale for each
+    channel, unless they are among `one_scale`.
+    """
+    tensors, stored = dict(model.graph.tensors), dict(model.constants)
+    for name, (scale, zero_point) in grids.items():
+        dtype = dtypes.get(name, _CODES)
+        shift = np.iinfo(dtype).min - np.iinfo(_CODES).min
+        tensors[name] = _with_params(tensors[name], dtype, scale, zero_point + shift)
+    readers = defaultdict(list)
     for node in model.graph.nodes:
-        if isinstance(node.layer, layers.Weighted):
-            chosen = _weights_and_bias(model, node, node.layer.channel_axis, tensors)
+        for role, name in node.operands.items():
+            is_bias = role == "bias" and isinstance(node.layer, layers.Weighted)
+            if name in stored and tensors[name].is_real and not is_bias:
+                readers[name].append(node)
+    for name, nodes in readers.items():
+        if nodes[0].operands.get("weights") == name:
+            chosen = _weights_and_biases(model, nodes, tensors, name not in one_scale)
         else:
-            names = [name for name in node.operands.values() if name in model.constants]
-            names = [name for name in names if model.graph.tensors[name].is_real]
-            chosen = [_constant(model, node, name, tensors) for name in names]
+            chosen = [_constant(model, nodes, name, tensors)]
         for tensor, codes in chosen:
             tensors[tensor.name], stored[tensor.name] = tensor, codes
     return replace(model.graph, tensors=tensors), stored
@@ -89,49 +103,60 @@ def real_values(graph: Graph, stored: Mapping[str, np.ndarray]) -> dict[str, np.
         return {name: decode(graph.tensors[name]) for name in stored if graph.tensors[name].scale}
 
 
-def _weights_and_bias(
-    model: FloatModel, node: Node, axis: int, tensors: Mapping[str, Tensor]
+def _weights_and_biases(
+    model: FloatModel, nodes: Sequence[Node], tensors: Mapping[str, Tensor], by_channel: bool
 ) -> list[tuple[Tensor, np.ndarray]]:
-    """Symmetric weights, with a scale for each output channel that lets its bias fit int32."""
-    x, weights, bias = (tensors[node.operands[role]] for role in ("x", "weights", "bias"))
-    (x_scale,), (y_scale,) = x.scale, tensors[node.results[0]].scale
-    rows = np.moveaxis(model.constants[weights.name], axis, 0)
+    """The symmetric weights that some nodes share, at scales that let each one's bias fit int32."""
+    layer, weights = nodes[0].layer, tensors[nodes[0].operands["weights"]]
+    assert isinstance(layer, layers.Weighted)
+    rows = np.moveaxis(model.constants[weights.name], layer.channel_axis, 0)
     sizes = abs(rows).reshape(len(rows), -1)
     scale = model.learned_scales.get(weights.name, sizes.max(1) / np.iinfo(_CODES).max)
     live = scale >= _TINY
     # A channel of zeros takes a typical scale, which leaves it room to train.
     scale = np.where(live, scale, np.median(scale[live]) if live.any() else 2.0**-14)
 
-    reach = sizes.sum(1, np.float64) * 255 * x_scale + _MASKING_STEPS * y_scale
-    offsets = model.constants[bias.name].astype(np.float64).clip(-reach, reach)
-    for_bias = abs(offsets) / (x_scale * BIAS_LIMIT * 0.999)
-    for_normal_product = _TINY / min(x_scale, 1) * 2
-    scale = np.maximum(scale, np.maximum(for_bias, for_normal_product))
-    weights = _with_params(replace(weights, axis=axis), _CODES, scale)
-    weight_codes = _encode(weights, model.constants[weights.name])
-    exact_scale = np.multiply(x.scale, weights.scale)  # That of a mask is beyond `bias_scale`.
-    sum_scale = np.where(exact_scale > 1e29, exact_scale, bias_scale(x, weights))
-    bias_codes = np.rint(offsets / sum_scale).astype(np.int32)
+    biases, most_ratio = [], 0.0
+    for node in nodes:
+        x, (y_scale,) = tensors[node.operands["x"]], tensors[node.results[0]].scale
+        (x_scale,) = x.scale
+        most_ratio = max(most_ratio, y_scale / x_scale)
+        scale = np.maximum(scale, np.float64(_TINY / min(x_scale, 1) * 2))  # No subnormal product.
+        if bias := node.operands.get("bias"):
+            reach = sizes.sum(1, np.float64) * 255 * x_scale + _MASKING_STEPS * y_scale
+            offsets = model.constants[bias].ravel().astype(np.float64).clip(-reach, reach)
+            scale = np.maximum(scale, abs(offsets) / (x_scale * BIAS_LIMIT * 0.999))
+            biases.append((x, tensors[bias], offsets))
+    weights = replace(weights, axis=layer.channel_axis)
+    weights = _with_params(weights, _CODES, scale if by_channel else scale.max())
 
-    weights = _saturating(weights, x_scale, y_scale)
-    bias = _with_params(bias, np.int32, bias_scale(x, weights))
-    return [(weights, weight_codes), (bias, bias_codes)]
+    saturating = _saturating(weights, most_ratio)
+    chosen = [(saturating, _encode(weights, model.constants[weights.name]))]
+    for x, tensor, offsets in biases:
+        exact_scale = np.multiply(x.scale, weights.scale)  # That of a mask is beyond `bias_scale`.
+        sum_scale = np.where(exact_scale > 1e29, exact_scale, bias_scale(x, weights))
+        codes = np.rint(offsets / sum_scale).astype(np.int32).reshape(tensor.shape)
+        chosen.append((_with_params(tensor, np.int32, bias_scale(x, saturating)), codes))
+    return chosen
 
 
 def _constant(
-    model: FloatModel, node: Node, name: str, tensors: Mapping[str, Tensor]
+    model: FloatModel, nodes: Sequence[Node], name: str, tensors: Mapping[str, Tensor]
 ) -> tuple[Tensor, np.ndarray]:
     """A constant that is no weight is calibrated like an activation, unless it has a grid."""
-    tensor, result, real = tensors[name], tensors[node.results[0]], model.constants[name]
-    if not tensor.scale:
-        params = calibrate(real)
-        # Zeros would get a scale of 1, which would coarsen an addition.
-        scale = params.scale if real.any() or not result.scale else result.scale
-        tensor = _with_params(tensor, _CODES, scale, params.zero_point)
+    tensor, result, real = tensors[name], tensors[nodes[0].results[0]], model.constants[name]
+    if tensor.scale:
+        return tensor, _encode(tensor, real)
+    params = calibrate(real)
+    # Zeros would get a scale of 1, which would coarsen an addition.
+    scale = params.scale if real.any() or not result.scale else result.scale
+    tensor = _with_params(tensor, _CODES, scale, params.zero_point)
     codes = _encode(tensor, real)
-    if name == _factor(model, node):
-        (other,) = (tensors[x] for x in node.operands.values() if x != name)
-        tensor = _saturating(tensor, other.scale[0], result.scale[0])
+    if all(_factor(model, node) == name for node in nodes):
+        pairs = [(n.results[0], x) for n in nodes for x in n.operands.values() if x != name]
+        tensor = _saturating(
+            tensor, max(tensors[y].scale[0] / tensors[x].scale[0] for y, x in pairs)
+        )
     return tensor, codes
 
 
@@ -141,9 +166,12 @@ def _factor(model: FloatModel, node: Node) -> str | None:
     return names[0] if isinstance(node.layer, layers.Multiply) and len(names) == 1 else None
 
 
-def _saturating(factor: Tensor, x_scale: float, y_scale: float) -> Tensor:
-    """A factor with no larger scale than it takes to saturate, which changes no result."""
-    scale = np.minimum(factor.scale, max(_SATURATING_RATIO * y_scale / x_scale, float(_TINY)))
+def _saturating(factor: Tensor, ratio: float) -> Tensor:
+    """A factor with no larger scale than it takes to saturate, which changes no result.
+
+    `ratio` is the scale of the result over that of the other operand.
+    """
+    scale = np.minimum(factor.scale, max(_SATURATING_RATIO * ratio, float(_TINY)))
     return _with_params(factor, _CODES, scale, factor.zero_point)
 
 

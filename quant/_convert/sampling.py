@@ -12,9 +12,13 @@ _MOST_EXAMPLES = 32
 
 
 class Sample:
-    """Copies of evenly spaced examples. When there are too many, every other one is dropped."""
+    """Copies of evenly spaced examples. When there are too many, every other one is dropped.
 
-    def __init__(self) -> None:
+    They are handed out in batches of `batch_size`, so that one compiled program runs them all.
+    """
+
+    def __init__(self, batch_size: int):
+        self._batch_size = batch_size
         self._examples: list[list[np.ndarray]] = []
         self._seen, self._spacing = 0, 1
 
@@ -29,9 +33,10 @@ class Sample:
             self._examples += [[np.array(x[row]) for x in arrays] for row in rows]
             yield batch
 
-    def batches(self, size: int) -> list[list[np.ndarray]]:
+    def batches(self) -> list[list[np.ndarray]]:
         """The examples in batches of one size. The last is filled up with the first examples."""
         arrays = [np.stack(column) for column in zip(*self._examples, strict=True)]
+        size = self._batch_size
         starts = range(0, len(self._examples), size)
         return [[x.take(range(i, i + size), 0, mode="wrap") for x in arrays] for i in starts]
 

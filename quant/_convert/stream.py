@@ -1,7 +1,7 @@
 """The calibration data, checked one batch at a time."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -12,47 +12,74 @@ Batch: TypeAlias = list[Array | np.ndarray]
 """Finite float32 examples for each input."""
 
 
-def checked_batches(calibration: Iterable[Any]) -> Iterator[Batch]:
-    """Each batch that has examples."""
-    if not isinstance(calibration, Iterable):
-        raise TypeError(
-            f"convert: `calibration` must be an iterable of batches, got "
-            f"{type(calibration).__name__}."
-        )
-    first = None
-    for index, batch in enumerate(_with_progress(calibration)):
-        arrays = [_array(index, x) for x in (batch if isinstance(batch, tuple) else [batch])]
-        shapes = [x.shape for x in arrays]
-        if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
-            raise ValueError(
-                f"convert: the arrays of a calibration batch must share a first axis of examples, "
-                f"got shapes {shapes} in batch {index}. Pass a list of batches, such as `[x]`."
+class Stream:
+    """Iterates over the batches that have examples.
+
+    Attributes:
+        keys: If the batches are dicts, their keys in the order of the inputs. These are `names`
+            if they were given, and otherwise the first batch's, sorted.
+    """
+
+    def __init__(self, op: str, calibration: Iterable[Any], names: Sequence[str] | None = None):
+        if not isinstance(calibration, Iterable) or isinstance(calibration, Mapping):
+            raise TypeError(
+                f"{op}: `calibration` must be an iterable of batches, got "
+                f"{type(calibration).__name__}. Wrap a single batch in a list."
             )
-        if not shapes[0][0]:
-            continue
-        first = first or shapes
-        if [shape[1:] for shape in shapes] != [shape[1:] for shape in first]:
+        self._op, self._calibration, self._names = op, calibration, names
+        self.keys: list[str] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        op, first = self._op, None
+        for index, batch in enumerate(_with_progress(self._calibration)):
+            arrays = [_array(op, index, x) for x in self._in_order(index, batch)]
+            shapes = [x.shape for x in arrays]
+            if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
+                raise ValueError(
+                    f"{op}: the arrays of a calibration batch must share a first axis of examples, "
+                    f"got shapes {shapes} in batch {index}. Pass a list of batches, such as `[x]`."
+                )
+            if not shapes[0][0]:
+                continue
+            first = first or shapes
+            if [shape[1:] for shape in shapes] != [shape[1:] for shape in first]:
+                raise ValueError(
+                    f"{op}: calibration batches may differ only in their number of examples, got "
+                    f"shapes {first} and then {shapes} in batch {index}."
+                )
+            yield arrays
+        if first is None:
+            raise ValueError(f"{op}: `calibration` is empty. Pass at least one batch of inputs.")
+
+    def _in_order(self, index: int, batch: Any) -> Sequence[Any]:
+        keys = list(batch) if isinstance(batch, Mapping) else None
+        if not all(isinstance(key, str) and key for key in keys or ()):
+            raise TypeError(f"{self._op}: the keys of a batch must be names, got {keys}.")
+        if index == 0 and keys is not None:
+            self.keys = list(self._names or sorted(keys))
+        if set(keys or ()) != set(self.keys or ()):
+            wanted = f"a dict with the keys {self.keys}" if self.keys else "an array or a tuple"
             raise ValueError(
-                f"convert: calibration batches may differ only in their number of examples, got "
-                f"shapes {first} and then {shapes} in batch {index}."
+                f"{self._op}: every calibration batch must be {wanted}, got "
+                f"{keys or type(batch).__name__} in batch {index}."
             )
-        yield arrays
-    if first is None:
-        raise ValueError("convert: `calibration` is empty. Pass at least one batch of inputs.")
+        if self.keys is not None:
+            return [batch[key] for key in self.keys]
+        return batch if isinstance(batch, tuple) else [batch]
 
 
-def _array(index: int, x: Any) -> Array | np.ndarray:
+def _array(op: str, index: int, x: Any) -> Array | np.ndarray:
     x = x if isinstance(x, Array) else np.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
-            f"convert: calibration data must be the floats that `fn` takes, got dtype {x.dtype} "
+            f"{op}: calibration data must be floats, got dtype {x.dtype} "
             f"in batch {index}. Convert it with `astype(float)`, and leave labels out."
         )
     with np.errstate(over="ignore"):
         x = x.astype(np.float32)
     if not (jnp if isinstance(x, Array) else np).isfinite(x).all():
         raise ValueError(
-            f"convert: calibration data must be finite, got NaN or infinity in batch {index}."
+            f"{op}: calibration data must be finite, got NaN or infinity in batch {index}."
         )
     return x
 

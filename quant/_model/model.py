@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,8 @@ class Model:
     _carriers: Arrays
     _scales: Arrays  # See `checkpoints`. It is empty in a float model, and in format version 1.
     _latest: tuple[Graph, object]  # The graph, and the record whose scales it is known to have.
+    # Calibration needs a format's limits, so `quant._convert` supplies this.
+    _recalibrate: ClassVar[Callable[..., "Model"]]
 
     def __init__(self) -> None:
         raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
@@ -143,14 +145,35 @@ class Model:
         """A model with these float weights, quantized at the scales that it already has.
 
         The gradient passes straight through, and is zero where a weight lies outside its range.
+        The scalars of a converted function, such as the 1/6 of a hard sigmoid, get none.
         Weights that are left out, or that `weights()` gave and nothing changed, keep their bits.
         """
-        if not isinstance(weights, Mapping):
-            raise TypeError(
-                "with_weights: `weights` must map tensor names to arrays, as `weights()` does, "
-                f"got {type(weights).__name__}."
-            )
-        return self._replace({name: self._check_weight(name, w) for name, w in weights.items()})
+        return self._replace(self._check_weights("with_weights", weights))
+
+    def recalibrate(
+        self, calibration: Iterable[Any], weights: Mapping[str, ArrayLike] | None = None
+    ) -> "Model":
+        """A model with the same layers, and every scale found again for these float weights.
+
+        Ranges are the extremes of the data, and the result is checked as in `quant.convert`.
+
+        Args:
+            calibration: An iterable of batches: arrays, tuples, or dicts by the inputs' names.
+            weights: As for `with_weights`, except that they may lie outside their present ranges.
+
+        Raises:
+            ValueError: If the model has state, or layers that do not compute in int8.
+        """
+        known = {}
+        for name, weight in self._check_weights(
+            "recalibrate", {} if weights is None else weights
+        ).items():
+            if (value := extend.known(weight)) is None:
+                raise TypeError(
+                    "recalibrate: the weights must be known. Call it outside jit and grad."
+                )
+            known[name] = value.astype(np.float32)
+        return Model._recalibrate(self, calibration, known)
 
     def in_format(self, version: int) -> "Model":
         """The same model, with the leaves that checkpoints of a format version hold.
@@ -222,19 +245,27 @@ class Model:
             scales = copy_arrays(self._scales, {})
         return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers, scales)
 
-    def _check_weight(self, name: str, given: ArrayLike) -> Array:
+    def _check_weights(self, op: str, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        if not isinstance(given, Mapping):
+            raise TypeError(
+                f"{op}: `weights` must map tensor names to arrays, as `weights()` does, "
+                f"got {type(given).__name__}."
+            )
+        return {name: self._check_weight(op, name, weight) for name, weight in given.items()}
+
+    def _check_weight(self, op: str, name: str, given: ArrayLike) -> Array:
         if name not in self._stored or not weights.trainable(self._graph, [name]):
             raise ValueError(
-                f"with_weights: the model has no weight {name!r}. Use the names of `weights()`."
+                f"{op}: the model has no weight {name!r}. Use the names of `weights()`."
             )
         weight, shape = jnp.asarray(given), self._graph.tensors[name].shape
         if not jnp.issubdtype(weight.dtype, jnp.floating):
-            raise TypeError(f"with_weights: {name!r} must hold real floats, got {weight.dtype}.")
+            raise TypeError(f"{op}: {name!r} must hold real floats, got {weight.dtype}.")
         if weight.shape != shape:
-            raise ValueError(f"with_weights: {name!r} must have shape {shape}, got {weight.shape}.")
+            raise ValueError(f"{op}: {name!r} must have shape {shape}, got {weight.shape}.")
         value = extend.known(weight) if self._graph.tensors[name].scale else None
         if value is not None and not np.isfinite(value).all():
-            raise ValueError(f"with_weights: {name!r} must be finite, got NaN or infinity.")
+            raise ValueError(f"{op}: {name!r} must be finite, got NaN or infinity.")
         return weight
 
     def _port(self, name: str) -> Port:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 import xops
 from quant import _ops
 from quant._graph.graph import Graph
+from quant._graph.layers import Weighted
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Tensor
 from quant._model import execution
@@ -33,6 +35,16 @@ def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
     """
     tensors = (graph.tensors[name] for name in constants if name not in graph.epsilons)
     return [tensor.name for tensor in tensors if tensor.is_real and not tensor.fixed]
+
+
+def written_scalars(graph: Graph) -> set[str]:
+    """The single numbers in a converted function, which are part of its formula and do not train."""
+    if graph.source is not None:
+        return set()
+    nodes = (node for node in graph.nodes if not isinstance(node.layer, Weighted))
+    names = {name for node in nodes for name in node.operands.values()}
+    names -= {*graph.fed, *graph.computed}
+    return {name for name in names if prod(graph.tensors[name].shape) == 1}
 
 
 def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operand]:
@@ -68,9 +80,10 @@ def encode(
     graph: Graph, stored: Arrays, weights: Arrays, differentiable: bool
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """New leaves for `weights`, at the graph's scales, and their carriers."""
-    leaves, carriers = {}, {}
+    leaves, carriers, scalars = {}, {}, written_scalars(graph)
     for name, given in weights.items():
         tensor, real = graph.tensors[name], given.astype(jnp.float32)
+        real = jax.lax.stop_gradient(real) if name in scalars else real
         if tensor.kind == "float32":
             leaves[name] = real
             continue

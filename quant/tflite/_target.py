@@ -143,6 +143,7 @@ LITERT = Target(
         layers.Softmax: (1 / 256, -128),
         layers.Logistic: (1 / 256, -128),
         layers.Tanh: (1 / 128, 0),
+        layers.L2Normalize: (1 / 128, 0),
     },
     # TFLite Micro's kernel only clamps, whatever the result's parameters are.
     shared_params=(layers.Relu6,),

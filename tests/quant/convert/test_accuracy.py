@@ -5,9 +5,10 @@ import inspect
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import nn
+from jax import lax, nn
 
 import quant
+import xops
 from quant._convert.sampling import Sample
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
@@ -99,7 +100,30 @@ def test_a_flat_softmax_that_would_abort_gets_a_warning():
 
 
 def test_the_sample_is_bounded_and_spans_the_stream():
-    sample, batches = Sample(), np.array_split(np.arange(1000), 77)
+    sample, batches = Sample(8), np.array_split(np.arange(1000), 77)
     assert len(list(sample.drawn_from([x] for x in batches))) == 77
-    kept = np.concatenate([x for (x,) in sample.batches(8)])
+    kept = np.concatenate([x for (x,) in sample.batches()])
     np.testing.assert_array_equal(kept, np.arange(0, 1000, 32))
+
+
+def test_channels_that_differ_300_fold_are_equalized(tmp_path):
+    sizes = np.geomspace(1, 300, 8, dtype=np.float32)
+    first, second = (
+        weights(3, 3, 3, 8) * sizes,
+        weights(3, 3, 8, 1) * (sizes[::-1] / sizes)[:, None],
+    )
+    last = weights(2 * 2 * 8, 4) / np.tile(sizes[::-1], 4)[:, None]
+
+    def fn(x):
+        x = lax.conv_general_dilated(x, first, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        x = nn.relu(xops.depthwise_conv(nn.relu(x + 0.1 * sizes), second))
+        return xops.max_pool(x, 2).reshape(len(x), -1) @ last
+
+    x = batch(6, 6, 3)
+    assert_faithful(quant.convert(fn, [x]), fn, [x], tmp_path / "model.tflite", sqnr_db=28)
+
+
+def test_channels_that_differ_a_little_keep_their_weights():
+    first = A * np.float32([1, 2, 4, 0])
+    found = quant.convert(lambda x: nn.relu(x @ first) @ B.T, [X]).weights()
+    assert (abs(found["fully_connected_0/weights"].T - first) <= abs(first).max(0) / 253).all()
