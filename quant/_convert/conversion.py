@@ -92,7 +92,7 @@ def convert(
 
     outputs = rewrite(simplify(outputs, LITERT), [subtract_before_scaling])
     outputs, pinned = pin(outputs, LITERT)
-    inputs, outputs = ends.add_conversions(inputs, outputs, io or "int8")
+    inputs, outputs = ends.add_conversions(inputs, outputs, pinned, io or "int8")
     model = build(inputs, outputs, pinned, LITERT, runtime, names)
     check_against(flat_fn, model, examples, tracing.lossy)
 

@@ -1,6 +1,6 @@
 """A model's inputs and outputs: their names, and the dtypes that `io` gives them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def checked_names(kind: str, given: Any, default: Sequence[str]) -> list[str]:
 
 
 def add_conversions(
-    inputs: Sequence[Value], outputs: Sequence[Value], io: str
+    inputs: Sequence[Value], outputs: Sequence[Value], pinned: Container[Value], io: str
 ) -> tuple[list[Value], list[Value]]:
     """The inputs and outputs of a draft, with layers between them and its int8 tensors."""
     if io == "int8":
@@ -46,7 +46,7 @@ def add_conversions(
             indices.update(operation.results)
 
     def converted(y: Value) -> Value:
-        return _in_float(y) if io == "float32" else draft.apply(layers.Quantize(), x=y)
+        return _in_float(y, pinned) if io == "float32" else draft.apply(layers.Quantize(), x=y)
 
     return ends, [y if y in indices else converted(y) for y in outputs]
 
@@ -72,12 +72,12 @@ def neighbours(graph: Graph, dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
     return found
 
 
-def _in_float(y: Value) -> Value:
+def _in_float(y: Value, pinned: Container[Value]) -> Value:
     """An output as floats. Parts are joined last, so that each keeps a range of its own."""
     source = y
-    while maker := source.made_by(*_REARRANGEMENTS):
+    while source not in pinned and (maker := source.made_by(*_REARRANGEMENTS)):
         source = maker.x
-    join = source.made_by(layers.Concatenate)
+    join = None if source in pinned else source.made_by(layers.Concatenate)
     if y.maker is None or join is None or any(x.data is not None for x in join.operands.values()):
         return draft.apply(layers.Dequantize(), x=y)
-    return y.maker.but(None, **{role: _in_float(x) for role, x in y.maker.operands.items()})
+    return y.maker.but(None, **{role: _in_float(x, pinned) for role, x in y.maker.operands.items()})

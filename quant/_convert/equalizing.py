@@ -104,7 +104,7 @@ def _span(graph: Graph, start: str, readers: Mapping[str, Sequence[Node]]) -> _S
 
 
 def _reads_channels(graph: Graph, node: Node, channels: int) -> bool:
-    """Whether a node is a weighted layer whose weights run over all channels, perhaps repeatedly."""
+    """Whether a node has weights that run over all the channels, perhaps repeatedly."""
     if not isinstance(node.layer, layers.Weighted):
         return False
     shapes = graph.operand_shapes(node)

@@ -40,4 +40,4 @@ def finish(
 
     rounded = quantizing.real_values(graph, stored)
     judge = Judge(model, rounded, calibration, grids, sample.batches(), target)
-    return new_model(graph, stored), list(judge.complaints())
+    return new_model(graph, stored), [*judge.beyond_limits(mended), *judge.complaints()]

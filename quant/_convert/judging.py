@@ -10,6 +10,7 @@ import numpy as np
 from quant._convert.building import FloatModel
 from quant._convert.calibrating import Calibration, Grid, leaders_of
 from quant._convert.mending import CROWDED
+from quant._convert.quantizing import too_fine
 from quant._convert.ranges import own_ranges
 from quant._convert.simulating import parts_of, simulate
 from quant._graph import layers
@@ -83,6 +84,15 @@ class Judge:
                 if loss := self._loss(part, actual):
                     yield f"{part.title} {loss}. {self._explain(part)}"
                     break
+
+    def beyond_limits(self, mended: FloatModel) -> Iterator[str]:
+        """A message for each scale that a kernel cannot take, given the `mended` constants."""
+        for node, name, least in too_fine(mended, self.grids, self.target):
+            yield self._at(
+                node,
+                f"`{name}` has the fixed scale {self.grids[name].scale:.3g}, and below {least:.3g} "
+                f"{mended.graph.runtime} may overflow or abort. Give `fake_quantize` a larger one.",
+            )
 
     def _of_inputs(self) -> Iterator[str]:
         for name in self.model.graph.inputs:

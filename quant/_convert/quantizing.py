@@ -1,8 +1,9 @@
 """From a float graph and its activations' grids to an int8 model that its runtime can run."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -29,35 +30,40 @@ _MASKING_STEPS = 2**16
 
 def within_limits(model: FloatModel, grids: Mapping[str, Grid], target: Target) -> dict[str, Grid]:
     """The grids, with those widened that are too fine for a kernel. Given ones cannot be."""
-    grids, limits = dict(grids), target.limits(model.graph.runtime)
+    grids = dict(grids)
     group_of = {name: group for group in free_groups(model, target) for name in group}
-
-    def step(name: str) -> float:
-        return grids[name].scale if name in grids else float(np.ptp([*_ends(model, name)])) / 255
-
-    def widen(name: str, least: float) -> bool:
-        if name not in group_of or grids[name].scale >= least:
-            return False
-        wider = grids[name]._replace(scale=float(np.float32(least * 1.001)))
-        grids.update(dict.fromkeys(group_of[name], wider))
-        return True
-
     for _ in model.graph.nodes:  # A wider grid may be shared with an earlier layer's operand.
-        widened = False
-        for node in model.graph.nodes:
-            if node.results[0] not in grids:
-                continue
-            if isinstance(node.layer, layers.Softmax):
-                widened |= widen(node.operands["x"], limits.logit_scale)
-            if ratio := limits.ratios.get(type(node.layer)):
-                steps = [step(name) for name in node.operands.values()]
-                multiplies = isinstance(node.layer, layers.Multiply | layers.BatchMatMul)
-                if not (multiplies and _factor(model, node)):
-                    coarsest = np.prod(steps) if multiplies else max(steps)
-                    widened |= widen(node.results[0], coarsest / ratio)
-        if not widened:
+        before = dict(grids)
+        for _, name, least in too_fine(model, grids, target):
+            wider = grids[name]._replace(scale=float(np.float32(least * 1.001)))
+            grids |= dict.fromkeys(group_of.get(name, ()), wider)
+        if grids == before:
             break
     return grids
+
+
+def too_fine(
+    model: FloatModel, grids: Mapping[str, Grid], target: Target
+) -> Iterator[tuple[Node, str, float]]:
+    """Each node whose kernel cannot take a tensor's scale, with that tensor and the least scale."""
+    limits = target.limits(model.graph.runtime)
+
+    def step(name: str) -> float:
+        if name in grids:
+            return grids[name].scale
+        values = model.constants.get(name, np.zeros(0))  # A float input has no step.
+        return (float(values.max(initial=0)) - float(values.min(initial=0))) / 255
+
+    for node in model.graph.nodes:
+        name, least = node.results[0], 0.0
+        if isinstance(node.layer, layers.Softmax):
+            name, least = node.operands["x"], limits.logit_scale
+        elif (ratio := limits.ratios.get(type(node.layer))) and not _factor(model, node):
+            steps = [step(x) for x in node.operands.values()]
+            multiplies = isinstance(node.layer, layers.Multiply | layers.BatchMatMul)
+            least = (prod(steps) if multiplies else max(steps)) / ratio
+        if name in grids and grids[name].scale < least:
+            yield node, name, least
 
 
 def quantize_model(
@@ -173,10 +179,6 @@ def _saturating(factor: Tensor, ratio: float) -> Tensor:
     """
     scale = np.minimum(factor.scale, max(_SATURATING_RATIO * ratio, float(_TINY)))
     return _with_params(factor, _CODES, scale, factor.zero_point)
-
-
-def _ends(model: FloatModel, name: str) -> tuple[float, float]:
-    return float(model.constants[name].min(initial=0)), float(model.constants[name].max(initial=0))
 
 
 def _with_params(

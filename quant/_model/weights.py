@@ -38,7 +38,7 @@ def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
 
 
 def written_scalars(graph: Graph) -> set[str]:
-    """The single numbers in a converted function, which are part of its formula and do not train."""
+    """The single numbers in a converted function's formula, which get no gradient."""
     if graph.source is not None:
         return set()
     nodes = (node for node in graph.nodes if not isinstance(node.layer, Weighted))

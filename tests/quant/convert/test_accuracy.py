@@ -99,6 +99,13 @@ def test_a_flat_softmax_that_would_abort_gets_a_warning():
     assert "litert_reference aborts at 512" in str(caught[0].message)
 
 
+def test_a_learned_scale_that_would_abort_gets_a_warning():
+    with pytest.warns(
+        quant.AccuracyWarning, match="has the fixed scale 1e-09.* may overflow or abort"
+    ):
+        quant.convert(lambda x: nn.softmax(quant.fake_quantize(x, quant.QParams(1e-9, 0))), [X])
+
+
 def test_the_sample_is_bounded_and_spans_the_stream():
     sample, batches = Sample(8), np.array_split(np.arange(1000), 77)
     assert len(list(sample.drawn_from([x] for x in batches))) == 77
@@ -117,7 +124,7 @@ def test_channels_that_differ_300_fold_are_equalized(tmp_path):
     def fn(x):
         x = lax.conv_general_dilated(x, first, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
         x = nn.relu(xops.depthwise_conv(nn.relu(x + 0.1 * sizes), second))
-        return xops.max_pool(x, 2).reshape(len(x), -1) @ last
+        return xops.max_pool(x, (2, 2)).reshape(len(x), -1) @ last
 
     x = batch(6, 6, 3)
     assert_faithful(quant.convert(fn, [x]), fn, [x], tmp_path / "model.tflite", sqnr_db=28)
