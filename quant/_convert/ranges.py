@@ -50,7 +50,7 @@ _COMMUTE_WITH_CLAMPING = (
     layers.Minimum,
     layers.Quantize,
 )
-_SATURATING = {
+_SATURATING: dict[type[layers.Layer], Need] = {
     layers.Logistic: Need(-8, 8),
     layers.Tanh: Need(-4, 4),
     layers.Relu: Need(0, inf),
