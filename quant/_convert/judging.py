@@ -151,8 +151,10 @@ class Judge:
         # The worst few examples may be outliers that calibration was asked to clip.
         kept = np.argsort(errors)[: len(errors) - len(errors) // 16]
         signal, noise = np.sum(want[kept] ** 2), np.sum(errors[kept])
-        if not signal or noise <= signal * 10 ** (-_LEAST_SQNR_DB / 10):
+        if noise <= signal * 10 ** (-_LEAST_SQNR_DB / 10):
             return ""
+        if not signal:
+            return "is zero in float, and not in int8"
         return f"has an SQNR of {10 * np.log10(signal / noise):.1f} dB against float"
 
     def _explain(self, part: _Part) -> str:

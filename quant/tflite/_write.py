@@ -15,6 +15,7 @@ from quant._graph.tensor import Tensor
 from quant._model import leaves, weights
 from quant._model.model import Model
 from quant.tflite import _buffers, _container
+from quant.tflite._aliasing import with_copies
 from quant.tflite._files import replace_file
 from quant.tflite._operators import NAMES, OPERATORS
 from quant.tflite._ranks import rank_rules
@@ -40,7 +41,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     graph = model._graph
     constants = {name: _known(graph.tensors[name], leaf) for name, leaf in model._stored.items()}
     if graph.source is None:
-        subgraph = Subgraph(_build(_legal(graph)), 0)
+        subgraph = Subgraph(_build(with_copies(_legal(graph))), 0)
     else:
         subgraph = Subgraph(_container.unpack(graph.source), graph.part)
         constants = {name: constants[name] for name in weights.trainable(graph, constants)}
