@@ -11,7 +11,7 @@ import numpy as np
 
 from quant._convert.building import FloatModel
 from quant._convert.calibrating import Calibration, Grid, given_grids, leaders_of
-from quant._convert.ranges import hull, needs, own_ranges
+from quant._convert.ranges import MASK_FACTOR, hull, needs, own_ranges
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Node
@@ -20,9 +20,6 @@ from quant._graph.target import Target
 
 # A tensor whose range is so many times narrower than the one it shares is worth a layer.
 CROWDED = 8
-
-# The least factor that is taken for that of a mask.
-_MASK_FACTOR = 1e4
 
 
 @rule(layers.Add)
@@ -35,7 +32,7 @@ def subtract_before_scaling(operation: Operation[layers.Add], read_once: ReadOnc
     factor = product.operands["b"].data
     if factor is None or factor.size > 1 or offset.size > 1:
         return None
-    if abs(factor.item()) < _MASK_FACTOR or factor.item() != -offset.item():
+    if abs(factor.item()) < MASK_FACTOR or factor.item() != -offset.item():
         return None
     less_one = operation.but(
         layers.Add(), a=product.operands["a"], b=draft.constant(-np.ones_like(offset))
@@ -87,7 +84,7 @@ def cut_ranges(
 ) -> tuple[FloatModel, Calibration]:
     """Spend no codes on values that no reader tells apart, such as those of an additive mask."""
     ranges = own_ranges(model, calibration, target)
-    needed = needs(model.graph, ranges, calibration.least_peaks)
+    needed = needs(model, ranges, calibration.least_peaks)
     cut = {name: needed[name].cut(x) if name in needed else x for name, x in ranges.items()}
     grids = dict(calibration.grids)
     for group in free_groups(model, target):

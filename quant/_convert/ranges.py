@@ -9,9 +9,12 @@ import numpy as np
 from quant._convert.building import FloatModel
 from quant._convert.calibrating import Calibration
 from quant._graph import layers
-from quant._graph.graph import Graph, Node
+from quant._graph.graph import Node
 from quant._graph.layers.moving import Moving
 from quant._graph.target import Target
+
+# The least factor that is taken for that of a mask.
+MASK_FACTOR = 1e4
 
 
 class Range(NamedTuple):
@@ -80,12 +83,15 @@ def own_ranges(model: FloatModel, calibration: Calibration, target: Target) -> d
     return ranges
 
 
-def needs(graph: Graph, ranges: Mapping[str, Range], peaks: Mapping[str, float]) -> dict[str, Need]:
+def needs(
+    model: FloatModel, ranges: Mapping[str, Range], peaks: Mapping[str, float]
+) -> dict[str, Need]:
     """What the readers of each tensor need of it, worked out from the outputs back."""
+    graph = model.graph
     found = dict.fromkeys(graph.outputs, Need())
     for node in reversed(graph.nodes):
         after = _either(found[name] for name in node.results if name in found)
-        by_role = dict(_of_operands(graph, node, after, ranges, peaks))
+        by_role = dict(_of_operands(model, node, after, ranges, peaks))
         for role, name in node.operands.items():
             need = by_role.get(role, Need())
             found[name] = _either([need, found.get(name, need)])
@@ -98,7 +104,11 @@ def _either(some: Iterable[Need]) -> Need:
 
 
 def _of_operands(
-    graph: Graph, node: Node, after: Need, ranges: Mapping[str, Range], peaks: Mapping[str, float]
+    model: FloatModel,
+    node: Node,
+    after: Need,
+    ranges: Mapping[str, Range],
+    peaks: Mapping[str, float],
 ) -> Iterator[tuple[str, Need]]:
     layer, (result, *_) = node.layer, node.results
     if result not in ranges:
@@ -109,10 +119,14 @@ def _of_operands(
         yield "x", _SATURATING[type(layer)]
     elif isinstance(layer, layers.Softmax) and np.isfinite(peaks[result]):
         # All the logits below this together get less than a quarter of the result's step.
-        floor = peaks[result] - log(1024 * graph.tensors[result].shape[-1])
+        floor = peaks[result] - log(1024 * model.graph.tensors[result].shape[-1])
         yield "x", Need(min(floor, 0), inf, gain=4)
     elif isinstance(layer, _COMMUTE_WITH_CLAMPING):
         yield from ((role, after) for role in node.operands)
+    elif isinstance(layer, layers.Multiply):
+        factor = model.constants.get(node.operands["b"], np.zeros(0))
+        if factor.size == 1 and 0 < factor.item() < MASK_FACTOR:  # Such as a temperature.
+            yield "a", Need(after.low / factor.item(), after.high / factor.item(), after.gain)
     elif isinstance(layer, layers.Add | layers.Subtract):
         a, b = ranges[node.operands["a"]], ranges[node.operands["b"]]
         if isinstance(layer, layers.Add):

@@ -25,6 +25,7 @@ def masked(x, mask):
         nn.softmax(logits.reshape(-1, 2, 2) + causal),
         nn.softmax(logits + (1 - mask) * np.finfo(np.float32).min),
         nn.softmax(logits - 100 * mask),
+        nn.softmax((logits - 1e9 * mask) / 2),
         nn.relu(logits + -1e9 * mask),
         nn.relu(logits - 1e9 * mask),
         nn.sigmoid(logits - 1e9 * mask),

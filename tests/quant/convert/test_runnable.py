@@ -141,6 +141,6 @@ def test_a_layer_with_more_axes_than_its_kernel_takes_is_not_saved(tmp_path):
 def test_litert_overwrites_no_tensor_that_it_reads_again(tmp_path):
     def fn(x):
         total = x @ weights(4, 4) + x
-        return nn.softmax(total.reshape(-1, 2, 2)), total @ weights(4, 3)
+        return nn.softmax(total.reshape(-1, 2, 2)).mean(1), total @ weights(4, 3)
 
     assert_runs(quant.convert(fn, [batch(4)]), [batch(4)], tmp_path / "model.tflite")
