@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 
-from quant._convert.errors import Unsupported, refusal
+from quant._convert import normalizing
+from quant._convert.errors import Unsupported, refusals
 from quant._convert.rules import ViewOf, rules_for
-from quant._convert.tracing import Traced
+from quant._convert.tracing import LONGEST_SCAN, Traced
 from quant._convert.views import View
 from quant._graph.draft import Value, mark_line
 
 _HINTS = {
-    "log": "If this is log_softmax, return the logits or their softmax",
-    "erf": "If this is GELU, use relu, hard_swish or silu",
-    "erfc": "If this is GELU, use relu, hard_swish or silu",
-    "rsqrt": "Normalize by stored statistics, as batch norm does in inference mode",
-    "sqrt": "Normalize by stored statistics, as batch norm does in inference mode",
-    "scan": "Unroll it into a Python loop",
+    "erf": "It converts only as a part of GELU",
+    "erfc": "It converts only as a part of GELU",
+    "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
+    "while": "Give the loop a fixed number of steps, as `lax.scan` does",
     "xops_surrogate_product": "For `quant.einsum` or `quant.dot_general`, write the product of "
     "floats, with `q.dequantize()` for a weight",
 }
@@ -45,18 +44,25 @@ def recognize(
             raise _Needs(array)
         return views[array]
 
+    normalizing.respell(outputs)
+    missing: dict[Traced, str] = {}
     stack = list(outputs)
     while stack:
         array = stack[-1]
         try:
-            if array not in views:
+            if array in missing and array not in views:
+                views[array] = _stand_in(array, view_of)
+            elif array not in views:
                 views[array] = _match(array, view_of)
                 mark_line(views[array].value, array.line)
             stack.pop()
         except _Needs as needs:
             stack.append(needs.array)
         except Unsupported as reason:
-            raise refusal(array.primitive, array.line, str(reason)) from None
+            missing[array] = str(reason)
+    if missing:
+        in_order = sorted(missing, key=lambda x: x.order)
+        raise refusals([(x.primitive, x.line, missing[x]) for x in in_order])
     return [views[x].value for x in inputs], [_output(views[y]) for y in outputs]
 
 
@@ -64,11 +70,17 @@ def _match(array: Traced, view_of: ViewOf) -> View:
     for rule in rules_for(array.primitive):
         if (view := rule(array, view_of)) is not None:
             return view
-    for operand in array.operands:  # An earlier operation is the likelier cause.
-        if not operand.is_constant and operand.dtype != bool:
-            view_of(operand)
     hint = f". {_HINTS[array.primitive]}" if array.primitive in _HINTS else ""
     raise Unsupported(f"no int8 layer computes it{hint}")
+
+
+def _stand_in(array: Traced, view_of: ViewOf) -> View:
+    """A view for an array that has no layer, so that what else is missing can be found."""
+    operands = [view_of(x) for x in array.operands if not x.is_constant]
+    shape = array.shape or (1,)
+    batch = next((x.batch for x in operands if len(x.shape) == array.ndim), 0)
+    others = [axis for axis in range(len(shape)) if axis != batch]
+    return View(Value((1, *(shape[axis] for axis in others))), [batch, *others], shape)
 
 
 def _output(view: View) -> Value:

@@ -1,6 +1,6 @@
 """The order in which a recognized draft is simplified, and made legal for a format."""
 
-from quant._convert import resampling
+from quant._convert import phases, resampling
 from quant._convert.errors import refusal
 from quant._graph.draft import Value
 from quant._graph.passes import affine, folding, fusing, merging
@@ -27,6 +27,7 @@ def simplify(outputs: list[Value], target: Target) -> list[Value]:
         target.size_rules,  # Here, so that the reshapes they add merge with their neighbours.
     )
     outputs = rewrite(outputs, [affine.lower], [fusing.fuse_relu], [fusing.hoist_relu])
+    outputs = rewrite(outputs, [phases.lower])
     try:
         return rewrite(outputs, [resampling.settle], target.padding_rules, [merging.drop_identity])
     except Illegal as error:

@@ -1,4 +1,4 @@
-"""A function as a flat graph of primitives, with calls inlined and constants folded."""
+"""A function as a flat graph of primitives, with calls inlined, scans unrolled and constants folded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +24,7 @@ _TRANSPARENT = {
     "stop_gradient",
     "xops_surrogate",
 }
+LONGEST_SCAN = 256
 _LAYOUT = {"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"}
 
 
@@ -78,7 +79,7 @@ class Tracing(Walker[Traced]):
     """
 
     def __init__(self, closed: core.ClosedJaxpr):
-        self._count = 0
+        self._count = self._loops = 0
         self.lossy = False
         self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
         self.outputs = self.walk(closed, self.inputs)
@@ -103,6 +104,14 @@ class Tracing(Walker[Traced]):
             return operands[:1]
         if all(operand.is_constant for operand in operands) and not equation.effects:
             return self._fold(equation, operands)
+        if name == "select_n" and operands[0].is_constant:
+            which = np.unique(np.asarray(operands[0].value))
+            if len(which) == 1:
+                return [operands[1 + int(which[0])]]
+        if name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN:
+            return self._unroll(equation, operands, line)
+        if name == "mul" and self._loops and any(map(_is_zero, operands)):  # A first state.
+            return [self.constant(np.zeros(avals[0].shape, avals[0].dtype))]
 
         floats = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.floating)]
         self.lossy |= name == "xops_fake_quantize" or any(dtype.itemsize < 4 for dtype in floats)
@@ -116,6 +125,38 @@ class Tracing(Walker[Traced]):
             for index, aval in enumerate(avals)
         ]
 
+    def _unroll(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> list[Traced]:
+        """The results of a `scan`, from a copy of its body for each step."""
+        params = equation.params
+        fixed, carried = _scan_counts(equation)
+        constants, sequences = operands[:fixed], operands[fixed + carried :]
+        carry, steps = operands[fixed : fixed + carried], range(params["length"])
+        emitted = {}
+        self._loops += 1
+        for step in reversed(steps) if params["reverse"] else steps:
+            items = [self._item(x, step, line) for x in sequences]
+            results = self.walk(params["jaxpr"], [*constants, *carry, *items], line)
+            carry, emitted[step] = results[:carried], results[carried:]
+        self._loops -= 1
+        by_result = zip(*(emitted[step] for step in steps), strict=True)
+        return [*carry, *(self._stack(items, line) for items in by_result)]
+
+    def _item(self, x: Traced, index: int, line: str) -> Traced:
+        if x.is_constant:
+            scale = None if x.learned_scale is None else x.learned_scale[index]
+            return self.constant(np.asarray(x.value)[index], scale)
+        if x.primitive == "stack" and x.params["axis"] == 0:
+            return x.operands[index]
+        self._count += 1
+        return Traced("unstack", x.shape[1:], x.dtype, [x], {"axis": 0}, index, (), line, self._count)
+
+    def _stack(self, items: Sequence[Traced], line: str) -> Traced:
+        if all(x.is_constant for x in items):
+            return self.constant(np.stack([np.asarray(x.value) for x in items]))
+        self._count += 1
+        shape, dtype = (len(items), *items[0].shape), items[0].dtype
+        return Traced("stack", shape, dtype, items, {"axis": 0}, 0, (), line, self._count)
+
     def _fold(self, equation: core.JaxprEqn, operands: Sequence[Traced]) -> list[Traced]:
         """Compute an equation whose operands are all constants."""
         primitive = equation.primitive
@@ -123,6 +164,25 @@ class Tracing(Walker[Traced]):
         if primitive.multiple_results:
             return [self.constant(value) for value in results]
         return [self.constant(results, _learned_scale(equation, operands, results.shape))]
+
+
+def reached(outputs: Sequence[Traced]) -> list[Traced]:
+    """The arrays that some outputs depend on, and those outputs, in running order."""
+    seen, stack = dict.fromkeys(outputs), list(outputs)
+    while stack:
+        unseen = dict.fromkeys(x for x in stack.pop().operands if x not in seen)
+        seen |= unseen
+        stack += unseen
+    return sorted(seen, key=lambda x: x.order)
+
+
+def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are the same at every step, and how many are carried."""
+    return equation.params["num_consts"], equation.params["num_carry"]
+
+
+def _is_zero(x: Traced) -> bool:
+    return x.is_constant and not np.asarray(x.value).any()
 
 
 def _learned_scale(

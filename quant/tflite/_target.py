@@ -141,6 +141,7 @@ LITERT = Target(
     can_skip_padding=_can_skip_padding,
     fixed_params={
         layers.Softmax: (1 / 256, -128),
+        layers.LogSoftmax: (1 / 16, 127),
         layers.Logistic: (1 / 256, -128),
         layers.Tanh: (1 / 128, 0),
         layers.L2Normalize: (1 / 128, 0),

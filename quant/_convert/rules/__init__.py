@@ -1,16 +1,19 @@
 """The rules that turn traced primitives into layers. Importing a family registers its rules."""
 
-from quant._convert.rules import activations, arithmetic, layout, linear, pools, reductions, resizes
+from quant._convert.rules import activations, arithmetic, functions, layout, linear, pools, products, reductions, resizes, slices
 from quant._convert.rules.registry import ViewOf, rules_for
 
 __all__ = [
     "ViewOf",
     "activations",
     "arithmetic",
+    "functions",
     "layout",
     "linear",
     "pools",
+    "products",
     "reductions",
     "resizes",
     "rules_for",
+    "slices",
 ]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from quant._convert.errors import Unsupported
+from quant._convert.rules import curves
 from quant._convert.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View
@@ -33,21 +34,31 @@ _PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "convert_element_type": lambda x: np.asarray(x, np.float64),
     "div": np.divide,
+    "erf": lambda x: 1 - curves.erfc(x),
+    "erfc": curves.erfc,
     "exp": np.exp,
+    "expm1": np.expm1,
     "ge": np.greater_equal,
     "gt": np.greater,
+    "integer_pow": np.power,
     "le": np.less_equal,
+    "log": np.log,
+    "log1p": np.log1p,
     "logistic": _sigmoid,
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
     "mul": np.multiply,
+    "ne": np.not_equal,
     "neg": np.negative,
     "or": np.logical_or,
+    "pow": np.power,
     "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
     "sub": np.subtract,
     "tanh": np.tanh,
 }
+# Without one of these, a smooth curve is a few products and sums, and converts as it is written.
+_SIGNS_OF_A_CURVE = {"erf", "erfc", "exp", "expm1", "integer_pow", "pow"}
 _CURVES: dict[layers.Layer, Callable[[np.ndarray], np.ndarray]] = {
     layers.Logistic(): _sigmoid,
     layers.Tanh(): np.tanh,
@@ -60,7 +71,10 @@ def _activation(array: Traced, view_of: ViewOf) -> View | None:
     for source, run in reversed(list(_runs(array))):
         grid = _grid(run)
         with np.errstate(all="ignore"):
-            build = _identify(grid, _evaluate(run, source, grid))
+            values = _evaluate(run, source, grid)
+            build = _identify(grid, values)
+            if build is None and any(x.primitive in _SIGNS_OF_A_CURVE for x in run):
+                build = curves.identify(grid, values)
         if build is not None:
             x = view_of(source)
             return x.of(build(x.value))
@@ -108,6 +122,8 @@ def _evaluate(run: Sequence[Traced], source: Traced, grid: np.ndarray) -> np.nda
     values = {source: grid}
     for array in run:
         operands = [_scalar(x) if x.is_constant else values[x] for x in array.operands]
+        if array.primitive == "integer_pow":
+            operands.append(array.params["y"])
         values[array] = _PRIMITIVES[array.primitive](*operands)
     return np.asarray(values[run[-1]], np.float64)
 

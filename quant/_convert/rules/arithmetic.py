@@ -7,6 +7,7 @@ import numpy as np
 
 from quant._convert.errors import Unsupported
 from quant._convert.pinning import Pinned
+from quant._convert.rules import functions
 from quant._convert.rules.registry import ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View, constant_in
@@ -29,10 +30,15 @@ _LAYERS = {"+": layers.Add(), "-": layers.Subtract(), "*": layers.Multiply()}
 @recognizes(*_SIGNS)
 def _binary(array: Traced, view_of: ViewOf) -> View | None:
     sign, (a, b) = _SIGNS[array.primitive], array.operands
-    if array.vmaps or (sign == "/" and not b.is_constant):
+    if array.vmaps:
         return None
+    if sign == "/" and not b.is_constant:
+        inverse = functions.reciprocal(b, view_of)
+        if a.is_constant:
+            return _with_constant(array, "*", inverse)
+        return _of_two(array, layers.Multiply(), view_of(a), inverse)
     if a.is_constant or b.is_constant:
-        return _with_constant(array, sign, view_of)
+        return _with_constant(array, sign, view_of(a if b.is_constant else b))
     return _of_two(array, _LAYERS[sign], view_of(a), view_of(b))
 
 
@@ -40,14 +46,6 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
 def _negate(array: Traced, view_of: ViewOf) -> View:
     x = _broadcast(view_of(array.operands[0]), array)
     return x.of(affine(x.value, -1))
-
-
-@recognizes("square", "integer_pow")
-def _square(array: Traced, view_of: ViewOf) -> View | None:
-    if array.params.get("y", 2) != 2:
-        return None
-    x = view_of(array.operands[0])
-    return _of_two(array, layers.Multiply(), x, x)
 
 
 @recognizes("xops_fake_quantize")
@@ -66,11 +64,10 @@ def _fake_quantize(array: Traced, view_of: ViewOf) -> View:
     return x.of(draft.apply(pinned, x=x.value))
 
 
-def _with_constant(array: Traced, sign: str, view_of: ViewOf) -> View:
+def _with_constant(array: Traced, sign: str, variable: View) -> View:
     """Arithmetic with a constant is an affine layer."""
     a, b = array.operands
-    variable, constant = (a, b) if b.is_constant else (b, a)
-    x = _broadcast(view_of(variable), array)
+    x, constant = _broadcast(variable, array), b if b.is_constant else a
     value = compact(np.array(constant.value, np.float64, ndmin=array.ndim))
     if value.shape[x.batch] > 1:
         raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")

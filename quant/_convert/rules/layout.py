@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from quant._convert.errors import Unsupported
+from quant._convert.rules import slices
 from quant._convert.rules.registry import ViewOf, recognizes
 from quant._convert.tracing import Traced
-from quant._convert.views import View, pick
+from quant._convert.views import View, constant_in, pick
 from quant._graph import draft, layers
+from quant._graph.passes.affine import affine, compact
 from quant._graph.tensor import Shape
 
 
@@ -47,21 +51,30 @@ def _reshape(array: Traced, view_of: ViewOf) -> View | None:
 @recognizes("pad")
 def _pad(array: Traced, view_of: ViewOf) -> View:
     (operand, fill), config = array.operands, array.params["padding_config"]
-    only_edges = all(
-        before >= 0 and after >= 0 and not between for before, after, between in config
-    )
-    if not fill.is_constant or fill.value != 0 or not only_edges:
-        raise Unsupported("only padding the edges with zeros has an int8 layer")
-    x, axes = view_of(operand).dense(), [axis for axis, entry in enumerate(config) if any(entry)]
+    if any(between for _, _, between in config):
+        raise Unsupported("padding between cells has no int8 layer")
+    cells = {
+        axis: range(max(-before, 0), operand.shape[axis] + min(after, 0))
+        for axis, (before, after, _) in enumerate(config)
+    }
+    widths = [(max(before, 0), max(after, 0)) for before, after, _ in config]
+    if np.any(widths) and (not fill.is_constant or fill.value != 0):
+        raise Unsupported("only padding with zeros, or with the array's own cells, converts")
+    return _with_zeros(slices.take(view_of(operand), cells), widths)
+
+
+def _with_zeros(x: View, widths: Sequence[tuple[int, int]]) -> View:
+    x, axes = x.dense(), [axis for axis, pair in enumerate(widths) if any(pair)]
     x.refuse_batch_in(axes, "pads")
     order = x.order_with(axes)
-    widths = pick([(before, after) for before, after, _ in config], order, (0, 0))
-    return View(draft.pad(x.arranged(order), widths), order, array.shape)
+    shape = tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+    return View(draft.pad(x.arranged(order), pick(widths, order, (0, 0))), order, shape)
 
 
 @recognizes("concatenate")
 def _concatenate(array: Traced, view_of: ViewOf) -> View:
-    return _join([view_of(x) for x in array.operands], array.params["dimension"], array.shape)
+    parts = [np.asarray(x.value) if x.is_constant else view_of(x) for x in array.operands]
+    return _join_with_constants(parts, array.params["dimension"], array.shape)
 
 
 @recognizes("stack")
@@ -69,7 +82,11 @@ def _stack(array: Traced, view_of: ViewOf) -> View:
     axis = array.params["axis"]
     axes = {i: i + (i >= axis) for i in range(array.ndim - 1)}
     shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
-    return _join([view_of(x).renamed(axes, shape) for x in array.operands], axis, array.shape)
+    parts = [
+        np.asarray(x.value).reshape(shape) if x.is_constant else view_of(x).renamed(axes, shape)
+        for x in array.operands
+    ]
+    return _join_with_constants(parts, axis, array.shape)
 
 
 @recognizes("tile")
@@ -84,17 +101,38 @@ def _tile(array: Traced, view_of: ViewOf) -> View:
     return x
 
 
-@recognizes("slice")
-def _whole_slice(array: Traced, view_of: ViewOf) -> View | None:
-    (x,) = array.operands
-    return view_of(x) if x.shape == array.shape else None
-
-
 @recognizes("convert_element_type")
 def _wider_indices(array: Traced, view_of: ViewOf) -> View | None:
     (x,) = array.operands
     are_indices = x.dtype.kind == array.dtype.kind == "i" and array.dtype.itemsize >= 4
     return view_of(x) if are_indices else None
+
+
+def _join_with_constants(parts: Sequence[View | np.ndarray], axis: int, shape: Shape) -> View:
+    """A constant cannot grow with the batch, so it is added to zeros that pad a neighbour."""
+    views = [part for part in parts if isinstance(part, View)]
+    if len(views) == len(parts):
+        return _join(views, axis, shape)
+    views[0].refuse_batch_in([axis], "joins along")
+    gaps = [0]  # The cells of constants before each view, and after the last.
+    for part in parts:
+        if isinstance(part, View):
+            gaps.append(0)
+        else:
+            gaps[-1] += part.shape[axis]
+    padded = []
+    for i, view in enumerate(views):
+        width = 0 if i else gaps[0], gaps[i + 1]
+        padded.append(_with_zeros(view, [width if a == axis else (0, 0) for a in range(len(shape))]))
+    x = _join(padded, axis, shape) if len(padded) > 1 else padded[0]
+
+    filled = [np.zeros(part.shape) if isinstance(part, View) else part for part in parts]
+    constant = compact(np.concatenate(filled, axis, dtype=np.float64))
+    if constant.shape[x.batch] > 1:
+        raise Unsupported("its constant differs along the batch")
+    if not np.isfinite(constant).all():
+        raise Unsupported("its constant holds NaN or infinity")
+    return x.of(affine(x.value, 1, constant_in(x.order, constant)))
 
 
 def _join(parts: Sequence[View], axis: int, shape: Shape) -> View:

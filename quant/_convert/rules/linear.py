@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quant._convert.errors import Unsupported
-from quant._convert.rules import idioms, sliding
+from quant._convert.rules import idioms, products, sliding
 from quant._convert.rules.registry import ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View, image_order, pick
@@ -32,7 +32,7 @@ class _Axes(NamedTuple):
 @recognizes("dot_general")
 def _dot(array: Traced, view_of: ViewOf) -> View:
     if not any(x.is_constant for x in array.operands):
-        raise Unsupported("both operands depend on the input, and one must be constant weights")
+        return products.of_activations(array, view_of)
     if (product := idioms.product_with_constant(array)) is None:
         raise Unsupported("its weights have a batch axis")
     x, summed, matrix = view_of(product.x).dense(), product.summed, product.matrix
@@ -65,8 +65,8 @@ def _dot(array: Traced, view_of: ViewOf) -> View:
 @recognizes("conv_general_dilated")
 def _conv(array: Traced, view_of: ViewOf) -> View:
     (operand, kernel), params = array.operands, array.params
-    if set(params["lhs_dilation"]) - {1} or params["batch_group_count"] != 1:
-        raise Unsupported("transposed and batch-grouped convolutions have no int8 layer")
+    if params["batch_group_count"] != 1:
+        raise Unsupported("batch-grouped convolutions have no int8 layer")
     numbers = params["dimension_numbers"]
     batch, channels, *spatial = numbers.lhs_spec
     outputs, inputs, *cells = numbers.rhs_spec
@@ -80,7 +80,14 @@ def _conv(array: Traced, view_of: ViewOf) -> View:
         output=pick(array.shape, result_spatial, 1),
     )
     x, axes = view_of(operand).dense(), _Axes(batch, spatial, channels)
-    result = _convolve(x, axes, window, kernel, lambda w: w.transpose(outputs, *cells, inputs))
+
+    def layout(w: np.ndarray) -> np.ndarray:
+        return w.transpose(outputs, *cells, inputs)
+
+    if set(params["lhs_dilation"]) - {1}:
+        result = _convolve_spread(x, axes, window, params["lhs_dilation"], kernel, layout)
+    else:
+        result = _convolve(x, axes, window, kernel, layout)
     return View(result, image_order(result_batch, result_spatial, result_channels), array.shape)
 
 
@@ -100,7 +107,8 @@ def _depthwise_conv(array: Traced, view_of: ViewOf) -> View:
     return View(result, image_order(*axes), array.shape)
 
 
-def _convolve(x: View, axes: _Axes, window: Window, kernel: Traced, layout: Layout) -> Value:
+def _images(x: View, axes: _Axes, kernel: Traced) -> Value:
+    """The input of a convolution, as its layer takes it."""
     if not kernel.is_constant:
         raise Unsupported("its kernel depends on the input")
     if len(axes.spatial) > 2:
@@ -109,8 +117,12 @@ def _convolve(x: View, axes: _Axes, window: Window, kernel: Traced, layout: Layo
     order = image_order(*axes)
     if any(axis not in order and x.size(axis) > 1 for axis in x.order):
         raise Unsupported("it has several batch axes. Reshape them into one")
-    images = x.arranged(order)
-    window = sliding.over_images(window, axes.spatial, images, order)
+    return x.arranged(order)
+
+
+def _convolve(x: View, axes: _Axes, window: Window, kernel: Traced, layout: Layout) -> Value:
+    images = _images(x, axes, kernel)
+    window = sliding.over_images(window, axes.spatial, images, image_order(*axes))
 
     def as_images(w: np.ndarray) -> np.ndarray:
         by_output = layout(w)
@@ -120,6 +132,34 @@ def _convolve(x: View, axes: _Axes, window: Window, kernel: Traced, layout: Layo
     is_depthwise = weights.kernel.shape[3] == 1 and images.shape[3] > 1
     layer = layers.DepthwiseConv(window) if is_depthwise else layers.Conv(window)
     return weighted(layer, images, weights)
+
+
+def _convolve_spread(
+    x: View, axes: _Axes, window: Window, spread: Sequence[int], kernel: Traced, layout: Layout
+) -> Value:
+    """A convolution of cells that are `spread` apart is the transpose of a strided one."""
+    images = _images(x, axes, kernel)
+    if set(window.strides) - {1}:
+        raise Unsupported("a transposed convolution cannot also have strides")
+    places = [None, 0] if len(axes.spatial) == 1 else [0, 1]
+    cells, gaps = pick(window.shape, places, 1), pick(window.dilation, places, 1)
+    weights = _weights(kernel, lambda w: layout(w).reshape(len(layout(w)), *cells, -1))
+    outputs, *_, inputs = weights.kernel.shape
+    if inputs != images.shape[3]:
+        raise Unsupported("a transposed convolution cannot have groups")
+    spans = tuple((count - 1) * gap + 1 for count, gap in zip(cells, gaps, strict=True))
+    flipped = np.zeros((outputs, *spans, inputs), np.float32)
+    flipped[:, :: -gaps[0], :: -gaps[1]] = weights.kernel
+    pairs = zip(spans, pick(window.padding, places, (0, 0)), strict=True)
+    strided = Window(
+        size=pick(window.output, places, 1),
+        shape=spans,
+        strides=pick(spread, places, 1),
+        dilation=(1, 1),
+        padding=tuple((span - 1 - before, span - 1 - after) for span, (before, after) in pairs),
+        output=images.shape[1:3],
+    )
+    return weighted(layers.TransposedConv(strided), images, weights._replace(kernel=flipped))
 
 
 def _weights(constant: Traced, layout: Layout) -> Weights:

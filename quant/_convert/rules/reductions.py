@@ -1,9 +1,10 @@
-"""Rules for sums, argmax and softmax."""
+"""Rules for sums, argmax, softmax and its logarithm."""
 
 from math import prod
 
 import numpy as np
 
+from quant._convert.rules import masks
 from quant._convert.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View
@@ -42,14 +43,34 @@ def _softmax(array: Traced, view_of: ViewOf) -> View | None:
     (logits,), (summed, axis) = powers.operands, found
     if summed.primitive != "exp" or summed.operands[0] is not logits:
         return None
+    return _by_rows(layers.Softmax(), masks.logits_of(_unshifted(logits, axis), axis, view_of), axis)
+
+
+@recognizes("sub", priority=Priority.IDIOM)
+def _log_softmax(array: Traced, view_of: ViewOf) -> View | None:
+    """`x - log(sum(exp(x)))`, where `x` may have had its maximum taken off."""
+    logits, log = array.operands
+    if log.primitive != "log" or (found := _reduction(log.operands[0], "reduce_sum")) is None:
+        return None
+    powers, axis = found
+    if powers.primitive != "exp" or powers.operands[0] is not logits:
+        return None
+    return _by_rows(layers.LogSoftmax(), view_of(_unshifted(logits, axis)).dense(), axis)
+
+
+def _unshifted(logits: Traced, axis: int) -> Traced:
+    """`x`, if the logits are `x - max(x)`."""
     if logits.primitive == "sub":
         unshifted, shift = logits.operands
         if _reduction(shift, "reduce_max") == (unshifted, axis):
-            logits = unshifted
-    x = view_of(logits).dense()
+            return unshifted
+    return logits
+
+
+def _by_rows(layer: layers.Layer, x: View, axis: int) -> View:
     x.refuse_batch_in([axis], "normalizes over")
     order = [*(i for i in x.order if i != axis), axis]
-    return View(draft.apply(layers.Softmax(), x=x.arranged(order)), order, array.shape)
+    return View(draft.apply(layer, x=x.arranged(order)), order, x.shape)
 
 
 def _as_quotient(array: Traced) -> tuple[Traced, Traced] | None:

@@ -16,6 +16,7 @@ from quant._graph.layers import (
     Pool,
     Reshape,
     Transpose,
+    TransposedConv,
     Weighted,
     Windowed,
 )
@@ -161,4 +162,6 @@ def _varies_in_space(term: np.ndarray) -> bool:
 
 
 def _is_padded(layer: Layer) -> bool:
+    if isinstance(layer, TransposedConv):  # It has zeros between its input's cells.
+        return True
     return isinstance(layer, Windowed) and bool(np.any(layer.window.padding))
