@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quant._convert.errors import refusal
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Graph, Node
@@ -50,7 +51,7 @@ def build(
             _free_parts_to_share(operation, pinned, target)
 
     names = dict(zip((*inputs, *outputs), end_names, strict=True))
-    tensors = {names[x]: Tensor(names[x], x.shape, np.dtype(np.float32)) for x in inputs}
+    tensors = {names[x]: Tensor(names[x], x.shape, x.dtype) for x in inputs}
     counts: Counter[str] = Counter()
 
     def numbered(kind: str) -> str:
@@ -69,11 +70,9 @@ def build(
             for value in constants.values():
                 declare(value, numbered("constant"))
         read = [tensors[names[x]] for x in operation.operands.values() if x.data is None]
-        are_indices = isinstance(operation.layer, layers.ArgMax) or any(
-            tensor.dtype == np.int32 for tensor in read
-        )
+        dtype = _result_dtype(operation, read)
         for i, result in enumerate(operation.results):
-            declare(result, f"{label}:{i}" if i else label, np.int32 if are_indices else np.float32)
+            declare(result, f"{label}:{i}" if i else label, dtype)
         if isinstance(operation.layer, layers.Weighted):
             for role, value in constants.items():
                 declare(value, f"{label}/{role}")
@@ -93,6 +92,19 @@ def build(
         {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
         {name: x.maker.line for x, name in names.items() if x.maker is not None},
     )
+
+
+def _result_dtype(operation: Operation, read: Sequence[Tensor]) -> type:
+    """Indices come from an argmax or an input, and are only moved until a lookup reads them."""
+    layer = operation.layer
+    if isinstance(layer, layers.ArgMax | layers.Cast):
+        return np.int32
+    if isinstance(layer, layers.Gather) or all(x.dtype == np.float32 for x in read):
+        return np.float32
+    if not layer.keeps_params:
+        reason = "integers can only be sliced, rearranged, compared and looked up"
+        raise refusal(layer.label.lower(), operation.line, reason)
+    return np.int32
 
 
 def _distinct(outputs: Sequence[Value]) -> list[Value]:

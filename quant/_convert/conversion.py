@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from quant._convert import ends
+from quant._convert import ends, integers
 from quant._convert.building import build
 from quant._convert.calibrating import calibrate_activations
 from quant._convert.checking import check_against
@@ -60,7 +60,7 @@ def convert(
         output_names: One for each output. A dict's come in the order of its sorted keys.
 
     Raises:
-        ValueError: Naming an operation that has no int8 layer, and the line that calls it; or
+        ValueError: Naming each operation that has no int8 layer, and the line that calls it; or
             if the calibration data is empty or not finite.
 
     Examples:
@@ -92,8 +92,11 @@ def convert(
 
     outputs = rewrite(simplify(outputs, LITERT), [subtract_before_scaling])
     outputs, pinned = pin(outputs, LITERT)
-    inputs, outputs = ends.add_conversions(inputs, outputs, pinned, io or "int8")
+    pixels = [i for i, x in enumerate(tracing.inputs) if integers.is_pixels(x)]
+    inputs, outputs = ends.add_conversions(inputs, outputs, pinned, io or "int8", pixels)
     model = build(inputs, outputs, pinned, LITERT, runtime, names)
+    batches = integers.within_bounds(itertools.chain([first], batches), tracing.inputs)
+    first = next(batches)
     check_against(flat_fn, model, examples, tracing.lossy)
 
     sample = Sample(len(examples[0]))
@@ -102,6 +105,7 @@ def convert(
     model, calibrated = equalize(model, calibrated, LITERT)
     model, calibrated = unshare(model, calibrated, LITERT)
     dtypes = ends.dtypes_of_ends(model.graph, io or "int8")
+    dtypes |= {names[i]: np.dtype(np.uint8) for i in pixels}
     converted, complaints = finish(model, calibrated, sample, LITERT, dtypes)
     jax.eval_shape(converted, *examples)  # A sum too long for int32 is refused now, not later.
     for complaint in complaints:

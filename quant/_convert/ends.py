@@ -30,16 +30,24 @@ def checked_names(kind: str, given: Any, default: Sequence[str]) -> list[str]:
 
 
 def add_conversions(
-    inputs: Sequence[Value], outputs: Sequence[Value], pinned: Container[Value], io: str
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    pinned: Container[Value],
+    io: str,
+    pixels: Container[int],
 ) -> tuple[list[Value], list[Value]]:
-    """The inputs and outputs of a draft, with layers between them and its int8 tensors."""
+    """The inputs and outputs of a draft, with layers between them and its int8 tensors.
+
+    The inputs at the places `pixels` have such a layer whatever `io` is, and integers have none.
+    """
+    ends, indices = list(inputs), {x for x in inputs if x.dtype != np.float32}
+    for i, x in enumerate(inputs):
+        if i in pixels or (io != "int8" and x not in indices):
+            ends[i] = Value(x.shape)
+            x.maker = Operation(layers.Quantize(), {"x": ends[i]})
+            x.maker.results = [x]
     if io == "int8":
-        return list(inputs), list(outputs)
-    ends = [Value(x.shape) for x in inputs]
-    for end, x in zip(ends, inputs, strict=True):
-        x.maker = Operation(layers.Quantize(), {"x": end})
-        x.maker.results = [x]
-    indices: set[Value] = set()
+        return ends, list(outputs)
     for operation in draft.in_order(outputs):
         gives_indices = isinstance(operation.layer, layers.ArgMax | layers.ArgMin)
         if gives_indices or indices.issuperset(operation.operands.values()):

@@ -11,11 +11,13 @@ import numpy as np
 from quant._convert.building import FloatModel
 from quant._convert.calibrating import calibrate_activations
 from quant._convert.finishing import finish
+from quant._convert.integers import pixel_params
 from quant._convert.judging import AccuracyWarning
 from quant._convert.sampling import Sample
 from quant._convert.stream import Batch, Stream
 from quant._graph import layers
 from quant._graph.graph import Graph
+from quant._graph.tensor import Tensor
 from quant._model import batches, weights
 from quant._model.model import Model
 from quant.tflite._target import LITERT
@@ -37,7 +39,11 @@ def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np
         for name, tensor in graph.tensors.items()
         if tensor.is_real
     }
-    floats = FloatModel(replace(graph, tensors={**graph.tensors, **tensors}), constants, {}, {}, {})
+    pixels = [name for name in graph.inputs if _is_pixels(graph.tensors[name])]
+    readers = (node for node in graph.nodes if node.operands.get("x") in pixels)
+    pinned = {node.results[0]: pixel_params() for node in readers}
+    float_graph = replace(graph, tensors={**graph.tensors, **tensors})
+    floats = FloatModel(float_graph, constants, pinned, {}, {})
     activations = (graph.tensors[name] for name in (*graph.inputs, *graph.computed))
     dtypes = {x.name: x.dtype for x in activations if x.is_real and x.dtype != np.int8}
     one_scale = {name for name in constants if len(graph.tensors[name].scale) == 1}
@@ -51,9 +57,19 @@ def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np
     return result
 
 
+def _is_pixels(tensor: Tensor) -> bool:
+    return (tensor.kind, tensor.scale, tensor.zero_point) == ("uint8", (1.0,), (0,))
+
+
 def _fitting(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
     for batch in stream:
         batches.check_inputs(graph, batch)
+        for name, x in zip(graph.inputs, batch, strict=True):
+            if x.dtype != np.float32 and not _is_pixels(graph.tensors[name]):
+                raise TypeError(
+                    f"recalibrate: calibration data must be floats, got dtype {x.dtype} for "
+                    f"{name!r}. Codes would mean other values at the new scales."
+                )
         yield batch
 
 

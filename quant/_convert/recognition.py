@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from quant._convert import normalizing
+from quant._convert import integers, normalizing
 from quant._convert.errors import Unsupported, refusals
 from quant._convert.rules import ViewOf, rules_for
 from quant._convert.tracing import LONGEST_SCAN, Traced
@@ -35,7 +35,14 @@ def recognize(
     """
     if any(array.is_constant for array in outputs):
         raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
-    views = {x: View(Value((1, *x.shape[1:])), list(range(x.ndim)), x.shape) for x in inputs}
+    if any(array.dtype.kind in "ub" for array in outputs):
+        raise ValueError(
+            "convert: every output of `fn` must be floats or indices, got bool or uint."
+        )
+    integers.mark_ids(inputs, outputs)
+    normalizing.respell(outputs)
+    entered = {x: integers.enter(x) for x in inputs}
+    views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}
 
     def view_of(array: Traced) -> View:
         if array.is_constant:
@@ -44,7 +51,6 @@ def recognize(
             raise _Needs(array)
         return views[array]
 
-    normalizing.respell(outputs)
     missing: dict[Traced, str] = {}
     stack = list(outputs)
     while stack:
@@ -63,7 +69,7 @@ def recognize(
     if missing:
         in_order = sorted(missing, key=lambda x: x.order)
         raise refusals([(x.primitive, x.line, missing[x]) for x in in_order])
-    return [views[x].value for x in inputs], [_output(views[y]) for y in outputs]
+    return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
 
 
 def _match(array: Traced, view_of: ViewOf) -> View:

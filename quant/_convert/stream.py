@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 Batch: TypeAlias = list[Array | np.ndarray]
-"""Finite float32 examples for each input."""
+"""Examples for each input: finite float32, int32, uint8 or bool."""
 
 
 class Stream:
@@ -30,7 +30,7 @@ class Stream:
         self.keys: list[str] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
-        op, first = self._op, None
+        op, first, dtypes = self._op, None, None
         for index, batch in enumerate(_with_progress(self._calibration)):
             arrays = [_array(op, index, x) for x in self._in_order(index, batch)]
             shapes = [x.shape for x in arrays]
@@ -46,6 +46,12 @@ class Stream:
                 raise ValueError(
                     f"{op}: calibration batches may differ only in their number of examples, got "
                     f"shapes {first} and then {shapes} in batch {index}."
+                )
+            dtypes = dtypes or [x.dtype.name for x in arrays]
+            if (found := [x.dtype.name for x in arrays]) != dtypes:
+                raise TypeError(
+                    f"{op}: calibration batches must agree in their dtypes, got {dtypes} and then "
+                    f"{found} in batch {index}."
                 )
             yield arrays
         if first is None:
@@ -70,10 +76,16 @@ class Stream:
 
 def _array(op: str, index: int, x: Any) -> Array | np.ndarray:
     x = x if isinstance(x, Array) else np.asarray(x)
+    if x.dtype in (bool, np.uint8):
+        return x
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        if not (x.astype(np.int32) == x).all():
+            raise ValueError(f"{op}: the integers of calibration batch {index} must fit int32.")
+        return x.astype(np.int32)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
-            f"{op}: calibration data must be floats, got dtype {x.dtype} "
-            f"in batch {index}. Convert it with `astype(float)`, and leave labels out."
+            f"{op}: calibration data must be floats, integers or booleans, got dtype {x.dtype} "
+            f"in batch {index}."
         )
     with np.errstate(over="ignore"):
         x = x.astype(np.float32)

@@ -1,4 +1,4 @@
-"""A function as a flat graph of primitives, with calls inlined, scans unrolled and constants folded."""
+"""A function as a flat graph of primitives: calls inlined, scans unrolled, constants folded."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -148,7 +148,9 @@ class Tracing(Walker[Traced]):
         if x.primitive == "stack" and x.params["axis"] == 0:
             return x.operands[index]
         self._count += 1
-        return Traced("unstack", x.shape[1:], x.dtype, [x], {"axis": 0}, index, (), line, self._count)
+        return Traced(
+            "unstack", x.shape[1:], x.dtype, [x], {"axis": 0}, index, (), line, self._count
+        )
 
     def _stack(self, items: Sequence[Traced], line: str) -> Traced:
         if all(x.is_constant for x in items):
@@ -178,7 +180,11 @@ def reached(outputs: Sequence[Traced]) -> list[Traced]:
 
 def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are the same at every step, and how many are carried."""
-    return equation.params["num_consts"], equation.params["num_carry"]
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()  # Newer JAX groups the operands.
+    return len(constants), len(carry)
 
 
 def _is_zero(x: Traced) -> bool:

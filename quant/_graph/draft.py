@@ -27,6 +27,7 @@ class Value:
         data: The real values of a constant.
         learned_scale: For weights that went through `fake_quantize`, each output channel's scale.
         tensor: In a draft of a finished graph, the tensor that it stands for.
+        dtype: That of an input.
     """
 
     shape: Shape
@@ -34,6 +35,7 @@ class Value:
     data: np.ndarray | None = None
     learned_scale: np.ndarray | None = None
     tensor: Tensor | None = None
+    dtype: np.dtype = field(default=np.dtype(np.float32))
 
     def made_by(self, *types: type[Wanted]) -> "Operation[Wanted] | None":
         """The maker of this value, if its layer has one of these types."""

@@ -94,6 +94,7 @@ def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) ->
     file = subgraph.file
     tensors = [entry for table in file.subgraphs for entry in table.tensors or []]
     users = Counter(entry.buffer for entry in [*tensors, *(file.metadata or [])])
+    added: dict[bytes, int] = {}  # The steps of an unrolled loop share their weights.
     densified = {
         op.inputs[0] for op in subgraph.operators if subgraph.operator_name(op) == "DENSIFY"
     }
@@ -104,7 +105,9 @@ def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) ->
         if not np.array_equal(data, file.buffers[entry.buffer].data):
             if users[entry.buffer] > 1 or entry.buffer == 0:  # Converters merge equal buffers.
                 users[entry.buffer] -= 1
-                entry.buffer = _add_buffer(file, data)
+                if (content := data.tobytes()) not in added:
+                    added[content] = _add_buffer(file, data)
+                entry.buffer = added[content]
             file.buffers[entry.buffer].data = data
         if entry.quantization and entry.quantization.quantizedDimension >= constants[name].ndim:
             entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.

@@ -1,6 +1,18 @@
 """The rules that turn traced primitives into layers. Importing a family registers its rules."""
 
-from quant._convert.rules import activations, arithmetic, functions, layout, linear, pools, products, reductions, resizes, slices
+from quant._convert.rules import (
+    activations,
+    arithmetic,
+    functions,
+    layout,
+    linear,
+    lookups,
+    pools,
+    products,
+    reductions,
+    resizes,
+    slices,
+)
 from quant._convert.rules.registry import ViewOf, rules_for
 
 __all__ = [
@@ -10,6 +22,7 @@ __all__ = [
     "functions",
     "layout",
     "linear",
+    "lookups",
     "pools",
     "products",
     "reductions",

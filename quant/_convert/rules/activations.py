@@ -95,12 +95,12 @@ def _runs(array: Traced) -> Iterator[tuple[Traced, list[Traced]]]:
         run.append(latest)
         frontier = frontier - {latest} | {x for x in latest.operands if not x.is_constant}
         source, *others = frontier
-        if not others and source.dtype != bool and source.shape == array.shape:
+        if not others and source.dtype.kind not in "iub" and source.shape == array.shape:
             yield source, run[::-1]
 
 
 def _is_elementwise(array: Traced, shape: Shape) -> bool:
-    if array.shape != shape or array.primitive not in _PRIMITIVES:
+    if array.shape != shape or array.primitive not in _PRIMITIVES or array.dtype.kind in "iu":
         return False
     if array.primitive == "convert_element_type":  # As in `x * (x > 0)`.
         return array.operands[0].dtype == bool

@@ -1,5 +1,6 @@
 """Rules for sums, differences, products and quotients, and for `fake_quantize`."""
 
+from dataclasses import replace
 from math import prod
 
 import jax.numpy as jnp
@@ -32,6 +33,8 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
     sign, (a, b) = _SIGNS[array.primitive], array.operands
     if array.vmaps:
         return None
+    if array.dtype == bool and sign == "*":
+        return product(array, view_of)
     if sign == "/" and not b.is_constant:
         inverse = functions.reciprocal(b, view_of)
         if a.is_constant:
@@ -40,6 +43,26 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
     if a.is_constant or b.is_constant:
         return _with_constant(array, sign, view_of(a if b.is_constant else b))
     return _of_two(array, _LAYERS[sign], view_of(a), view_of(b))
+
+
+def product(array: Traced, view_of: ViewOf) -> View:
+    """The product of an array's two operands, which may be truth values."""
+    a, b = array.operands
+    real = replace(array, dtype=np.dtype(np.float32))
+    if a.is_constant or b.is_constant:
+        return _with_constant(real, "*", view_of(a if b.is_constant else b))
+    return _of_two(real, layers.Multiply(), view_of(a), view_of(b))
+
+
+@recognizes("select_n")
+def _or_zero(array: Traced, view_of: ViewOf) -> View | None:
+    """`where(mask, x, 0)`."""
+    mask, if_false, *cases = array.operands
+    if mask.dtype != bool or array.dtype.kind in "iu" or not if_false.is_constant:
+        return None
+    if np.any(np.asarray(if_false.value)):
+        return None
+    return product(replace(array, operands=[mask, *cases]), view_of)
 
 
 @recognizes("neg")

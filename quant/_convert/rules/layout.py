@@ -73,8 +73,12 @@ def _with_zeros(x: View, widths: Sequence[tuple[int, int]]) -> View:
 
 @recognizes("concatenate")
 def _concatenate(array: Traced, view_of: ViewOf) -> View:
-    parts = [np.asarray(x.value) if x.is_constant else view_of(x) for x in array.operands]
-    return _join_with_constants(parts, array.params["dimension"], array.shape)
+    axis = array.params["dimension"]
+    filled = [x for x in array.operands if x.shape[axis]]
+    if len(filled) == 1 and not filled[0].is_constant:  # As `jnp.pad` leaves an axis alone.
+        return view_of(filled[0])
+    parts = [np.asarray(x.value) if x.is_constant else view_of(x) for x in filled]
+    return _join_with_constants(parts, axis, array.shape)
 
 
 @recognizes("stack")
@@ -101,13 +105,6 @@ def _tile(array: Traced, view_of: ViewOf) -> View:
     return x
 
 
-@recognizes("convert_element_type")
-def _wider_indices(array: Traced, view_of: ViewOf) -> View | None:
-    (x,) = array.operands
-    are_indices = x.dtype.kind == array.dtype.kind == "i" and array.dtype.itemsize >= 4
-    return view_of(x) if are_indices else None
-
-
 def _join_with_constants(parts: Sequence[View | np.ndarray], axis: int, shape: Shape) -> View:
     """A constant cannot grow with the batch, so it is added to zeros that pad a neighbour."""
     views = [part for part in parts if isinstance(part, View)]
@@ -123,7 +120,9 @@ def _join_with_constants(parts: Sequence[View | np.ndarray], axis: int, shape: S
     padded = []
     for i, view in enumerate(views):
         width = 0 if i else gaps[0], gaps[i + 1]
-        padded.append(_with_zeros(view, [width if a == axis else (0, 0) for a in range(len(shape))]))
+        padded.append(
+            _with_zeros(view, [width if a == axis else (0, 0) for a in range(len(shape))])
+        )
     x = _join(padded, axis, shape) if len(padded) > 1 else padded[0]
 
     filled = [np.zeros(part.shape) if isinstance(part, View) else part for part in parts]

@@ -43,7 +43,9 @@ def _softmax(array: Traced, view_of: ViewOf) -> View | None:
     (logits,), (summed, axis) = powers.operands, found
     if summed.primitive != "exp" or summed.operands[0] is not logits:
         return None
-    return _by_rows(layers.Softmax(), masks.logits_of(_unshifted(logits, axis), axis, view_of), axis)
+    return _by_rows(
+        layers.Softmax(), masks.logits_of(_unshifted(logits, axis), axis, view_of), axis
+    )
 
 
 @recognizes("sub", priority=Priority.IDIOM)

@@ -7,6 +7,7 @@ import numpy as np
 
 from quant._convert import cutting
 from quant._convert.errors import Unsupported
+from quant._convert.rules import lookups
 from quant._convert.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View, pick
@@ -43,9 +44,11 @@ def _unstack(array: Traced, view_of: ViewOf) -> View:
 
 
 @recognizes("gather")
-def _listed_cells(array: Traced, view_of: ViewOf) -> View | None:
-    """Constant indices along one axis, as in `x[:, [2, 0, 1]]`."""
+def _gather(array: Traced, view_of: ViewOf) -> View | None:
+    """Constant indices along one axis, as in `x[:, [2, 0, 1]]`, or ids into a table."""
     (operand, indices), numbers = array.operands, array.params["dimension_numbers"]
+    if operand.is_constant:
+        return lookups.embedding(array, view_of)
     if not indices.is_constant or indices.ndim > 2 or len(numbers.start_index_map) != 1:
         return None
     (axis,), listed = numbers.start_index_map, np.asarray(indices.value).ravel()
@@ -64,7 +67,8 @@ def _listed_cells(array: Traced, view_of: ViewOf) -> View | None:
     taken = draft.apply(join, **join.operands(parts)) if len(parts) > 1 else parts[0]
     others = [i for i in range(operand.ndim) if i != axis]
     places = dict(zip(others, numbers.offset_dims, strict=True))
-    places |= {axis: i for i in range(array.ndim) if i not in numbers.offset_dims}
+    if indices.ndim == 2:  # One index leaves no axis.
+        (places[axis],) = set(range(array.ndim)) - set(numbers.offset_dims)
     return View(taken, order, x.shape).renamed(places, array.shape)
 
 

@@ -36,7 +36,10 @@ def assert_faithful(model, fn, inputs, path, sqnr_db=22):
             assert np.mean(got == want) > 0.9
     pytest.importorskip("ai_edge_litert")
     quant.tflite.save(model, path)
-    codes = [raw(quant.quantize(x, p.params)) for x, p in zip(inputs, model.inputs, strict=True)]
+    codes = [
+        raw(quant.quantize(x, p.params)) if x.dtype.kind == "f" else x
+        for x, p in zip(inputs, model.inputs, strict=True)
+    ]
     for got, want in zip(outputs, run_tflite(path.read_bytes(), codes, model.runtime), strict=True):
         np.testing.assert_array_equal(raw(got), want, strict=True)
     return codes

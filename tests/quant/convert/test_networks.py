@@ -54,7 +54,10 @@ SLICES = [
     (lambda x: jnp.split(x, [1], -1)[1], "STRIDED_SLICE"),
     (lambda x: jnp.unstack(x, axis=2)[4], "STRIDED_SLICE RESHAPE"),
     (lambda x: lax.dynamic_slice_in_dim(x, 5, 2, 1), "STRIDED_SLICE"),
-    (lambda x: lax.pad(x, 0.0, [(0, 0, 0), (-1, 2, 0), (0, -2, 0), (0, 0, 0)]), "STRIDED_SLICE PAD"),
+    (
+        lambda x: lax.pad(x, 0.0, [(0, 0, 0), (-1, 2, 0), (0, -2, 0), (0, 0, 0)]),
+        "STRIDED_SLICE PAD",
+    ),
     (lambda x: x[:, :, np.array([5, 3, 1, 2])], "STRIDED_SLICE STRIDED_SLICE CONCATENATION"),
     (lambda x: x.reshape(-1, 6, 3, 2, 2, 2)[:, 1:, :, 1], None),
     (lambda x: pad(x, "reflect"), "MIRROR_PAD"),
@@ -151,6 +154,38 @@ def test_flax_norms_and_attention(tmp_path):
         return group_norm(x), attention(norm(x), mask=nnx.make_causal_mask(x[..., 0]))
 
     assert_converts(fn, (batch(5, 16),), tmp_path / "model.tflite", 22)
+
+
+@pytest.mark.slow
+def test_ids_masks_and_pixels(tmp_path):
+    table, rng = jnp.asarray(weights(300, 8) * 17), np.random.default_rng(0)
+    ids = rng.integers(1, 300, (16, 6), np.int32)
+    lengths = rng.integers(2, 7, (16, 1))
+    shown, pixels = np.arange(6) < lengths, rng.integers(0, 256, (16, 4, 3), np.uint8)
+
+    def fn(ids, mask, shown, pixels, letters):
+        x = table[ids]
+        logits = x @ x.swapaxes(1, 2) / 8
+        return (
+            jnp.take(table, ids[:, -1], axis=0),
+            nn.softmax(jnp.where((ids != 0)[:, None] & CAUSAL, logits, -1e9)),
+            nn.softmax(logits + jnp.where(~shown, -1e9, 0)[:, None]),
+            nn.softmax(logits + (1 - mask[:, None]) * -1e9),
+            (x * mask[..., None]).sum(1) / jnp.maximum(mask.sum(1, keepdims=True), 1e-9),
+            jnp.where(shown[..., None], x, 0),
+            (pixels / 255 - 0.5) @ weights(3, 5),
+            jax.vmap(jax.vmap(lambda i: table[:256][i]))(letters),
+        )
+
+    inputs = ids * shown, shown.astype(np.int32), shown, pixels, pixels[..., 0]
+    model = assert_converts(fn, inputs, tmp_path / "model.tflite")
+    assert [x.dtype for x in model.inputs] == [x.dtype for x in inputs]
+
+
+@pytest.mark.parametrize("wrong", [-1, 9])
+def test_ids_outside_their_table_are_refused(wrong):
+    with pytest.raises(ValueError, match=f"from 0 to 8, got {wrong}"):
+        quant.convert(lambda ids: jnp.ones((9, 2))[ids], [np.array([[0], [wrong]])])
 
 
 def gru(h, x):
