@@ -101,7 +101,7 @@ def _result_dtype(operation: Operation, read: Sequence[Tensor]) -> type:
         return np.int32
     if isinstance(layer, layers.Gather) or all(x.dtype == np.float32 for x in read):
         return np.float32
-    if not layer.keeps_params:
+    if not isinstance(layer, layers.Moving | layers.Concatenate | layers.Pad):
         reason = "integers can only be sliced, rearranged, compared and looked up"
         raise refusal(layer.label.lower(), operation.line, reason)
     return np.int32

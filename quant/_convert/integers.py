@@ -4,7 +4,7 @@ A uint8 input is pixels, unless it picks rows of a table. Pixels are codes with 
 Any other input stays whole numbers, which become real values by a lookup.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +14,6 @@ from quant._convert.stream import Batch
 from quant._convert.tracing import Traced, reached
 from quant._graph import draft, layers
 from quant._graph.draft import Value
-from quant._graph.graph import Node
-from quant._model.model import Model, new_model
 from quant._tensor.params import QParams
 
 BYTE_VALUES = 256

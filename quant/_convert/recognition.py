@@ -26,6 +26,10 @@ class _Needs(Exception):
         self.array = array
 
 
+class _Lost(Exception):
+    """A rule asked for an array that has no layer, and no batch axis to stand in by."""
+
+
 def recognize(
     inputs: Sequence[Traced], outputs: Sequence[Traced]
 ) -> tuple[list[Value], list[Value]]:
@@ -44,31 +48,44 @@ def recognize(
     entered = {x: integers.enter(x) for x in inputs}
     views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}
 
+    # Why each array has no layer. There is no reason if the fault is an operand's.
+    missing: dict[Traced, str] = {}
+    lost: set[Traced] = set()
+
     def view_of(array: Traced) -> View:
+        if array in lost:
+            raise _Lost
         if array.is_constant:
             raise Unsupported("a constant operand cannot follow the batch size here")
         if array not in views:
             raise _Needs(array)
         return views[array]
 
-    missing: dict[Traced, str] = {}
     stack = list(outputs)
     while stack:
-        array = stack[-1]
+        array = stack.pop()
+        if array in views or array in lost:
+            continue
+        if array in missing:  # Go on, to find what else is missing.
+            operands = [x for x in array.operands if not x.is_constant and x not in lost]
+            if unseen := [x for x in operands if x not in views]:
+                stack += [array, *unseen]
+            elif view := _stand_in(array, [views[x] for x in operands]):
+                views[array] = view
+            else:
+                lost.add(array)
+            continue
         try:
-            if array in missing and array not in views:
-                views[array] = _stand_in(array, view_of)
-            elif array not in views:
-                views[array] = _match(array, view_of)
-                mark_line(views[array].value, array.line)
-            stack.pop()
+            views[array] = _match(array, view_of)
+            mark_line(views[array].value, array.line)
         except _Needs as needs:
-            stack.append(needs.array)
-        except Unsupported as reason:
+            stack += [array, needs.array]
+        except (Unsupported, _Lost) as reason:
             missing[array] = str(reason)
+            stack.append(array)
     if missing:
         in_order = sorted(missing, key=lambda x: x.order)
-        raise refusals([(x.primitive, x.line, missing[x]) for x in in_order])
+        raise refusals((x.primitive, x.line, missing[x]) for x in in_order if missing[x])
     return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
 
 
@@ -80,13 +97,15 @@ def _match(array: Traced, view_of: ViewOf) -> View:
     raise Unsupported(f"no int8 layer computes it{hint}")
 
 
-def _stand_in(array: Traced, view_of: ViewOf) -> View:
-    """A view for an array that has no layer, so that what else is missing can be found."""
-    operands = [view_of(x) for x in array.operands if not x.is_constant]
-    shape = array.shape or (1,)
-    batch = next((x.batch for x in operands if len(x.shape) == array.ndim), 0)
-    others = [axis for axis in range(len(shape)) if axis != batch]
-    return View(Value((1, *(shape[axis] for axis in others))), [batch, *others], shape)
+def _stand_in(array: Traced, operands: Sequence[View]) -> View | None:
+    """A view for an array that has no layer, if it seems to have its operands' batch."""
+    for x in operands:
+        if axes := [axis for axis, size in enumerate(array.shape) if size == x.shape[x.batch]]:
+            batch = x.batch if x.batch in axes else axes[0]
+            others = [axis for axis in range(array.ndim) if axis != batch]
+            shape = x.value.shape[0], *(array.shape[axis] for axis in others)
+            return View(Value(shape), [batch, *others], array.shape)
+    return None
 
 
 def _output(view: View) -> Value:

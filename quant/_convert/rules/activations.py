@@ -57,8 +57,6 @@ _PRIMITIVES: dict[str, Callable[..., np.ndarray]] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
-# Without one of these, a smooth curve is a few products and sums, and converts as it is written.
-_SIGNS_OF_A_CURVE = {"erf", "erfc", "exp", "expm1", "integer_pow", "pow"}
 _CURVES: dict[layers.Layer, Callable[[np.ndarray], np.ndarray]] = {
     layers.Logistic(): _sigmoid,
     layers.Tanh(): np.tanh,
@@ -73,7 +71,7 @@ def _activation(array: Traced, view_of: ViewOf) -> View | None:
         with np.errstate(all="ignore"):
             values = _evaluate(run, source, grid)
             build = _identify(grid, values)
-            if build is None and any(x.primitive in _SIGNS_OF_A_CURVE for x in run):
+            if build is None and any(map(_suggests_a_curve, run)):
                 build = curves.identify(grid, values)
         if build is not None:
             x = view_of(source)
@@ -105,6 +103,11 @@ def _is_elementwise(array: Traced, shape: Shape) -> bool:
     if array.primitive == "convert_element_type":  # As in `x * (x > 0)`.
         return array.operands[0].dtype == bool
     return all(compact(np.asarray(x.value)).size == 1 for x in array.operands if x.is_constant)
+
+
+def _suggests_a_curve(array: Traced) -> bool:
+    """Without such a primitive, a curve is a few products and sums, and converts as written."""
+    return array.primitive in ("erf", "erfc", "exp", "expm1", "pow") or array.params.get("y") == 3
 
 
 def _scalar(constant: Traced) -> float:

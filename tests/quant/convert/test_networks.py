@@ -116,6 +116,7 @@ GROUPS |= {"norms": NORMS, "attention": ATTENTION}
 
 def assert_converts(fn, inputs, path, sqnr_db=24):
     """As `assert_faithful`, for one example too, and nearly so in the other runtimes."""
+    fn = jax.jit(fn)  # Or each primitive would be compiled alone.
     model = quant.convert(fn, [inputs])
     codes = assert_faithful(model, fn, inputs, path, sqnr_db)
     file = path.read_bytes()
@@ -180,6 +181,15 @@ def test_ids_masks_and_pixels(tmp_path):
     inputs = ids * shown, shown.astype(np.int32), shown, pixels, pixels[..., 0]
     model = assert_converts(fn, inputs, tmp_path / "model.tflite")
     assert [x.dtype for x in model.inputs] == [x.dtype for x in inputs]
+
+
+def test_pixels_stay_exact_whatever_the_ends_and_the_calibration():
+    pixels = np.random.default_rng(0).integers(0, 100, (8, 3), np.uint8)
+    model = quant.convert(lambda x: x / 255 @ weights(3, 2), [pixels], io="float32")
+    for each in model, model.recalibrate([pixels]):
+        (given,), (result,) = each.inputs, each.outputs
+        assert (given.dtype, given.params.scale, given.params.zero_point) == (np.uint8, 1, 0)
+        assert result.dtype == np.float32
 
 
 @pytest.mark.parametrize("wrong", [-1, 9])
