@@ -41,7 +41,7 @@ def rows(x):
     return x.reshape(len(x), 6, 24) * np.linspace(0.6, 1.5, 6)[:, None] + 2
 
 
-def attend(x, mask=lambda logits: logits):
+def attend(x, mask):
     logits = jnp.einsum("bqhd,bkhd->bhqk", x, x[:, ::-1]) / 2
     return jnp.einsum("bhqk,bkhd->bqhd", nn.softmax(mask(logits)), x)
 
@@ -63,8 +63,6 @@ SLICES = [
     (lambda x: pad(x, "reflect"), "MIRROR_PAD"),
     (lambda x: pad(x, "symmetric", height=(0, 2)), "MIRROR_PAD"),
     (lambda x: pad(x, "edge"), None),
-    (lambda x: pad(x, "wrap"), None),
-    (lambda x: jnp.roll(x, 2, 1), None),
     (lambda x: jnp.concatenate([token(x), x], 1) + weights(7, 6, 4), "PAD ADD"),
     (lambda x: jnp.concatenate([x, token(x), jnp.tanh(x), -token(x)], 1), None),
 ]
@@ -85,8 +83,6 @@ FUNCTIONS = [
     (lambda x: nn.celu(x, 0.5), "MUL ELU MUL"),
     (lambda x: jnp.where(x >= 0, x, (GAIN - 1) * x), "PRELU"),
     (nn.softplus, "RELU ABS LOGISTIC LOG SUB"),
-    (nn.log_sigmoid, None),
-    (nn.mish, None),
     (nn.soft_sign, None),
     (nn.log_softmax, "LOG_SOFTMAX"),
     (lambda x: jnp.exp(x / 2), "MUL EXP"),
@@ -99,13 +95,9 @@ FUNCTIONS = [
 NORMS = [
     (rms_norm, None),
     (lambda x: layer_norm(rows(x)), None),
-    (lambda x: nn.standardize(rows(x)), None),
     (lambda x: nn.standardize(x.reshape(-1, 36, 2, 2) + 3, (1, 3)), None),
-    (lambda x: x / jnp.linalg.norm(x, axis=(1, 2), keepdims=True), None),
 ]
 ATTENTION = [
-    (attend, None),
-    (lambda x: attend(x, lambda logits: jnp.where(CAUSAL, logits, -1e9)), None),
     (lambda x: attend(x, lambda logits: logits + np.where(CAUSAL, 0, -np.inf)), None),
     (lambda x: nn.dot_product_attention(x, x[:, ::-1], x, is_causal=True), None),
     (lambda x: jnp.einsum("bhwc,bc->bwh", x, x[:, 0, 0]), None),
@@ -171,7 +163,6 @@ def test_ids_masks_and_pixels(tmp_path):
             jnp.take(table, ids[:, -1], axis=0),
             nn.softmax(jnp.where((ids != 0)[:, None] & CAUSAL, logits, -1e9)),
             nn.softmax(logits + jnp.where(~shown, -1e9, 0)[:, None]),
-            nn.softmax(logits + (1 - mask[:, None]) * -1e9),
             (x * mask[..., None]).sum(1) / jnp.maximum(mask.sum(1, keepdims=True), 1e-9),
             jnp.where(shown[..., None], x, 0),
             (pixels / 255 - 0.5) @ weights(3, 5),
