@@ -104,6 +104,8 @@ class Tracing(Walker[Traced]):
             return operands[:1]
         if all(operand.is_constant for operand in operands) and not equation.effects:
             return self._fold(equation, operands)
+        if name == "eq" and np.all(operands[1].value == np.inf):  # No code stands for infinity.
+            return [self.constant(np.zeros(avals[0].shape, bool))]
         if name == "select_n" and operands[0].is_constant:
             which = np.unique(np.asarray(operands[0].value))
             if len(which) == 1:
