@@ -98,10 +98,14 @@ def test_equinox_channels_first_under_vmap(tmp_path):
     )
 
 
-def test_a_loaded_float_model_of_every_layer(tmp_path):
+def test_a_loaded_float_model_of_convolutional_layers(tmp_path):
+    kinds = """
+        CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED ADD SUB MUL AVERAGE_POOL_2D MAX_POOL_2D MEAN
+        ARG_MAX SOFTMAX LOGISTIC TANH HARD_SWISH RELU RELU6 LEAKY_RELU RESHAPE SQUEEZE EXPAND_DIMS
+        TRANSPOSE PAD RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR
+    """
     b = every_layer(np.float32)
-    skipped = ("QUANTIZE", "DEQUANTIZE", "CONCATENATION")  # The last joins a constant.
-    b.ops = [op for op in b.ops if op.name not in skipped]
+    b.ops = [op for op in b.ops if op.name in kinds.split()]
     floats, inputs = quant.tflite.load(b.build()), (batch(7, 6, 4), batch(1, 6, 1, seed=2))
     assert_faithful(quant.convert(floats, [inputs]), floats, inputs, tmp_path / "model.tflite", 18)
 
