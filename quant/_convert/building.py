@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from quant._graph.target import Target
 from quant._graph.tensor import Tensor
 from quant._tensor.params import QParams
 
+INT8, UINT8, INT16, FLOAT32 = map(np.dtype, ["int8", "uint8", "int16", "float32"])
+
 
 class FloatModel(NamedTuple):
     """A float graph with its constants, and what `fake_quantize` learned.
@@ -24,6 +27,8 @@ class FloatModel(NamedTuple):
         pinned: The learned parameters of some activations.
         learned_scales: The learned scales of some weights, one for each output channel.
         lines: The user's line that each result of a layer came from.
+        dtypes: What real tensors are to be held in, where that is settled. The default is int8.
+        feedback: From some inputs to the outputs that are fed back to them.
     """
 
     graph: Graph
@@ -31,6 +36,12 @@ class FloatModel(NamedTuple):
     pinned: dict[str, QParams]
     learned_scales: dict[str, np.ndarray]
     lines: dict[str, str]
+    dtypes: Mapping[str, np.dtype] = MappingProxyType({})
+    feedback: Mapping[str, str] = MappingProxyType({})
+
+    def dtype(self, name: str) -> np.dtype:
+        """What a real tensor is to be held in."""
+        return self.dtypes.get(name, INT8)
 
 
 def build(
@@ -40,12 +51,17 @@ def build(
     target: Target,
     runtime: str,
     end_names: Sequence[str],
+    feedback: Mapping[int, int],
 ) -> FloatModel:
     """Freeze a draft. Users know tensors by these names, so the way of naming never changes.
 
-    `end_names` are those of the inputs and then of the outputs.
+    `end_names` are those of the inputs and then of the outputs. `feedback` pairs their places.
     """
     outputs = _distinct(outputs)
+    for i, j in feedback.items():  # An input cannot share parameters that are not its own choice.
+        fixed = _fixed_params(outputs[j], pinned, target)
+        if fixed not in (None, _fixed_params(inputs[i], pinned, target)):
+            outputs[j] = draft.apply(layers.Quantize(), x=outputs[j])
     for operation in draft.in_order(outputs):
         if isinstance(operation.layer, layers.Concatenate):
             _free_parts_to_share(operation, pinned, target)
@@ -91,6 +107,7 @@ def build(
         {name: pinned[x] for x, name in names.items() if x in pinned},
         {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
         {name: x.maker.line for x, name in names.items() if x.maker is not None},
+        feedback={input_names[i]: output_names[j] for i, j in feedback.items()},
     )
 
 

@@ -13,6 +13,7 @@ from jax import Array
 from quant import _ops
 from quant._calibration import Observer
 from quant._convert.building import FloatModel
+from quant._convert.grids import Grid, given_grids, leaders_of
 from quant._convert.stream import Batch
 from quant._graph import layers
 from quant._graph.graph import Graph
@@ -27,31 +28,13 @@ _ACTIVATIONS_AT_ONCE = 2**28 // 4
 _MASKED = -5e3
 
 
-class Grid(NamedTuple):
-    """The real values that int8 codes stand for."""
-
-    scale: float
-    zero_point: int
-
-    @classmethod
-    def of(cls, params: QParams) -> "Grid":
-        """The grid of parameters that have one scale."""
-        return cls(float(params.scale), int(params.zero_point))
-
-    @classmethod
-    def over(cls, low: float, high: float) -> "Grid":
-        """The finest grid that spans a range which holds zero."""
-        scale = max((high - low) / 255, float(np.finfo(np.float32).tiny))
-        return cls(float(np.float32(scale)), -128 - round(low / scale))
-
-
 class Calibration(NamedTuple):
     """What a float model did on the calibration data.
 
     Attributes:
         grids: Of each float activation, and of each constant that must share an activation's.
-        extremes: For each float tensor whose parameters may be chosen, the least and the greatest
-            of zero and its values: two rows, with a column for each index of its last axis.
+        extremes: For each float tensor that has no other's values, the least and the greatest of
+            zero and its values: two rows, with a column for each index of its last axis.
         least_peaks: For the result of each softmax, the least of its rows' greatest logits.
         largest_sums: For the result of each softmax, the largest sum of a row's exponentials,
             where the greatest counts as 1.
@@ -68,18 +51,18 @@ def calibrate_activations(
 ) -> Calibration:
     """Run a model on all the data."""
     graph = model.graph
-    leaders = leaders_of(graph, target)
+    leaders = leaders_of(model, target)
     chosen = {leaders[name]: grid for name, grid in given_grids(model, target).items()}
     # A layer that keeps its operands' parameters gives nothing outside their range.
     kept = {y for node in graph.nodes if target.shares_params(node.layer) for y in node.results}
-    watched = tuple((x, leaders[x]) for x in leaders if x not in kept and leaders[x] not in chosen)
+    watched = tuple((x, leaders[x]) for x in leaders if x not in kept)
 
-    observers = {leader: Observer(method=method) for _, leader in watched}
+    observers = {leader: Observer(method=method) for _, leader in watched if leader not in chosen}
     constants = jax.device_put(model.constants)
     extremes: dict[str, np.ndarray] = {}
     peaks: dict[str, float] = {}
     sums: dict[str, float] = {}
-    for inputs in _in_parts(graph, stream):
+    for inputs in in_parts(graph, stream):
         observers, *seen = _observe(graph, watched, observers, constants, model.pinned, inputs)
         ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
         for name, (low, high) in ends.items():
@@ -90,36 +73,6 @@ def calibrate_activations(
             sums[name] = max(float(total), sums.get(name, 0))
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     return Calibration({x: chosen[leader] for x, leader in leaders.items()}, extremes, peaks, sums)
-
-
-def given_grids(model: FloatModel, target: Target) -> dict[str, Grid]:
-    """The grids that training or the format has fixed."""
-    grids = {name: Grid.of(params) for name, params in model.pinned.items()}
-    for node in model.graph.nodes:
-        if fixed := target.fixed_params.get(type(node.layer)):
-            grids |= dict.fromkeys(node.results, Grid(*fixed))
-    return grids
-
-
-def leaders_of(graph: Graph, target: Target) -> dict[str, str]:
-    """One name for all the float activations, and constants, that must share parameters."""
-
-    def floats(names: Iterable[str]) -> list[str]:
-        return [name for name in names if graph.tensors[name].dtype == np.float32]
-
-    parents = {name: name for name in floats((*graph.inputs, *graph.computed))}
-
-    def leader(name: str) -> str:
-        while parents.setdefault(name, name) != name:
-            parents[name] = parents[parents[name]]  # Halve the way for the next time.
-            name = parents[name]
-        return name
-
-    for node in graph.nodes:
-        if target.shares_params(node.layer) and node.results[0] in parents:
-            for name in floats((*node.operands.values(), *node.results)):
-                parents[leader(name)] = leader(node.results[0])
-    return {name: leader(name) for name in parents}
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])
@@ -144,6 +97,8 @@ def _observe(
     updated, ends = dict(observers), {}
     for name, leader in watched:
         ends[name] = _ends(values[name])
+        if leader not in updated:
+            continue
         # The extremes are all that "minmax" needs, which spares it a pass over the tensor.
         is_minmax = updated[leader]._options.method == "minmax"
         updated[leader] = updated[leader].update(
@@ -168,7 +123,8 @@ def _rows(logits: Array) -> tuple[Array, Array]:
     return jnp.where(peaks > _MASKED, peaks, np.inf).min(), jnp.exp(logits - peaks).sum(-1).max()
 
 
-def _in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+def in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches, split where they are too large to run at once."""
     each = sum(prod(tensor.shape) for tensor in graph.tensors.values() if tensor.batched)
     most = max(_ACTIVATIONS_AT_ONCE // each, 1)
     for inputs in stream:

@@ -2,29 +2,33 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from quant._convert import ends, integers
+from quant._convert import ends, integers, precisions
+from quant._convert import feedback as feeding
 from quant._convert.building import build
 from quant._convert.calibrating import calibrate_activations
 from quant._convert.checking import check_against
 from quant._convert.equalizing import equalize
-from quant._convert.finishing import finish
+from quant._convert.finishing import Job, complaints
 from quant._convert.judging import AccuracyWarning
 from quant._convert.mending import subtract_before_scaling, unshare
 from quant._convert.pinning import pin
+from quant._convert.precisions import Plan, Precision
+from quant._convert.raising import raised
 from quant._convert.recognition import recognize
 from quant._convert.sampling import Sample, on_host
 from quant._convert.simplifying import simplify
 from quant._convert.stream import Batch, Stream
 from quant._convert.tracing import Tracing
 from quant._graph.rewriting import rewrite
-from quant._model.model import Model
+from quant._model.model import Model, new_model
 from quant._runtimes import RUNTIMES
 from quant._tensor.qarray import QArray
 from quant.tflite._target import LITERT
@@ -37,11 +41,14 @@ def convert(
     *,
     runtime: str = "litert_reference",
     method: str = "minmax",
+    precision: Precision = "int8",
+    min_sqnr_db: float | None = None,
     io: str | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
+    feedback: Mapping[int, int] | None = None,
 ) -> Model:
-    """Turn a float JAX function into an int8 `Model`.
+    """Turn a float JAX function into a quantized `Model`.
 
     Weights become per-channel symmetric and activations affine, except that whatever went
     through `fake_quantize` keeps the parameters it was given. The recognized graph is checked
@@ -54,10 +61,17 @@ def convert(
             of arrays that `fn` takes as one argument. It is read once, a batch at a time.
         runtime: Whose arithmetic the model reproduces.
         method: How to choose each activation's range, as in `calibrate`.
-        io: The dtype of the real inputs and outputs: `"int8"` (the default), `"uint8"` or
-            `"float32"`.
+        precision: `"int8"`; `"int16"` activations with int8 weights; `"dynamic"`, which is float
+            activations with int8 weights; `"float32"`; or a function from a layer's name and
+            type, such as `("conv_2d_0", "CONV_2D")`, to one of these.
+        min_sqnr_db: Raise the precision of few layers, until every output has this SQNR against
+            `fn` on the sample. An `AccuracyWarning` says if no precision gives it.
+        io: The dtype of the real inputs and outputs: `"int8"`, `"uint8"` or `"float32"`. By
+            default it is that of the layers beside them.
         input_names: One for each input. By default a dict's keys, sorted, or `input_0` and so on.
         output_names: One for each output. A dict's come in the order of its sorted keys.
+        feedback: From an input's index to that of the output which is fed to it on the next call.
+            The two get the same dtype and parameters.
 
     Raises:
         ValueError: Naming each operation that has no int8 layer, and the line that calls it; or
@@ -71,6 +85,10 @@ def convert(
     """
     extend.check_choice("convert", "runtime", runtime, RUNTIMES)
     extend.check_choice("convert", "method", method, ["minmax", "percentile", "mse"])
+    precisions.check(precision)
+    is_number = isinstance(min_sqnr_db, Real) and not isinstance(min_sqnr_db, bool)
+    if min_sqnr_db is not None and not (is_number and np.isfinite(min_sqnr_db)):
+        raise ValueError(f"convert: `min_sqnr_db` must be a finite number, got {min_sqnr_db!r}.")
     if io is not None:
         extend.check_choice("convert", "io", io, ["int8", "uint8", "float32"])
     stream = Stream("convert", calibration)
@@ -92,24 +110,33 @@ def convert(
 
     outputs = rewrite(simplify(outputs, LITERT), [subtract_before_scaling])
     outputs, pinned = pin(outputs, LITERT)
-    pixels = [i for i, x in enumerate(tracing.inputs) if integers.is_pixels(x)]
-    inputs, outputs = ends.add_conversions(inputs, outputs, pinned, io or "int8", pixels)
-    model = build(inputs, outputs, pinned, LITERT, runtime, names)
+    fed_back = feeding.checked(feedback, tracing.inputs, tracing.outputs)
+    model = build(inputs, outputs, pinned, LITERT, runtime, names, fed_back)
+    plan: Plan = precisions.plan_for(model.graph, precision, LITERT)
+    if io == "float32":
+        plan = {**plan, **dict.fromkeys(ends.last_joins(model), "float32")}
     batches = integers.within_bounds(itertools.chain([first], batches), tracing.inputs)
     first = next(batches)
     check_against(flat_fn, model, examples, tracing.lossy)
 
     sample = Sample(len(examples[0]))
-    batches = sample.drawn_from(itertools.chain([first], batches))
+    batches = sample.drawn_from(feeding.with_later_calls(model, itertools.chain([first], batches)))
     calibrated = calibrate_activations(model, batches, method, LITERT)
+    calibrated = feeding.widen_inputs(model, calibrated, LITERT)
     model, calibrated = equalize(model, calibrated, LITERT)
     model, calibrated = unshare(model, calibrated, LITERT)
-    dtypes = ends.dtypes_of_ends(model.graph, io or "int8")
-    dtypes |= {names[i]: np.dtype(np.uint8) for i in pixels}
-    converted, complaints = finish(model, calibrated, sample, LITERT, dtypes)
+
+    pixels = (x for x, t in zip(names, tracing.inputs, strict=False) if integers.is_pixels(t))
+    job = Job(model, calibrated, ends.dtypes_of_ends(model.graph, io, pixels), LITERT)
+    faults: list[str] = []
+    if min_sqnr_db is not None:
+        plan, faults = raised(job, plan, float(min_sqnr_db), flat_fn, sample)
+    placement, finished = job.follow(plan)
+    converted = new_model(finished.graph, finished.stored)
     jax.eval_shape(converted, *examples)  # A sum too long for int32 is refused now, not later.
-    for complaint in complaints:
-        warnings.warn(f"convert: {complaint}", AccuracyWarning, stacklevel=2)
+    faults += complaints(placement.model, placement.calibration, finished, sample, LITERT)
+    for fault in faults:
+        warnings.warn(f"convert: {fault}", AccuracyWarning, stacklevel=2)
     return converted
 
 

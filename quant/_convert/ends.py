@@ -1,12 +1,12 @@
 """A model's inputs and outputs: their names, and the dtypes that `io` gives them."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from quant._graph import draft, layers
-from quant._graph.draft import Operation, Value
+from quant._convert.building import INT8, UINT8, FloatModel
+from quant._graph import layers
 from quant._graph.graph import Graph
 
 _REARRANGEMENTS = layers.Reshape, layers.Transpose
@@ -29,63 +29,42 @@ def checked_names(kind: str, given: Any, default: Sequence[str]) -> list[str]:
     return list(given)
 
 
-def add_conversions(
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    pinned: Container[Value],
-    io: str,
-    pixels: Container[int],
-) -> tuple[list[Value], list[Value]]:
-    """The inputs and outputs of a draft, with layers between them and its int8 tensors.
+def dtypes_of_ends(graph: Graph, io: str | None, pixels: Iterable[str]) -> dict[str, np.dtype]:
+    """The inputs and outputs whose dtype does not follow from the layers beside them."""
+    reals = [name for name in (*graph.inputs, *graph.outputs) if graph.tensors[name].is_real]
+    return (dict.fromkeys(reals, np.dtype(io)) if io else {}) | dict.fromkeys(pixels, UINT8)
 
-    The inputs at the places `pixels` have such a layer whatever `io` is, and integers have none.
+
+def last_joins(model: FloatModel) -> set[str]:
+    """The layers that only join and rearrange an output's parts.
+
+    If they compute in floats, each part keeps a range of its own.
     """
-    ends, indices = list(inputs), {x for x in inputs if x.dtype != np.float32}
-    for i, x in enumerate(inputs):
-        if i in pixels or (io != "int8" and x not in indices):
-            ends[i] = Value(x.shape)
-            x.maker = Operation(layers.Quantize(), {"x": ends[i]})
-            x.maker.results = [x]
-    if io == "int8":
-        return ends, list(outputs)
-    for operation in draft.in_order(outputs):
-        gives_indices = isinstance(operation.layer, layers.ArgMax | layers.ArgMin)
-        if gives_indices or indices.issuperset(operation.operands.values()):
-            indices.update(operation.results)
-
-    def converted(y: Value) -> Value:
-        return _in_float(y, pinned) if io == "float32" else draft.apply(layers.Quantize(), x=y)
-
-    return ends, [y if y in indices else converted(y) for y in outputs]
-
-
-def dtypes_of_ends(graph: Graph, io: str) -> dict[str, np.dtype]:
-    """The real activations that are not int8, in a graph that went through `add_conversions`."""
-    if io == "int8":
-        return {}
-    floats = (n.results[0] for n in graph.nodes if isinstance(n.layer, layers.Dequantize))
-    names = (*graph.inputs, *graph.outputs, *graph.downstream(floats))
-    return {name: np.dtype(io) for name in names if graph.tensors[name].is_real}
-
-
-def neighbours(graph: Graph, dtypes: Mapping[str, np.dtype]) -> dict[str, str]:
-    """For each uint8 input or output, the int8 tensor beside it, whose grid it takes."""
-    found = {}
-    for node in graph.nodes:
-        if isinstance(node.layer, layers.Quantize):
-            x, (y,) = node.operands["x"], node.results
-            for end, inner in (x, y), (y, x):
-                if end in dtypes and dtypes[end] == np.uint8 and inner not in dtypes:
-                    found[end] = inner
+    makers = {node.results[0]: node for node in model.graph.nodes}
+    found, stack = set(), list(model.graph.outputs)
+    while stack:
+        names = [stack.pop()]
+        while (node := makers.get(names[-1])) and isinstance(node.layer, _REARRANGEMENTS):
+            names.append(node.operands["x"])
+        is_join = node is not None and isinstance(node.layer, layers.Concatenate)
+        if node and is_join and model.pinned.keys().isdisjoint(names) and names[-1] not in found:
+            found.update(names)
+            stack += node.operands.values()
     return found
 
 
-def _in_float(y: Value, pinned: Container[Value]) -> Value:
-    """An output as floats. Parts are joined last, so that each keeps a range of its own."""
-    source = y
-    while source not in pinned and (maker := source.made_by(*_REARRANGEMENTS)):
-        source = maker.x
-    join = None if source in pinned else source.made_by(layers.Concatenate)
-    if y.maker is None or join is None or any(x.data is not None for x in join.operands.values()):
-        return draft.apply(layers.Dequantize(), x=y)
-    return y.maker.but(None, **{role: _in_float(x, pinned) for role, x in y.maker.operands.items()})
+def neighbours(model: FloatModel) -> dict[str, str]:
+    """For each uint8 input or output, the int8 tensor beside it, whose grid it takes."""
+    found = {}
+    for node in model.graph.nodes:
+        if isinstance(node.layer, layers.Quantize):
+            x, (y,) = node.operands["x"], node.results
+            for end, inner in (x, y), (y, x):
+                if (model.dtype(end), model.dtype(inner)) == (UINT8, INT8):
+                    found[end] = inner
+    # An output that is fed back and its input must be alike, whatever is beside them.
+    return {end: inner for end, inner in found.items() if end not in _fed_back(model)}
+
+
+def _fed_back(model: FloatModel) -> set[str]:
+    return {*model.feedback, *model.feedback.values()}

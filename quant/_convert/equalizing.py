@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from quant._convert.building import FloatModel
-from quant._convert.calibrating import Calibration, Grid, leaders_of
+from quant._convert.calibrating import Calibration
+from quant._convert.grids import Grid, leaders_of
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target
@@ -33,7 +34,7 @@ def equalize(
 ) -> tuple[FloatModel, Calibration]:
     """The same function, with channels of like ranges."""
     graph, constants, extremes = model.graph, dict(model.constants), dict(calibration.extremes)
-    grids, leaders = dict(calibration.grids), leaders_of(graph, target)
+    grids, leaders = dict(calibration.grids), leaders_of(model, target)
     readers = defaultdict(list)
     for node in graph.nodes:
         for name in node.operands.values():

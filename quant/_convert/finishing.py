@@ -1,43 +1,70 @@
-"""From a calibrated float model to an int8 model, and what is wrong with it."""
+"""From a calibrated float model with dtypes to a quantized one, and what is wrong with it."""
 
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from quant._convert import ends, mending, quantizing
-from quant._convert.building import FloatModel
+from quant._convert.building import FLOAT32, FloatModel
 from quant._convert.calibrating import Calibration
+from quant._convert.grids import Grid
 from quant._convert.judging import Judge
+from quant._convert.placing import Placement, place
+from quant._convert.precisions import Plan
 from quant._convert.sampling import Sample
+from quant._graph.graph import Graph
 from quant._graph.target import Target
-from quant._model.model import Model, new_model
+
+
+class Finished(NamedTuple):
+    """A quantized `graph` with its `stored` constants, and how they came about.
+
+    Attributes:
+        grids: Those of the quantized activations.
+        mended: The float model, with constants that are cut to what their readers tell apart.
+    """
+
+    graph: Graph
+    stored: dict[str, np.ndarray]
+    grids: dict[str, Grid]
+    mended: FloatModel
+
+
+class Job(NamedTuple):
+    """A float `model`, its `calibration`, the dtypes that some `ends` must have, and a `target`."""
+
+    model: FloatModel
+    calibration: Calibration
+    ends: Mapping[str, np.dtype]
+    target: Target
+
+    def follow(self, plan: Plan) -> tuple[Placement, Finished]:
+        """Quantize the model by a plan."""
+        placement = place(self.model, self.calibration, plan, self.ends, self.target)
+        return placement, finish(placement.model, placement.calibration, self.target)
 
 
 def finish(
-    model: FloatModel,
-    calibration: Calibration,
-    sample: Sample,
-    target: Target,
-    dtypes: Mapping[str, np.dtype],
-    one_scale: Container[str] = (),
-) -> tuple[Model, list[str]]:
-    """Mend the grids, quantize and judge. No layer is added or removed.
+    model: FloatModel, calibration: Calibration, target: Target, one_scale: Container[str] = ()
+) -> Finished:
+    """Mend the grids and quantize. No layer is added or removed.
 
-    Args:
-        model: The float model.
-        calibration: What it did on the data.
-        sample: Some of that data.
-        target: The format.
-        dtypes: Of the real activations that are not to be int8.
-        one_scale: The weights that may not have a scale for each channel.
+    `one_scale` names the weights that may not have a scale for each channel.
     """
+    calibration = mending.fit_int16(model, calibration, target)
     mended, calibration = mending.cut_ranges(model, calibration, target)
     calibration = mending.scale_dead(mended, calibration, target)
     grids = quantizing.within_limits(mended, calibration.grids, target)
-    grids |= {end: grids[inner] for end, inner in ends.neighbours(model.graph, dtypes).items()}
-    grids = {name: grid for name, grid in grids.items() if dtypes.get(name, np.int8) != np.float32}
-    graph, stored = quantizing.quantize_model(mended, grids, dtypes, one_scale)
+    grids |= {end: grids[inner] for end, inner in ends.neighbours(model).items()}
+    grids = {name: grid for name, grid in grids.items() if model.dtype(name) != FLOAT32}
+    return Finished(*quantizing.quantize_model(mended, grids, one_scale), grids, mended)
 
-    rounded = quantizing.real_values(graph, stored)
-    judge = Judge(model, rounded, calibration, grids, sample.batches(), target)
-    return new_model(graph, stored), [*judge.beyond_limits(mended), *judge.complaints()]
+
+def complaints(
+    model: FloatModel, calibration: Calibration, finished: Finished, sample: Sample, target: Target
+) -> list[str]:
+    """A message for each fault that finishing a model left."""
+    rounded = quantizing.real_values(finished.graph, finished.stored)
+    judge = Judge(model, rounded, calibration, finished.grids, sample.batches(), target)
+    return [*judge.beyond_limits(finished.mended), *judge.complaints()]

@@ -3,14 +3,15 @@
 Each mend goes by all the calibration data and not by a sample, so every process finds the same.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
-from quant._convert.building import FloatModel
-from quant._convert.calibrating import Calibration, Grid, given_grids, leaders_of
+from quant._convert.building import FLOAT32, INT16, FloatModel
+from quant._convert.calibrating import Calibration
+from quant._convert.grids import Grid, free_groups
 from quant._convert.ranges import MASK_FACTOR, hull, needs, own_ranges
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
@@ -46,7 +47,7 @@ def unshare(
     """Requantize a narrow tensor where it joins wide ones, if anything else reads it."""
     graph, ranges = model.graph, own_ranges(model, calibration, target)
     readers = Counter(name for node in graph.nodes for name in node.operands.values())
-    readers.update(graph.outputs)
+    readers.update([*graph.outputs, *model.feedback])
     # The tensors that others read, and those that take their parameters from such a one.
     wanted = {name for name in (*graph.inputs, *graph.computed) if readers[name] > 1}
     tensors, nodes, lines = dict(graph.tensors), [], dict(model.lines)
@@ -79,6 +80,17 @@ def unshare(
     return model, calibration
 
 
+def fit_int16(model: FloatModel, calibration: Calibration, target: Target) -> Calibration:
+    """Give int16 tensors grids that span their extremes, since they have codes to spare."""
+    ranges, grids = own_ranges(model, calibration, target), dict(calibration.grids)
+    for group in free_groups(model, target):
+        if model.dtype(group[0]) == INT16:
+            span = hull(ranges[name] for name in group)
+            grid = Grid.over(*span, INT16)
+            grids |= dict.fromkeys(group, grid if span.width else grid._replace(scale=1.0))
+    return calibration._replace(grids=grids)
+
+
 def cut_ranges(
     model: FloatModel, calibration: Calibration, target: Target
 ) -> tuple[FloatModel, Calibration]:
@@ -89,13 +101,13 @@ def cut_ranges(
     grids = dict(calibration.grids)
     for group in free_groups(model, target):
         if any(cut[name] != ranges[name] for name in group):
-            grid = Grid.over(*hull(cut[name] for name in group))
+            grid = Grid.over(*hull(cut[name] for name in group), model.dtype(group[0]))
             if grid.scale < grids[group[0]].scale:
                 grids |= dict.fromkeys(group, grid)
-    constants = {
-        name: value.clip(*cut[name]) if cut.get(name) != ranges.get(name) else value
-        for name, value in model.constants.items()
-    }
+    constants = dict(model.constants)
+    for name, value in model.constants.items():
+        if cut.get(name) != ranges.get(name) and model.dtype(name) != FLOAT32:
+            constants[name] = value.clip(*cut[name])
     return model._replace(constants=constants), calibration._replace(grids=grids)
 
 
@@ -113,16 +125,5 @@ def scale_dead(model: FloatModel, calibration: Calibration, target: Target) -> C
             step /= float(abs(model.constants[node.operands["weights"]]).max()) or 1
         for name in group_of.keys() & node.operands.values():
             if step < grids[name].scale:
-                grids |= dict.fromkeys(group_of[name], Grid.over(0, 255 * step))
+                grids |= dict.fromkeys(group_of[name], Grid.over(0, 255 * step, model.dtype(name)))
     return calibration._replace(grids=grids)
-
-
-def free_groups(model: FloatModel, target: Target) -> list[list[str]]:
-    """The sets of tensors that share a grid which calibration may choose."""
-    leaders = leaders_of(model.graph, target)
-    given = {leaders[name] for name in given_grids(model, target)}
-    groups = defaultdict(list)
-    for name, leader in leaders.items():
-        if leader not in given:
-            groups[leader].append(name)
-    return list(groups.values())

@@ -1,31 +1,47 @@
-"""From a float graph and its activations' grids to an int8 model that its runtime can run."""
+"""From a float graph and its activations' grids to a quantized one that its runtime can run."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from quant._calibration import calibrate
-from quant._convert.building import FloatModel
-from quant._convert.calibrating import Grid
-from quant._convert.mending import free_groups
+from quant._convert.building import FLOAT32, INT8, INT16, UINT8, FloatModel
+from quant._convert.grids import PEAK_CODE, Grid, free_groups
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor, bias_scale
 from quant._model.weights import BIAS_LIMIT
 
-_CODES = np.dtype(np.int8)
 _TINY = np.finfo(np.float32).tiny
 
 # From this ratio of scales on, a product of one step saturates the result. Kernels refuse 256.
 _SATURATING_RATIO = 255
 
-# A bias that outweighs all products by so many steps of the result is a mask.
-_MASKING_STEPS = 2**16
+# The same for int16 codes times a code of 1. At 2**16 the kernel's shift would overflow.
+_SATURATING_INT16_RATIO = 3 * 2**14
+
+
+class _Sums(NamedTuple):
+    """How a weighted layer holds its bias, for one width of activations.
+
+    Attributes:
+        dtype: That of the bias.
+        limit: Its codes stay below this.
+        masking_steps: A bias that outweighs all products by so many steps of the result is a mask.
+    """
+
+    dtype: type
+    limit: int
+    masking_steps: int
+
+
+_SUMS = {INT8: _Sums(np.int32, BIAS_LIMIT, 2**16), INT16: _Sums(np.int64, 2**40, 2**20)}
 
 
 def within_limits(model: FloatModel, grids: Mapping[str, Grid], target: Target) -> dict[str, Grid]:
@@ -51,16 +67,21 @@ def too_fine(
     def step(name: str) -> float:
         if name in grids:
             return grids[name].scale
-        values = model.constants.get(name, np.zeros(0))  # A float input has no step.
-        return (float(values.max(initial=0)) - float(values.min(initial=0))) / 255
+        values = model.constants[name]
+        return Grid.over(values.min(initial=0), values.max(initial=0), model.dtype(name)).scale
 
     for node in model.graph.nodes:
-        name, least = node.results[0], 0.0
-        if isinstance(node.layer, layers.Softmax):
+        layer, name, least = node.layer, node.results[0], 0.0
+        operands = [x for role, x in node.operands.items() if role != "bias"]
+        dtypes = {model.dtype(x) for x in (*operands, name)}
+        ratio = (limits.int16_ratios if INT16 in dtypes else limits.ratios).get(type(layer))
+        if FLOAT32 in dtypes:
+            continue
+        if isinstance(layer, layers.Softmax):
             name, least = node.operands["x"], limits.logit_scale
-        elif (ratio := limits.ratios.get(type(node.layer))) and not _factor(model, node):
-            steps = [step(x) for x in node.operands.values()]
-            multiplies = isinstance(node.layer, layers.Multiply | layers.BatchMatMul)
+        elif ratio and not _factor(model, node):
+            steps = list(map(step, operands))
+            multiplies = isinstance(layer, layers.Multiply | layers.BatchMatMul | layers.Weighted)
             least = (prod(steps) if multiplies else max(steps)) / ratio
         if name in grids and grids[name].scale < least:
             yield node, name, least
@@ -69,24 +90,22 @@ def too_fine(
 def quantize_model(
     model: FloatModel,
     grids: Mapping[str, Grid],
-    dtypes: Mapping[str, np.dtype],
     one_scale: Container[str],
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     """The graph with every tensor's parameters, and the constants as codes.
 
-    A tensor that has a grid is int8, unless it is among `dtypes`. Weights have a scale for each
-    channel, unless they are among `one_scale`.
+    Weights have a scale for each channel, unless they are among `one_scale`.
     """
     tensors, stored = dict(model.graph.tensors), dict(model.constants)
-    for name, (scale, zero_point) in grids.items():
-        dtype = dtypes.get(name, _CODES)
-        shift = np.iinfo(dtype).min - np.iinfo(_CODES).min
-        tensors[name] = _with_params(tensors[name], dtype, scale, zero_point + shift)
+    for name, grid in grids.items():
+        zero_point = grid.zero_point + (128 if model.dtype(name) == UINT8 else 0)
+        tensors[name] = _with_params(tensors[name], model.dtype(name), grid.scale, zero_point)
     readers = defaultdict(list)
     for node in model.graph.nodes:
         for role, name in node.operands.items():
             is_bias = role == "bias" and isinstance(node.layer, layers.Weighted)
-            if name in stored and tensors[name].is_real and not is_bias:
+            is_rounded = tensors[name].is_real and model.dtype(name) != FLOAT32
+            if name in stored and is_rounded and not is_bias:
                 readers[name].append(node)
     for name, nodes in readers.items():
         if nodes[0].operands.get("weights") == name:
@@ -112,37 +131,41 @@ def real_values(graph: Graph, stored: Mapping[str, np.ndarray]) -> dict[str, np.
 def _weights_and_biases(
     model: FloatModel, nodes: Sequence[Node], tensors: Mapping[str, Tensor], by_channel: bool
 ) -> list[tuple[Tensor, np.ndarray]]:
-    """The symmetric weights that some nodes share, at scales that let each one's bias fit int32."""
+    """The symmetric weights that some nodes share, at scales that let each one's bias fit."""
     layer, weights = nodes[0].layer, tensors[nodes[0].operands["weights"]]
     assert isinstance(layer, layers.Weighted)
     rows = np.moveaxis(model.constants[weights.name], layer.channel_axis, 0)
     sizes = abs(rows).reshape(len(rows), -1)
-    scale = model.learned_scales.get(weights.name, sizes.max(1) / np.iinfo(_CODES).max)
+    scale = model.learned_scales.get(weights.name, sizes.max(1) / np.iinfo(INT8).max)
     live = scale >= _TINY
     # A channel of zeros takes a typical scale, which leaves it room to train.
     scale = np.where(live, scale, np.median(scale[live]) if live.any() else 2.0**-14)
 
     biases, most_ratio = [], 0.0
     for node in nodes:
-        x, (y_scale,) = tensors[node.operands["x"]], tensors[node.results[0]].scale
-        (x_scale,) = x.scale
-        most_ratio = max(most_ratio, y_scale / x_scale)
+        x, y = tensors[node.operands["x"]], tensors[node.results[0]]
+        # Only the kernels of 8-bit codes limit the ratio. Floats keep their bias in float.
+        most_ratio = max(most_ratio, y.scale[0] / x.scale[0] if x.dtype == INT8 else np.inf)
+        if not x.scale:
+            continue
+        (x_scale,), (y_scale,), sums = x.scale, y.scale, _SUMS[x.dtype]
         scale = np.maximum(scale, np.float64(_TINY / min(x_scale, 1) * 2))  # No subnormal product.
         if bias := node.operands.get("bias"):
-            reach = sizes.sum(1, np.float64) * 255 * x_scale + _MASKING_STEPS * y_scale
+            x_width = (2 ** (8 * x.dtype.itemsize) - 1) * x_scale
+            reach = sizes.sum(1, np.float64) * x_width + sums.masking_steps * y_scale
             offsets = model.constants[bias].ravel().astype(np.float64).clip(-reach, reach)
-            scale = np.maximum(scale, abs(offsets) / (x_scale * BIAS_LIMIT * 0.999))
+            scale = np.maximum(scale, abs(offsets) / (x_scale * sums.limit * 0.999))
             biases.append((x, tensors[bias], offsets))
     weights = replace(weights, axis=layer.channel_axis)
-    weights = _with_params(weights, _CODES, scale if by_channel else scale.max())
+    weights = _with_params(weights, INT8, scale if by_channel else scale.max())
 
-    saturating = _saturating(weights, most_ratio)
+    saturating = _saturating(weights, _SATURATING_RATIO * most_ratio)
     chosen = [(saturating, _encode(weights, model.constants[weights.name]))]
     for x, tensor, offsets in biases:
         exact_scale = np.multiply(x.scale, weights.scale)  # That of a mask is beyond `bias_scale`.
         sum_scale = np.where(exact_scale > 1e29, exact_scale, bias_scale(x, weights))
-        codes = np.rint(offsets / sum_scale).astype(np.int32).reshape(tensor.shape)
-        chosen.append((_with_params(tensor, np.int32, bias_scale(x, saturating)), codes))
+        codes = np.rint(offsets / sum_scale).astype(_SUMS[x.dtype].dtype).reshape(tensor.shape)
+        chosen.append((_with_params(tensor, codes.dtype, bias_scale(x, saturating)), codes))
     return chosen
 
 
@@ -153,32 +176,38 @@ def _constant(
     tensor, result, real = tensors[name], tensors[nodes[0].results[0]], model.constants[name]
     if tensor.scale:
         return tensor, _encode(tensor, real)
-    params = calibrate(real)
-    # Zeros would get a scale of 1, which would coarsen an addition.
-    scale = params.scale if real.any() or not result.scale else result.scale
-    tensor = _with_params(tensor, _CODES, scale, params.zero_point)
+    dtype, is_factor = model.dtype(name), all(_factor(model, node) == name for node in nodes)
+    if dtype == INT16:  # A single factor is one code, so that its product can be shifted far.
+        scale, zero_point = abs(real).max() / (1 if is_factor else PEAK_CODE), 0
+        scale = max(float(scale), float(_TINY))
+    else:
+        params = calibrate(real)
+        scale, zero_point = float(params.scale), int(params.zero_point)
+    # Zeros have no scale of their own, and a large one would coarsen an addition.
+    tensor = _with_params(tensor, dtype, scale if real.any() else result.scale or 1, zero_point)
     codes = _encode(tensor, real)
-    if all(_factor(model, node) == name for node in nodes):
+    if is_factor:
         pairs = [(n.results[0], x) for n in nodes for x in n.operands.values() if x != name]
-        tensor = _saturating(
-            tensor, max(tensors[y].scale[0] / tensors[x].scale[0] for y, x in pairs)
-        )
+        ratio = max(tensors[y].scale[0] / tensors[x].scale[0] for y, x in pairs)
+        most = _SATURATING_INT16_RATIO if dtype == INT16 else _SATURATING_RATIO
+        tensor = _saturating(tensor, most * ratio)
     return tensor, codes
 
 
 def _factor(model: FloatModel, node: Node) -> str | None:
-    """The constant that a node multiplies by, if it does."""
+    """The constant that a node multiplies by, if it has one whose scale may be lowered."""
     names = [name for name in node.operands.values() if name in model.constants]
-    return names[0] if isinstance(node.layer, layers.Multiply) and len(names) == 1 else None
+    if not isinstance(node.layer, layers.Multiply) or len(names) != 1:
+        return None
+    return (
+        None if model.dtype(names[0]) == INT16 and model.constants[names[0]].size > 1 else names[0]
+    )
 
 
-def _saturating(factor: Tensor, ratio: float) -> Tensor:
-    """A factor with no larger scale than it takes to saturate, which changes no result.
-
-    `ratio` is the scale of the result over that of the other operand.
-    """
-    scale = np.minimum(factor.scale, max(_SATURATING_RATIO * ratio, float(_TINY)))
-    return _with_params(factor, _CODES, scale, factor.zero_point)
+def _saturating(factor: Tensor, enough: float) -> Tensor:
+    """A factor with no larger scale than is `enough` to saturate, which changes no result."""
+    scale = np.minimum(factor.scale, max(enough, float(_TINY)))
+    return _with_params(factor, factor.dtype, scale, factor.zero_point)
 
 
 def _with_params(

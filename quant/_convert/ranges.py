@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.building import FloatModel
+from quant._convert.building import INT8, FloatModel
 from quant._convert.calibrating import Calibration
+from quant._convert.grids import given_grids
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.layers.moving import Moving
@@ -48,6 +49,7 @@ class Need(NamedTuple):
 _COMMUTE_WITH_CLAMPING = (
     Moving,
     layers.Concatenate,
+    layers.Dequantize,
     layers.MaxPool,
     layers.Maximum,
     layers.Minimum,
@@ -69,13 +71,12 @@ def hull(ranges: Iterable[Range]) -> Range:
 
 def own_ranges(model: FloatModel, calibration: Calibration, target: Target) -> dict[str, Range]:
     """The range that each float tensor needs, were it to share parameters with no later one."""
-    ranges = {
-        name: Range((-128 - grid.zero_point) * grid.scale, (127 - grid.zero_point) * grid.scale)
-        for name, grid in calibration.grids.items()
-    }
+    ranges = {name: Range(*grid.ends) for name, grid in calibration.grids.items()}
     for name, values in (model.constants | calibration.extremes).items():
         if values.dtype.kind == "f":
             ranges[name] = Range(float(values.min(initial=0)), float(values.max(initial=0)))
+    given = given_grids(model, target).items()
+    ranges |= {name: Range(*grid.ends) for name, grid in given if model.dtype(name) == INT8}
     for node in model.graph.nodes:
         if target.shares_params(node.layer):
             joined = hull(ranges[name] for name in node.operands.values() if name in ranges)

@@ -1,4 +1,4 @@
-"""`Model.recalibrate`: an int8 model's float graph, calibrated and quantized again."""
+"""`Model.recalibrate`: a quantized model's float graph, calibrated and quantized again."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from quant._convert import feedback
 from quant._convert.building import FloatModel
 from quant._convert.calibrating import calibrate_activations
-from quant._convert.finishing import finish
+from quant._convert.finishing import complaints, finish
 from quant._convert.integers import pixel_params
 from quant._convert.judging import AccuracyWarning
 from quant._convert.sampling import Sample
@@ -19,10 +20,11 @@ from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.tensor import Tensor
 from quant._model import batches, weights
-from quant._model.model import Model
+from quant._model.model import Model, new_model
 from quant.tflite._target import LITERT
 
 _SAMPLE_BATCH = 8
+_BIASES = {"int8": "int32", "int16": "int64", "float32": "float32"}
 
 
 def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np.ndarray]) -> Model:
@@ -30,8 +32,8 @@ def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np
     graph = model._graph
     if obstacle := next(_obstacles(graph, model._stored), None):
         raise ValueError(
-            f"recalibrate: the model must compute in int8 and have no state, got {obstacle}. "
-            "`with_weights` changes its weights at the scales that it has."
+            f"recalibrate: the model must compute in int8, int16 or float32 and have no state, "
+            f"got {obstacle}. `with_weights` changes its weights at the scales that it has."
         )
     constants = jax.device_get(weights.decode(graph, model._stored, {})) | dict(given)
     tensors = {
@@ -43,18 +45,29 @@ def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np
     readers = (node for node in graph.nodes if node.operands.get("x") in pixels)
     pinned = {node.results[0]: pixel_params() for node in readers}
     float_graph = replace(graph, tensors={**graph.tensors, **tensors})
-    floats = FloatModel(float_graph, constants, pinned, {}, {})
-    activations = (graph.tensors[name] for name in (*graph.inputs, *graph.computed))
-    dtypes = {x.name: x.dtype for x in activations if x.is_real and x.dtype != np.int8}
+    dtypes = {name: graph.tensors[name].dtype for name in tensors}
+    floats = FloatModel(float_graph, constants, pinned, {}, {}, dtypes, _feedback(graph))
     one_scale = {name for name in constants if len(graph.tensors[name].scale) == 1}
 
     sample = Sample(_SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph))
     stream = _fitting(graph, Stream("recalibrate", calibration, graph.inputs))
-    calibrated = calibrate_activations(floats, sample.drawn_from(stream), "minmax", LITERT)
-    result, complaints = finish(floats, calibrated, sample, LITERT, dtypes, one_scale)
-    for complaint in complaints:
+    stream = sample.drawn_from(feedback.with_later_calls(floats, stream))
+    calibrated = calibrate_activations(floats, stream, "minmax", LITERT)
+    calibrated = feedback.widen_inputs(floats, calibrated, LITERT)
+    finished = finish(floats, calibrated, LITERT, one_scale)
+    for complaint in complaints(floats, calibrated, finished, sample, LITERT):
         warnings.warn(f"recalibrate: {complaint}", AccuracyWarning, stacklevel=3)
-    return result
+    return new_model(finished.graph, finished.stored)
+
+
+def _feedback(graph: Graph) -> dict[str, str]:
+    """The inputs that have the shape and the parameters of an output, and so go on sharing them."""
+
+    def unnamed(name: str) -> Tensor:
+        return replace(graph.tensors[name], name="")
+
+    outputs = [y for y in graph.outputs if graph.tensors[y].scale]
+    return {x: y for x in graph.inputs for y in outputs if unnamed(x) == unnamed(y)}
 
 
 def _is_pixels(tensor: Tensor) -> bool:
@@ -65,7 +78,8 @@ def _fitting(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
     for batch in stream:
         batches.check_inputs(graph, batch)
         for name, x in zip(graph.inputs, batch, strict=True):
-            if x.dtype != np.float32 and not _is_pixels(graph.tensors[name]):
+            tensor = graph.tensors[name]
+            if tensor.is_real and x.dtype != np.float32 and not _is_pixels(tensor):
                 raise TypeError(
                     f"recalibrate: calibration data must be floats, got dtype {x.dtype} for "
                     f"{name!r}. Codes would mean other values at the new scales."
@@ -77,12 +91,12 @@ def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
     """All that `convert` would not have written, and that so has no rule for its scales."""
     yield from (f"the state {variable.name!r}" for variable in graph.state)
     tensors, biases = graph.tensors, set()
-    yield from (
-        f"the input {x!r} of {tensors[x].kind}" for x in graph.inputs if not tensors[x].is_real
-    )
     for node in graph.nodes:
         layer = node.layer
-        if isinstance(layer, layers.Gated | layers.Svdf | layers.Detect | layers.Cast):
+        if isinstance(layer, layers.Gated | layers.Svdf | layers.Detect):
+            yield f"a layer {layer.label}"
+        read = [tensors[name] for name in (*node.operands.values(), *node.results)]
+        if isinstance(layer, layers.Cast | layers.EmbeddingLookup) and any(x.is_real for x in read):
             yield f"a layer {layer.label}"
         if isinstance(layer, layers.Weighted):
             held = {role: x for role, x in node.operands.items() if role != "x"}
@@ -90,13 +104,17 @@ def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
                 yield f"a {layer.label} whose weights are computed, or whose bias is shared"
             biases |= {held["bias"]} if "bias" in held else set()
         converts = isinstance(layer, layers.Quantize | layers.Dequantize)
-        for name in (*node.operands.values(), *node.results):
-            tensor, is_constant = tensors[name], name in constants
-            if not tensor.is_real or (name in biases and tensor.dtype == np.int32):
+        for tensor in read:
+            name, is_constant = tensor.name, tensor.name in constants
+            if not tensor.is_real:
                 continue
-            moves_floats = layer.keeps_params and tensor.kind == "float32"
-            at_an_end = (converts and tensor.kind in ("float32", "uint8")) or moves_floats
-            if tensor.kind != "int8" and (is_constant or not at_an_end):
+            if name in biases:
+                kinds = [_BIASES.get(tensors[node.operands["x"]].kind)]
+            elif isinstance(layer, layers.Weighted) and is_constant:
+                kinds = ["int8", "float32"]
+            else:
+                kinds = ["int8", "int16", "float32", *["uint8"] * (converts and not is_constant)]
+            if tensor.kind not in kinds:
                 yield f"{tensor.kind} in {name!r}"
             if tensor.fixed or (len(tensor.scale) > 1 and not isinstance(layer, layers.Weighted)):
                 yield f"the constant {name!r} of a {layer.label}"

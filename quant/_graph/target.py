@@ -21,18 +21,24 @@ class Illegal(ValueError):
 
 @dataclass(frozen=True)
 class Limits:
-    """The numbers at which a runtime's int8 kernels refuse a file, abort or overflow.
+    """The numbers at which a runtime's kernels refuse a file, abort or overflow.
 
     Attributes:
         ratios: For some layers, how many times the result's scale an operand's may be. For a
             product it is the product of the operands' scales that counts.
+        int16_ratios: The same, where an operand or the result is int16.
         logit_scale: The least scale of a softmax's operand.
         softmax_sum: What a row's exponentials must add up to less than, if the greatest is 1.
+        without_int16: The layers that have no kernel for int16 codes.
+        has_hybrids: Whether floats can be multiplied by quantized weights.
     """
 
     ratios: Mapping[type[Layer], float]
+    int16_ratios: Mapping[type[Layer], float]
     logit_scale: float
     softmax_sum: float
+    without_int16: tuple[type[Layer], ...]
+    has_hybrids: bool = True
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,7 @@ class Target:
         fixed_params: The int8 scale and zero point that the results of some layers must have.
         shared_params: Further layers whose result must have the parameters of their operands.
         limits: Those of the runtime with this name.
+        in_precision: A layer with the options that suit one of `convert`'s precisions.
     """
 
     size_rules: Sequence[Rule]
@@ -57,6 +64,7 @@ class Target:
     fixed_params: Mapping[type[Layer], tuple[float, int]]
     shared_params: tuple[type[Layer], ...]
     limits: Callable[[str], Limits]
+    in_precision: Callable[[Layer, str], Layer]
 
     def shares_params(self, layer: Layer) -> bool:
         """Whether a layer's results must have the parameters of its operands."""

@@ -21,14 +21,45 @@ _REFERENCE = Limits(
         **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**22),
         **dict.fromkeys([layers.Multiply, layers.BatchMatMul, layers.Mean], 255),
     },
+    int16_ratios={
+        **dict.fromkeys([layers.Add, layers.Subtract, layers.Mean], 2**13),
+        **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**14),
+        **dict.fromkeys([layers.BatchMatMul, layers.Conv, layers.Dense, layers.DepthwiseConv], 32),
+        layers.Multiply: 1,
+    },
     logit_scale=2**-25,
     softmax_sum=512,
+    without_int16=(
+        layers.ArgMax,
+        layers.ArgMin,
+        layers.DepthToSpace,
+        layers.Elu,
+        layers.HardSwish,
+        layers.L2Normalize,
+        layers.LogSoftmax,
+    ),
 )
 _XNNPACK = replace(
     _REFERENCE,
     ratios={**_REFERENCE.ratios, layers.Add: 255, layers.Subtract: 255},
     softmax_sum=inf,
 )
+_MICRO = replace(
+    _REFERENCE,
+    without_int16=(*_REFERENCE.without_int16, layers.ResizeBilinear, layers.MirrorPad),
+    has_hybrids=False,
+)
+_LIMITS = {"litert_xnnpack": _XNNPACK, "tflite_micro": _MICRO}
+
+
+def _in_precision(layer: layers.Layer, precision: str) -> layers.Layer:
+    """XNNPACK takes no int16 layer and no hybrid depthwise one. Hybrid rows get zero points."""
+    is_hybrid_depthwise = precision == "dynamic" and isinstance(layer, layers.DepthwiseConv)
+    if isinstance(layer, layers.Weighted) and (precision == "int16" or is_hybrid_depthwise):
+        return replace(layer, delegated=False)
+    if isinstance(layer, layers.Dense) and precision == "dynamic":
+        return replace(layer, asymmetric=True)
+    return layer
 
 
 @rule(layers.Transpose)
@@ -148,5 +179,6 @@ LITERT = Target(
     },
     # TFLite Micro's kernel only clamps, whatever the result's parameters are.
     shared_params=(layers.Relu6,),
-    limits=lambda runtime: _XNNPACK if runtime == "litert_xnnpack" else _REFERENCE,
+    limits=lambda runtime: _LIMITS.get(runtime, _REFERENCE),
+    in_precision=_in_precision,
 )

@@ -1,0 +1,81 @@
+"""State that an output hands to an input."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+
+import quant
+from tests.quant.convert.checking import batch, weights
+from tests.quant.models import raw
+from tests.quant.oracles import run_tflite
+
+pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+
+X, ZEROS, FRAMES = batch(4), np.zeros((16, 6), np.float32), batch(20, 4, seed=2).swapaxes(0, 1)
+
+
+def cell(x, state):
+    """Its state has the fixed parameters of a tanh, and is joined to a wider input."""
+    state = jnp.tanh(jnp.concatenate([x, state], 1) @ weights(10, 6))
+    return state @ weights(6, 3), state
+
+
+def leaky_sum(x, state):
+    """Its state grows far past that of the first call."""
+    state = 0.8 * state + nn.relu(x @ weights(4, 6))
+    return state @ weights(6, 3), state
+
+
+def streamed(step, state):
+    def one_frame(state, x):
+        y, state = step(x, state)
+        return state, y.dequantize() if isinstance(y, quant.QArray) else y
+
+    return jax.jit(lambda: lax.scan(one_frame, state, FRAMES.clip(X.min(), X.max()))[1])()
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "dtype"),
+    [
+        (cell, {}, "int8"),
+        (leaky_sum, {"io": "uint8"}, "uint8"),
+        (cell, {"precision": lambda _, kind: "int16" if kind == "TANH" else "int8"}, "int16"),
+    ],
+)
+def test_a_state_of_zeros_is_followed_and_shares_its_parameters(fn, options, dtype, tmp_path):
+    model = quant.convert(fn, [(X, ZEROS)], feedback={1: 1}, **options)
+    fed, given = model.inputs[1], model.outputs[1]
+    assert fed.params == given.params and fed.dtype == given.dtype == dtype
+    state = quant.quantize(ZEROS, fed.params)
+    assert quant.compare(streamed(model, state), streamed(fn, ZEROS)).sqnr_db > 24
+
+    pytest.importorskip("ai_edge_litert")
+    quant.tflite.save(model, path := tmp_path / "model.tflite")
+    codes = raw(state)
+    for x in FRAMES[:3]:
+        x = quant.quantize(x, model.inputs[0].params)
+        (_, state), (_, codes) = model(x, state), run_tflite(path.read_bytes(), [raw(x), codes])
+    np.testing.assert_array_equal(raw(state), codes, strict=True)
+
+
+def test_recalibrating_keeps_them_alike():
+    model = quant.convert(leaky_sum, [(X, ZEROS)], feedback={1: 1})
+    again = model.recalibrate([(3 * X, ZEROS)])
+    assert again.inputs[1].params == again.outputs[1].params
+    assert again.inputs[1].params.scale == pytest.approx(3 * model.inputs[1].params.scale, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("feedback", "error", "match"),
+    [
+        ([(1, 1)], TypeError, "must be a dict from an input's index"),
+        ({"state": 1}, TypeError, "must be a dict from an input's index"),
+        ({2: 1}, ValueError, "one of the 2 inputs with one of the 2 outputs, got 2: 1"),
+        ({1: 0}, ValueError, r"float32\[6\] in input 1 and float32\[3\] in output 0"),
+    ],
+)
+def test_bad_feedback(feedback, error, match):
+    with pytest.raises(error, match=match):
+        quant.convert(cell, [(X, ZEROS)], feedback=feedback)
