@@ -47,10 +47,11 @@ def checked(given: Any, inputs: Sequence[Traced], outputs: Sequence[Traced]) -> 
 def with_later_calls(model: FloatModel, stream: Iterable[Batch]) -> Iterator[Batch]:
     """The batches, and after each whose state is all zeros, the calls that might follow it.
 
-    In those, each example's other inputs are taken from the next example.
+    In those, the other inputs are dealt out anew among the examples.
     """
     graph = model.graph
     fed = {graph.inputs.index(x): y for x, y in model.feedback.items()}
+    rng = np.random.default_rng(0)
     for batch in stream:
         yield batch
         if not fed or any(batch[i].any() for i in fed):
@@ -58,10 +59,8 @@ def with_later_calls(model: FloatModel, stream: Iterable[Batch]) -> Iterator[Bat
         for part in in_parts(graph, [list(map(on_host, batch))]):
             inputs = list(map(np.asarray, part))
             for _ in range(_CALLS_FROM_ZERO):
-                outputs = simulate(model, {}, [inputs])
-                inputs = [
-                    outputs[fed[i]] if i in fed else np.roll(x, -1, 0) for i, x in enumerate(inputs)
-                ]
+                outputs, dealt = simulate(model, {}, [inputs]), rng.permutation(len(inputs[0]))
+                inputs = [outputs[fed[i]] if i in fed else x[dealt] for i, x in enumerate(inputs)]
                 if not all(np.isfinite(inputs[i]).all() for i in fed):
                     raise ValueError(
                         "convert: the state must stay finite when it is fed back, got NaN or "

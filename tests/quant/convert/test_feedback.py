@@ -13,7 +13,8 @@ from tests.quant.oracles import run_tflite
 
 pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
 
-X, ZEROS, FRAMES = batch(4), np.zeros((16, 6), np.float32), batch(20, 4, seed=2).swapaxes(0, 1)
+X, ZEROS = batch(4), np.zeros((16, 6), np.float32)
+FRAMES = X[np.random.default_rng(1).integers(0, 16, (20, 16))]
 
 
 def cell(x, state):
@@ -33,7 +34,7 @@ def streamed(step, state):
         y, state = step(x, state)
         return state, y.dequantize() if isinstance(y, quant.QArray) else y
 
-    return jax.jit(lambda: lax.scan(one_frame, state, FRAMES.clip(X.min(), X.max()))[1])()
+    return jax.jit(lambda: lax.scan(one_frame, state, FRAMES)[1])()
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_a_state_of_zeros_is_followed_and_shares_its_parameters(fn, options, dty
     fed, given = model.inputs[1], model.outputs[1]
     assert fed.params == given.params and fed.dtype == given.dtype == dtype
     state = quant.quantize(ZEROS, fed.params)
-    assert quant.compare(streamed(model, state), streamed(fn, ZEROS)).sqnr_db > 24
+    assert quant.compare(streamed(model, state.attach()), streamed(fn, ZEROS)).sqnr_db > 30
 
     pytest.importorskip("ai_edge_litert")
     quant.tflite.save(model, path := tmp_path / "model.tflite")
