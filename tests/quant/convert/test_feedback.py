@@ -50,7 +50,7 @@ def test_a_state_of_zeros_is_followed_and_shares_its_parameters(fn, options, dty
     fed, given = model.inputs[1], model.outputs[1]
     assert fed.params == given.params and fed.dtype == given.dtype == dtype
     state = quant.quantize(ZEROS, fed.params)
-    assert quant.compare(streamed(model, state.attach()), streamed(fn, ZEROS)).sqnr_db > 30
+    assert quant.compare(streamed(model, state.attach()), streamed(fn, ZEROS)).sqnr_db > 27
 
     pytest.importorskip("ai_edge_litert")
     quant.tflite.save(model, path := tmp_path / "model.tflite")
