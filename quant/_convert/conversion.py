@@ -12,7 +12,7 @@ from jax import Array
 
 from quant._convert import ends, integers, precisions
 from quant._convert import feedback as feeding
-from quant._convert.building import build
+from quant._convert.building import INT8, build
 from quant._convert.calibrating import calibrate_activations
 from quant._convert.checking import check_against
 from quant._convert.equalizing import equalize
@@ -127,7 +127,13 @@ def convert(
     model, calibrated = unshare(model, calibrated, LITERT)
 
     pixels = (x for x, t in zip(names, tracing.inputs, strict=False) if integers.is_pixels(t))
-    job = Job(model, calibrated, ends.dtypes_of_ends(model.graph, io, pixels), LITERT)
+    dtypes = ends.dtypes_of_ends(model.graph, io, pixels)
+    for node in precisions.flat_softmaxes(model, calibrated, LITERT):
+        if plan[node.results[0]] == "int8":  # Only the layer is widened, and not the file's ends.
+            plan = {**plan, node.results[0]: "int16"}
+            beside = {node.operands["x"], *node.results}.intersection(names)
+            dtypes = dict.fromkeys(beside, INT8) | dtypes
+    job = Job(model, calibrated, dtypes, LITERT)
     faults: list[str] = []
     if min_sqnr_db is not None:
         plan, faults = raised(job, plan, float(min_sqnr_db), flat_fn, sample)

@@ -11,6 +11,7 @@ from quant._convert.building import FLOAT32, INT8, FloatModel
 from quant._convert.calibrating import Calibration
 from quant._convert.grids import Grid, leaders_of
 from quant._convert.mending import CROWDED
+from quant._convert.precisions import flat_softmaxes
 from quant._convert.quantizing import too_fine
 from quant._convert.ranges import own_ranges
 from quant._graph import layers
@@ -97,14 +98,14 @@ class Judge:
 
     def _of_softmaxes(self) -> Iterator[str]:
         runtime = self.model.graph.runtime
-        limit = self.target.limits(runtime).softmax_sum
-        for name, total in self.calibration.largest_sums.items():
-            if total > 0.9 * limit and self.model.dtype(name) == INT8:
+        for node in flat_softmaxes(self.model, self.calibration, self.target):
+            if self.model.dtype(name := node.results[0]) == INT8:
                 yield self._at(
-                    self._maker(name),
-                    f"The exponentials of a row of `{name}` add up to {total:.0f} times the "
-                    f"greatest, and the kernel of {runtime} aborts at {limit:.0f}. "
-                    'Return the logits, or give this layer the `precision` "int16".',
+                    node,
+                    f"The exponentials of a row of `{name}` add up to "
+                    f"{self.calibration.largest_sums[name]:.0f} times the greatest, and the int8 "
+                    f"kernel of {runtime} aborts at {self.target.limits(runtime).softmax_sum:.0f}. "
+                    "Convert the function again, which gives this layer 16 bits.",
                 )
 
     def _rounding_first(self, count: int) -> dict[str, np.ndarray]:

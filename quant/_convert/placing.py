@@ -16,11 +16,14 @@ from quant._convert.building import FLOAT32, INT8, INT16, UINT8, FloatModel
 from quant._convert.calibrating import Calibration
 from quant._convert.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.precisions import Plan
-from quant._convert.ranges import hull, own_ranges
+from quant._convert.ranges import Range, hull, needs, own_ranges
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor
+
+# A kernel rounds floats to int32 before it saturates, so values this many ranges away are clamped.
+_FAR = 2**12
 
 
 class Placement(NamedTuple):
@@ -46,7 +49,7 @@ def place(
     target: Target,
 ) -> Placement:
     """Follow a plan. An input or output that is not among `ends` is like the layers beside it."""
-    placer = _Placer(model, plan, ends, target)
+    placer = _Placer(model, plan, ends, _bounds(model, calibration, target), target)
     placed = placer.placed_model()
     moved = _calibration_for(placed, placer.origins, model, calibration, target)
     moved = moved._replace(
@@ -59,8 +62,17 @@ def place(
 class _Placer:
     """Builds the model with dtypes, a node at a time."""
 
-    def __init__(self, model: FloatModel, plan: Plan, ends: Mapping[str, np.dtype], target: Target):
+    def __init__(
+        self,
+        model: FloatModel,
+        plan: Plan,
+        ends: Mapping[str, np.dtype],
+        bounds: Mapping[str, Range],
+        target: Target,
+    ):
         self._model, self._plan, self._ends, self._target = model, plan, dict(ends), target
+        self._bounds = bounds
+        self._added_constants: dict[str, np.ndarray] = {}
         self._nodes: list[Node] = []
         self._tensors: dict[str, Tensor] = {}
         self._dtypes: dict[str, np.dtype] = {}
@@ -87,7 +99,7 @@ class _Placer:
 
         return FloatModel(
             replace(graph, tensors=self._tensors, nodes=tuple(self._nodes)),
-            moved(model.constants),
+            moved(model.constants) | self._added_constants,
             {name: model.pinned[origin] for name, origin in self._pinned.items()},
             moved(model.learned_scales),
             moved(model.lines),
@@ -133,7 +145,7 @@ class _Placer:
                 return
             source = next(iter(self._copies[x]))
             source = INT8 if source == UINT8 else source
-            operands = {"x": self._copy(x, source)}
+            operands = {"x": self._clamped(self._copy(x, source), dtype)}
             layer = _converter(source, dtype, graph.tensors[first])
         else:
             operands = {role: self._operand(node, role, dtype) for role in node.operands}
@@ -188,10 +200,27 @@ class _Placer:
         return copies[dtype]
 
     def _convert(self, x: str, dtype: np.dtype, name: str | None = None) -> str:
+        x = self._clamped(x, dtype)
         result = self._declare(self.origins[x], dtype, name)
         layer = _converter(self._dtypes[x], dtype, self._tensors[x])
         self._nodes.append(Node(layer, {"x": x}, (result,)))
         return result
+
+    def _clamped(self, x: str, dtype: np.dtype) -> str:
+        """A tensor that is about to become `dtype`, without the values that would overflow."""
+        origin = self.origins[x]
+        if self._dtypes[x] != FLOAT32 or dtype == FLOAT32 or origin not in self._bounds:
+            return x
+        for layer, bound in zip(
+            (layers.Maximum(), layers.Minimum()), self._bounds[origin], strict=True
+        ):
+            if np.isfinite(bound):
+                constant, result = (self._declare(origin, FLOAT32, None) for _ in range(2))
+                self._tensors[constant] = Tensor(constant, (1,), FLOAT32, batched=False)
+                self._added_constants[constant] = np.array([bound], np.float32)
+                self._nodes.append(Node(layer, {"a": x, "b": constant}, (result,)))
+                x = result
+        return x
 
     def _declare(self, origin: str, dtype: np.dtype, name: str | None) -> str:
         """A tensor like `origin`, under a `name` or else under a new one."""
@@ -204,6 +233,16 @@ class _Placer:
         if tensors[origin].is_real:
             self._dtypes[name] = dtype
         return name
+
+
+def _bounds(model: FloatModel, calibration: Calibration, target: Target) -> dict[str, Range]:
+    """For each tensor with values far beyond those that its readers tell apart, where to clamp."""
+    ranges, bounds = own_ranges(model, calibration, target), {}
+    for name, need in needs(model, ranges, calibration.least_peaks).items():
+        if name in ranges and (part := need.cut(ranges[name])) != ranges[name]:
+            (low, high), far = ranges[name], _FAR * part.width
+            bounds[name] = Range(-far if low < -far else -np.inf, far if high > far else np.inf)
+    return bounds
 
 
 def _converter(source: np.dtype, dtype: np.dtype, tensor: Tensor) -> layers.Layer:

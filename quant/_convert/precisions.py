@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from quant._convert.building import FLOAT32, INT8, INT16, FloatModel
+from quant._convert.calibrating import Calibration
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target
@@ -46,6 +47,12 @@ def plan_for(graph: Graph, precision: Precision, target: Target) -> dict[str, st
                 f'{name!r}. Choose "int16" or "float32".'
             )
     return plan
+
+
+def flat_softmaxes(model: FloatModel, calibration: Calibration, target: Target) -> list[Node]:
+    """The softmaxes with a row that comes close to aborting the int8 kernel."""
+    limit, sums = target.limits(model.graph.runtime).softmax_sum, calibration.largest_sums
+    return [node for node in model.graph.nodes if sums.get(node.results[0], 0) > 0.9 * limit]
 
 
 def activation_dtype(model: FloatModel, node: Node, precision: str, target: Target) -> np.dtype:

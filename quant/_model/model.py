@@ -162,7 +162,7 @@ class Model:
             weights: As for `with_weights`, except that they may lie outside their present ranges.
 
         Raises:
-            ValueError: If the model has state, or layers that do not compute in int8.
+            ValueError: If the model has state, or layers that `convert` would not make.
         """
         known = {}
         for name, weight in self._check_weights(

@@ -94,9 +94,10 @@ def test_a_state_that_is_calibrated_on_zeros_gets_a_warning():
 
 
 def test_a_flat_softmax_that_would_abort_gets_a_warning():
-    wide = 1e-3 * weights(6, 1000)
+    wide = weights(6, 1000)
+    model = quant.convert(lambda x: nn.softmax(x @ wide), [8 * X])
     with pytest.warns(quant.AccuracyWarning) as caught:
-        quant.convert(lambda x: nn.softmax(x @ wide), [X])
+        model.recalibrate([1e-3 * X])
     assert "litert_reference aborts at 512" in str(caught[0].message)
 
 

@@ -30,7 +30,8 @@ sys.stdout.buffer.write(pickle.dumps(run_tflite(*pickle.load(sys.stdin.buffer)))
 def assert_runs(model, inputs, path):
     pytest.importorskip("tflite_micro" if model.runtime == "tflite_micro" else "ai_edge_litert")
     quant.tflite.save(model, path)
-    codes = [raw(quant.quantize(x, p.params)) for x, p in zip(inputs, model.inputs, strict=True)]
+    pairs = zip(inputs, model.inputs, strict=True)
+    codes = [raw(quant.quantize(x, port.params)) if port.params else x for x, port in pairs]
     child = subprocess.run(
         [sys.executable, "-c", CHILD],
         input=pickle.dumps((path.read_bytes(), list(map(np.asarray, codes)), model.runtime)),
@@ -95,14 +96,34 @@ def degenerate(x, y):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["int8", "int16"])
 @pytest.mark.parametrize(("start", "runtime"), list(enumerate(TFLITE_RUNTIMES)))
-def test_degenerate_and_random_networks_run(start, runtime, tmp_path):
+def test_degenerate_and_random_networks_run(start, runtime, precision, tmp_path):
     networks = [random_network(seed) for seed in range(start, 6, 3)]
     inputs = batch(4), batch(4, seed=2)
     model = quant.convert(
-        lambda x, y: (*degenerate(x, y), *(f(x, y) for f in networks)), [inputs], runtime=runtime
+        lambda x, y: (*degenerate(x, y), *(f(x, y) for f in networks)),
+        [inputs],
+        runtime=runtime,
+        precision=precision,
     )
     assert_runs(model, inputs, tmp_path / "model.tflite")
+
+
+@pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+def test_floats_far_beyond_their_codes_and_flat_softmaxes_run(tmp_path):
+    def fn(x):
+        offsets = np.float32([0, 0, -1e12, 1e12])
+        return jnp.tanh(x + offsets), nn.softmax(x @ weights(4, 1000) / 10)
+
+    def precision(_, kind):
+        return "float32" if kind == "ADD" else "int8"
+
+    x = batch(4)
+    model = quant.convert(fn, [x], precision=precision)
+    assert [port.dtype for port in model.outputs] == [np.int8, np.int8]
+    assert all(quant.compare(a, b).sqnr_db > 30 for a, b in zip(model(x), fn(x), strict=True))
+    assert_runs(model, [x], tmp_path / "model.tflite")
 
 
 def test_many_axes_are_split_and_versions_follow_the_operands(tmp_path):
