@@ -1,12 +1,14 @@
 """Rules for ids, pixels and truth values. A view of truth values holds real zeros and ones."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 
 from quant._convert import integers
 from quant._convert.errors import Unsupported
 from quant._convert.rules import arithmetic
-from quant._convert.rules.registry import ViewOf, recognizes
+from quant._convert.rules.registry import ViewOf, recognizes, rules_for
 from quant._convert.tracing import Traced
 from quant._convert.views import View
 from quant._graph import draft, layers
@@ -20,6 +22,8 @@ _COMPARISONS = {
     "lt": np.less,
     "ne": np.not_equal,
 }
+_MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt"}
+_LARGEST_TABLE = 2**20
 _MOVING = ("broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose", "unstack")
 
 
@@ -54,8 +58,11 @@ def _convert(array: Traced, view_of: ViewOf) -> View | None:
         return None if _is_pixels(x) else view_of(x)
     if array.dtype == bool:
         return _compared(x, np.not_equal, 0, view_of)
-    if not jnp.issubdtype(array.dtype, jnp.floating):
-        return None
+    return as_real(x, view_of) if jnp.issubdtype(array.dtype, jnp.floating) else None
+
+
+def as_real(x: Traced, view_of: ViewOf) -> View | None:
+    """Truth values, pixels or the small whole numbers of an input, as real values."""
     view = view_of(x)
     if x.dtype == bool or _is_pixels(x):
         return view
@@ -66,20 +73,33 @@ def _convert(array: Traced, view_of: ViewOf) -> View | None:
 
 @recognizes(*_COMPARISONS)
 def _compare(array: Traced, view_of: ViewOf) -> View | None:
-    x, constant = array.operands
-    if not constant.is_constant or x.shape != array.shape:
+    (x, constant), name = array.operands, array.primitive
+    if x.is_constant:
+        x, constant, name = constant, x, _MIRRORED.get(name, name)
+    if not constant.is_constant:
         return None
-    if (number := compact(np.asarray(constant.value))).size > 1:
+    numbers = compact(np.array(constant.value, ndmin=array.ndim))
+    if numbers.size == 1 and x.shape == array.shape:
+        return _compared(x, _COMPARISONS[name], numbers.item(), view_of)
+    if (bound := _bound(x)) is None or x.ndim != array.ndim:
         return None
-    return _compared(x, _COMPARISONS[array.primitive], number.item(), view_of)
+    # Each id picks its row of answers, as in `arange(n) < lengths[:, None]` or a one-hot.
+    ids, axes = view_of(x), [axis for axis, size in enumerate(numbers.shape) if size > 1]
+    if (
+        any(i == ids.batch or ids.size(i) > 1 for i in axes)
+        or bound * numbers.size > _LARGEST_TABLE
+    ):
+        return None
+    order = [i for i in ids.order if i is not None and i not in axes]
+    table = _COMPARISONS[name].outer(np.arange(bound), numbers.squeeze())
+    return View(integers.look_up(table, ids.arranged(order)), [*order, *axes], array.shape)
 
 
 @recognizes("not")
 def _not(array: Traced, view_of: ViewOf) -> View | None:
     if array.dtype != bool:
         return None
-    x = view_of(array.operands[0])
-    return x.of(affine(x.value, -1, 1))
+    return _negated(view_of(array.operands[0]))
 
 
 @recognizes("and")
@@ -87,14 +107,50 @@ def _and(array: Traced, view_of: ViewOf) -> View | None:
     return arithmetic.product(array, view_of) if array.dtype == bool else None
 
 
+@recognizes("or")
+def _or(array: Traced, view_of: ViewOf) -> View | None:
+    if array.dtype != bool:
+        return None
+    operands = [
+        replace(x, value=~np.asarray(x.value)) if x.is_constant else x for x in array.operands
+    ]
+    neither = arithmetic.product(replace(array, operands=operands), lambda x: _negated(view_of(x)))
+    return _negated(neither)
+
+
+def _negated(truths: View) -> View:
+    return truths.of(affine(truths.value, -1, 1))
+
+
 def _compared(x: Traced, compare: np.ufunc, number: float, view_of: ViewOf) -> View:
-    view = view_of(x)
     if (bound := _bound(x)) is not None:
-        return view.of(integers.look_up(compare(np.arange(bound), number), view.value))
-    if compare in (np.not_equal, np.greater) and number == 0 and _is_count(x):
-        ones_at_zero = draft.apply(layers.Relu(), x=affine(view.value, -1, 1))
-        return view.of(affine(ones_at_zero, -1, 1))
+        ids = view_of(x)
+        return ids.of(integers.look_up(compare(np.arange(bound), number), ids.value))
+    if number == 0 and _is_count(x):
+        if compare in (np.not_equal, np.greater):
+            return _non_zero(x, view_of)
+        if compare is np.equal:
+            return _negated(_non_zero(x, view_of))
+    view_of(x)  # Whatever else is missing is listed too.
     raise Unsupported("rounding would change a comparison. Pass a mask as booleans or integers")
+
+
+def _non_zero(count: Traced, view_of: ViewOf) -> View:
+    """Where a product of masks is not zero. Integers have no product, so there each is tested."""
+
+    def of_operand(x: Traced) -> View:
+        return view_of(x) if x.dtype == bool else _compared(x, np.not_equal, 0, view_of)
+
+    if count.dtype.kind not in "iu":
+        view = view_of(count)
+        return _negated(view.of(draft.apply(layers.Relu(), x=_negated(view).value)))
+    if count.primitive == "mul":
+        return arithmetic.product(count, of_operand)
+    if count.primitive == "convert_element_type":
+        return of_operand(count.operands[0])
+    if (moved := rules_for(count.primitive)[-1](count, of_operand)) is None:
+        raise Unsupported(f"no int8 layer computes its `{count.primitive}`")
+    return moved
 
 
 def _unwrapped(ids: Traced) -> Traced:

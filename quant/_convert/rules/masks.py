@@ -29,11 +29,14 @@ class _Mask(NamedTuple):
 def logits_of(array: Traced, axis: int, view_of: ViewOf) -> View:
     """Logits with the same softmax along `axis` as an array, which may be masked.
 
-    Each row is raised until its least logit is a margin above zero, and multiplied by the mask.
+    Each row is raised until its least logit is a margin above zero, and multiplied by the masks.
     """
-    if (masked := _masked(array)) is None:
+    unmasked, masks = array, []
+    while masked := _masked(unmasked):
+        unmasked, mask = masked
+        masks.append(mask)
+    if not masks:
         return view_of(array).dense()
-    unmasked, mask = masked
     x = view_of(unmasked).dense()
     x.refuse_batch_in([axis], "normalizes over")
     order = [*(i for i in x.order if i != axis), axis]
@@ -41,8 +44,10 @@ def logits_of(array: Traced, axis: int, view_of: ViewOf) -> View:
     least = draft.apply(layers.Min((len(order) - 1,), keep_dims=True), x=logits)
     floor = affine(least, 1, -_MARGIN - np.log(array.shape[axis]))
     raised = draft.apply(layers.Subtract(), a=logits, b=floor)
-    ones = _ones_where_shown(mask, View(logits, order, array.shape), view_of)
-    return View(draft.apply(layers.Multiply(), a=raised, b=ones), order, array.shape)
+    for mask in masks:
+        ones = _ones_where_shown(mask, View(logits, order, array.shape), view_of)
+        raised = draft.apply(layers.Multiply(), a=raised, b=ones)
+    return View(raised, order, array.shape)
 
 
 def _ones_where_shown(mask: _Mask, logits: View, view_of: ViewOf) -> Value:

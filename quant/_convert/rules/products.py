@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from quant._convert.errors import Unsupported
+from quant._convert.rules import lookups
 from quant._convert.rules.registry import ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View
@@ -17,7 +18,7 @@ _LONGEST_SUM = 2**15  # So many products of two codes fit int32.
 def of_activations(array: Traced, view_of: ViewOf) -> View:
     """A `dot_general` whose operands both depend on the input."""
     (a_summed, b_summed), (a_shared, b_shared) = array.params["dimension_numbers"]
-    a, b = (view_of(x).dense() for x in array.operands)
+    a, b = (_factor(x, view_of).dense() for x in array.operands)
     pairs = list(zip(a_shared, b_shared, strict=True))
     if (a.batch, b.batch) not in pairs:
         raise Unsupported("it multiplies examples by each other, and a model runs each alone")
@@ -37,6 +38,13 @@ def of_activations(array: Traced, view_of: ViewOf) -> View:
     order = [*shared, *free]
     sizes = [product.shape[0], *(array.shape[i] for i in order[1:])]
     return View(draft.reshape(product, sizes), order, array.shape)
+
+
+def _factor(x: Traced, view_of: ViewOf) -> View:
+    """`einsum` takes an integer mask as it is."""
+    if (view := lookups.as_real(x, view_of) if x.dtype.kind in "iu" else view_of(x)) is None:
+        raise Unsupported("it multiplies ids, and only masks and pixels convert to real values")
+    return view
 
 
 @recognizes("sum_of_squares")
