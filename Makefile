@@ -27,9 +27,11 @@ endif
 demo: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/digits.py
 
-examples: $(PINNED)/.demo $(PINNED)/.language
+examples: $(PINNED)/.demo $(PINNED)/.language $(PINNED)/.embeddings
 	$(PINNED)/bin/python examples/train_int4.py
 	$(PINNED)/bin/python examples/gpt2.py
+	$(PINNED)/bin/python examples/minilm.py
+	$(PINNED)/bin/python examples/dinov2.py
 
 test: $(TESTED)
 	$(NEWEST)/bin/python $(PYTEST) -m 'not slow' $(ARGS)
