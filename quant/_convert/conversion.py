@@ -25,6 +25,7 @@ from quant._convert.raising import raised
 from quant._convert.recognition import recognize
 from quant._convert.sampling import Sample, on_host
 from quant._convert.simplifying import simplify
+from quant._convert.state import stateless
 from quant._convert.stream import Batch, Stream
 from quant._convert.tracing import Tracing
 from quant._graph.rewriting import rewrite
@@ -97,7 +98,7 @@ def convert(
     numbered = [f"input_{i}" for i in range(len(first))]
     names = ends.checked_names("input", input_names, stream.keys or numbered)
     try:
-        tracing, flat_fn, examples = _trace(_positional(fn, stream.keys), first)
+        tracing, flat_fn, examples = _trace(_positional(stateless(fn), stream.keys), first)
         inputs, outputs = recognize(tracing.inputs, tracing.outputs)
     except (TypeError, ValueError) as error:
         if hasattr(calibration, "shape"):

@@ -7,7 +7,7 @@ import sys
 
 from jax.extend import core
 
-_LIBRARIES = ("jax", "flax", "equinox", "haiku", "jaxtyping", "xops", "xops_grad", "quant")
+_LIBRARIES = ("jax", "flax", "equinox", "haiku", "keras", "jaxtyping", "xops", "xops_grad", "quant")
 
 
 def user_lines(equation: core.JaxprEqn) -> list[str]:

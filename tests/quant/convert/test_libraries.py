@@ -98,6 +98,19 @@ def test_equinox_channels_first_under_vmap(tmp_path):
     )
 
 
+@pytest.mark.frameworks
+def test_an_nnx_rnn_which_changes_its_own_state(tmp_path):
+    nnx, x = pytest.importorskip("flax.nnx"), batch(2, 4)
+    rnn = nnx.RNN(nnx.GRUCell(4, 4, rngs=nnx.Rngs(0)))
+
+    def advised(x):
+        return nnx.clone(rnn)(x)
+
+    assert_faithful(quant.convert(rnn, [x]), advised, [x], tmp_path / "model.tflite")
+    with pytest.raises(Exception, match=r"call `nnx.clone\(module\)`"):
+        quant.convert(lambda x: rnn(x), [x])
+
+
 def test_a_loaded_float_model_of_convolutional_layers(tmp_path):
     kinds = """
         CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED ADD SUB MUL AVERAGE_POOL_2D MAX_POOL_2D MEAN
