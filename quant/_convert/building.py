@@ -63,7 +63,7 @@ def build(
         if fixed not in (None, _fixed_params(inputs[i], pinned, target)):
             outputs[j] = draft.apply(layers.Quantize(), x=outputs[j])
     for operation in draft.in_order(outputs):
-        if isinstance(operation.layer, layers.Concatenate):
+        if isinstance(operation.layer, layers.Concatenate | layers.Maximum | layers.Minimum):
             _free_parts_to_share(operation, pinned, target)
 
     names = dict(zip((*inputs, *outputs), end_names, strict=True))
@@ -114,7 +114,7 @@ def build(
 def _result_dtype(operation: Operation, read: Sequence[Tensor]) -> type:
     """Indices come from an argmax or an input, and are only moved until a lookup reads them."""
     layer = operation.layer
-    if isinstance(layer, layers.ArgMax | layers.Cast):
+    if isinstance(layer, layers.ArgMax | layers.ArgMin | layers.Cast):
         return np.int32
     if isinstance(layer, layers.Gather) or all(x.dtype == np.float32 for x in read):
         return np.float32

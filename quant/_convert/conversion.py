@@ -18,9 +18,10 @@ from quant._convert.checking import check_against
 from quant._convert.equalizing import equalize
 from quant._convert.finishing import Job, complaints
 from quant._convert.judging import AccuracyWarning
+from quant._convert.kernels import Kernels
 from quant._convert.mending import subtract_before_scaling, unshare
 from quant._convert.pinning import pin
-from quant._convert.precisions import Plan, Precision
+from quant._convert.precisions import Precision
 from quant._convert.raising import raised
 from quant._convert.recognition import recognize
 from quant._convert.sampling import Sample, on_host
@@ -75,7 +76,7 @@ def convert(
             The two get the same dtype and parameters.
 
     Raises:
-        ValueError: Naming each operation that has no int8 layer, and the line that calls it; or
+        ValueError: Naming each operation that has no layer, and the line that calls it; or
             if the calibration data is empty or not finite.
 
     Examples:
@@ -97,9 +98,10 @@ def convert(
     first = next(batches)
     numbered = [f"input_{i}" for i in range(len(first))]
     names = ends.checked_names("input", input_names, stream.keys or numbered)
+    kernels = Kernels(runtime, LITERT.limits(runtime), precision, min_sqnr_db is not None)
     try:
         tracing, flat_fn, examples = _trace(_positional(stateless(fn), stream.keys), first)
-        inputs, outputs = recognize(tracing.inputs, tracing.outputs)
+        inputs, outputs = recognize(tracing.inputs, tracing.outputs, kernels.objection)
     except (TypeError, ValueError) as error:
         if hasattr(calibration, "shape"):
             error.add_note(
@@ -109,11 +111,11 @@ def convert(
     numbered = [f"output_{i}" for i in range(len(outputs))]
     names += ends.checked_names("output", output_names, numbered)
 
-    outputs = rewrite(simplify(outputs, LITERT), [subtract_before_scaling])
+    outputs = rewrite(simplify(kernels.respelled(outputs), LITERT), [subtract_before_scaling])
     outputs, pinned = pin(outputs, LITERT)
     fed_back = feeding.checked(feedback, tracing.inputs, tracing.outputs)
     model = build(inputs, outputs, pinned, LITERT, runtime, names, fed_back)
-    plan: Plan = precisions.plan_for(model.graph, precision, LITERT)
+    plan = kernels.feasible(model, precisions.plan_for(model.graph, precision, LITERT))
     if io == "float32":
         plan = {**plan, **dict.fromkeys(ends.last_joins(model), "float32")}
     batches = integers.within_bounds(itertools.chain([first], batches), tracing.inputs)

@@ -1,17 +1,21 @@
 """From a traced function to a draft of float layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quant._convert import integers, normalizing
 from quant._convert.errors import Unsupported, refusals
 from quant._convert.rules import ViewOf, rules_for
 from quant._convert.tracing import LONGEST_SCAN, Traced
 from quant._convert.views import View
-from quant._graph.draft import Value, mark_line
+from quant._graph.draft import Operation, Value, in_order, mark_line
+from quant._graph.layers import Layer
 
 _HINTS = {
-    "erf": "It converts only as a part of GELU",
-    "erfc": "It converts only as a part of GELU",
+    "cond": "Choose the branch outside `fn`",
+    **dict.fromkeys(
+        ["scatter", "scatter-add", "scatter-mul", "scatter-sub"],
+        "An update by `.at` converts if its indices are constant, and pick one block without gaps",
+    ),
     "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
     "while": "Give the loop a fixed number of steps, as `lax.scan` does",
     "xops_surrogate_product": "For `quant.einsum` or `quant.dot_general`, write the product of "
@@ -31,11 +35,12 @@ class _Lost(Exception):
 
 
 def recognize(
-    inputs: Sequence[Traced], outputs: Sequence[Traced]
+    inputs: Sequence[Traced], outputs: Sequence[Traced], objection: Callable[[Layer], str | None]
 ) -> tuple[list[Value], list[Value]]:
     """The draft's values for a traced function's inputs and outputs.
 
     This works back from the outputs, so an array that a rule reads past needs no rule of its own.
+    `objection` says why a type of layer cannot be had, if it cannot.
     """
     if any(array.is_constant for array in outputs):
         raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
@@ -51,6 +56,8 @@ def recognize(
     # Why each array has no layer. There is no reason if the fault is an operand's.
     missing: dict[Traced, str] = {}
     lost: set[Traced] = set()
+    spelled: dict[Traced, Traced] = {}
+    judged: set[Operation] = set()
 
     def view_of(array: Traced) -> View:
         if array in lost:
@@ -76,25 +83,33 @@ def recognize(
                 lost.add(array)
             continue
         try:
-            views[array] = _match(array, view_of)
-            mark_line(views[array].value, array.line)
+            found = spelled.get(array) or _match(array, view_of)
+            if isinstance(found, Traced):
+                spelled[array] = found
+                found = view_of(found)
+            views[array] = found
+            mark_line(found.value, array.line)
+            judged.update(added := in_order([found.value], judged))
+            if reasons := [reason for step in added if (reason := objection(step.layer))]:
+                missing[array] = ". ".join(dict.fromkeys(reasons))
         except _Needs as needs:
             stack += [array, needs.array]
         except (Unsupported, _Lost) as reason:
             missing[array] = str(reason)
             stack.append(array)
     if missing:
-        in_order = sorted(missing, key=lambda x: x.order)
-        raise refusals((x.primitive, x.line, missing[x]) for x in in_order if missing[x])
+        written = [(x.part_of or x, reason) for x, reason in missing.items() if reason]
+        written.sort(key=lambda entry: entry[0].order)
+        raise refusals((x.primitive, x.line, reason) for x, reason in written)
     return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
 
 
-def _match(array: Traced, view_of: ViewOf) -> View:
+def _match(array: Traced, view_of: ViewOf) -> View | Traced:
     for rule in rules_for(array.primitive):
         if (view := rule(array, view_of)) is not None:
             return view
     hint = f". {_HINTS[array.primitive]}" if array.primitive in _HINTS else ""
-    raise Unsupported(f"no int8 layer computes it{hint}")
+    raise Unsupported(f"no layer computes it{hint}")
 
 
 def _stand_in(array: Traced, operands: Sequence[View]) -> View | None:

@@ -1,6 +1,6 @@
 """A function as a flat graph of primitives: calls inlined, scans unrolled, constants folded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +45,7 @@ class Traced:
         value: A constant's value.
         learned_scale: For a constant from `fake_quantize`, the scale of each element, or NaN if
             its zero point rules out symmetric weights.
+        part_of: The array that the user wrote, if this one only helps to `spell` it.
     """
 
     primitive: str
@@ -58,6 +59,7 @@ class Traced:
     order: int = 0
     value: ArrayLike | None = None
     learned_scale: np.ndarray | None = None
+    part_of: "Traced | None" = field(default=None, repr=False)
 
     @property
     def is_constant(self) -> bool:
@@ -104,8 +106,8 @@ class Tracing(Walker[Traced]):
             return operands[:1]
         if all(operand.is_constant for operand in operands) and not equation.effects:
             return self._fold(equation, operands)
-        if name == "eq" and np.all(operands[1].value == np.inf):  # No code stands for infinity.
-            return [self.constant(np.zeros(avals[0].shape, bool))]
+        if (truth := _for_finite(name, operands)) is not None:
+            return [self.constant(np.full(avals[0].shape, truth))]
         if name == "select_n" and operands[0].is_constant:
             which = np.unique(np.asarray(operands[0].value))
             if len(which) == 1:
@@ -170,6 +172,30 @@ class Tracing(Walker[Traced]):
         return [self.constant(results, _learned_scale(equation, operands, results.shape))]
 
 
+class _Spelling(Tracing):
+    """Walks a function whose arguments are arrays of an earlier tracing."""
+
+    def __init__(self, whole: Traced):
+        self._count, self._loops, self.lossy = whole.order, 0, False
+        self._whole = whole.part_of or whole
+
+    def apply(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> Sequence[Traced]:
+        before = self._count
+        results = super().apply(equation, operands, line)
+        for array in results:
+            if array.order > before:
+                array.part_of = self._whole
+        return results
+
+
+def spell(whole: Traced, fn: Callable[..., jax.Array], *arguments: Traced) -> Traced:
+    """`fn` of some earlier arrays, which gives the same as `whole` by other primitives."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        closed = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
+    (result,) = _Spelling(whole).walk(closed, arguments, whole.line)
+    return result
+
+
 def reached(outputs: Sequence[Traced]) -> list[Traced]:
     """The arrays that some outputs depend on, and those outputs, in running order."""
     seen, stack = dict.fromkeys(outputs), list(outputs)
@@ -187,6 +213,18 @@ def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carry, _ = params["ft_in"].unpack()  # Newer JAX groups the operands.
     return len(constants), len(carry)
+
+
+def _for_finite(name: str, operands: Sequence[Traced]) -> bool | None:
+    """What a test for infinity or NaN gives on finite values. No code stands for any other."""
+    if name == "is_finite":
+        return True
+    if name not in ("eq", "ne"):
+        return None
+    a, b = operands
+    if a is b:
+        return name == "eq"
+    return name == "ne" if b.is_constant and np.isinf(np.asarray(b.value)).all() else None
 
 
 def _is_zero(x: Traced) -> bool:

@@ -29,7 +29,9 @@ class Limits:
         int16_ratios: The same, where an operand or the result is int16.
         logit_scale: The least scale of a softmax's operand.
         softmax_sum: What a row's exponentials must add up to less than, if the greatest is 1.
+        without_int8: The layers that compute only in floats.
         without_int16: The layers that have no kernel for int16 codes.
+        absent: The layers that have no kernel at all.
         has_hybrids: Whether floats can be multiplied by quantized weights.
     """
 
@@ -37,7 +39,9 @@ class Limits:
     int16_ratios: Mapping[type[Layer], float]
     logit_scale: float
     softmax_sum: float
+    without_int8: tuple[type[Layer], ...]
     without_int16: tuple[type[Layer], ...]
+    absent: tuple[type[Layer], ...] = ()
     has_hybrids: bool = True
 
 

@@ -14,6 +14,13 @@ from xops.extend import Window
 _MOST_TRANSPOSED_AXES = 5
 _MOST_JOINED_TENSORS = 10
 
+# DIV has kernels for codes, but a code of zero makes them fail.
+_ONLY_FLOATS = (
+    *(layers.Atan2, layers.Cos, layers.Divide, layers.Power, layers.Sin),
+    *(layers.Ceil, layers.Floor, layers.Round, layers.Sign),
+)
+_ONLY_FLOATS_IN_MICRO = (*_ONLY_FLOATS, layers.Exp, layers.Log, layers.Sqrt)
+
 # These kernels abort on a sum at a ratio of 2**19. The others shift left within 32 bits.
 _REFERENCE = Limits(
     ratios={
@@ -29,7 +36,9 @@ _REFERENCE = Limits(
     },
     logit_scale=2**-25,
     softmax_sum=512,
+    without_int8=_ONLY_FLOATS,
     without_int16=(
+        *_ONLY_FLOATS,
         layers.ArgMax,
         layers.ArgMin,
         layers.DepthToSpace,
@@ -46,7 +55,13 @@ _XNNPACK = replace(
 )
 _MICRO = replace(
     _REFERENCE,
-    without_int16=(*_REFERENCE.without_int16, layers.ResizeBilinear, layers.MirrorPad),
+    without_int8=_ONLY_FLOATS_IN_MICRO,
+    without_int16=(
+        *_REFERENCE.without_int16,
+        *_ONLY_FLOATS_IN_MICRO,
+        *(layers.Extreme, layers.MirrorPad, layers.ResizeBilinear),
+    ),
+    absent=(layers.Atan2, layers.Gelu, layers.Power, layers.Sign),
     has_hybrids=False,
 )
 _LIMITS = {"litert_xnnpack": _XNNPACK, "tflite_micro": _MICRO}

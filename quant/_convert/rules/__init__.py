@@ -7,11 +7,14 @@ from quant._convert.rules import (
     layout,
     linear,
     lookups,
+    pieces,
     pools,
     products,
     reductions,
     resizes,
     slices,
+    spellings,
+    updates,
 )
 from quant._convert.rules.registry import ViewOf, rules_for
 
@@ -23,10 +26,13 @@ __all__ = [
     "layout",
     "linear",
     "lookups",
+    "pieces",
     "pools",
     "products",
     "reductions",
     "resizes",
     "rules_for",
     "slices",
+    "spellings",
+    "updates",
 ]

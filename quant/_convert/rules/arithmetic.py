@@ -5,14 +5,16 @@ from math import prod
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from quant._convert.errors import Unsupported
 from quant._convert.pinning import Pinned
-from quant._convert.rules import functions
-from quant._convert.rules.registry import ViewOf, recognizes
-from quant._convert.tracing import Traced
-from quant._convert.views import View, constant_in
+from quant._convert.rules import bounds, clips, functions
+from quant._convert.rules.registry import Priority, ViewOf, recognizes
+from quant._convert.tracing import Traced, spell
+from quant._convert.views import Order, View, constant_in
 from quant._graph import draft, layers
+from quant._graph.draft import Value
 from quant._graph.passes.affine import affine, compact
 from quant._tensor.params import QParams
 
@@ -36,6 +38,8 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
     if array.dtype == bool and sign == "*":
         return product(array, view_of)
     if sign == "/" and not b.is_constant:
+        if not a.is_constant and bounds.of(b).low < 0:
+            return _of_two(array, layers.Divide(), view_of(a), view_of(b))
         inverse = functions.reciprocal(b, view_of)
         if a.is_constant:
             return _with_constant(array, "*", inverse)
@@ -43,6 +47,33 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
     if a.is_constant or b.is_constant:
         return _with_constant(array, sign, view_of(a if b.is_constant else b))
     return _of_two(array, _LAYERS[sign], view_of(a), view_of(b))
+
+
+@recognizes("max", "min")
+def _extreme(array: Traced, view_of: ViewOf) -> View:
+    a, b = array.operands
+    if not (a.is_constant or b.is_constant):
+        layer = layers.Maximum() if array.primitive == "max" else layers.Minimum()
+        return _of_two(array, layer, view_of(a), view_of(b))
+    x, order, bound = _beside_constant(array, view_of(a if b.is_constant else b))
+    if not np.isfinite(bound).all():
+        raise Unsupported("its constant holds NaN or infinity")
+    limit = clips.at_least if array.primitive == "max" else clips.at_most
+    return View(limit(x, bound), order, array.shape)
+
+
+@recognizes("pow", "atan2", priority=Priority.SPELLING)
+def _in_floats(array: Traced, view_of: ViewOf) -> View | Traced:
+    a, b = array.operands
+    if array.primitive == "pow" and a.is_constant and (np.asarray(a.value) > 0).all():
+        return spell(array, lambda a, b: jnp.exp(jnp.log(a) * b), a, b)
+    if a.is_constant or b.is_constant:  # It gets the batch of the other.
+        whole = getattr(lax, array.primitive)
+        if a.is_constant:
+            return spell(array, lambda a, b: whole(a + 0 * b, b), a, b)
+        return spell(array, lambda a, b: whole(a, b + 0 * a), a, b)
+    layer = layers.Power() if array.primitive == "pow" else layers.Atan2()
+    return _of_two(array, layer, *(_broadcast(view_of(x), array).dense() for x in (a, b)))
 
 
 def product(array: Traced, view_of: ViewOf) -> View:
@@ -89,12 +120,7 @@ def _fake_quantize(array: Traced, view_of: ViewOf) -> View:
 
 def _with_constant(array: Traced, sign: str, variable: View) -> View:
     """Arithmetic with a constant is an affine layer."""
-    a, b = array.operands
-    x, constant = _broadcast(variable, array), b if b.is_constant else a
-    value = compact(np.array(constant.value, np.float64, ndmin=array.ndim))
-    if value.shape[x.batch] > 1:
-        raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
-
+    (_, b), (x, order, value) = array.operands, _beside_constant(array, variable)
     scale, offset = np.ones_like(value), np.zeros_like(value)
     if sign == "+":
         offset = value
@@ -107,10 +133,18 @@ def _with_constant(array: Traced, sign: str, variable: View) -> View:
             scale = 1 / value
     if not (np.isfinite(scale).all() and np.isfinite(offset).all()):
         raise Unsupported("its constant gives NaN or infinity")
+    return View(affine(x, scale, offset), order, array.shape)
 
+
+def _beside_constant(array: Traced, variable: View) -> tuple[Value, Order, np.ndarray]:
+    """The operand that varies, an order that suits both, and the constant one in that order."""
+    a, b = array.operands
+    x, constant = _broadcast(variable, array), b if b.is_constant else a
+    value = compact(np.array(constant.value, np.float64, ndmin=array.ndim))
+    if value.shape[x.batch] > 1:
+        raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
     order = x.order_with(axis for axis, size in enumerate(value.shape) if size > 1)
-    result = affine(x.arranged(order), constant_in(order, scale), constant_in(order, offset))
-    return View(result, order, array.shape)
+    return x.arranged(order), order, constant_in(order, value)
 
 
 def _of_two(array: Traced, layer: layers.Layer, a: View, b: View) -> View:

@@ -1,11 +1,14 @@
 """Rules for mathematical functions of each element, and for quotients."""
 
 from dataclasses import replace
+from functools import reduce
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from quant._convert.errors import Unsupported
+from quant._convert.rules import bounds, curves
 from quant._convert.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.tracing import Traced
 from quant._convert.views import View, constant_in
@@ -15,16 +18,21 @@ from quant._graph.passes.affine import affine, compact
 
 _LAYERS = {
     "abs": layers.Absolute(),
+    "ceil": layers.Ceil(),
+    "cos": layers.Cos(),
     "exp": layers.Exp(),
+    "floor": layers.Floor(),
     "log": layers.Log(),
     "rsqrt": layers.Rsqrt(),
+    "sign": layers.Sign(),
+    "sin": layers.Sin(),
     "sqrt": layers.Sqrt(),
 }
 _MOST_PRELU_AXES = 4
-_DEEPEST_PROOF = 12
+_HIGHEST_POWER = 8
 
 
-@recognizes(*_LAYERS, "expm1", "log1p", "exp2")
+@recognizes(*_LAYERS, "erf", "expm1", "log1p", "exp2")
 def _function(array: Traced, view_of: ViewOf) -> View | None:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return None
@@ -32,7 +40,17 @@ def _function(array: Traced, view_of: ViewOf) -> View | None:
     return x.of(_apply(array.primitive, x.value))
 
 
+@recognizes("round")
+def _round(array: Traced, view_of: ViewOf) -> View | None:
+    if array.params["rounding_method"] != lax.RoundingMethod.TO_NEAREST_EVEN:
+        return None
+    x = view_of(array.operands[0])
+    return x.of(draft.apply(layers.Round(), x=x.value))
+
+
 def _apply(name: str, x: Value) -> Value:
+    if name == "erf":
+        return curves.erf(x)
     if name == "expm1":
         return affine(_apply("exp", x), 1, -1)
     if name == "log1p":
@@ -54,48 +72,43 @@ def _power(array: Traced, view_of: ViewOf) -> View | None:
         return None
     if exponent == -1:
         return reciprocal(base, view_of)
-    if exponent in (0.5, -0.5):
-        x = view_of(base)
-        return x.of(_apply("sqrt" if exponent > 0 else "rsqrt", x.value))
-    if exponent not in (1, 2, 3, 4):
-        return None
     x = view_of(base)
-    power = x.value
-    for _ in range(int(exponent) - 1):
-        power = draft.apply(layers.Multiply(), a=power, b=x.value)
-    return x.of(power)
+    if exponent in (0.5, -0.5):
+        return x.of(_apply("sqrt" if exponent > 0 else "rsqrt", x.value))
+    if 2 * exponent % 1 or not 0 < abs(exponent) <= _HIGHEST_POWER:
+        return x.of(draft.apply(layers.Power(), a=x.value, b=_filled(x.value, exponent)))
+    if exponent > 0:
+        power = _product(x.value, int(exponent))
+        return x.of(_times(power, _apply("sqrt", x.value)) if exponent % 1 else power)
+    if exponent % 1:
+        return x.of(_product(_apply("rsqrt", x.value), int(-2 * exponent)))
+    if exponent % 2 == 0:
+        x = x.of(_apply("abs", x.value)) if bounds.of(base).low < 0 else x
+        return x.of(_product(_apply("rsqrt", x.value), int(-2 * exponent)))
+    return x.of(_product(reciprocal(base, view_of).value, int(-exponent)))
+
+
+def _product(x: Value, count: int) -> Value:
+    return reduce(_times, [x] * count)
+
+
+def _times(a: Value, b: Value) -> Value:
+    return draft.apply(layers.Multiply(), a=a, b=b)
+
+
+def _filled(like: Value, number: float) -> Value:
+    return draft.constant(np.full((1,) * len(like.shape), number, np.float64))
 
 
 def reciprocal(divisor: Traced, view_of: ViewOf) -> View:
-    """`1 / divisor`, by RSQRT, since a code of zero makes LiteRT's DIV fail."""
+    """`1 / divisor`, by RSQRT if it cannot be negative, since a code of zero makes DIV fail."""
     if divisor.primitive == "sqrt":
         x = view_of(divisor.operands[0])
         return x.of(_apply("rsqrt", x.value))
     x = view_of(divisor)
-    if not _is_non_negative(divisor, _DEEPEST_PROOF):
-        raise Unsupported(
-            "its divisor may be negative. If it never is, divide by `jnp.maximum(divisor, 1e-9)`"
-        )
-    root = _apply("rsqrt", x.value)
-    return x.of(draft.apply(layers.Multiply(), a=root, b=root))
-
-
-def _is_non_negative(array: Traced, depth: int) -> bool:
-    """Whether the primitives that make an array show that it is never below zero."""
-    name = array.primitive
-    if array.is_constant:
-        return bool((np.asarray(array.value) >= 0).all())
-    if array.dtype == bool or name in ("abs", "exp", "logistic", "rsqrt", "sqrt", "square"):
-        return True
-    if name == "integer_pow" and array.params["y"] % 2 == 0:
-        return True
-    if name == "sum_of_squares" or (name == "mul" and len(set(array.operands)) == 1):
-        return True
-    shown = (depth > 0 and _is_non_negative(x, depth - 1) for x in array.operands)
-    if name == "max":
-        return any(shown)
-    keeping = ("add", "broadcast_in_dim", "convert_element_type", "div", "min", "mul", "reshape")
-    return name in (*keeping, "reduce_max", "reduce_sum") and all(shown)
+    if bounds.of(divisor).low < 0:
+        return x.of(draft.apply(layers.Divide(), a=_filled(x.value, 1), b=x.value))
+    return x.of(_product(_apply("rsqrt", x.value), 2))
 
 
 @recognizes("select_n", priority=Priority.IDIOM)

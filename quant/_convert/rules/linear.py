@@ -1,15 +1,18 @@
 """Rules for matrix products and convolutions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from quant._convert.errors import Unsupported
 from quant._convert.rules import idioms, products, sliding
 from quant._convert.rules.registry import ViewOf, recognizes
-from quant._convert.tracing import Traced
+from quant._convert.tracing import Traced, spell
 from quant._convert.views import View, image_order, pick
 from quant._graph import draft, layers
 from quant._graph.draft import Value
@@ -63,10 +66,14 @@ def _dot(array: Traced, view_of: ViewOf) -> View:
 
 
 @recognizes("conv_general_dilated")
-def _conv(array: Traced, view_of: ViewOf) -> View:
+def _conv(array: Traced, view_of: ViewOf) -> View | Traced:
     (operand, kernel), params = array.operands, array.params
     if params["batch_group_count"] != 1:
         raise Unsupported("batch-grouped convolutions have no int8 layer")
+    is_spread = set(params["lhs_dilation"]) != {1}
+    has_more = params["feature_group_count"] > 1 or set(params["window_strides"]) != {1}
+    if has_more if is_spread else np.min(params["padding"]) < 0:
+        return spell(array, partial(_with_zeros_written, params), operand, kernel)
     numbers = params["dimension_numbers"]
     batch, channels, *spatial = numbers.lhs_spec
     outputs, inputs, *cells = numbers.rhs_spec
@@ -84,11 +91,36 @@ def _conv(array: Traced, view_of: ViewOf) -> View:
     def layout(w: np.ndarray) -> np.ndarray:
         return w.transpose(outputs, *cells, inputs)
 
-    if set(params["lhs_dilation"]) - {1}:
+    if is_spread:
         result = _convolve_spread(x, axes, window, params["lhs_dilation"], kernel, layout)
     else:
         result = _convolve(x, axes, window, kernel, layout)
     return View(result, image_order(result_batch, result_spatial, result_channels), array.shape)
+
+
+def _with_zeros_written(params: Mapping[str, Any], x: Array, kernel: Array) -> Array:
+    """A convolution as a plain one, of an input that is cropped and has zeros between its cells."""
+    numbers, padding = params["dimension_numbers"], []
+    sides = zip(numbers.lhs_spec[2:], params["lhs_dilation"], params["padding"], strict=True)
+    for axis, spread, (before, after) in sides:
+        if spread > 1:
+            widths = [(0, spread - 1 if i == axis + 1 else 0) for i in range(x.ndim + 1)]
+            shape = *x.shape[:axis], -1, *x.shape[axis + 1 :]
+            x, after = (
+                jnp.pad(jnp.expand_dims(x, axis + 1), widths).reshape(shape),
+                after - spread + 1,
+            )
+        x = lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), axis=axis)
+        padding.append((max(before, 0), max(after, 0)))
+    return lax.conv_general_dilated(
+        x,
+        kernel.astype(x.dtype),
+        params["window_strides"],
+        padding,
+        rhs_dilation=params["rhs_dilation"],
+        dimension_numbers=numbers,
+        feature_group_count=params["feature_group_count"],
+    )
 
 
 @recognizes("xops_depthwise_conv")
@@ -139,14 +171,10 @@ def _convolve_spread(
 ) -> Value:
     """A convolution of cells that are `spread` apart is the transpose of a strided one."""
     images = _images(x, axes, kernel)
-    if set(window.strides) - {1}:
-        raise Unsupported("a transposed convolution cannot also have strides")
     places = [None, 0] if len(axes.spatial) == 1 else [0, 1]
     cells, gaps = pick(window.shape, places, 1), pick(window.dilation, places, 1)
     weights = _weights(kernel, lambda w: layout(w).reshape(len(layout(w)), *cells, -1))
     outputs, *_, inputs = weights.kernel.shape
-    if inputs != images.shape[3]:
-        raise Unsupported("a transposed convolution cannot have groups")
     spans = tuple((count - 1) * gap + 1 for count, gap in zip(cells, gaps, strict=True))
     flipped = np.zeros((outputs, *spans, inputs), np.float32)
     flipped[:, :: -gaps[0], :: -gaps[1]] = weights.kernel

@@ -148,8 +148,8 @@ def _non_zero(count: Traced, view_of: ViewOf) -> View:
         return arithmetic.product(count, of_operand)
     if count.primitive == "convert_element_type":
         return of_operand(count.operands[0])
-    if (moved := rules_for(count.primitive)[-1](count, of_operand)) is None:
-        raise Unsupported(f"no int8 layer computes its `{count.primitive}`")
+    if not isinstance(moved := rules_for(count.primitive)[-1](count, of_operand), View):
+        raise Unsupported(f"no layer computes its `{count.primitive}`")
     return moved
 
 

@@ -38,7 +38,7 @@ def _reduce_window(array: Traced, view_of: ViewOf) -> View:
 
 
 @recognizes("reduce_window")
-def _reduce_window_by_function(array: Traced, view_of: ViewOf) -> View | None:
+def _reduce_window_by_function(array: Traced, view_of: ViewOf) -> View | Traced | None:
     """JAX has primitives for `lax.add` and `lax.max`, but not for `jnp.maximum` or a lambda."""
     if len(array.operands) != 2 or not array.operands[1].is_constant:
         return None
@@ -92,9 +92,11 @@ def _reduce_blocks(array: Traced, view_of: ViewOf) -> View | None:
 
 
 @recognizes("reduce_max")
-def _global_max(array: Traced, view_of: ViewOf) -> View:
+def _global_max(array: Traced, view_of: ViewOf) -> View | None:
     x, reduced = view_of(array.operands[0]), array.params["axes"]
     x.refuse_batch_in(reduced, "reduces")
+    if not x.dense().fits_images([axis for axis in reduced if x.shape[axis] > 1]):
+        return None
     cells = tuple(size if axis in reduced else 1 for axis, size in enumerate(x.shape))
     kept = tuple(1 if axis in reduced else size for axis, size in enumerate(x.shape))
     window = _unpadded(x.shape, cells, (1,) * len(cells), kept)

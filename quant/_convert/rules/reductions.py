@@ -1,12 +1,14 @@
-"""Rules for sums, argmax, softmax and its logarithm."""
+"""Rules for sums, extremes, softmax and its logarithm."""
 
 from math import prod
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from quant._convert.rules import masks
 from quant._convert.rules.registry import Priority, ViewOf, recognizes
-from quant._convert.tracing import Traced
+from quant._convert.tracing import Traced, spell
 from quant._convert.views import View
 from quant._graph import draft, layers
 from quant._graph.passes.affine import affine
@@ -23,12 +25,25 @@ def _sum(array: Traced, view_of: ViewOf) -> View:
     return x.without(axes)
 
 
-@recognizes("argmax")
-def _arg_max(array: Traced, view_of: ViewOf) -> View:
+@recognizes("reduce_and", "reduce_max", "reduce_min", "reduce_or", priority=Priority.SPELLING)
+def _extreme(array: Traced, view_of: ViewOf) -> View | None:
+    if array.dtype.kind in "iu":
+        return None
+    x, axes = view_of(array.operands[0]), array.params["axes"]
+    x.refuse_batch_in(axes, "reduces")
+    layer = layers.Min if array.primitive in ("reduce_and", "reduce_min") else layers.Max
+    if reduced := tuple(sorted(x.order.index(axis) for axis in axes if x.size(axis) > 1)):
+        x = x.of(draft.apply(layer(reduced, keep_dims=True), x=x.value))
+    return x.without(axes)
+
+
+@recognizes("argmax", "argmin")
+def _arg_extreme(array: Traced, view_of: ViewOf) -> View:
     x, (axis,) = view_of(array.operands[0]).dense(), array.params["axes"]
     x.refuse_batch_in([axis], "reduces")
     order = x.order_with([axis])
-    indices = draft.apply(layers.ArgMax(order.index(axis)), x=x.arranged(order))
+    layer = layers.ArgMax if array.primitive == "argmax" else layers.ArgMin
+    indices = draft.apply(layer(order.index(axis)), x=x.arranged(order))
     return View(indices, [i for i in order if i != axis], x.shape).without([axis])
 
 
@@ -60,13 +75,33 @@ def _log_softmax(array: Traced, view_of: ViewOf) -> View | None:
     return _by_rows(layers.LogSoftmax(), view_of(_unshifted(logits, axis)).dense(), axis)
 
 
+@recognizes("log", priority=Priority.IDIOM)
+def _log_of_shares(array: Traced, view_of: ViewOf) -> Traced | None:
+    """`log(softmax(x))` and `log(sigmoid(x))`, without the shares, whose small ones round to 0."""
+    (shares,) = array.operands
+    if shares.primitive == "logistic":
+        return spell(array, jax.nn.log_sigmoid, *shares.operands)
+    if shares.primitive != "div" or shares.operands[0].primitive != "exp":
+        return None
+    powers, total = shares.operands
+    if (found := _reduction(total, "reduce_sum")) is None or found[0] is not powers:
+        return None
+    return spell(array, lambda x, total: x - jnp.log(total), powers.operands[0], total)
+
+
 def _unshifted(logits: Traced, axis: int) -> Traced:
     """`x`, if the logits are `x - max(x)`."""
-    if logits.primitive == "sub":
-        unshifted, shift = logits.operands
-        if _reduction(shift, "reduce_max") == (unshifted, axis):
-            return unshifted
-    return logits
+    if logits.primitive != "sub":
+        return logits
+    unshifted, shift = logits.operands
+    if _reduction(shift, "reduce_max") == (unshifted, axis):
+        return unshifted
+    # Under `vmap` the maximum may be of a transposed copy. No shift of whole rows matters.
+    if unshifted.shape != logits.shape or shift.ndim != logits.ndim or shift.shape[axis] > 1:
+        return logits
+    while shift.primitive in ("broadcast_in_dim", "max", "reshape", "transpose"):
+        shift = next(x for x in shift.operands if not x.is_constant)
+    return unshifted if shift.primitive == "reduce_max" and not unshifted.is_constant else logits
 
 
 def _by_rows(layer: layers.Layer, x: View, axis: int) -> View:

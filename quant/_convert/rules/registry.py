@@ -10,8 +10,9 @@ from quant._convert.views import View
 ViewOf: TypeAlias = Callable[[Traced], View]
 """Gives the view of any array that depends on the function's inputs."""
 
-Rule: TypeAlias = Callable[[Traced, ViewOf], View | None]
-"""Gives the view of an array, or `None` to leave it to the next rule, or raises `Unsupported`."""
+Rule: TypeAlias = Callable[[Traced, ViewOf], View | Traced | None]
+"""Gives the view of an array, or an equal array of other primitives, or `None` to leave it to the
+next rule, or raises `Unsupported`."""
 
 
 class Priority(IntEnum):
@@ -23,8 +24,14 @@ class Priority(IntEnum):
     IDIOM = 1
     """A few primitives that together spell one layer, such as a softmax."""
 
-    PRIMITIVE = 2
+    PIECES = 2
+    """A function of one number that comparisons put together from several."""
+
+    PRIMITIVE = 3
     """The primitive alone."""
+
+    SPELLING = 4
+    """The primitive by way of others."""
 
 
 _rules: dict[str, dict[Priority, Rule]] = {}

@@ -111,6 +111,38 @@ def test_an_nnx_rnn_which_changes_its_own_state(tmp_path):
         quant.convert(lambda x: rnn(x), [x])
 
 
+@pytest.mark.frameworks
+@pytest.mark.lengthy
+def test_a_u_net_a_yolo_head_a_convnext_block_and_a_vit_in_linen(tmp_path):
+    nn = pytest.importorskip("flax.linen")
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            skip = nn.silu(nn.GroupNorm(2)(nn.Conv(8, (3, 3))(x)))
+            up = nn.ConvTranspose(8, (2, 2), (2, 2))(nn.max_pool(skip, (2, 2), (2, 2)))
+            u_net = nn.Conv(2, (1, 1))(jnp.concatenate([skip, up], -1))
+
+            head = nn.Conv(12, (1, 1))(x).reshape(len(x), 4, 4, 2, 6)
+            cells = np.moveaxis(np.mgrid[:4, :4], 0, -1)[:, :, None]
+            head = head.at[..., :2].set((nn.sigmoid(head[..., :2]) + cells) / 4)
+            head = head.at[..., 2:4].set(jnp.exp(head[..., 2:4] / 4))
+
+            y = nn.LayerNorm()(nn.Conv(8, (7, 7), feature_group_count=8)(x))
+            convnext = x + nn.Dense(8)(nn.gelu(nn.Dense(16)(y))) / 2
+
+            patches = nn.Conv(8, (2, 2), (2, 2))(x).reshape(len(x), 4, 8)
+            token = jnp.tile(self.param("token", nn.initializers.normal(1), (1, 8)), (len(x), 1, 1))
+            y = jnp.concatenate([token, patches], 1)
+            y += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(y))
+            return u_net, head, convnext, nn.Dense(3)(y[:, 0])
+
+    x = batch(4, 4, 8)
+    variables = shaken(jax.jit(Net().init)(jax.random.key(0), x))
+    fn = jax.jit(lambda x: Net().apply(variables, x))
+    assert_faithful(quant.convert(fn, [x]), fn, [x], tmp_path / "model.tflite", 26)
+
+
 def test_a_loaded_float_model_of_convolutional_layers(tmp_path):
     kinds = """
         CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED ADD SUB MUL AVERAGE_POOL_2D MAX_POOL_2D MEAN
