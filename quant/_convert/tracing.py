@@ -10,8 +10,9 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
+from quant._convert import formulas
 from quant._graph.tensor import Shape
-from quant._jaxpr import Walker
+from quant._jaxpr import AnyJaxpr, Walker
 from xops import extend
 
 # Primitives whose value is their first operand.
@@ -128,6 +129,12 @@ class Tracing(Walker[Traced]):
             Traced(name, aval.shape, aval.dtype, operands, params, index, vmaps, line, self._count)
             for index, aval in enumerate(avals)
         ]
+
+    def call(
+        self, equation: core.JaxprEqn, callee: AnyJaxpr, operands: list[Traced], line: str
+    ) -> Sequence[Traced]:
+        is_folded = all(operand.is_constant for operand in operands)
+        return self.walk(callee if is_folded else formulas.plain(equation, callee), operands, line)
 
     def _unroll(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> list[Traced]:
         """The results of a `scan`, from a copy of its body for each step."""

@@ -64,6 +64,7 @@ WITH_EXP_LOG_OR_SQRT = [
     lambda x: nn.logsumexp(x, 1),
     lambda x: jnp.log(nn.sigmoid(3 * x)),
     nn.squareplus,
+    lambda x: jnp.hypot(x, x[:, :1]) + special.logit(0.5 + jnp.tanh(x) / 3),
 ]
 IN_FLOATS = [
     lambda x: jnp.sin(x) + jnp.cos(2 * x) + jnp.tan(x / 8),
@@ -133,6 +134,14 @@ def test_a_soft_shrink_and_a_wide_clip(tmp_path):
         return jnp.clip(soft_shrink(x), -100, 100)
 
     assert_faithful(quant.convert(fn, [X]), fn, [X], tmp_path / "model.tflite", 32)
+
+
+def test_a_function_of_ones_own_may_have_the_name_of_one_of_jax():
+    @jax.jit
+    def logit(x):
+        return nn.relu(x)
+
+    assert layers(quant.convert(logit, [X])) == "RELU"
 
 
 def waves(x):
