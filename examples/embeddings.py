@@ -39,8 +39,24 @@ def in_jax(fn, inputs):
 def in_litert(path, inputs):
     """A file's embeddings under LiteRT's default kernels."""
     run = Interpreter(str(path)).get_signature_runner()
-    named = ({f"input_{i}": x for i, x in enumerate(example)} for example in batches(inputs, 1))
-    return np.concatenate([run(**example)["output_0"] for example in named])
+    ports, output = run.get_input_details(), run.get_output_details()["output_0"]
+    named = {f"input_{i}": encode(x, ports[f"input_{i}"]) for i, x in enumerate(inputs)}
+    examples = (dict(zip(named, xs, strict=True)) for xs in batches(list(named.values()), 1))
+    return decode(np.concatenate([run(**example)["output_0"] for example in examples]), output)
+
+
+def encode(x, port):
+    """What a file's input takes for `x`: codes, if it has a scale."""
+    scale, zero_point = port["quantization"]
+    if not scale:
+        return x
+    limits = np.iinfo(port["dtype"])
+    return (np.rint(x / scale) + zero_point).clip(limits.min, limits.max).astype(port["dtype"])
+
+
+def decode(y, port):
+    scale, zero_point = port["quantization"]
+    return (np.float32(y) - zero_point) * scale if scale else y
 
 
 def cosines(a, b):
