@@ -18,7 +18,7 @@ from quant._convert.checking import check_against
 from quant._convert.equalizing import equalize
 from quant._convert.finishing import Job, complaints
 from quant._convert.judging import AccuracyWarning
-from quant._convert.kernels import Kernels
+from quant._convert.kernels import Kernels, rectify_operand
 from quant._convert.mending import subtract_before_scaling, unshare
 from quant._convert.pinning import pin
 from quant._convert.precisions import Precision
@@ -111,7 +111,8 @@ def convert(
     numbered = [f"output_{i}" for i in range(len(outputs))]
     names += ends.checked_names("output", output_names, numbered)
 
-    outputs = rewrite(simplify(kernels.respelled(outputs), LITERT), [subtract_before_scaling])
+    outputs = simplify(kernels.respelled(outputs), LITERT)
+    outputs = rewrite(outputs, [subtract_before_scaling, rectify_operand])
     outputs, pinned = pin(outputs, LITERT)
     fed_back = feeding.checked(feedback, tracing.inputs, tracing.outputs)
     model = build(inputs, outputs, pinned, LITERT, runtime, names, fed_back)

@@ -1,14 +1,14 @@
-"""Layers that a runtime has no kernel for, in int8 or at all."""
+"""Layers that a runtime has no kernel for: in int8, at all, or for what rounding gives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quant._convert.building import FloatModel
 from quant._convert.errors import refusals
 from quant._convert.precisions import Plan, Precision
 from quant._convert.rules import curves
-from quant._graph import layers
-from quant._graph.draft import Value
-from quant._graph.rewriting import rewrite
+from quant._graph import draft, layers
+from quant._graph.draft import Operation, Value
+from quant._graph.rewriting import ReadOnce, rewrite, rule
 from quant._graph.target import Limits
 
 _DIVISOR = (
@@ -56,3 +56,15 @@ class Kernels:
             f"{_DIVISOR if isinstance(layer, layers.Divide) else fault}: pass "
             f'precision="int16", or a function that gives "float32" for the type "{layer.label}"'
         )
+
+
+@rule(layers.Log, layers.Rsqrt, layers.Sqrt)
+def rectify_operand(operation: Operation, read_once: ReadOnce) -> Value | None:
+    """Terms that cancel can round to an int16 code below zero, on which these kernels fail."""
+    x, maker = operation.x, operation.x.maker
+    if maker is None or not isinstance(maker.layer, layers.Fusing) or maker.layer.activation:
+        return None
+    if read_once(x):
+        return operation.but(x=maker.but(replace(maker.layer, activation="relu")))
+    is_sum = isinstance(maker.layer, layers.Add | layers.Subtract)
+    return operation.but(x=draft.apply(layers.Relu(), x=x)) if is_sum else None

@@ -119,6 +119,18 @@ def test_a_guard_against_zero_is_kept():
         np.testing.assert_allclose(got, np.log(guard), rtol=1e-5)
 
 
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_a_root_of_terms_that_cancel_runs_in_int16(is_read_again, tmp_path):
+    def distance(x):
+        y = x[:, ::-1]
+        square = x * x + y * y - 2 * x * y + 1e-4
+        return jnp.sqrt(square) + square if is_read_again else jnp.sqrt(square)
+
+    x = 3 * batch(64)
+    model = quant.convert(distance, [x], precision="int16")
+    assert_faithful(model, distance, [x], tmp_path / "model.tflite", 50)
+
+
 def test_a_narrow_notch_is_not_taken_for_the_identity():
     with pytest.raises(ValueError, match="`lt`"):
         quant.convert(lambda x: jnp.where(abs(3 * x - 61) < 0.01, 0, x), [X])

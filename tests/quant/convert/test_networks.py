@@ -87,8 +87,8 @@ FUNCTIONS = [
     (nn.log_softmax, "LOG_SOFTMAX"),
     (lambda x: jnp.exp(x / 2), "MUL EXP"),
     (lambda x: jnp.expm1(x / 2) + jnp.exp2(x / 2), None),
-    (lambda x: jnp.log1p(abs(x)), "ABS ADD LOG"),
-    (lambda x: jnp.sqrt(abs(x) + 1), "ABS ADD SQRT"),
+    (lambda x: jnp.log1p(abs(x)), "ABS ADD+relu LOG"),
+    (lambda x: jnp.sqrt(abs(x) + 1), "ABS ADD+relu SQRT"),
     (lambda x: jnp.tanh(x) ** 3, "TANH MUL MUL"),
     (lambda x: 2 / (2 + abs(x)), None),
 ]
