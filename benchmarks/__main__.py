@@ -8,7 +8,18 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import compiler, costs, eager, language, matmul, models, ops, sampling, windows
+from benchmarks import (
+    compiler,
+    costs,
+    eager,
+    language,
+    matmul,
+    models,
+    networks,
+    ops,
+    sampling,
+    windows,
+)
 from benchmarks.harness import keep_freed_memory, measure
 
 GROUPS = {
@@ -17,6 +28,7 @@ GROUPS = {
     "sampling": sampling,
     "matmul": matmul,
     "models": models,
+    "networks": networks,
     "language": language,
     "eager": eager,
 }

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -30,19 +31,29 @@ def available():
     return "XOPS_MODELS" in os.environ
 
 
-def interpreter(litert, file, kernels, codes):
-    resolver = getattr(litert.OpResolverType, kernels)
-    runner = litert.Interpreter(file, num_threads=2, experimental_op_resolver_type=resolver)
-    source, result = runner.get_input_details()[0]["index"], runner.get_output_details()[0]["index"]
-    runner.resize_tensor_input(source, codes.shape)
+def interpreter(litert, file, kernels, shape, threads=2):
+    """A function from an input of this shape to LiteRT's output, or to a list of several."""
+    runner = litert.Interpreter(
+        model_content=Path(file).read_bytes(),
+        num_threads=threads,
+        experimental_op_resolver_type=getattr(litert.OpResolverType, kernels),
+    )
+    source = runner.get_input_details()[0]["index"]
+    results = [output["index"] for output in runner.get_output_details()]
+    runner.resize_tensor_input(source, shape)
     runner.allocate_tensors()
 
-    def run():
-        runner.set_tensor(source, codes)
+    def run(x):
+        runner.set_tensor(source, x)
         runner.invoke()
-        return runner.get_tensor(result)
+        outputs = [runner.get_tensor(result) for result in results]
+        return outputs[0] if len(outputs) == 1 else outputs
 
     return run
+
+
+def random_codes(port, batch):
+    return np.random.default_rng(0).integers(0, 256, (batch, *port.shape[1:])).astype(port.dtype)
 
 
 def inference(label, name, batch):
@@ -52,13 +63,12 @@ def inference(label, name, batch):
         ("litert_xnnpack", "AUTO", "XNNPACK"),
     ]:
         model = quant.tflite.load(path(name), runtime)
-        (port,) = model.inputs
-        codes = (
-            np.random.default_rng(0).integers(0, 256, (batch, *port.shape[1:])).astype(port.dtype)
-        )
+        codes = random_codes(model.inputs[0], batch)
         contenders = {"xops": jitted(lambda x, model=model: model(x).values, codes)}
         if litert := peer("ai_edge_litert.interpreter"):
-            contenders[rival] = interpreter(litert, path(name), kernels, codes)
+            contenders[rival] = partial(
+                interpreter(litert, path(name), kernels, codes.shape), codes
+            )
         yield Race(f"{label}, batch {batch}, {runtime}", contenders)
 
 
