@@ -30,6 +30,48 @@ def compile_seconds(f, *args):
     return time.perf_counter() - start
 
 
+def growing():
+    """The name of some work, a function, and the usual shape of its input."""
+    bins, images = np.sort(normal(255)), (1, 32, 32, 32)
+    weights = quant.quantize(normal(512, 512), axis=1, symmetric=True)
+
+    def gradient(f):
+        return jax.grad(lambda x: jnp.sum(f(x) ** 2))
+
+    def regions(boxes):
+        ids = jnp.zeros(len(boxes), int)
+        return xops.roi_align(normal(*images), 16 + 8 * boxes, ids, (7, 7))
+
+    def suppress(x):
+        boxes = jnp.concatenate([x[:, :2], x[:, :2] + 0.3], -1)
+        return xops.non_max_suppression(boxes, x[:, 2], 100)
+
+    def over_segments(x):
+        count = len(x) // 10
+        return xops.segment_softmax(x, jnp.arange(len(x)) * 997 % count, count)
+
+    def unfold_and_fold(x):
+        return xops.fold(jnp.tanh(xops.unfold(x, (3, 3), padding=1)), x.shape[1:3], padding=1)
+
+    def in_int8(x):
+        return quant.einsum("ti,io->to", quant.quantize(x, axis=0, symmetric=True), weights)
+
+    return [
+        ("digitize", lambda x: xops.digitize(x, bins), (400_000,)),
+        ("histogram", lambda x: xops.histogram(x, bins), (400_000,)),
+        ("remainder", lambda x: xops.remainder(x, 0.3), (400_000,)),
+        ("avg_pool", lambda x: xops.avg_pool(x, (3, 3), 2), (2, 56, 56, 64)),
+        ("max_pool gradient", gradient(lambda x: xops.max_pool(x, (3, 3), 2)), (2, 56, 56, 64)),
+        ("lp_pool gradient", gradient(lambda x: xops.lp_pool(x, (3, 3), 2)), (2, 56, 56, 64)),
+        ("grid_sample gradient", gradient(lambda x: xops.grid_sample(x, x[..., :2] / 2)), images),
+        ("unfold and fold", unfold_and_fold, images),
+        ("roi_align", regions, (100, 4)),
+        ("non_max_suppression", suppress, (2000, 3)),
+        ("segment_softmax gradient", gradient(over_segments), (100_000,)),
+        ("einsum in int8", in_int8, (256, 512)),
+    ]
+
+
 def rows():
     """Pairs of a description and a figure."""
     # With cached bytecode, as an installed package has.
@@ -57,18 +99,7 @@ def rows():
         jax.block_until_ready(model(np.zeros(model.inputs[0].shape, np.uint8)))
         yield "MobileNetV2: load, compile and first call", f"{time.perf_counter() - start:.1f} s"
 
-    bins = np.sort(normal(255))
-    for name, f, shape in [
-        ("digitize", lambda x: xops.digitize(x, bins), (400_000,)),
-        ("histogram", lambda x: xops.histogram(x, bins), (400_000,)),
-        ("remainder", lambda x: xops.remainder(x, 0.3), (400_000,)),
-        ("avg_pool", lambda x: xops.avg_pool(x, (3, 3), 2), (2, 56, 56, 64)),
-        (
-            "max_pool gradient",
-            jax.grad(lambda x: jnp.sum(xops.max_pool(x, (3, 3), 2) ** 2)),
-            (2, 56, 56, 64),
-        ),
-    ]:
+    for name, f, shape in growing():
         inputs = [normal(n * shape[0], *shape[1:]) for n in (1, 10)]
         race = Race(name, {len(x): jitted(f, x) for x in inputs}, unlike={len(inputs[1])})
         small, large = measure(race, rounds=5).values()

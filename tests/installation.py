@@ -27,11 +27,13 @@ def check(source):
         def python(*arguments):
             subprocess.run([folder / "env/bin/python", "-I", *arguments], cwd=folder, check=True)
 
-        requirement = f"git+{ROOT.as_uri()}"
+        address = f"git+{ROOT.as_uri()}"
         if source == "wheel":
             python("-m", "pip", "wheel", "-q", "--no-deps", ROOT)
-            (requirement,) = folder.glob("*.whl")
-        python("-m", "pip", "install", "-q", requirement)
+            (address,) = (wheel.as_uri() for wheel in folder.glob("*.whl"))
+        python("-m", "pip", "install", "-q", address)
+        python("-c", "import xops, xops_grad, quant")  # With no extra.
+        python("-m", "pip", "install", "-q", f"xops-jax[tflite] @ {address}")
         python("-c", CHECK, ROOT / "README.md")
     print(f"The README's example runs from a {source}.")
 
