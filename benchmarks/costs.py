@@ -62,7 +62,7 @@ def growing():
         ("remainder", lambda x: xops.remainder(x, 0.3), (400_000,)),
         ("avg_pool", lambda x: xops.avg_pool(x, (3, 3), 2), (2, 56, 56, 64)),
         ("max_pool gradient", gradient(lambda x: xops.max_pool(x, (3, 3), 2)), (2, 56, 56, 64)),
-        ("lp_pool gradient", gradient(lambda x: xops.lp_pool(x, (3, 3), 2)), (2, 56, 56, 64)),
+        ("lp_pool gradient", gradient(lambda x: xops.lp_pool(x, 2, (3, 3), 2)), (2, 56, 56, 64)),
         ("grid_sample gradient", gradient(lambda x: xops.grid_sample(x, x[..., :2] / 2)), images),
         ("unfold and fold", unfold_and_fold, images),
         ("roi_align", regions, (100, 4)),

@@ -21,6 +21,9 @@ The CPU then reads only a few rows of the image at a time.
 DEPTHWISE_UNROLL = 49
 """The most taps of a depthwise convolution that one fused loop spells out."""
 
+FOLDED_ROWS = 16
+"""How many rows of products a CPU adds up before it stores them, for a kernel's gradient."""
+
 RESIZE_UNROLL = 16
 """The most cells that a resize weighs one by one. More are gathered together and summed."""
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from xops import extend
 from xops._compiler import thresholds
-from xops._windows import convolving, folding, geometry
+from xops._windows import convolving, correlating, geometry
 from xops._windows.convolving import with_stand_in
 from xops._windows.geometry import channel_dim
 from xops.extend import ArrayLike, Window
@@ -195,17 +195,9 @@ def _correlate(x: Array, y: Array, *, window: Window, channels_first: bool) -> A
 
 @_correlate.def_lowering("cpu")
 def _correlate_on_cpu(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
-    spatial = axes_of(window, channels_first)
     padded, inner = window.pad(x, channels_first=channels_first)
-
-    # XLA stores what it sums. So the product is folded first, and all taps share one buffer.
-    def tap(n: Array) -> Array:
-        product = inner.read(padded, n, channels_first=channels_first) * y
-        folded = folding.shorten(product, spatial[0].dim, np.zeros((), x.dtype), lax.add)
-        return _sum_by_channel(folded, spatial)
-
-    sums = lax.map(tap, lax.iota(jnp.int32, geometry.cells(spatial)))
-    return sums.reshape(_kernel_shape(x, spatial))
+    spatial = axes_of(inner, channels_first)
+    return correlating.by_rows(padded, y, spatial).reshape(_kernel_shape(x, spatial))
 
 
 def _kernel_shape(x: Array, spatial: Axes) -> Sequence[int]:
