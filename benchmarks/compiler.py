@@ -236,6 +236,7 @@ CHECKS = [
     Check(quant_thresholds, "VECTOR_CODES", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
     Check(quant_thresholds, "LONG_RUN", NEVER, conv((64, 16, 16, 32), (3, 3, 32, 32))),
     Check(quant_thresholds, "DOT_TERMS", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
+    Check(quant_thresholds, "DOT_COLUMNS", 0, conv((32, 32, 32, 16), (3, 3, 16, 16))),
     Check(quant_thresholds, "DOT_SIDE", 1, matmul(2048, 2048, 1)),
     Check(quant_thresholds, "FEW_ROWS", 0, matmul(4, 4096, 4096)),
     Check(quant_thresholds, "FEW_WEIGHTS", NEVER, matmul(32, 2048, 2048)),

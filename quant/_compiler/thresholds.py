@@ -30,6 +30,9 @@ LONG_RUN = 80
 DOT_TERMS = 4
 """A CPU's int8 dot is faster on a multiple of this many terms."""
 
+DOT_COLUMNS = 64
+"""A CPU's int8 dot takes little less time on fewer columns than this."""
+
 DOT_SIDE = 2
 """The fewest rows and columns for which a CPU has a fast int8 dot."""
 

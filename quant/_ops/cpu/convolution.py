@@ -1,5 +1,6 @@
 """The integer convolution on a CPU, by whichever way suits the sizes."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import ceil, prod
@@ -20,6 +21,8 @@ def _dense_on_cpu(x: Array, matrix: Array, window: Window, groups: int) -> Array
     cells, terms = prod(window.shape), len(matrix)
     if cells > 1 and terms <= thresholds.SMALL_WINDOW and matrix.size <= thresholds.SMALL_KERNEL:
         return _dense_by_slices(x, matrix, window)
+    if (count := _neighbours(x, matrix, window)) > 1:
+        return _dense_by_neighbours(x, matrix, window, groups, count)
     return _dense_in_bands(x, matrix, window, groups)
 
 
@@ -29,6 +32,43 @@ def _dense_by_slices(x: Array, matrix: Array, window: Window) -> Array:
     for (tap, channel), row in zip(product(window.taps, range(x.shape[-1])), matrix, strict=True):
         terms.append(weigh(window.read(x[..., channel, None], tap), row))
     return sum(terms[1:], terms[0])
+
+
+def _neighbours(x: Array, matrix: Array, window: Window) -> int:
+    """How many windows side by side to take as one, so that its rows are long runs of codes."""
+    channels, outputs, across = x.shape[-1], matrix.shape[1], window.output[-1]
+    if prod(window.shape) == 1 or window.dilation[-1] > 1 or not isinstance(across, int):
+        return 1
+    count = 1
+    while (window.shape[-1] + (count - 1) * window.strides[-1]) * channels < thresholds.LONG_RUN:
+        count *= 2
+    if count * outputs > 2 * thresholds.DOT_COLUMNS:  # Too many products would be of zeros.
+        count = thresholds.DOT_COLUMNS // outputs
+    return count if count <= across else 1
+
+
+def _dense_by_neighbours(x: Array, matrix: Array, window: Window, groups: int, count: int) -> Array:
+    """Take `count` windows as one wide one, with a shifted copy of the kernel for each."""
+    stride, width, across = window.strides[-1], window.shape[-1], window.output[-1]
+    wide, blocks = width + (count - 1) * stride, ceil(across / count)
+    size = max((blocks - 1) * count * stride + wide, window.size[-1])
+    if size > window.size[-1]:
+        x = materialize(jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, size - x.shape[-2]), (0, 0)]))
+    merged = replace(
+        window,
+        size=(*window.size[:-1], size),
+        shape=(*window.shape[:-1], wide),
+        strides=(*window.strides[:-1], count * stride),
+        output=(*window.output[:-1], blocks),
+    )
+    kernel = matrix.reshape(-1, width, x.shape[-1], matrix.shape[1])
+    copies = [
+        jnp.pad(kernel, [(0, 0), (shift, wide - width - shift), (0, 0), (0, 0)])
+        for shift in range(0, count * stride, stride)
+    ]
+    columns = jnp.concatenate(copies, -1).reshape(-1, count * matrix.shape[1])
+    total = _dense_in_bands(x, columns, merged, groups)
+    return total.reshape(*total.shape[:-2], blocks * count, matrix.shape[1])[..., :across, :]
 
 
 def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Array:
