@@ -164,6 +164,11 @@ def kernel_gradient(kernel, x):
     return jax.grad(lambda kernel: jnp.sum(xops.depthwise_conv(x, kernel) ** 2))(kernel)
 
 
+def pointwise_gradient(kernel, x):
+    window = xops.extend.Window.over("conv", x.shape, (1, 1))
+    return jax.grad(lambda kernel: jnp.sum(_ops.float_conv_layer(x, kernel, window) ** 2))(kernel)
+
+
 def into_few_rows(x, ids):
     return xops.scatter_nd(ids % 99, x, (99, x.shape[1]))
 
@@ -233,6 +238,12 @@ CHECKS = [
     Check(quant_thresholds, "BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
     Check(quant_thresholds, "SMALL_WINDOW", NEVER, conv((8, 4096, 1), (255, 1, 1))),
     Check(quant_thresholds, "SMALL_KERNEL", 0, conv((32, 96, 96, 3), (3, 3, 3, 8), strides=2)),
+    Check(
+        quant_thresholds,
+        "POINTWISE_CHANNELS",
+        NEVER,
+        on(pointwise_gradient, (1, 1, 64, 64), IMAGES),
+    ),
     Check(quant_thresholds, "VECTOR_CODES", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
     Check(quant_thresholds, "LONG_RUN", NEVER, conv((64, 16, 16, 32), (3, 3, 32, 32))),
     Check(quant_thresholds, "DOT_TERMS", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),

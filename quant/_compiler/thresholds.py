@@ -21,6 +21,12 @@ SMALL_WINDOW = 49
 SMALL_KERNEL = 256
 """Up to this many weights, a CPU multiplies slices faster than it gathers patches for a dot."""
 
+POINTWISE_CHANNELS = 8
+"""From this many channels, a CPU takes a 1x1 convolution's gradients as matrix products.
+
+Those of thinner matrices add their terms one after another, which drifts.
+"""
+
 VECTOR_CODES = 16
 """The fewest codes that a CPU moves as one vector."""
 

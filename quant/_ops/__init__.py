@@ -17,6 +17,7 @@ from quant._ops.convolution import conv, depthwise_conv
 from quant._ops.dense import matmul
 from quant._ops.differences import comparable, squared_difference
 from quant._ops.division import div
+from quant._ops.float_conv import float_conv_layer
 from quant._ops.hybrid import (
     hybrid_conv,
     hybrid_depthwise_conv,
@@ -74,6 +75,7 @@ __all__ = [
     "exp",
     "fake_quantize",
     "float_clip_to_one",
+    "float_conv_layer",
     "float_l2_normalize",
     "float_prelu",
     "gelu",

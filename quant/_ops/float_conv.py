@@ -1,4 +1,4 @@
-"""The float convolution whose derivative a quantized one takes.
+"""The float convolution whose derivative a quantized one, or a model's layer, takes.
 
 It is XLA's, except under a `vmap` over kernels or their gradients. JAX turns that into a grouped
 convolution, which gathers a split batch onto every device. Matrix products of slices do not.
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import xops
+import xops_grad
 from quant._compiler import thresholds
 from quant._ops.patches import batch_shape
 from xops import extend
@@ -31,6 +32,13 @@ def float_conv(x: Array, kernel: Array, *, shape: tuple[int, ...], window: Windo
         layout = window.strides, window.padding
         return xops.depthwise_conv(x, kernel, *layout, dilation=window.dilation)
     return _conv(x, kernel.reshape(shape), find="y", shape=shape, groups=groups, window=window)
+
+
+def float_conv_layer(x: Array, kernel: Array, window: Window) -> Array:
+    """XLA's convolution, which `convert` can read, with the faster derivative of `float_conv`."""
+    plain = partial(_by_xla, groups=x.shape[-1] // kernel.shape[-2], window=window)
+    twin = partial(float_conv, shape=kernel.shape, window=window)
+    return xops_grad.surrogate(plain, twin)(x, kernel)
 
 
 def _by_xla(x: Array, kernel: Array, groups: int, window: Window) -> Array:
@@ -90,6 +98,19 @@ def _transpose(i: int, cotangent: Array, *operands: Array, find: str, **params: 
 _conv = extend.Op("float_conv", partial(_solve, _by_xla))
 _conv.def_transpose(0)(partial(_transpose, 0))
 _conv.def_transpose(1)(partial(_transpose, 1))
+
+
+@_conv.def_lowering("cpu")
+def _solve_on_cpu(
+    u: Array, v: Array, *, find: str, shape: tuple[int, ...], groups: int, window: Window
+) -> Array:
+    """XLA transposes `x` for a kernel's cotangent, and would compute `x` in that slow order."""
+    is_wide = min(shape[-2:]) >= thresholds.POINTWISE_CHANNELS
+    is_matrix_product = prod(window.shape) == groups == 1 and is_wide and find != "y"
+    if find == "kernel" and not is_matrix_product:
+        u = extend.materialize(u)
+    method = _by_slices if is_matrix_product else _by_xla
+    return _solve(method, u, v, find=find, shape=shape, groups=groups, window=window)
 
 
 @_conv.def_batch

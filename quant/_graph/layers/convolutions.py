@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
 
-from jax import Array, lax
+from jax import Array
 
 import xops
 from quant import _ops
@@ -35,16 +35,7 @@ class Conv(Windowed, Weighted):
         return (*self.positions(x), self.channels(weights, bias))
 
     def in_float(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        sums = lax.conv_general_dilated(
-            x,
-            weights.transpose(1, 2, 3, 0),
-            self.window.strides,
-            self.window.padding,
-            rhs_dilation=self.window.dilation,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=x.shape[3] // weights.shape[3],
-            precision=lax.Precision.HIGHEST,
-        )
+        sums = _ops.float_conv_layer(x, weights.transpose(1, 2, 3, 0), self.window)
         return self.finish_in_float(sums, bias)
 
     def on_codes(
