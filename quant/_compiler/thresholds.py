@@ -48,6 +48,12 @@ FEW_ROWS = 16
 FEW_WEIGHTS = 2**17
 """Up to this many weights, a sum is as fast as a dot with ones, and XLA folds it if it can."""
 
+UNCACHED_WEIGHTS = 2**22
+"""Past this many weights, a CPU multiplies a few rows by them a block at a time."""
+
+BLOCK_TERMS = 128
+"""How many rows of weights such a block has."""
+
 GROUP_BYTES = 64 * 2**20
 """The most bytes of sums, one for each block, that a product holds. Past it, blocks take turns."""
 

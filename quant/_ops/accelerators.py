@@ -17,7 +17,9 @@ from xops.extend import Window, materialize
 
 
 @matmul_op.def_lowering("cuda")
-def _matmul_on_gpu(a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]) -> Array:
+def _matmul_on_gpu(
+    a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool], **_: bool
+) -> Array:
     if offset[0] and not offset[1] and za.shape[-2] == 1:
         # XLA applies a stored vector inside the product's kernel, but not one that it must compute.
         return dot(a, b) - materialize(za * b.sum(-2, jnp.int32, keepdims=True))

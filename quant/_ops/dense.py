@@ -1,6 +1,7 @@
 """The quantized matrix product."""
 
 import warnings
+from functools import partial
 from math import prod
 
 import jax
@@ -33,6 +34,7 @@ from quant._ops.integer_matmul import is_zero, multiply
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import is_traced, public
 from quant._tensor.params import QParams, fit
+from quant._tensor.placement import may_be_split
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import ArrayLike
 
@@ -78,7 +80,8 @@ def matmul(
     check_length("matmul", prod(a.shape[-1:]), a, b)
     if out is None:
         warn_of_merged_rows(a)
-    return _matmul(a, b, *split_bias("matmul", bias, takes_int64(a)), out, activation)
+    parts = split_bias("matmul", bias, takes_int64(a))
+    return _matmul(a, b, *parts, out, activation, terms_last=b._swapped)
 
 
 def warn_of_merged_rows(a: QArray) -> None:
@@ -101,9 +104,11 @@ def _matmul(
     high: AnyArray | None,
     out: QParams | None,
     activation: str | None,
+    terms_last: bool,
 ) -> QArray:
     bias = Bias(codes, real, high)
-    result = _product((a, bias, out), b, activation)
+    in_order = not terms_last and not may_be_split(a.values, b.values)
+    result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out, in_order)
     if out is None or _rescales_inside_kernel(a, b, bias, out):
         return result
     by_row = a.detach(), bias, fit("matmul", out, result.shape)
@@ -132,9 +137,15 @@ def _product(
 
 
 def matmul_by_rule(
-    rule: Rule, a: QArray, b: QArray, bias: Bias, activation: str | None, out: QParams | None
+    rule: Rule,
+    a: QArray,
+    b: QArray,
+    bias: Bias,
+    activation: str | None,
+    out: QParams | None,
+    in_order: bool = False,
 ) -> QArray:
-    """`matmul`, rescaled by any rule."""
+    """`matmul`, rescaled by any rule. `in_order` is as for `multiply`."""
     _check_matrices(a.shape, b.shape)
     pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
     pb = operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])
@@ -152,7 +163,7 @@ def matmul_by_rule(
 
     left = lift_a(a.values), lift_a(pa.zero_point)
     right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
-    total = jax.tree.map(drop, sum_products(multiply, *left, *right))
+    total = jax.tree.map(drop, sum_products(partial(multiply, in_order=in_order), *left, *right))
     sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
     return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 

@@ -36,14 +36,20 @@ def is_zero(x: AnyArray) -> bool:
     return isinstance(x, np.ndarray) and not x.any()
 
 
-def multiply(a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray) -> Array:
-    """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2."""
+def multiply(
+    a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray, *, in_order: bool = False
+) -> Array:
+    """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2.
+
+    `in_order` is a hint for speed: that `b` lies on one device, a row after another.
+    """
     (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(on_host(b), b_zero)
+    product = partial(matmul_op, in_order=in_order)
     if isinstance(b, np.ndarray):
         sums = b.sum(-2, np.int32, keepdims=True) - b.shape[-2] * b_zero
-        total = matmul_op(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
+        total = product(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
         return total - a_zero * sums
-    return matmul_op(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
+    return product(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -56,7 +62,9 @@ def count_rows(a: Array, b: Array) -> int:
     return prod(a.shape[:-1]) if prod(b.shape[:-2]) == 1 else a.shape[-2]
 
 
-def expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]) -> Array:
+def expand(
+    dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool], **_: bool
+) -> Array:
     """`(a - za) @ (b - zb)` from int8 dots. `offset` says which zero points may be nonzero."""
     terms, rows = b.shape[-2], count_rows(a, b)
     if not offset[0]:

@@ -22,6 +22,12 @@ def mesh_of(*arrays: AnyArray) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def may_be_split(*arrays: AnyArray) -> bool:
+    """Whether the compiler may spread work on these arrays over several devices."""
+    mesh = mesh_of(*arrays)
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
 def resolve(op: str, placement: Placement, *arrays: AnyArray) -> NamedSharding:
     """`placement` with a mesh, which a bare spec takes from the context or from the arrays."""
     if isinstance(placement, NamedSharding):

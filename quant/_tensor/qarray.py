@@ -68,11 +68,12 @@ class QArray:
     # The parameters always have the rank of the values, so that whichever axis a transformation
     # adds or removes, the two stay aligned. The carrier is None in the stored form. Otherwise it
     # holds float32 zeros whose tangent is that of the real values.
-    __slots__ = ("__weakref__", "_carrier", "_extras", "_params", "_values")
+    __slots__ = ("__weakref__", "_carrier", "_extras", "_params", "_swapped", "_values")
     _values: Array
     _params: QParams
     _carrier: Array | None
     _extras: Extras
+    _swapped: bool  # Whether its axes were just permuted, which XLA may not do in memory.
 
     __array_priority__ = 1000  # NumPy's operators defer to ours.
     __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
@@ -80,7 +81,7 @@ class QArray:
     def __init__(self, values: ArrayLike, params: QParams):
         self._params = fit_blocks("QArray", params, np.shape(values))
         self._values = _codes(values, params.dtype)
-        self._carrier = None
+        self._carrier, self._swapped = None, False
         self._extras = statics.describe_blocks(self._params.block, self.shape, PLAIN.real_dtype)
 
     @property
@@ -189,13 +190,11 @@ class QArray:
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "QArray":
         """Permute the axes, by default into reverse order."""
-        permute = operator.methodcaller("transpose", *axes)
-        return self._rearrange(permute, map_leaves(permute, self._params))
+        return self._permute(operator.methodcaller("transpose", *axes))
 
     def swapaxes(self, axis1: int, axis2: int) -> "QArray":
         """Exchange two axes."""
-        swap = operator.methodcaller("swapaxes", axis1, axis2)
-        return self._rearrange(swap, map_leaves(swap, self._params))
+        return self._permute(operator.methodcaller("swapaxes", axis1, axis2))
 
     @property
     def T(self) -> "QArray":
@@ -203,6 +202,11 @@ class QArray:
 
     def __setitem__(self, key: indexing.Key, value: object) -> None:
         raise TypeError("QArray: it is immutable. Write `q = q.at[index].set(value)`.")
+
+    def _permute(self, f: operator.methodcaller) -> "QArray":
+        permuted = self._rearrange(f, map_leaves(f, self._params))
+        permuted._swapped = True
+        return permuted
 
     def _rearrange(self, f: Callable[[Array], Array], params: QParams) -> "QArray":
         carrier = None if self._carrier is None else f(self._carrier)
@@ -282,7 +286,7 @@ class QArray:
         storage.check_format("QArray", fields)
         self._values, self._carrier = fields["values"], fields["carrier"]
         self._params = from_fields(fields)
-        self._extras = Extras(*fields.get("extras", ()))
+        self._extras, self._swapped = Extras(*fields.get("extras", ())), False
         if _is_tensor(self):
             self._values = jnp.asarray(self._values)
 
@@ -351,6 +355,7 @@ def assemble(
 def _from_parts(values: Array, params: QParams, carrier: Array | None, extras: Extras) -> QArray:
     q = object.__new__(QArray)
     q._values, q._params, q._carrier, q._extras = values, params, carrier, extras
+    q._swapped = False
     return q
 
 

@@ -128,8 +128,7 @@ def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: 
             "as floats."
         )
     leaves, tree = jax.tree.flatten((a, b))
-    mesh = placement.mesh_of(*leaves)
-    on_mesh = any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    on_mesh = placement.may_be_split(*leaves)
     return _product(*leaves, plan=Plan(tree, axes, (_offset(a), _offset(b)), dtype, on_mesh))
 
 

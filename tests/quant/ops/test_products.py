@@ -56,6 +56,22 @@ def test_matmul_accumulates_exactly(rng, a, b, dtype):
     assert_accumulates(quant.matmul, a, b, exact.steps(a) @ exact.steps(b), "cpu")
 
 
+@pytest.mark.parametrize(
+    ("a", "b"), [((256,), (256, 71)), ((2, 3, 300), (1, 300, 71)), ((1, 127), (127, 200))], ids=str
+)
+def test_a_few_rows_by_large_weights_accumulate_exactly(rng, monkeypatch, a, b):
+    monkeypatch.setattr(thresholds, "UNCACHED_WEIGHTS", 0)
+    a, b = codes(rng, a, "uint8", [-2]), codes(rng, b, "uint8", [-1])
+    assert_accumulates(quant.matmul, a, b, exact.steps(a) @ exact.steps(b), "cpu")
+
+
+def test_large_weights_are_not_copied_in_either_order(rng):
+    a, b = codes(rng, (4, 2304)), codes(rng, (2304, 2304))
+    for f in (lambda b: b, lambda b: b.T):
+        product = jax.jit(lambda a, b, f=f: quant.matmul(a, f(b), out=UNIT).values)
+        assert product.lower(a, b).compile().memory_analysis().temp_size_in_bytes < b.size / 4
+
+
 def test_matmul_of_symmetric_weights_accumulates_exactly_on_a_gpu(rng):
     a, b = codes(rng, (3, 20, 9), varying=[-3]), codes(rng, (9, 5)).values
 
@@ -78,6 +94,8 @@ def test_matmul_of_symmetric_weights_accumulates_exactly_on_a_gpu(rng):
         ("conv", (2, 7, 6, 3), (3, 3, 3, 16), {"strides": 2, "padding": "same"}, "cpu"),
         ("conv", (2, 7, 6, 3), (3, 3, 3, 16), {"dilation": 2, "padding": "same"}, "cuda"),
         ("conv", (2, 3, 5, 6, 16), (3, 3, 16, 4), {"padding": "same"}, "cpu"),
+        ("conv", (2, 5, 17, 16), (2, 3, 16, 5), {"strides": (1, 2), "padding": 1}, "cpu"),
+        ("conv", (2, 24, 8), (5, 8, 9), {"padding": "same"}, "cpu"),
         ("conv", (3, 1, 5, 6, 64), (2, 3, 32, 4), {"groups": 2, "padding": "same"}, "cpu"),
         ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "cpu"),
         ("depthwise_conv", (2, 9, 9, 3), (8, 7, 3, 2), {"strides": 2, "padding": "same"}, "cuda"),
@@ -260,6 +278,20 @@ def test_grouped_conv_has_the_float_derivative_to_second_order(rng):
     actual = jax.jit(partial(derivatives, integer))()
     expected = jax.jit(partial(derivatives, partial(exact.conv, **options, xp=jnp)))()
     helpers.assert_near(actual, expected)
+
+
+def test_a_pointwise_conv_has_the_float_gradients(rng):
+    options = {"strides": 2, "padding": 1}
+    x, kernel = (np.float32(rng.integers(-2, 3, shape)) for shape in [(2, 5, 4, 8), (1, 1, 8, 9)])
+
+    def integer(x, kernel):
+        operands = (quant.quantize(v, UNIT) for v in (x, kernel))
+        return quant.conv(*operands, **options, out=UNIT).dequantize()
+
+    def gradients(f):
+        return jax.jit(jax.grad(lambda x, k: (f(x, k) ** 2).sum(), (0, 1)))(x, kernel)
+
+    helpers.assert_near(gradients(integer), gradients(partial(exact.conv, **options, xp=jnp)))
 
 
 def test_constant_parameters_stay_out_of_the_graph(rng):

@@ -209,3 +209,22 @@ def test_program_and_temporaries_do_not_grow_with_the_window(name):
     small, large = lowered(31), lowered(101)
     assert large.as_text().count("\n") == small.as_text().count("\n")
     assert large.compile().memory_analysis().temp_size_in_bytes < 12 * 4 * x.size
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("size", [(37, 6), (5, 71)])
+def test_a_depthwise_kernel_s_gradient_over_many_rows(rng, size, channels_first):
+    x = np.float32(rng.integers(-4, 5, (2, *size, 3)))
+    kernel = np.float32(rng.integers(-2, 3, (3, 2, 3, 1)))
+
+    def ours(kernel):
+        images = np.moveaxis(x, -1, 1) if channels_first else x
+        options = {"dilation": (2, 1), "channels_first": channels_first}
+        return xops.depthwise_conv(images, kernel, (1, 2), "same", **options)
+
+    def stock(kernel):
+        layout = ("NHWC", "HWOI", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (1, 2), "SAME", None, (2, 1), layout, 3)
+
+    actual, expected = (jax.grad(lambda k, f=f: (f(k) ** 2).sum())(kernel) for f in (ours, stock))
+    np.testing.assert_array_equal(actual, expected)
