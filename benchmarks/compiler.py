@@ -250,6 +250,7 @@ CHECKS = [
     Check(quant_thresholds, "DOT_COLUMNS", 0, conv((32, 32, 32, 16), (3, 3, 16, 16))),
     Check(quant_thresholds, "DOT_SIDE", 1, matmul(2048, 2048, 1)),
     Check(quant_thresholds, "FEW_ROWS", 0, matmul(4, 4096, 4096)),
+    Check(quant_thresholds, "SHORT_SUM", NEVER, conv((1, 4, 4, 512), (1, 1, 512, 1024))),
     Check(quant_thresholds, "UNCACHED_WEIGHTS", NEVER, matmul(1, 4096, 4096)),
     Check(quant_thresholds, "BLOCK_TERMS", NEVER, matmul(8, 4096, 4096)),
     Check(quant_thresholds, "FEW_WEIGHTS", NEVER, matmul(32, 2048, 2048)),

@@ -48,6 +48,9 @@ FEW_ROWS = 16
 FEW_WEIGHTS = 2**17
 """Up to this many weights, a sum is as fast as a dot with ones, and XLA folds it if it can."""
 
+SHORT_SUM = 32
+"""Up to this many terms, XLA sums a kernel's codes in one loop. More take a dot with ones."""
+
 UNCACHED_WEIGHTS = 2**22
 """Past this many weights, a CPU multiplies a few rows by them a block at a time."""
 

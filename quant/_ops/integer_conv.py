@@ -35,13 +35,13 @@ def convolve(
     """
     (x, x_zero), (kernel, kernel_zero) = signed(x, x_zero), signed(on_host(kernel), kernel_zero)
     on_the_host = namespace(kernel, kernel_zero) is np
-    sums = (_sum_taps if on_the_host else _traced_sum_taps)(kernel, kernel_zero, shape=shape)
+    sums = (sum_taps if on_the_host else sum_taps_op)(kernel, kernel_zero, shape=shape)
     offset = not is_zero(kernel_zero)
     total = conv_op(x, kernel, x_zero, kernel_zero, shape=shape, window=window, offset=offset)
     return total - x_zero * at_rank(sums, total.ndim)
 
 
-def _sum_taps(kernel: AnyArray, zero_point: AnyArray, *, shape: tuple[int, ...]) -> AnyArray:
+def sum_taps(kernel: AnyArray, zero_point: AnyArray, *, shape: tuple[int, ...]) -> AnyArray:
     taps = prod(shape[:-1])
     return kernel.reshape(taps, shape[-1]).sum(0, np.int32) - taps * zero_point
 
@@ -113,7 +113,7 @@ def _depthwise(x: Array, weights: Array, window: Window) -> Array:
     return sum(terms[1:], terms[0])
 
 
-_traced_sum_taps = extend.Op("sum_taps", _sum_taps)
+sum_taps_op = extend.Op("sum_taps", sum_taps)
 conv_op = extend.Op("integer_conv", partial(conv_body, partial(dense_by_patches, dot)))
 conv_op.def_shape(zero_total)
 

@@ -41,7 +41,8 @@ class Conv(Windowed, Weighted):
     def on_codes(
         self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
     ) -> QArray:
-        kernel = weights.transpose(1, 2, 3, 0)
+        # Transposed as a matrix, which XLA's dot reads as it lies.
+        kernel = weights.reshape(len(weights), -1).T.reshape(*weights.shape[1:], len(weights))
         return _ops.conv_layer(x, kernel, bias, self.window, self.activation, out, self.delegated)
 
     def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:

@@ -10,8 +10,16 @@ from jax import Array, lax
 
 from quant._compiler import thresholds
 from quant._ops.bands import band_height, cut_band
-from quant._ops.cpu.matmul import dot_on_cpu
-from quant._ops.integer_conv import conv_body, conv_op, dense_by_patches, weigh, zero_total
+from quant._ops.cpu.matmul import column_sums, dot_on_cpu
+from quant._ops.integer_conv import (
+    conv_body,
+    conv_op,
+    dense_by_patches,
+    sum_taps,
+    sum_taps_op,
+    weigh,
+    zero_total,
+)
 from quant._ops.patches import batch_shape
 from xops.extend import Window, materialize
 
@@ -86,6 +94,14 @@ def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Arr
 
     total = zero_total(x, shape=matrix.shape, window=window)
     return lax.fori_loop(0, ceil(rows / height), step, total)
+
+
+@sum_taps_op.def_lowering("cpu")
+def _sum_taps_on_cpu(kernel: Array, zero_point: Array, *, shape: tuple[int, ...]) -> Array:
+    taps = prod(shape[:-1])
+    if taps <= thresholds.SHORT_SUM:
+        return sum_taps(kernel, zero_point, shape=shape)
+    return column_sums(kernel.reshape(taps, shape[-1]))[0] - taps * zero_point
 
 
 conv_op.def_lowering("cpu")(partial(conv_body, _dense_on_cpu))

@@ -15,20 +15,27 @@ from quant._ops.integer_matmul import count_rows, dot, expand, matmul_op
 
 
 def dot_on_cpu(a: Array, b: Array) -> Array:
-    """`dot`, with a lone row or column repeated, since that has a faster kernel."""
+    """`dot`, with a lone row or column padded, since that has a faster kernel."""
     rows = count_rows(a, b)
     if b.shape[-1] == 1 < thresholds.DOT_SIDE:
-        return dot_on_cpu(a, _repeated(b, -1))[..., :1]
+        return dot_on_cpu(a, _padded(b, -1))[..., :1]
     if rows == 1 < thresholds.DOT_SIDE:
-        return dot_on_cpu(_repeated(a, -2), b)[..., :1, :]
+        return dot_on_cpu(_padded(a, -2), b)[..., :1, :]
     if a.ndim == b.ndim == 2:
         return dot(tricks.as_batch_of_one(a), b).reshape(rows, b.shape[-1])
     return dot(a, b)
 
 
-def _repeated(x: Array, axis: int) -> Array:
-    """`x` several times along an axis, behind a barrier so that XLA does not undo it."""
-    return lax.optimization_barrier(jnp.concatenate([x] * thresholds.DOT_SIDE, axis))
+def column_sums(b: Array) -> Array:
+    """One row of sums. A plain sum would store `b` in int32, and take three kernels to compile."""
+    return dot_on_cpu(np.ones((thresholds.DOT_SIDE, len(b)), np.int8), b)[:1]
+
+
+def _padded(x: Array, axis: int) -> Array:
+    """`x` with zeros along an axis, behind a barrier so that XLA does not undo it."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, thresholds.DOT_SIDE - 1
+    return lax.optimization_barrier(jnp.pad(x, widths))
 
 
 @matmul_op.def_lowering("cpu")
