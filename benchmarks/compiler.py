@@ -223,6 +223,7 @@ CHECKS = [
     Check(thresholds, "SPLAT_CHUNK", NEVER, on(sampling_gradient, (8, 64, 64, 64), (8, 64, 64, 2))),
     Check(thresholds, "SUPPRESSION_BLOCK", NEVER, on(suppress, (5000, 2), (5000,))),
     Check(thresholds, "SHORT_TABLE", NEVER, on(partial(xops.digitize, bins=EDGES), (2**22,))),
+    Check(thresholds, "HISTOGRAM_CHUNK", NEVER, on(partial(xops.histogram, bins=EDGES), (2**22,))),
     Check(thresholds, "UNROLLED_ROWS", (), rows(xops.gather_nd, 64)),
     Check(thresholds, "WIDE_ROW", NEVER, rows(into_few_rows, 64)),
     Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),

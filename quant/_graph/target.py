@@ -30,7 +30,7 @@ class Limits:
         logit_scale: The least scale of a softmax's operand.
         softmax_sum: What a row's exponentials must add up to less than, if the greatest is 1.
         without_int8: The layers that compute only in floats.
-        without_int16: The layers that have no kernel for int16 codes.
+        without_int16: The layers that have no kernel for int16 codes, or too coarse a one.
         absent: The layers that have no kernel at all.
         has_hybrids: Whether floats can be multiplied by quantized weights.
     """

@@ -20,6 +20,16 @@ _ONLY_FLOATS = (
     *(layers.Ceil, layers.Floor, layers.Round, layers.Sign),
 )
 _ONLY_FLOATS_IN_MICRO = (*_ONLY_FLOATS, layers.Exp, layers.Log, layers.Sqrt)
+_WITHOUT_INT16 = (
+    *_ONLY_FLOATS,
+    layers.ArgMax,
+    layers.ArgMin,
+    layers.DepthToSpace,
+    layers.Elu,
+    layers.HardSwish,
+    layers.L2Normalize,
+    layers.LogSoftmax,
+)
 
 # These kernels abort on a sum at a ratio of 2**19. The others shift left within 32 bits.
 _REFERENCE = Limits(
@@ -37,16 +47,8 @@ _REFERENCE = Limits(
     logit_scale=2**-25,
     softmax_sum=512,
     without_int8=_ONLY_FLOATS,
-    without_int16=(
-        *_ONLY_FLOATS,
-        layers.ArgMax,
-        layers.ArgMin,
-        layers.DepthToSpace,
-        layers.Elu,
-        layers.HardSwish,
-        layers.L2Normalize,
-        layers.LogSoftmax,
-    ),
+    # The table of an int16 RSQRT has 512 even steps, which miss the small variances of a norm.
+    without_int16=(*_WITHOUT_INT16, layers.Rsqrt),
 )
 _XNNPACK = replace(
     _REFERENCE,
@@ -57,7 +59,7 @@ _MICRO = replace(
     _REFERENCE,
     without_int8=_ONLY_FLOATS_IN_MICRO,
     without_int16=(
-        *_REFERENCE.without_int16,
+        *_WITHOUT_INT16,
         *_ONLY_FLOATS_IN_MICRO,
         *(layers.Extreme, layers.MirrorPad, layers.ResizeBilinear),
     ),

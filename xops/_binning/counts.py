@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from xops import extend
 from xops._binning import order
 from xops._binning.checks import check_values
 from xops._binning.search import operands, search
+from xops._compiler import thresholds
 from xops._indexing import overflow, scatter_nd
 from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
@@ -93,7 +94,9 @@ def _histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None) -> Arra
         )
     check_count("histogram", "the bins, with the two outside the edges,", bins.size + 1)
     check_count("histogram", "the values in `x`", x.size)
-    weights = jnp.ones_like(x, jnp.int32) if weights is None else jnp.asarray(weights)
+    if weights is None:
+        return _count(x, bins)
+    weights = jnp.asarray(weights)
     extend.check_real("histogram", "weights", weights)
     if weights.shape != x.shape:
         raise ValueError(
@@ -101,7 +104,37 @@ def _histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None) -> Arra
         )
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         weights = order.at_least_32_bits(weights)
+    return _totals(x, bins, weights)
+
+
+def _totals(x: Array, bins: Array, weights: Array) -> Array:
     return _tally(search(x, bins, ties="inside"), weights, size=bins.size + 1, rows=0)[1:-1]
+
+
+def _count(x: Array, bins: Array) -> Array:
+    """The counts, which one CPU takes a chunk at a time, so that its memory does not grow."""
+
+    def at_once(x: Array) -> Array:
+        return _totals(x, bins, jnp.ones_like(x, jnp.int32))
+
+    def in_chunks(x: Array) -> Array:
+        flat, (chunks, rest) = x.ravel(), divmod(x.size, size)
+
+        def add(i: Array, counts: Array) -> Array:
+            return counts + at_once(lax.dynamic_slice_in_dim(flat, rest + i * size, size))
+
+        return lax.fori_loop(0, chunks, add, at_once(flat[:rest]))
+
+    size = thresholds.HISTOGRAM_CHUNK
+    on_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(x).sharding.mesh.empty)
+    if (
+        on_mesh
+        or not isinstance(x.size * bins.size, int)
+        or x.size <= 2 * size
+        or bins.size > size // 8
+    ):
+        return at_once(x)
+    return lax.platform_dependent(x, cpu=in_chunks, default=at_once)
 
 
 @extend.public("x", "bins")

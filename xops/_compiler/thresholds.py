@@ -22,7 +22,7 @@ DEPTHWISE_UNROLL = 49
 """The most taps of a depthwise convolution that one fused loop spells out."""
 
 FOLDED_ROWS = 16
-"""How many rows of products a CPU adds up before it stores them, for a kernel's gradient."""
+"""The most rows of products that a CPU adds up before it stores them, for a kernel's gradient."""
 
 RESIZE_UNROLL = 16
 """The most cells that a resize weighs one by one. More are gathered together and summed."""
@@ -38,6 +38,9 @@ SUPPRESSION_BLOCK = 256
 
 SHORT_TABLE = 32
 """Up to this many edges, comparing with them all is faster than a search, which must gather."""
+
+HISTOGRAM_CHUNK = 2**19
+"""How many values a CPU counts at a time. Each takes 12 bytes meanwhile."""
 
 UNROLLED_ROWS = range(32, 80)
 """The widths of gathered rows that LLVM would copy with scalar moves, unless given more to do."""

@@ -167,7 +167,8 @@ def _mean_transpose(
 
 def _float_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool) -> Array:
     wide = widen(x)
-    if fold is folding.by_slices and all(axis.output == 1 for axis in spatial):
+    is_global = all(axis.output == 1 for axis in spatial)
+    if fold is folding.by_slices and is_global and not folding.fills_vectors(spatial, x.shape[-1]):
         fold = folding.by_reduction  # Even a CPU has a tuned kernel for a global sum.
     total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
     return _divide(total, spatial, include_pad).astype(x.dtype)

@@ -42,9 +42,10 @@ def _correlate(x: Array, y: Array, spatial: Sequence[WindowAxis], taps: Array) -
         folded = extend.materialize(reduce(lax.add, [products(i, count) for i in firsts]))
         return _sum_by_tap_and_channel(folded, spatial, down)
 
-    count, rest = divmod(down.output, most)
-    totals = [total(range(0, most * count, count), count)] if count else []
-    totals += [total(range(most * count, down.output), 1)] if rest else []
+    folds = min(range(most, most // 2, -1), key=lambda n: down.output % n)
+    count, rest = divmod(down.output, folds)
+    totals = [total(range(0, folds * count, count), count)] if count else []
+    totals += [total(range(folds * count, down.output), 1)] if rest else []
     return reduce(lax.add, totals)
 
 

@@ -119,12 +119,16 @@ def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Arr
     return x.squeeze(axis.dim)
 
 
+def fills_vectors(spatial: Sequence[Axis], last: int) -> bool:
+    """Whether the last axis, of this size, holds channels, and enough for a CPU's vectors."""
+    return spatial[-1].dim != -1 and isinstance(last, int) and last >= thresholds.TILED_CHANNELS
+
+
 def _in_tiles(spatial: Axes, channels: int) -> tuple[Axes, Axes] | None:
     """Large tiles of an image as small tiles, and tiles of those, if that divides them."""
     if len(spatial) != 2 or not slides(spatial) or not all(axis.tiled for axis in spatial):
         return None
-    channels_last = spatial[-1].dim != -1
-    if not channels_last or not isinstance(channels, int) or channels < thresholds.TILED_CHANNELS:
+    if not fills_vectors(spatial, channels):
         return None
     fine, coarse = [], []
     for axis in spatial:

@@ -100,7 +100,7 @@ def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Arr
 def _sum_taps_on_cpu(kernel: Array, zero_point: Array, *, shape: tuple[int, ...]) -> Array:
     taps = prod(shape[:-1])
     if taps <= thresholds.SHORT_SUM:
-        return sum_taps(kernel, zero_point, shape=shape)
+        return jnp.asarray(sum_taps(kernel, zero_point, shape=shape))
     return column_sums(kernel.reshape(taps, shape[-1]))[0] - taps * zero_point
 
 

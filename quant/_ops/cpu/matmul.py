@@ -28,7 +28,7 @@ def dot_on_cpu(a: Array, b: Array) -> Array:
 
 def column_sums(b: Array) -> Array:
     """One row of sums. A plain sum would store `b` in int32, and take three kernels to compile."""
-    return dot_on_cpu(np.ones((thresholds.DOT_SIDE, len(b)), np.int8), b)[:1]
+    return dot_on_cpu(jnp.asarray(np.ones((thresholds.DOT_SIDE, len(b)), np.int8)), b)[:1]
 
 
 def _padded(x: Array, axis: int) -> Array:

@@ -172,3 +172,9 @@ def test_outliers_that_ruin_dynamic_rows_are_noticed_and_can_be_raised():
 def test_bad_arguments(options, match):
     with pytest.raises(ValueError, match=match):
         quant.convert(mlp, [X], **options)
+
+
+def test_an_int16_norm_keeps_its_quiet_rows(rng):
+    x = np.float32(rng.normal(size=(16, 32)) * np.geomspace(1, 40, 16)[:, None])
+    model = quant.convert(jax.nn.standardize, [x], precision="int16")
+    assert quant.compare(model(x[:4]), jax.nn.standardize(x[:4])).sqnr_db > 25

@@ -34,6 +34,12 @@ def test_histogram_accumulates_wide(weight, total):
     assert xops.histogram(np.zeros(1000), [0, 1], np.full(1000, weight)).tolist() == [total]
 
 
+@pytest.mark.parametrize("shape", [(3, 2**19), (1_200_001,)])
+def test_a_long_histogram_counts_every_value(rng, shape):
+    x, edges = rng.standard_normal(shape, np.float32), np.float32([-2, 0, 0.5, 9])
+    np.testing.assert_array_equal(xops.histogram(x, edges), np.histogram(x, edges)[0])
+
+
 def test_histogram_keeps_a_nan_weight_to_its_own_bin():
     x, weights = np.float32([0.5, 1.5, 9]), np.float32([np.nan, 2, np.nan])
     totals, pull = jax.vjp(lambda w: xops.histogram(x, [0, 1, 2], w), weights)
