@@ -91,7 +91,8 @@ def encode(
         # A float32 cannot name every int32 code, so a weight that has not moved keeps its own.
         unmoved = real == _real(tensor, stored[name])
         unmoved = unmoved[..., None] if tensor.dtype == np.int64 else unmoved
-        leaves[name] = jnp.where(unmoved, stored[name], new)
+        # Stored, or a depthwise layer would round its weights again for every pixel.
+        leaves[name] = extend.materialize(jnp.where(unmoved, stored[name], new))
     return leaves, carriers if differentiable else {}
 
 

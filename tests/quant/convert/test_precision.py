@@ -178,3 +178,20 @@ def test_an_int16_norm_keeps_its_quiet_rows(rng):
     x = np.float32(rng.normal(size=(16, 32)) * np.geomspace(1, 40, 16)[:, None])
     model = quant.convert(jax.nn.standardize, [x], precision="int16")
     assert quant.compare(model(x[:4]), jax.nn.standardize(x[:4])).sqnr_db > 25
+
+
+def test_a_float_model_of_rgb_images_runs_and_converts_again(rng):
+    kernel, x = (
+        np.float32(rng.normal(size=(3, 3, 3, 20))),
+        np.float32(rng.normal(size=(4, 6, 6, 3))),
+    )
+
+    def fn(x):
+        return jax.lax.conv_general_dilated(
+            x, kernel, (2, 2), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+        )
+
+    floats = quant.convert(fn, [x], precision="float32")
+    np.testing.assert_allclose(floats(x), fn(x), atol=1e-5)
+    again, direct = quant.convert(floats, [x]), quant.convert(fn, [x])
+    np.testing.assert_array_equal(again(x).values, direct(x).values)
