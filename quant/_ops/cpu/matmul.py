@@ -70,7 +70,7 @@ def _dot_by_blocks(a: Array, b: Array) -> Array:
         left = lax.dynamic_slice_in_dim(a, start, length, 1)
         return dot_on_cpu(left, lax.dynamic_slice_in_dim(b, start, length))
 
-    if not blocks:
+    if blocks <= 2:
         return dot_on_cpu(a, b)
     first = (
         part(blocks * size, rest) if rest else jnp.zeros_like(a, jnp.int32, (len(a), b.shape[1]))

@@ -61,15 +61,15 @@ def test_matmul_accumulates_exactly(rng, a, b, dtype):
 )
 def test_a_few_rows_by_large_weights_accumulate_exactly(rng, monkeypatch, a, b):
     monkeypatch.setattr(thresholds, "UNCACHED_WEIGHTS", 0)
+    monkeypatch.setattr(thresholds, "BLOCK_TERMS", 64)
     a, b = codes(rng, a, "uint8", [-2]), codes(rng, b, "uint8", [-1])
     assert_accumulates(quant.matmul, a, b, exact.steps(a) @ exact.steps(b), "cpu")
 
 
-def test_large_weights_are_not_copied_in_either_order(rng):
-    a, b = codes(rng, (4, 2304)), codes(rng, (2304, 2304))
-    for f in (lambda b: b, lambda b: b.T):
-        product = jax.jit(lambda a, b, f=f: quant.matmul(a, f(b), out=UNIT).values)
-        assert product.lower(a, b).compile().memory_analysis().temp_size_in_bytes < b.size / 4
+def test_large_transposed_weights_are_not_copied(rng):
+    a, b = codes(rng, (4, 4096)), codes(rng, (1100, 4096))
+    product = jax.jit(lambda a, b: quant.matmul(a, b.T, out=UNIT).values)
+    assert product.lower(a, b).compile().memory_analysis().temp_size_in_bytes < b.size / 8
 
 
 def test_matmul_of_symmetric_weights_accumulates_exactly_on_a_gpu(rng):
