@@ -28,7 +28,6 @@ class FloatModel(NamedTuple):
         learned_scales: The learned scales of some weights, one for each output channel.
         lines: The user's line that each result of a layer came from.
         dtypes: What real tensors are to be held in, where that is settled. The default is int8.
-        feedback: From some inputs to the outputs that are fed back to them.
     """
 
     graph: Graph
@@ -37,7 +36,11 @@ class FloatModel(NamedTuple):
     learned_scales: dict[str, np.ndarray]
     lines: dict[str, str]
     dtypes: Mapping[str, np.dtype] = MappingProxyType({})
-    feedback: Mapping[str, str] = MappingProxyType({})
+
+    @property
+    def feedback(self) -> dict[str, str]:
+        """From some inputs to the outputs that are fed back to them."""
+        return dict(self.graph.feedback)
 
     def dtype(self, name: str) -> np.dtype:
         """What a real tensor is to be held in."""
@@ -101,13 +104,13 @@ def build(
             f"{repeated[0]!r} twice. Choose another in `input_names` or `output_names`."
         )
     input_names, output_names = tuple(names[x] for x in inputs), tuple(names[y] for y in outputs)
+    pairs = tuple((input_names[i], output_names[j]) for i, j in sorted(feedback.items()))
     return FloatModel(
-        Graph(tensors, tuple(nodes), input_names, output_names, runtime),
+        Graph(tensors, tuple(nodes), input_names, output_names, runtime, feedback=pairs),
         {name: np.asarray(x.data, np.float32) for x, name in names.items() if x.data is not None},
         {name: pinned[x] for x, name in names.items() if x in pinned},
         {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
         {name: x.maker.line for x, name in names.items() if x.maker is not None},
-        feedback={input_names[i]: output_names[j] for i, j in feedback.items()},
     )
 
 

@@ -114,7 +114,7 @@ def convert(
     outputs = simplify(kernels.respelled(outputs), LITERT)
     outputs = rewrite(outputs, [subtract_before_scaling, rectify_operand])
     outputs, pinned = pin(outputs, LITERT)
-    fed_back = feeding.checked(feedback, tracing.inputs, tracing.outputs)
+    fed_back = feeding.checked("convert", feedback, tracing.inputs, tracing.outputs)
     model = build(inputs, outputs, pinned, LITERT, runtime, names, fed_back)
     plan = kernels.feasible(model, precisions.plan_for(model.graph, precision, LITERT))
     if io == "float32":

@@ -13,31 +13,33 @@ from quant._convert.simulating import simulate
 from quant._convert.stream import Batch
 from quant._convert.tracing import Traced
 from quant._graph.target import Target
+from quant._graph.tensor import Tensor
 
 # How many further calls a batch whose state is all zeros is followed for.
 _CALLS_FROM_ZERO = 32
 
 
-def checked(given: Any, inputs: Sequence[Traced], outputs: Sequence[Traced]) -> dict[int, int]:
+def checked(
+    op: str, given: Any, inputs: Sequence[Traced | Tensor], outputs: Sequence[Traced | Tensor]
+) -> dict[int, int]:
     """The argument `feedback`, as places among the inputs and the outputs."""
     if given is None:
         return {}
     places = [*given, *given.values()] if isinstance(given, Mapping) else [None]
     if not all(isinstance(i, int | np.integer) and not isinstance(i, bool) for i in places):
         raise TypeError(
-            "convert: `feedback` must be a dict from an input's index to an output's, got "
-            f"{given!r}."
+            f"{op}: `feedback` must be a dict from an input's index to an output's, got {given!r}."
         )
     for i, j in given.items():
         if not (-len(inputs) <= i < len(inputs) and -len(outputs) <= j < len(outputs)):
             raise ValueError(
-                f"convert: `feedback` must pair one of the {len(inputs)} inputs with one of the "
+                f"{op}: `feedback` must pair one of the {len(inputs)} inputs with one of the "
                 f"{len(outputs)} outputs, got {i}: {j}."
             )
         x, y = inputs[i], outputs[j]
         if x.shape != y.shape or x.dtype != np.float32 or y.dtype.kind in "iub":
             raise ValueError(
-                "convert: an input and the output that is fed back to it must be floats of one "
+                f"{op}: an input and the output that is fed back to it must be floats of one "
                 f"shape, got {x.dtype}{list(x.shape[1:])} in input {i} and "
                 f"{y.dtype}{list(y.shape[1:])} in output {j}."
             )

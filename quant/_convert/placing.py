@@ -104,7 +104,6 @@ class _Placer:
             moved(model.learned_scales),
             moved(model.lines),
             self._dtypes,
-            model.feedback,
         )
 
     def _wanted_dtypes(self) -> dict[str, np.dtype]:

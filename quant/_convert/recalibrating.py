@@ -27,9 +27,19 @@ _SAMPLE_BATCH = 8
 _BIASES = {"int8": "int32", "int16": "int64", "float32": "float32"}
 
 
-def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np.ndarray]) -> Model:
+def recalibrate(
+    model: Model,
+    calibration: Iterable[Any],
+    given: Mapping[str, np.ndarray],
+    fed_back: Mapping[int, int] | None,
+) -> Model:
     """A model with the same layers and tensors, and new scales for the `given` float weights."""
     graph = model._graph
+    if not any(tensor.scale for tensor in graph.tensors.values()):
+        raise ValueError(
+            "recalibrate: the model must have scales, got a float model. `with_weights` changes "
+            "its weights, and `convert` quantizes it."
+        )
     if obstacle := next(_obstacles(graph, model._stored), None):
         raise ValueError(
             f"recalibrate: the model must compute in int8, int16 or float32 and have no state, "
@@ -45,8 +55,10 @@ def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np
     readers = (node for node in graph.nodes if node.operands.get("x") in pixels)
     pinned = {node.results[0]: pixel_params() for node in readers}
     float_graph = replace(graph, tensors={**graph.tensors, **tensors})
+    if fed_back is not None:
+        float_graph = replace(float_graph, feedback=_pairs(graph, float_graph, fed_back))
     dtypes = {name: graph.tensors[name].dtype for name in tensors}
-    floats = FloatModel(float_graph, constants, pinned, {}, {}, dtypes, _feedback(graph))
+    floats = FloatModel(float_graph, constants, pinned, {}, {}, dtypes)
     one_scale = {name for name in constants if len(graph.tensors[name].scale) == 1}
 
     sample = Sample(_SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph))
@@ -60,14 +72,18 @@ def recalibrate(model: Model, calibration: Iterable[Any], given: Mapping[str, np
     return new_model(finished.graph, finished.stored)
 
 
-def _feedback(graph: Graph) -> dict[str, str]:
-    """The inputs that have the shape and the parameters of an output, and so go on sharing them."""
-
-    def unnamed(name: str) -> Tensor:
-        return replace(graph.tensors[name], name="")
-
-    outputs = [y for y in graph.outputs if graph.tensors[y].scale]
-    return {x: y for x in graph.inputs for y in outputs if unnamed(x) == unnamed(y)}
+def _pairs(graph: Graph, floats: Graph, given: Mapping[int, int]) -> tuple[tuple[str, str], ...]:
+    """The argument `feedback`, by name."""
+    ports = ([floats.tensors[name] for name in names] for names in (graph.inputs, graph.outputs))
+    places = feedback.checked("recalibrate", given, *ports)
+    pairs = tuple((graph.inputs[i], graph.outputs[j]) for i, j in sorted(places.items()))
+    for x, y in pairs:
+        if graph.tensors[x].dtype != graph.tensors[y].dtype:
+            raise ValueError(
+                "recalibrate: an input and the output that is fed back to it must have one dtype, "
+                f"got {graph.tensors[x].dtype} in {x!r} and {graph.tensors[y].dtype} in {y!r}."
+            )
+    return pairs
 
 
 def _is_pixels(tensor: Tensor) -> bool:
@@ -118,8 +134,6 @@ def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
                 yield f"{tensor.kind} in {name!r}"
             if tensor.fixed or (len(tensor.scale) > 1 and not isinstance(layer, layers.Weighted)):
                 yield f"the constant {name!r} of a {layer.label}"
-    if not any(tensor.scale for tensor in tensors.values()):
-        yield "a float model, which `convert` takes"
 
 
 Model._recalibrate = staticmethod(recalibrate)

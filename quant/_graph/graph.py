@@ -60,6 +60,7 @@ class Graph:
         source: The file that the graph was read from, so that a writer can keep the rest of it.
         part: Which of that file's graphs it is.
         state: Its variables.
+        feedback: Pairs of an input and the output that its user feeds to it on the next call.
     """
 
     tensors: Mapping[str, Tensor]
@@ -70,6 +71,7 @@ class Graph:
     source: bytes | None = None
     part: int = 0
     state: tuple[Variable, ...] = ()
+    feedback: tuple[tuple[str, str], ...] = ()
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} layers, with its scales, for {self.runtime}>"

@@ -19,7 +19,11 @@ Plain: TypeAlias = dict[str, Any]
 
 def to_plain(graph: Graph) -> Plain:
     """Describe all of a graph but its `source`."""
-    rare = {"part": graph.part, "state": [dataclasses.asdict(v) for v in graph.state]}
+    rare = {
+        "part": graph.part,
+        "state": [dataclasses.asdict(v) for v in graph.state],
+        "feedback": _as_lists(graph.feedback),
+    }
     return {
         "runtime": graph.runtime,
         "inputs": list(graph.inputs),
@@ -39,7 +43,8 @@ def from_plain(plain: Plain, source: bytes | None) -> Graph:
     )
     inputs, outputs = tuple(plain["inputs"]), tuple(plain["outputs"])
     part, state = plain.get("part", 0), tuple(Variable(**v) for v in plain.get("state", []))
-    return Graph(tensors, nodes, inputs, outputs, plain["runtime"], source, part, state)
+    feedback = _as_tuples(plain.get("feedback", []))
+    return Graph(tensors, nodes, inputs, outputs, plain["runtime"], source, part, state, feedback)
 
 
 def _describe_tensor(tensor: Tensor) -> Plain:

@@ -151,7 +151,11 @@ class Model:
         return self._replace(self._check_weights("with_weights", weights))
 
     def recalibrate(
-        self, calibration: Iterable[Any], weights: Mapping[str, ArrayLike] | None = None
+        self,
+        calibration: Iterable[Any],
+        weights: Mapping[str, ArrayLike] | None = None,
+        *,
+        feedback: Mapping[int, int] | None = None,
     ) -> "Model":
         """A model with the same layers, and every scale found again for these float weights.
 
@@ -160,6 +164,8 @@ class Model:
         Args:
             calibration: An iterable of batches: arrays, tuples, or dicts by the inputs' names.
             weights: As for `with_weights`, except that they may lie outside their present ranges.
+            feedback: As in `quant.convert`, and by default what that was given. A file does not
+                record it.
 
         Raises:
             ValueError: If the model has state, or layers that `convert` would not make.
@@ -173,7 +179,7 @@ class Model:
                     "recalibrate: the weights must be known. Call it outside jit and grad."
                 )
             known[name] = value.astype(np.float32)
-        return Model._recalibrate(self, calibration, known)
+        return Model._recalibrate(self, calibration, known, feedback)
 
     def in_format(self, version: int) -> "Model":
         """The same model, with the leaves that checkpoints of a format version hold.

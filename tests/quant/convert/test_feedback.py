@@ -1,5 +1,7 @@
 """State that an output hands to an input."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
 
 X, ZEROS = batch(4), np.zeros((16, 6), np.float32)
 FRAMES = X[np.random.default_rng(1).integers(0, 16, (20, 16))]
+WIDE = np.random.default_rng(1).standard_normal(ZEROS.shape, np.float32)
 
 
 def cell(x, state):
@@ -66,6 +69,37 @@ def test_recalibrating_keeps_them_alike():
     again = model.recalibrate([(3 * X, ZEROS)])
     assert again.inputs[1].params == again.outputs[1].params
     assert again.inputs[1].params.scale == pytest.approx(3 * model.inputs[1].params.scale, rel=0.05)
+
+
+def test_recalibrating_knows_the_pairs_from_a_pickle_or_an_argument(tmp_path):
+    def fn(x, a, b):
+        return jax.nn.relu6(a / 2 + x), jax.nn.relu6(b / 2 - 3 * x)
+
+    pytest.importorskip("ai_edge_litert")
+    model = quant.convert(fn, [(9 * WIDE, ZEROS, ZEROS)], feedback={1: 0, 2: 1})
+    assert model.inputs[1].params == model.inputs[2].params
+    quant.tflite.save(model, path := tmp_path / "model.tflite")
+    quiet = [(WIDE / 20, ZEROS, ZEROS)]
+    for again in (
+        pickle.loads(pickle.dumps(model)).recalibrate(quiet),
+        quant.tflite.load(path).recalibrate(quiet, feedback={1: 0, 2: 1}),
+    ):
+        a, b = (port.params for port in again.inputs[1:])
+        assert [a, b] == [port.params for port in again.outputs] and b.scale > 2 * a.scale
+
+
+@pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+def test_recalibrating_follows_a_state_of_floats():
+    model = quant.convert(leaky_sum, [(X, ZEROS)], feedback={1: 1}, io="float32")
+    again = model.recalibrate([(X, ZEROS)])
+    assert quant.compare(streamed(again, ZEROS), streamed(leaky_sum, ZEROS)).sqnr_db > 27
+
+
+def test_parameters_that_are_alike_by_chance_are_no_feedback():
+    x = np.linspace(0, 255 / 256, 64, dtype=np.float32).reshape(8, 8)
+    model = quant.convert(jax.nn.sigmoid, [x])
+    assert model.inputs[0].params == model.outputs[0].params
+    assert model.recalibrate([2 * x]).inputs[0].params.scale == pytest.approx(2 / 256)
 
 
 @pytest.mark.parametrize(

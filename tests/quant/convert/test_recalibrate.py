@@ -52,7 +52,7 @@ def test_a_published_model_is_as_good_afterwards(tmp_path):
     floats = quant.tflite.load(public_file("pretrainedResnet.tflite"))
     seen, unseen = cifar10()[0][:64].astype(np.float32), cifar10()[0][64:128]
     assert_faithful(published.recalibrate([seen]), floats, [unseen], tmp_path / "model.tflite", 18)
-    with pytest.raises(ValueError, match="have no state, got a float model"):
+    with pytest.raises(ValueError, match="must have scales, got a float model"):
         floats.recalibrate([seen])
 
 
