@@ -57,6 +57,7 @@ gpu_device_info {
 """
 
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%\S+ = (.*?) ([a-z][a-z-]*)\(", re.MULTILINE)
+_TENSOR_TYPES = {"f16", "bf16", "tf32", "s8", "u8"}
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier"}
 
 
@@ -110,6 +111,12 @@ class Program:
     def float_atomics(self):
         """The PTX instructions that combine floats in the order in which threads arrive."""
         return re.findall(r"\b(?:atom|red)\.\S*(?:b?f(?:16|32|64)|cas)\S*", self.ptx)
+
+    @property
+    def tensor_cores(self):
+        """The PTX types, such as "bf16", "tf32" and "s8", that are multiplied on tensor cores."""
+        instructions = re.findall(r"\b(?:wg)?mma\.\S*sync\S*", self.ptx)
+        return {part for name in instructions for part in name.split(".")} & _TENSOR_TYPES
 
     def roundings_to(self, dtype):
         """How many values are rounded to float16 or bfloat16. A TPU rounds only what it stores."""

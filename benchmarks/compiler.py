@@ -155,6 +155,15 @@ def requantize_in_float():
     return f, codes(2048, 2048).values
 
 
+def rescaled_in_float32():
+    params = quant.QParams(0.1, 0, runtime="litert_xnnpack")
+
+    def f(a, b):
+        return quant.matmul(quant.QArray(a, params), quant.QArray(b, params), out=params).values
+
+    return f, codes(4096, 512).values, codes(512, 4096).values
+
+
 def logistic():
     out = quant.QParams(1 / 256, -128)
     return lambda x: _ops.logistic(quant.QArray(x, PARAMS), out).values, codes(2048, 1024).values
@@ -272,6 +281,10 @@ ACCELERATOR_CHECKS = [
     Check(thresholds, "NATIVE_WINDOW", 0, pool(xops.avg_pool, 7, 2)),
     Check(tricks, "rounded", identity, elementwise(product_in_bfloat16)),
     Check(quant_thresholds, "GPU_BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
+    Check(quant_thresholds, "GPU_RESCALES_IN_KERNEL", False, rescaled_in_float32),
+    Check(quant_thresholds, "GPU_TILE", 1, matmul(4096, 768, 3000)),
+    Check(quant_thresholds, "GPU_SMALL_PRODUCT", NEVER, product(512, block=32)),
+    Check(quant_thresholds, "GPU_PRODUCT_BANDS", NEVER, product(8192, block=32)),
     Check(quant_thresholds, "GPU_BANDS", NEVER, conv((8, 2**20, 16), (15, 16, 16))),
 ]
 
@@ -298,7 +311,9 @@ def run(check, rounds):
         name: lambda program=program: jax.block_until_ready(program(*arguments))
         for name, program in {"xops": ours, "plain": plain}.items()
     }
-    seconds = measure(Race(check.name, contenders, 1e-5), rounds)
+    seconds = measure(race := Race(check.name, contenders, 1e-5), rounds)
+    if race.faults:
+        return f"**{race.faults[0]}**"
     memory = [program.memory_analysis().temp_size_in_bytes + 2**20 for program in (ours, plain)]
     speed, space = seconds["plain"] / seconds["xops"], memory[1] / memory[0]
     build = plain_seconds / our_seconds

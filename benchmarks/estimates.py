@@ -15,7 +15,7 @@ from jax import lax
 
 import quant
 import xops
-from benchmarks import compiler, models
+from benchmarks import compiler, layers, models
 from benchmarks.ahead_of_time import TARGET, compile_for_target
 from benchmarks.windows import stock_pool, with_gradient
 from quant._model import execution, weights
@@ -23,6 +23,7 @@ from quant._model import execution, weights
 IMAGES = [(32, 112, 112, 64), (8, 224, 224, 3), (64, 28, 28, 256)]
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 COLUMNS = ["Kernels", "Temporaries, MB", "Cycles, thousands"][: 3 if TARGET == "v5e" else 2]
+LAYER_CALLS = [*(("bfloat16", rows) for rows in (1, 16, 512, 4096)), ("float32", 512)]
 SLACK = np.array([0, 1, 0][: len(COLUMNS)])
 """Added to both sides of a ratio, since many programs have no temporaries at all."""
 
@@ -190,6 +191,22 @@ def pairs():
         yield from whole_models()
 
 
+def layer_rows():
+    """For each scheme, the temporaries of a large layer in MB, by its dtype and rows."""
+
+    def layer(weights, x):
+        return x @ weights
+
+    def megabytes(scheme, dtype, rows):
+        weights, x = spec(4096, 14336, dtype=dtype), spec(rows, 4096, dtype=dtype)
+        stored = jax.eval_shape(partial(quant.quantize_weights, layer, scheme), weights, x)
+        program = compile_for_target(quant.autoquant(layer, scheme), stored, x)
+        return f"{program.temporary_bytes / 1e6:.0f}"
+
+    for name, scheme in layers.SCHEMES.items():
+        yield name, [megabytes(scheme, *call) for call in LAYER_CALLS]
+
+
 def figures(f, *args):
     """The figures under `COLUMNS`."""
     program = compile_for_target(f, *args)
@@ -197,8 +214,8 @@ def figures(f, *args):
     return np.array(found[: len(COLUMNS)])
 
 
-def print_table(heading, rows):
-    print(f"\n| {heading} | {' | '.join(COLUMNS)} |\n|---{'|--:' * len(COLUMNS)}|")
+def print_table(heading, rows, columns=COLUMNS):
+    print(f"\n| {heading} | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
     for name, cells in rows:
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
@@ -231,6 +248,8 @@ def main():
         return [f"{geometric_mean(c):.2f}x ({max(c):.2f}x)" for c in np.transpose(rows)]
 
     print(f"JAX {jax.__version__}, compiled for {TARGET}")
+    if match in "layer":
+        print_table("Layer", layer_rows(), [f"{dtype}, {rows}" for dtype, rows in LAYER_CALLS])
     print_table("xops / stock JAX", (compare(pair) for pair in pairs() if match in pair.name))
     print_table("Geometric mean (worst)", ((name, summary(rows)) for name, rows in ratios.items()))
     checks = [check for check in compiler.ACCELERATOR_CHECKS if match in check.name]

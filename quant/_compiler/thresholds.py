@@ -1,5 +1,7 @@
 """Sizes at which a lowering changes its algorithm. No code depends on them."""
 
+import jax
+
 CHUNK_BYTES = 12 * 2**20
 """How much memory a layer may use on one chunk of a batch, so that it stays in a CPU's cache.
 
@@ -10,7 +12,19 @@ BAND_BYTES = 8 * 2**20
 """About how many bytes of patches a CPU gathers at a time, in whole rows of windows."""
 
 GPU_BAND_BYTES = 16 * 2**20
-"""The same on an accelerator, for floats made from codes too. It is a third of an H100's cache."""
+"""The same on an accelerator, for a product's int32 sums too. It is a third of an H100's cache."""
+
+GPU_TILE = 128
+"""A product's bands are a multiple of this many rows or columns, which a GPU's tiles divide."""
+
+GPU_SMALL_PRODUCT = 4 * 2**20
+"""A product with a float result that stores no more bytes than this is never cut into bands."""
+
+GPU_PRODUCT_BANDS = 16
+"""The most bands of such a product. Each reads the whole of the other operand again."""
+
+GPU_RESCALES_IN_KERNEL = jax.__version_info__ >= (0, 12)
+"""Whether a GPU's int8 product takes float32 rescaling into its kernel, and so needs no bands."""
 
 GPU_BANDS = 64
 """The most bands on a GPU, which are unrolled. Past that they grow, or compile time would."""

@@ -1,6 +1,6 @@
-"""A convolution a few rows of windows at a time, which bounds the memory that patches take.
+"""Work that is done a band at a time, which bounds the memory that it takes.
 
-Bands run along the first spatial axis, so they leave a split batch alone.
+A convolution's bands run along the first spatial axis, so they leave a split batch alone.
 """
 
 from dataclasses import replace
@@ -8,8 +8,19 @@ from math import ceil, prod
 
 from jax import Array, lax
 
+from quant._compiler import thresholds
 from quant._ops.patches import batch_shape
 from xops.extend import Window
+
+
+def in_whole_tiles(size: int, bands: int) -> int:
+    """The length of so many bands over a product's axis, in whole tiles of a GPU's kernel.
+
+    A short band takes a smaller tile, so that rounding adds at most a quarter.
+    """
+    length = ceil(size / bands)
+    tile = min(thresholds.GPU_TILE, 2 ** max(length.bit_length() - 3, 0))
+    return min(tile * ceil(length / tile), size)
 
 
 def band_height(x: Array, matrix: Array, window: Window, groups: int, most_bytes: int) -> int:

@@ -17,6 +17,7 @@ from quant._arithmetic.wide_rescaling import (
     rounded_twice,
     rounded_twice_up,
 )
+from quant._compiler import thresholds
 from quant._ops import operands
 from quant._ops.accumulator import (
     Accumulator,
@@ -120,7 +121,8 @@ def _rescales_inside_kernel(a: QArray, b: QArray, bias: Bias, out: QParams) -> b
     """Whether the steps after the sums are plain enough for a GPU's product to take them."""
     known = not is_traced((a._params, b._params, bias, out))
     in_float32 = dense_rule(a, b, out) is ratio32
-    return known and in_float32 and is_zero(on_host(b._params.zero_point))
+    is_plain = known and in_float32 and is_zero(on_host(b._params.zero_point))
+    return is_plain and thresholds.GPU_RESCALES_IN_KERNEL
 
 
 def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:

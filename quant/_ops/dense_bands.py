@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
 from quant._compiler import thresholds
+from quant._ops.bands import in_whole_tiles
 from quant._tensor.placement import mesh_of
 from quant._tensor.qarray import QArray, Tree
 from xops import extend
@@ -52,7 +53,7 @@ def _codes_on_gpu(
     by_row, b = tree.unflatten(leaves)
     axis = int(np.argmax(whole.shape[:-1])) - whole.ndim
     rows = whole.shape[axis]
-    height = ceil(rows / ceil(4 * whole.size / thresholds.GPU_BAND_BYTES))
+    height = in_whole_tiles(rows, ceil(4 * whole.size / thresholds.GPU_BAND_BYTES))
 
     def step(i: Array, codes: Array) -> Array:
         first = jnp.minimum(i * height, rows - height)

@@ -42,7 +42,7 @@ def _straight_through(x, form):
 
 def _entry(name, f, in_numpy, in_jax, cases, errors):
     def call(a, b, forms, **options):
-        return f(_held(a, forms[0]), _held(b, forms[1]), **options)
+        return f(_held(a, forms[0]), _held(b, forms[1]), precision="highest", **options)
 
     def reference(a, b, forms, **options):
         wide = [
@@ -107,7 +107,7 @@ ENTRIES = [
     ),
     _entry(
         "einsum",
-        lambda a, b, subscripts: quant.einsum(subscripts, a, b),
+        lambda a, b, subscripts, **options: quant.einsum(subscripts, a, b, **options),
         lambda a, b, subscripts: np.einsum(subscripts, a, b),
         lambda a, b, subscripts: jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST),
         [

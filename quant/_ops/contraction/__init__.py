@@ -1,11 +1,12 @@
 """Products of quantized and float arrays whose results are floats.
 
 `subscripts` turns an `einsum` into a `dot_general`, which `primitive` binds. Its `lowering` has
-`matrices` lay the operands out, and `integers` or `floats` multiply them. `streaming` is a CPU's
-way for a row or two.
+`matrices` lay the operands out, and `integers` multiply two sets of codes. A CPU multiplies floats
+by codes in `floats`, or for a row or two in `streaming`. A GPU and a TPU use `accelerators`.
 """
 
-from quant._ops.contraction.primitive import dot_general, multiplies_as_integers
+from quant._ops.contraction.lowering import FloatProduct
+from quant._ops.contraction.primitive import dot_general, dot_in_place_of, multiplies_as_integers
 from quant._ops.contraction.subscripts import einsum
 
-__all__ = ["dot_general", "einsum", "multiplies_as_integers"]
+__all__ = ["FloatProduct", "dot_general", "dot_in_place_of", "einsum", "multiplies_as_integers"]

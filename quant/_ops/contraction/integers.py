@@ -25,12 +25,33 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Ar
         offsets: Whether each side may have a zero point other than 0.
     """
     axis = b.values.ndim - 3
-    groups, size = a.values.shape[axis], prod(a.values.shape[:-1]) * b.values.shape[-2]
-    if groups == 1:  # With an axis for the one group, XLA would copy a transposed operand.
-        a, b = jax.tree.map(lambda x: x.squeeze(axis), (a, b))
-        return _scaled_totals(a, b, offsets)
-    if not isinstance(size, int) or 4 * size <= thresholds.GROUP_BYTES:
+    if a.values.shape[axis] != 1:
         return _scaled_totals(a, b, offsets).sum(axis)
+    # With an axis for the one group, XLA would copy a transposed operand.
+    a, b = jax.tree.map(lambda x: x.squeeze(axis), (a, b))
+    return _scaled_totals(a, b, offsets)
+
+
+def multiply_codes_on_cpu(
+    a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
+) -> Array:
+    """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
+    are_bytes = np.int16 not in (a.values.dtype, b.values.dtype)
+    one_row = a.values.size == a.values.shape[-1]
+    if on_mesh or not (are_bytes and one_row and streaming.suits(a.values, b, terms_last)):
+        return _group_by_group(a, b, offsets)
+    total = streaming.multiply(_steps(a), b, _steps, terms_last)
+    return scaled(
+        total.astype(jnp.float32), a.scale.reshape(()), b.scale.ravel()[(None,) * (total.ndim - 1)]
+    )
+
+
+def _group_by_group(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
+    """`multiply_codes`, in a loop over the groups if their sums would take much memory."""
+    axis = b.values.ndim - 3
+    groups, size = a.values.shape[axis], prod(a.values.shape[:-1]) * b.values.shape[-2]
+    if groups == 1 or not isinstance(size, int) or 4 * size <= thresholds.GROUP_BYTES:
+        return multiply_codes(a, b, offsets)
 
     def add_group(i: Array, total: Array) -> Array:
         def group(x: Array) -> Array:
@@ -41,20 +62,6 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Ar
 
     shape = (*a.values.shape[:axis], *a.values.shape[axis + 1 : -1], b.values.shape[-2])
     return lax.fori_loop(np.int32(0), np.int32(groups), add_group, jnp.zeros(shape, jnp.float32))
-
-
-def multiply_codes_on_cpu(
-    a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
-) -> Array:
-    """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
-    are_bytes = np.int16 not in (a.values.dtype, b.values.dtype)
-    one_row = a.values.size == a.values.shape[-1]
-    if on_mesh or not (are_bytes and one_row and streaming.suits(a.values, b, terms_last)):
-        return multiply_codes(a, b, offsets)
-    total = streaming.multiply(_steps(a), b, _steps, terms_last)
-    return scaled(
-        total.astype(jnp.float32), a.scale.reshape(()), b.scale.ravel()[(None,) * (total.ndim - 1)]
-    )
 
 
 def _steps(codes: Codes) -> Array:

@@ -1,4 +1,4 @@
-"""The primitive's lowerings: which side goes where, and which kernel multiplies them."""
+"""What every lowering of the primitive does, and which kernel a CPU multiplies with."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -17,6 +17,13 @@ from quant._tensor.qarray import QArray
 Operand: TypeAlias = Array | QArray
 
 
+class FloatProduct(NamedTuple):
+    """The float product that a quantized one stands for: its operands' dtype, and its precision."""
+
+    dtype: np.dtype
+    precision: lax.PrecisionLike
+
+
 class Plan(NamedTuple):
     """The parameters of the primitive, whose operands are the leaves of both sides.
 
@@ -25,6 +32,7 @@ class Plan(NamedTuple):
         axes: Those of each side.
         offsets: Whether each side may have a zero point other than 0.
         dtype: The result's.
+        floats: How an accelerator multiplies floats.
         on_mesh: Whether an axis may be split, so that a loop must not slice it.
     """
 
@@ -32,29 +40,60 @@ class Plan(NamedTuple):
     axes: tuple[Axes, Axes]
     offsets: tuple[bool, bool]
     dtype: np.dtype
+    floats: FloatProduct
     on_mesh: bool
 
 
 Multiply: TypeAlias = Callable[[Operand, QArray, Plan], Array]
-"""A product whose second side is quantized, in at least float32."""
+"""A product whose second side is quantized, in the result's dtype or a wider one."""
 
 
-def float_product(a: Array, b: Array, axes: tuple[Axes, Axes]) -> Array:
-    """The product of two float arrays, in at least float32."""
-    wide = np.float64 if np.float64 in (a.dtype, b.dtype) else np.float32
+def float_product(a: Array, b: Array, plan: Plan) -> Array:
+    """The product of two float arrays, in the result's dtype or a wider one."""
+    wide = matrices.wide(plan.floats.dtype)
+    if plan.floats.dtype == wide:
+        return native_product(a, b, plan)
+
+    def on_cpu(a: Array, b: Array) -> Array:
+        return dot(a.astype(wide), b.astype(wide), plan.axes, lax.Precision.HIGHEST, wide)
+
+    def elsewhere(a: Array, b: Array) -> Array:
+        return native_product(a, b, plan).astype(wide)
+
+    return lax.platform_dependent(a, b, cpu=on_cpu, default=elsewhere)
+
+
+def native_product(a: Array, b: Array, plan: Plan) -> Array:
+    """The product of two float arrays, as `lax.dot_general` takes it on an accelerator."""
+    dtype, precision = plan.floats
+    result = dtype if dtype == plan.dtype else matrices.wide(dtype)
+    return dot(a.astype(dtype), b.astype(dtype), plan.axes, precision, result)
+
+
+def dot(
+    a: Array, b: Array, axes: tuple[Axes, Axes], precision: lax.PrecisionLike, dtype: np.dtype
+) -> Array:
+    """`lax.dot_general` over these axes."""
     numbers = (axes[0].summed, axes[1].summed), (axes[0].batch, axes[1].batch)
-    return lax.dot_general(a.astype(wide), b.astype(wide), numbers, lax.Precision.HIGHEST)
+    return lax.dot_general(a, b, numbers, precision, dtype)
 
 
-def _free_shape(x: Operand, axes: Axes) -> list[int]:
+def free_shape(x: Operand, axes: Axes) -> list[int]:
+    """The sizes of the axes that go to the result, but for the batch."""
     return [x.shape[axis] for axis in axes.free(x.ndim)]
 
 
 def zeros(*leaves: Array, plan: Plan) -> Array:
     """Zeros of the result's type."""
-    (a, b), (a_axes, b_axes) = plan.tree.unflatten(leaves), plan.axes
+    a, b = plan.tree.unflatten(leaves)
+    return zeros_for(a, b, plan)
+
+
+def zeros_for(a: Operand, b: Operand, plan: Plan) -> Array:
+    """Zeros of the type of the product of these sides."""
+    a_axes, b_axes = plan.axes
     batch = [a.shape[axis] for axis in a_axes.batch]
-    return jnp.zeros([*batch, *_free_shape(a, a_axes), *_free_shape(b, b_axes)], plan.dtype)
+    return jnp.zeros([*batch, *free_shape(a, a_axes), *free_shape(b, b_axes)], plan.dtype)
 
 
 def body(multiply: Multiply, *leaves: Array, plan: Plan) -> Array:
@@ -63,10 +102,10 @@ def body(multiply: Multiply, *leaves: Array, plan: Plan) -> Array:
     if a.size == 0 or b.size == 0:
         return zeros(*leaves, plan=plan)
     if not isinstance(a, QArray) and not isinstance(b, QArray):
-        return float_product(a, b, plan.axes).astype(plan.dtype)
+        return float_product(a, b, plan).astype(plan.dtype)
 
     # The kernels want the codes, or else the side with many free elements, on the right.
-    rows, columns = (_free_shape(x, own) for x, own in zip((a, b), plan.axes, strict=True))
+    rows, columns = (free_shape(x, own) for x, own in zip((a, b), plan.axes, strict=True))
     sized = isinstance(prod(rows) * prod(columns), int)
     thin = sized and prod(columns) <= thresholds.FEW_ROWS < prod(rows)
     if isinstance(b, QArray) and not (isinstance(a, QArray) and thin):
@@ -75,11 +114,6 @@ def body(multiply: Multiply, *leaves: Array, plan: Plan) -> Array:
     result, rank = multiply(b, a, swapped), len(plan.axes[0].batch)
     moved = jnp.moveaxis(result, range(rank, rank + len(columns)), range(-len(columns), 0))
     return moved.astype(plan.dtype)
-
-
-def multiply(a: Operand, b: QArray, plan: Plan) -> Array:
-    """A `Multiply` for accelerators."""
-    return _as_matrices(integers.multiply_codes, floats.multiply_floats, a, b, plan)
 
 
 def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
@@ -91,7 +125,7 @@ def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
         else streaming.nibbles(b)
     )
     if halves is None:
-        return _as_matrices(
+        return as_matrices(
             integers.multiply_codes_on_cpu, floats.multiply_floats_on_cpu, a, b, plan
         )
     if last in b_axes.summed:
@@ -104,19 +138,18 @@ def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
     return columns.reshape(*columns.shape[:-2], b.shape[-1])
 
 
-def _as_matrices(
+def as_matrices(
     multiply_codes: Callable[..., Array],
     multiply_floats: Callable[..., Array],
     a: Operand,
     b: QArray,
     plan: Plan,
 ) -> Array:
+    """The product by one of two kernels, which take stacks of matrices."""
     a_axes, b_axes = plan.axes
-    rank, sizes = len(a_axes.batch), [a.shape[axis] for axis in a_axes.summed]
-    own = matrices.constant_runs(a, a_axes.summed), matrices.constant_runs(b, b_axes.summed)
-    runs = matrices.common_runs(sizes, *own)
+    rank, runs = len(a_axes.batch), matrices.shared_runs(a, b, a_axes.summed, b_axes.summed)
     if isinstance(a, QArray):
-        runs = matrices.within_int32(sizes, runs)
+        runs = matrices.within_int32([a.shape[axis] for axis in a_axes.summed], runs)
     right = matrices.merge_free(matrices.arrange_codes(b, b_axes, runs), rank)
     if not plan.offsets[1]:
         right = right._replace(zero_point=jnp.zeros([1] * right.values.ndim, jnp.int32))
@@ -125,7 +158,7 @@ def _as_matrices(
         result = multiply_codes(_left_codes(a, a_axes, runs), right, plan.offsets, **hints)
     else:
         result = multiply_floats(matrices.arrange(a, a_axes, runs), right, **hints)
-    return result.reshape(*result.shape[:rank], *_free_shape(a, a_axes), *_free_shape(b, b_axes))
+    return result.reshape(*result.shape[:rank], *free_shape(a, a_axes), *free_shape(b, b_axes))
 
 
 def _left_codes(q: QArray, axes: Axes, runs: Sequence[int]) -> matrices.Codes:

@@ -38,6 +38,15 @@ class Codes(NamedTuple):
     scale: Array
     zero_point: Array
 
+    def real(self) -> Array:
+        """What the codes stand for, in float32."""
+        return (self.values.astype(jnp.float32) - self.zero_point.astype(jnp.float32)) * self.scale
+
+
+def wide(dtype: np.dtype) -> np.dtype:
+    """The dtype in which floats of this one are summed."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
 
 def constant_runs(x: Array | QArray, summed: Sequence[int]) -> list[int]:
     """Along each summed axis, how many elements in a row share their parameters."""
@@ -47,10 +56,13 @@ def constant_runs(x: Array | QArray, summed: Sequence[int]) -> list[int]:
     return [x.shape[axis] if own[axis] == 1 else block[axis] for axis in summed]
 
 
-def common_runs(sizes: Sequence[int], first: Sequence[int], second: Sequence[int]) -> list[int]:
+def shared_runs(
+    a: Array | QArray, b: Array | QArray, a_summed: Sequence[int], b_summed: Sequence[int]
+) -> list[int]:
     """The longest runs within which both operands' parameters are constant."""
-    triples = zip(sizes, first, second, strict=True)
-    return [b if a == size else a if b == size else gcd(a, b) for size, a, b in triples]
+    sizes = [a.shape[axis] for axis in a_summed]
+    triples = zip(sizes, constant_runs(a, a_summed), constant_runs(b, b_summed), strict=True)
+    return [n if m == size else m if n == size else gcd(m, n) for size, m, n in triples]
 
 
 def within_int32(sizes: Sequence[int], runs: Sequence[int]) -> list[int]:

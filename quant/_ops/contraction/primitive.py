@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from quant._arithmetic.host import on_host
-from quant._ops.contraction import lowering, matrices
-from quant._ops.contraction.lowering import Operand, Plan
+from quant._ops.contraction import accelerators, lowering, matrices
+from quant._ops.contraction.lowering import FloatProduct, Operand, Plan
 from quant._ops.contraction.matrices import Axes
 from quant._ops.integer_matmul import is_zero
 from quant._tensor import blocks, placement
@@ -41,20 +41,25 @@ def dot_general(
     b: ArrayLike | QArray,
     dimension_numbers: DimensionNumbers,
     *,
+    precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Placement | None = None,
 ) -> Array:
     """`jax.lax.dot_general` of real values, where either side or both may be quantized.
 
     Two `QArray`s multiply as integers, exactly, and are scaled afterwards. Their parameters may
-    vary along every axis that is not summed, and by blocks along one that is. A float operand is
-    never rounded, and beside one the parameters may vary in any way. The derivative is that of the
-    float product.
+    vary along every axis that is not summed, and by blocks along one that is. Beside a float
+    operand they may vary in any way. The derivative is that of the float product.
+
+    On an accelerator, floats multiply as they would in `lax.dot_general`: in the float operand's
+    dtype, at `precision`. So do many rows by blocks, where an integer sum for each block would take
+    far longer. A CPU multiplies in at least float32.
 
     Args:
         a: A real array or a `QArray`.
         b: Another.
         dimension_numbers: `((a_summed, b_summed), (a_batch, b_batch))`.
+        precision: As in `lax.dot_general`. By default `jax.default_matmul_precision`.
         preferred_element_type: The result's float dtype. By default that of the float operand, or
             else float32. The sum is taken in at least float32.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result. On an Explicit mesh its
@@ -68,7 +73,14 @@ def dot_general(
         >>> quant.dot_general([1.0, 0.25], w, (((0,), (0,)), ((), ())))
         Array([0.875, 6.   ], dtype=float32)
     """
-    return _dot_general(a, b, dimension_numbers, preferred_element_type, out_sharding)
+    return _dot_general(a, b, dimension_numbers, precision, preferred_element_type, out_sharding)
+
+
+def dot_in_place_of(
+    floats: FloatProduct, a: Operand, b: Operand, numbers: DimensionNumbers, dtype: np.dtype
+) -> Array:
+    """`dot_general` for a known float product, whose dtype two `QArray`s would not show."""
+    return _dot_general(a, b, numbers, floats.precision, dtype, None, floats.dtype)
 
 
 @public(reals=["a", "b"], sees_constants=True, takes_blocks=True)
@@ -76,13 +88,16 @@ def _dot_general(
     a: ArrayLike | QArray,
     b: ArrayLike | QArray,
     dimension_numbers: DimensionNumbers,
+    precision: lax.PrecisionLike,
     preferred: DTypeLike | None,
     out_sharding: Placement | None,
+    operand_dtype: np.dtype | None = None,
 ) -> Array:
     op = "dot_general"
     sides = operand(op, "a", a), operand(op, "b", b)
     dtype = result_dtype(op, sides, preferred)
-    result = contract(op, sides, _checked_axes(sides, dimension_numbers), dtype)
+    floats = float_product_of(op, sides, precision, operand_dtype)
+    result = contract(op, sides, _checked_axes(sides, dimension_numbers), dtype, floats)
     return placed(op, result, out_sharding)
 
 
@@ -108,6 +123,27 @@ def result_dtype(op: str, sides: Sequence[Operand], preferred: DTypeLike | None)
     return jax.dtypes.canonicalize_dtype(preferred)
 
 
+def float_product_of(
+    op: str, sides: Sequence[Operand], precision: lax.PrecisionLike, dtype: np.dtype | None = None
+) -> FloatProduct:
+    """The float product of these sides, with the default precision as it is now.
+
+    A lowering runs later, when `jax.default_matmul_precision` may have been left.
+    """
+    dtype = result_dtype(op, sides, None) if dtype is None else dtype
+    if dtype.itemsize < 2:  # It cannot hold a code, and bfloat16 holds both.
+        return FloatProduct(np.dtype(jnp.bfloat16), lax.Precision.DEFAULT)
+    vector = jax.ShapeDtypeStruct((2,), dtype)
+    try:
+        (product,) = jax.make_jaxpr(partial(lax.dot, precision=precision))(vector, vector).eqns
+    except ValueError:
+        raise ValueError(
+            f"{op}: `precision` must be one that `lax.dot_general` takes, such as 'default' or "
+            f"'highest', got {precision!r}."
+        ) from None
+    return FloatProduct(dtype, product.params["precision"] or lax.Precision.DEFAULT)
+
+
 def placed(op: str, result: Array, out_sharding: Placement | None) -> Array:
     """`result`, split as the caller asked."""
     if out_sharding is None:
@@ -115,7 +151,13 @@ def placed(op: str, result: Array, out_sharding: Placement | None) -> Array:
     return placement.put(result, placement.resolve(op, out_sharding, result))
 
 
-def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: np.dtype) -> Array:
+def contract(
+    op: str,
+    sides: Sequence[Operand],
+    axes: tuple[Axes, Axes],
+    dtype: np.dtype,
+    floats: FloatProduct,
+) -> Array:
     """Bind the primitive on checked operands."""
     a, b = (_blocks_only_where_summed(op, x, own) for x, own in zip(sides, axes, strict=True))
     both_quantized = isinstance(a, QArray) and isinstance(b, QArray)
@@ -129,7 +171,8 @@ def contract(op: str, sides: Sequence[Operand], axes: tuple[Axes, Axes], dtype: 
         )
     leaves, tree = jax.tree.flatten((a, b))
     on_mesh = placement.may_be_split(*leaves)
-    return _product(*leaves, plan=Plan(tree, axes, (_offset(a), _offset(b)), dtype, on_mesh))
+    offsets = _offset(a), _offset(b)
+    return _product(*leaves, plan=Plan(tree, axes, offsets, dtype, floats, on_mesh))
 
 
 def _blocks_only_where_summed(op: str, x: Operand, axes: Axes) -> Operand:
@@ -143,9 +186,8 @@ def multiplies_as_integers(
     a: Operand, b: Operand, a_summed: Sequence[int], b_summed: Sequence[int]
 ) -> bool:
     """Whether some terms in a row share both scales, unless there is at most one term."""
-    sizes = [a.shape[axis] for axis in a_summed]
-    runs = matrices.constant_runs(a, a_summed), matrices.constant_runs(b, b_summed)
-    return prod(matrices.common_runs(sizes, *runs)) != 1 or prod(sizes) in (0, 1)
+    terms = prod(a.shape[axis] for axis in a_summed)
+    return prod(matrices.shared_runs(a, b, a_summed, b_summed)) != 1 or terms in (0, 1)
 
 
 def _offset(x: Operand) -> bool:
@@ -184,7 +226,7 @@ def _checked_axes(sides: Sequence[Operand], numbers: DimensionNumbers) -> tuple[
     return axes
 
 
-_product = extend.Op("surrogate_product", partial(lowering.body, lowering.multiply))
+_product = extend.Op("surrogate_product", partial(lowering.body, accelerators.multiply))
 _product.def_lowering("cpu")(partial(lowering.body, lowering.multiply_on_cpu))
 _product.def_shape(lowering.zeros)
 
@@ -197,7 +239,7 @@ def _product_jvp(
 
     def twin(moved: dict[int, Array]) -> Array:
         a, b = reals(plan.tree.unflatten(moved.get(i, x) for i, x in enumerate(leaves)))
-        return lowering.float_product(a, b, plan.axes)
+        return lowering.float_product(a, b, plan)
 
     _, tangent = jax.jvp(twin, [{i: leaves[i] for i in moving}], [moving])
     return _product(*leaves, plan=plan), tangent

@@ -6,12 +6,18 @@ from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from quant._ops.contraction.lowering import Operand
 from quant._ops.contraction.matrices import Axes
-from quant._ops.contraction.primitive import contract, operand, placed, result_dtype
+from quant._ops.contraction.primitive import (
+    contract,
+    float_product_of,
+    operand,
+    placed,
+    result_dtype,
+)
 from quant._tensor.dispatch import public
 from quant._tensor.placement import Placement
 from quant._tensor.qarray import QArray
@@ -28,6 +34,7 @@ def einsum(
     a: ArrayLike | QArray,
     b: ArrayLike | QArray,
     *,
+    precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: Placement | None = None,
 ) -> Array:
@@ -42,7 +49,7 @@ def einsum(
         Array([[ 65.       , 516.       ],
                [  2.9765625,  15.875    ]], dtype=float32)
     """
-    return _einsum(subscripts, a, b, preferred_element_type, out_sharding)
+    return _einsum(subscripts, a, b, precision, preferred_element_type, out_sharding)
 
 
 @public(reals=["a", "b"], sees_constants=True, takes_blocks=True)
@@ -50,6 +57,7 @@ def _einsum(
     subscripts: str,
     a: ArrayLike | QArray,
     b: ArrayLike | QArray,
+    precision: lax.PrecisionLike,
     preferred: DTypeLike | None,
     out_sharding: Placement | None,
 ) -> Array:
@@ -68,7 +76,8 @@ def _einsum(
     labels = batch + [label for label in a_labels + b_labels if label not in shared]
     unwanted = [axis for axis, label in enumerate(labels) if label not in wanted]
     wide = np.dtype(np.float32) if unwanted and dtype.itemsize < 4 else dtype
-    result = contract("einsum", (a, b), (a_axes, b_axes), wide)
+    floats = float_product_of("einsum", (a, b), precision)
+    result = contract("einsum", (a, b), (a_axes, b_axes), wide, floats)
     if unwanted:
         result = result.sum(unwanted).astype(dtype)
     left = [label for label in labels if label in wanted]
