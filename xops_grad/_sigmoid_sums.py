@@ -38,6 +38,18 @@ def _fused(f: Callable[..., Array], *columns: Array) -> Array:
     return jax.vmap(f)(*columns)
 
 
+def _unshared(
+    body: Callable[..., Array], x: Array, edges: Array, slope: Array, *weights: Array, **params: Any
+) -> Array:
+    """`body` behind a barrier, since XLA stores the sigmoids if it sees two sums share them.
+
+    It also merges barriers that are equal, so the slope goes through beside the `orders`.
+    """
+    marked = jnp.array([slope, *params.get("orders", ())], slope.dtype)
+    x, edges, marked, weights = lax.optimization_barrier((x, edges, marked, weights))
+    return body(x, edges, marked[0], *weights, **params)
+
+
 def _in_turn(f: Callable[..., Array], *columns: Array) -> Array:
     """`f` for each edge in a loop, since the CPU would store all that a sum is about to add."""
     return lax.map(lambda row: f(*row), columns)
@@ -94,7 +106,7 @@ def _between_edges(each: Any, x: Array, edges: Array, slope: Array) -> Array:
 
 
 def _sum_over_values(name: str, body: Callable[..., Array]) -> extend.Op:
-    op = extend.Op(name, partial(body, _fused))
+    op = extend.Op(name, partial(_unshared, partial(body, _fused)))
     op.def_lowering("cpu")(partial(body, _in_turn))
     op.def_sharding(lambda *_, **__: PartitionSpec())
     return op
@@ -135,7 +147,7 @@ def _between_edges_jvp(operands: Sequence[Array], tangents: Any) -> Any:
 
 
 def _sum_over_edges(name: str) -> extend.Op:
-    op = extend.Op(name, _over_edges)
+    op = extend.Op(name, partial(_unshared, _over_edges))
     op.def_lowering("cpu")(_over_edges_in_turn)
     op.def_jvp(partial(_jvp, op))
     op.def_transpose(3)(partial(_transpose, over_values))
