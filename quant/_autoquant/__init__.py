@@ -5,7 +5,10 @@
 
 On a weight's way to a product, `axes` says where a primitive takes its axes, and `layouts` and
 `lookups` take its codes and scales there. `products` says what happens when it arrives. `control`
-reads loops and branches, and `flow` runs them again. `state` keeps what Flax NNX changes in place.
+reads loops and branches, and `flow` runs them again.
+
+`attention` chooses the scales in a product of two activations, and `state` keeps what Flax NNX
+changes in place. Both learn what they need by following `facts` through the jaxpr.
 """
 
 from quant._autoquant.report import sensitivity

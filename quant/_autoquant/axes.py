@@ -1,7 +1,7 @@
 """The primitives that only lay a weight out, and where they take its axes."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from operator import mul
 from typing import TypeVar
 
@@ -88,10 +88,15 @@ def kept_axes(equation: JaxprEqn) -> list[int]:
 
 def _overlaps(old: Sequence[int], new: Sequence[int]) -> list[list[int]]:
     """For each axis of a reshaped array, the old axes with which it shares its part of an index."""
-    old_spans, new_spans = (
-        list(pairwise(accumulate(shape, mul, initial=1))) for shape in (old, new)
-    )
+    old_spans, new_spans = _spans(old), _spans(new)
     return [
         [axis for axis, (low, high) in enumerate(old_spans) if max(low, start) < min(high, end)]
         for start, end in new_spans
     ]
+
+
+def _spans(shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The stride of each axis, and that of the one before. Up to a symbolic size they are empty."""
+    known = takewhile(lambda size: isinstance(size, int), reversed(shape))
+    spans = list(pairwise(accumulate(known, mul, initial=1)))
+    return [(0, 0)] * (len(shape) - len(spans)) + spans[::-1]

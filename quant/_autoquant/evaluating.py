@@ -10,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 import xops_grad
 from quant._autoquant import axes, control, flow, products
+from quant._autoquant.attention import Attention
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.weights import Value, Weight, are_alike, conform, move, real, reals
 from quant._jaxpr import AnyJaxpr, Walker
@@ -23,10 +24,10 @@ class Evaluator(Walker[Value]):
     """Runs each equation as it is written, unless it takes a weight or is a product of activations.
 
     Args:
-        attention: The dtype for products of two activations, or `None` to leave them.
+        attention: How to quantize products of two activations, or `None` to leave them.
     """
 
-    def __init__(self, attention: DTypeLike | None):
+    def __init__(self, attention: Attention | None):
         self.attention = attention
 
     def run(self, jaxpr: AnyJaxpr, arguments: Sequence[Value]) -> list[Value]:
@@ -76,14 +77,16 @@ class Evaluator(Walker[Value]):
     def product(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
         """A product, with its activations quantized as its weight's scheme says."""
         weights = [x for x in operands if isinstance(x, Weight)]
-        if weights:
-            is_quantized = any(w.quantized is not None for w in weights)
+        if any(w.quantized is not None for w in weights):
+            result = type_of(equation.outvars[0]).dtype
+            sides = [_side(x, weights[0].activations, result) for x in operands[:2]]
+        elif not weights and self.attention is not None and products.may_be_attention(equation):
+            quantized = self.attention.quantized(equation, operands)
+            if not any(map(is_qarray, quantized)):
+                return self._as_written(equation, operands)[0]
+            sides = [products.Side(x, None, False) for x in quantized]
         else:
-            is_quantized = products.may_be_attention(equation)
-        if not is_quantized:
             return self._as_written(equation, operands)[0]
-        dtype = weights[0].activations if weights else self.attention
-        sides = [_side(x, dtype, type_of(equation.outvars[0]).dtype) for x in operands[:2]]
         return conform(products.multiply(equation, sides, operands[2:]), equation.outvars[0])
 
     def look_up(self, equation: JaxprEqn, rows: Weight) -> Array:

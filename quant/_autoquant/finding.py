@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from enum import IntEnum
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
@@ -14,109 +15,190 @@ from quant._autoquant.control import type_of
 from quant._autoquant.tracing import Traced
 from quant._jaxpr import AnyJaxpr, Walker
 
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "select_n", "pad"})
+"""What a weight may go through and stay one. None magnifies the rounding of its large entries."""
+
+
+class Found(NamedTuple):
+    """What became of the parameters, by their places.
+
+    Attributes:
+        summed: For each weight, the axes that must share their scales.
+        reasons: For each of the others, why it is no weight.
+    """
+
+    summed: dict[int, frozenset[int]]
+    reasons: dict[int, str]
+
 
 class Origin(NamedTuple):
-    """A parameter that a value is laid out from, and for each axis of the value, from which."""
+    """A parameter that a value is made from, and for each axis of the value, from which.
+
+    Attributes:
+        computed: Whether arithmetic was done on it, and not only layouts.
+        repeated: Whether a layout has made copies of its elements.
+    """
 
     parameter: int
     axes: tuple[frozenset[int], ...]
+    computed: bool = False
+    repeated: bool = False
 
-    def moved(self, axes: Sequence[Iterable[int]]) -> "Origin":
+    def moved(self, axes: Sequence[Iterable[int]], repeats: bool) -> "Origin":
         """The origin of a value whose every axis is made from some `axes` of this one's."""
-        return Origin(self.parameter, tuple(map(self.behind, axes)))
+        return self._replace(axes=tuple(map(self.behind, axes)), repeated=self.repeated or repeats)
 
     def behind(self, axes: Iterable[int]) -> frozenset[int]:
         """The parameter's axes that these are made from."""
         return frozenset().union(*(self.axes[axis] for axis in axes))
 
 
-Origins: TypeAlias = tuple[Origin, ...]
-"""None for an activation, and several for weights that were concatenated."""
+class Stage(IntEnum):
+    """How far a value is from the parameters."""
+
+    FIXED = 0  # It is made from them and from scalars alone.
+    INPUT = 1  # Another array has a part in it, such as an input, a mask or an adapter.
+    ACTIVATION = 2  # Such an array has been multiplied by a parameter on the way.
 
 
-def find_weights(traced: Traced) -> dict[int, frozenset[int]]:
-    """For each weight, by its place among the parameters, the axes that must share their scales."""
+class Trail(NamedTuple):
+    """A value's history. It has several `origins` if weights were joined or added."""
+
+    stage: Stage
+    origins: tuple[Origin, ...] = ()
+
+
+def find_weights(traced: Traced) -> Found:
+    """Sort the parameters into weights and others."""
     variables = traced.jaxpr.jaxpr.invars
-    params, inputs = variables[: len(traced.paths)], variables[len(traced.paths) :]
-    finder = _Finder()
-    finder.walk(traced.jaxpr, [*(_itself(i, x) for i, x in enumerate(params)), *[()] * len(inputs)])
-    found = finder.only_looked_up | finder.summed
-    return {i: found[i] for i in sorted(found)}
+    count, finder = len(traced.paths), _Finder()
+    params = [_itself(i, x, i in traced.state) for i, x in enumerate(variables[:count])]
+    finder.walk(traced.jaxpr, params + [Trail(Stage.INPUT)] * (len(variables) - count))
+    summed = finder.only_looked_up | finder.summed
+
+    def reason(i: int) -> str:
+        if i in traced.state:
+            return "`fn` changes it"
+        return finder.ends.get(i, "no product or lookup reads it")
+
+    others = {i: reason(i) for i in range(count) if i not in summed}
+    return Found({i: summed[i] for i in sorted(summed)}, others)
 
 
-def _itself(parameter: int, variable: object) -> Origins:
-    """The origins of a parameter as it arrives. Only one that holds floats can be a weight."""
+def _itself(parameter: int, variable: object, is_state: bool) -> Trail:
+    """The trail of a parameter as it arrives. Only one that holds floats can be a weight."""
     own = type_of(variable)
+    if is_state:
+        return Trail(Stage.ACTIVATION)
     if not jnp.issubdtype(own.dtype, jnp.floating) or own.size == 0:
-        return ()
-    return (Origin(parameter, tuple(frozenset({axis}) for axis in range(own.ndim))),)
+        return Trail(Stage.FIXED)
+    axes = tuple(frozenset({axis}) for axis in range(own.ndim))
+    return Trail(Stage.FIXED, (Origin(parameter, axes),))
 
 
-class _Finder(Walker[Origins]):
-    """Follows the parameters through layouts, and notes the axes that products sum."""
+def _stage(operands: Iterable[Trail]) -> Stage:
+    return max((x.stage for x in operands), default=Stage.FIXED)
+
+
+class _Finder(Walker[Trail]):
+    """Follows the parameters through layouts and arithmetic, and notes the axes that are summed."""
 
     def __init__(self) -> None:
         self.summed: dict[int, frozenset[int]] = defaultdict(frozenset)
         # Whole matrices that are picked by ids, as experts are. What multiplies them says more.
         self.only_looked_up: dict[int, frozenset[int]] = defaultdict(frozenset)
+        self.ends: dict[int, str] = {}  # Where each parameter's trail was first lost.
 
-    def constant(self, value: ArrayLike) -> Origins:
-        return ()
+    def constant(self, value: ArrayLike) -> Trail:
+        return Trail(Stage.INPUT if jnp.ndim(value) else Stage.FIXED)
 
-    def literal(self, literal: Literal) -> Origins:
-        return ()
+    def literal(self, literal: Literal) -> Trail:
+        return self.constant(literal.val)
 
     def call(
-        self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Origins], line: str
-    ) -> Sequence[Origins]:
+        self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Trail], line: str
+    ) -> Sequence[Trail]:
         name = equation.primitive.name
-        if name in control.ENTERED and any(operands):
-            results = self.walk(callee, operands, line)
-            if name in control.TRANSPARENT:
-                return results
-        return [()] * len(equation.outvars)
+        if name not in control.ENTERED or not any(x.origins for x in operands):
+            return self._lost(equation, operands)
+        results = self.walk(callee, operands, line)
+        if name in control.TRANSPARENT:
+            return results
+        self._end(results, f"`{name}` returns it")
+        return [Trail(x.stage) for x in results]
 
-    def apply(self, equation: JaxprEqn, operands: list[Origins], line: str) -> Sequence[Origins]:
+    def apply(self, equation: JaxprEqn, operands: list[Trail], line: str) -> Sequence[Trail]:
         name = equation.primitive.name
-        activations: list[Origins] = [()] * len(equation.outvars)
-        if not any(operands):
-            return activations
+        if not any(x.origins for x in operands):
+            return self._lost(equation, operands)
         if name == "optimization_barrier":
             return operands
         if name in ("scan", "while"):
             carry = self._loop(equation, operands, line)
-            return carry + activations[len(carry) :]
-        if (axes := sources(equation)) is not None:
-            moved, _ = laid_out(equation, operands)
-            if not all(moved):
-                return activations
-            if name == "gather":
-                self._note(self.only_looked_up, operands[0], row_axes(equation))
-            origins = dict.fromkeys(origin.moved(axes) for own in moved for origin in own)
-            return [tuple(origins)] * len(equation.outvars)
-
+            return carry + [Trail(Stage.ACTIVATION)] * (len(equation.outvars) - len(carry))
         if name == "cond":
             for branch in equation.params["branches"]:
-                self.walk(branch, operands[1:], line)
-        elif name == "gather":
-            self._note(self.summed, operands[0], row_axes(equation))
+                self._end(self.walk(branch, operands[1:], line), "`cond` returns it")
+            return [Trail(Stage.ACTIVATION)] * len(equation.outvars)
+
+        axes = sources(equation)
+        if axes is not None and all(x.origins for x in laid_out(equation, operands)[0]):
+            return [self._laid_out(equation, operands, axes)] * len(equation.outvars)
+        if name in _ARITHMETIC and (trail := self._computed(equation, operands)).origins:
+            return [trail]
+        if name == "gather":
+            self._note(self.summed, operands[0], row_axes(equation), operands[1])
+        elif summed := products.summed_axes(equation):
+            self._note(self.summed, operands[0], summed[0], operands[1])
+            self._note(self.summed, operands[1], summed[1], operands[0])
         else:
-            for own, summed in zip(operands, products.summed_axes(equation), strict=False):
-                self._note(self.summed, own, summed)
-        return activations
+            return self._lost(equation, operands)
+        return [Trail(Stage.ACTIVATION if _stage(operands) else Stage.FIXED)]
 
-    def _loop(self, equation: JaxprEqn, operands: list[Origins], line: str) -> list[Origins]:
-        """Look into a loop, and give the origins of its carry. What it changes is no weight."""
+    def _laid_out(
+        self, equation: JaxprEqn, operands: list[Trail], axes: Sequence[Sequence[int]]
+    ) -> Trail:
+        name, (moved, _) = equation.primitive.name, laid_out(equation, operands)
+        if name == "gather":
+            self._note(self.only_looked_up, operands[0], row_axes(equation), operands[1])
+        grows = type_of(equation.outvars[0]).size != type_of(equation.invars[0]).size
+        repeats = name == "gather" or (grows and name in ("broadcast_in_dim", "tile"))
+        origins = dict.fromkeys(origin.moved(axes, repeats) for x in moved for origin in x.origins)
+        return Trail(_stage(moved), tuple(origins))
 
-        def if_unchanged(carry: list[Origins]) -> list[Origins]:
-            pairs = zip(carry, control.unchanged_carry(equation), strict=True)
-            return [origins if unchanged else () for origins, unchanged in pairs]
+    def _computed(self, equation: JaxprEqn, operands: list[Trail]) -> Trail:
+        """The matrices that are scaled, masked or added to. Gains, biases and divisors are not."""
+        name, result = equation.primitive.name, type_of(equation.outvars[0]).shape
+        may_cancel = name == "sub" and all(x.origins for x in operands)
+        if may_cancel or _stage(operands) == Stage.ACTIVATION:
+            return Trail(_stage(operands))
+        origins = []
+        for variable, x in zip(
+            equation.invars, operands[: 1 if name == "div" else None], strict=False
+        ):
+            shape = type_of(variable).shape
+            long = [axis for axis, size in enumerate(shape) if size != 1]
+            if len(long) > 1 and (name == "pad" or shape[long[0] :] == result[long[0] :]):
+                origins += [o._replace(computed=True) for o in x.origins if not o.repeated]
+        return Trail(_stage(operands), tuple(dict.fromkeys(origins)))
+
+    def _loop(self, equation: JaxprEqn, operands: list[Trail], line: str) -> list[Trail]:
+        """Look into a loop, and give the trails of its carry. What it changes is no weight."""
+
+        def if_unchanged(carry: list[Trail]) -> list[Trail]:
+            pairs = list(zip(carry, control.unchanged_carry(equation), strict=True))
+            self._end([x for x, unchanged in pairs if not unchanged], "a loop changes it")
+            return [x if unchanged else Trail(Stage.ACTIVATION) for x, unchanged in pairs]
+
+        def one_slice(x: Trail) -> Trail:
+            return Trail(x.stage, tuple(o._replace(axes=o.axes[1:]) for o in x.origins))
 
         if equation.primitive.name == "scan":
             constants, carry, scanned = control.scan_parts(equation, operands)
             carry = if_unchanged(carry)
-            sliced = [tuple(Origin(o.parameter, o.axes[1:]) for o in own) for own in scanned]
-            self.walk(equation.params["jaxpr"], [*constants, *carry, *sliced], line)
+            self.walk(
+                equation.params["jaxpr"], [*constants, *carry, *map(one_slice, scanned)], line
+            )
         else:
             tested, used, carry = control.while_parts(equation, operands)
             carry = if_unchanged(carry)
@@ -125,8 +207,23 @@ class _Finder(Walker[Origins]):
         return carry
 
     def _note(
-        self, found: dict[int, frozenset[int]], origins: Origins, axes: Iterable[int]
+        self, found: dict[int, frozenset[int]], x: Trail, axes: Sequence[int], other: Trail
     ) -> None:
-        for origin in origins:
-            if behind := origin.behind(axes):
+        """Note the `axes` that a product with `other` sums, or that a lookup by it reads.
+
+        In `(x + positions) @ w` the sum is no weight, though `w + adapter` in its place would be.
+        """
+        may_be_computed = other.stage > Stage.FIXED and not (x.stage and other.origins)
+        for origin in x.origins:
+            if origin.computed and not may_be_computed:
+                self.ends.setdefault(origin.parameter, "it is combined with an input")
+            elif behind := origin.behind(axes):
                 found[origin.parameter] |= behind
+
+    def _lost(self, equation: JaxprEqn, operands: list[Trail]) -> list[Trail]:
+        self._end(operands, f"it goes into `{equation.primitive.name}`")
+        return [Trail(_stage(operands))] * len(equation.outvars)
+
+    def _end(self, trails: Iterable[Trail], reason: str) -> None:
+        for origin in (origin for x in trails for origin in x.origins):
+            self.ends.setdefault(origin.parameter, reason)

@@ -14,7 +14,7 @@ import xops_grad
 from quant._arithmetic.host import on_host
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.scheme import quantize_along
-from quant._ops.contraction import dot_general, multiplies_as_integers
+from quant._ops.contraction import FloatProduct, dot_in_place_of, multiplies_as_integers
 from quant._ops.contraction.integers import scaled
 from quant._ops.contraction.matrices import MOST_TERMS
 from quant._ops.integer_conv import convolve
@@ -90,7 +90,7 @@ def multiply(equation: JaxprEqn, sides: Sequence[Side], group_sizes: Sequence[Ar
     """
     a, b = (
         x if dtype is None or isinstance(x, QArray) else quantize_along(x, axes, dtype)
-        for (x, dtype, _), axes in zip(sides, summed_axes(equation), strict=True)
+        for (x, dtype, _), axes in zip(sides, _shared_axes(equation), strict=True)
     )
     if equation.primitive.name == "dot_general":
         return _dot(equation, a, b, [side.transposed for side in sides])
@@ -104,6 +104,19 @@ def multiply(equation: JaxprEqn, sides: Sequence[Side], group_sizes: Sequence[Ar
     if not (isinstance(a, QArray) and isinstance(b, QArray) and _suits_integers(equation, a, b)):
         return in_float(a, b)
     return xops_grad.surrogate(lambda a, b: _integer_conv(equation, a, b), in_float)(a, b)
+
+
+def _shared_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
+    """Along which axes the activations of a product share a scale.
+
+    Those of a convolution over one axis are tokens, which must not see masked or future ones.
+    """
+    inputs, kernel = summed_axes(equation)
+    if len(inputs) == 2 and equation.primitive.name == "conv_general_dilated":
+        return inputs[:1], kernel
+    if len(inputs) == 2 and equation.primitive.name == "xops_depthwise_conv":
+        return inputs[1:], kernel
+    return inputs, kernel
 
 
 def _is_float(variable: object) -> bool:
@@ -125,7 +138,10 @@ def _dot(equation: JaxprEqn, a: Operand, b: Operand, transposed: Sequence[bool])
     ):
         # A weight that is summed along two axes in turn has scales for only one of them.
         a, b = (a.dequantize(), b) if _is_cheaper_in_float(a, b) else (a, b.dequantize())
-    return dot_general(a, b, numbers, preferred_element_type=type_of(equation.outvars[0]).dtype)
+    result = type_of(equation.outvars[0]).dtype
+    dtypes = [type_of(v).dtype for v in equation.invars if _is_float(v)] or [result]
+    precision = equation.params["precision"] or lax.Precision.DEFAULT
+    return dot_in_place_of(FloatProduct(jnp.result_type(*dtypes), precision), a, b, numbers, result)
 
 
 def _is_cheaper_in_float(a: QArray, b: QArray) -> bool:

@@ -11,14 +11,17 @@ from jax.extend.core import JaxprEqn
 
 from quant._autoquant import products
 from quant._autoquant.evaluating import Evaluator
+from quant._autoquant.finding import find_weights
 from quant._autoquant.scheme import Schemes, check_schemes
-from quant._autoquant.tracing import trace
-from quant._autoquant.transforms import as_weights, choose
+from quant._autoquant.tracing import Traced, trace
+from quant._autoquant.transforms import Choice, as_weights, choose
 from quant._autoquant.weights import Value, Weight, real
 from quant._jaxpr import AnyJaxpr
 from quant._model import tables
 from quant._tensor.dispatch import is_traced
 from quant._tensor.qarray import Tree, qarrays
+
+_LARGE = 1024
 
 
 class Effect(NamedTuple):
@@ -29,7 +32,7 @@ class Effect(NamedTuple):
         float_nbytes: Its size before.
         sqnr_db: The energy of its products over that of their error, in decibels. What all the
             channels of a row have in common is not counted, since a softmax or a layer norm would
-            discard it. It is infinite if no product of the weight was run.
+            discard it. If no product took the weight as it is, it is that of the weight itself.
     """
 
     nbytes: int
@@ -37,12 +40,24 @@ class Effect(NamedTuple):
     sqnr_db: float
 
 
+class Float(NamedTuple):
+    """An array that stays in float: its size, and the reason."""
+
+    nbytes: int
+    reason: str
+
+
 class Sensitivity(tables.Table[Effect]):
-    """The `Effect` on each weight by its path, worst first. It prints as a table."""
+    """The `Effect` on each weight by its path, worst first. It prints as a table.
+
+    Attributes:
+        floats: Each large array that stays in float, by its path, largest first.
+    """
 
     _labels = 1
 
-    def __init__(self, effects: Mapping[str, Effect]):
+    def __init__(self, effects: Mapping[str, Effect], floats: Mapping[str, Float]):
+        self.floats = dict(sorted(floats.items(), key=lambda item: -item[1].nbytes))
         order = sorted(effects, key=lambda path: np.nan_to_num(effects[path].sqnr_db, nan=-np.inf))
         super().__init__({path: effects[path] for path in order})
 
@@ -51,6 +66,16 @@ class Sensitivity(tables.Table[Effect]):
             [path, f"{e.sqnr_db:.1f}", f"{e.nbytes:,}", f"{e.float_nbytes:,}"]
             for path, e in self.items()
         ]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([super().__repr__(), *self._of_floats(tables.as_text)])
+
+    def _repr_html_(self) -> str:
+        return "".join([super()._repr_html_(), *self._of_floats(tables.as_html)])
+
+    def _of_floats(self, lay_out: Callable[[tables.Rows, int], str]) -> list[str]:
+        rows = [[path, x.reason, f"{x.nbytes:,}"] for path, x in self.floats.items()]
+        return [lay_out([["stays in float", "because", "bytes"], *rows], 2)] if rows else []
 
 
 def sensitivity(
@@ -69,7 +94,8 @@ def sensitivity(
 
     Returns:
         A mapping from each quantized weight's path to its `nbytes`, `float_nbytes` and `sqnr_db`,
-        with the lowest `sqnr_db` first.
+        with the lowest `sqnr_db` first. Its `floats` has the `nbytes` and the `reason` of each
+        array that stays in float, if that has 1,024 elements or a tenth of all the parameters'.
 
     Examples:
         >>> params = {"even": jnp.eye(4) + 0.1, "spiky": jnp.eye(4) + 0.1 * jnp.tri(4) * 90}
@@ -88,7 +114,12 @@ def sensitivity(
     values = as_weights(traced, choices, keep_originals=True)
     measurer = _Measurer()
     measurer.run(traced.jaxpr, values)
-    signal, noise = measurer.totals(len(traced.paths)).T
+    totals = measurer.totals(len(traced.paths))
+    for i in choices:
+        if (q := values[i].quantized) is not None and not totals[i].any():
+            exact = np.asarray(values[i].original, np.float64)
+            totals[i] = np.sum(exact**2), np.sum((np.asarray(q) - exact) ** 2)
+    signal, noise = totals.T
     with np.errstate(all="ignore"):
         decibels = np.where(noise == 0, np.inf, 10 * np.log10(signal / noise))
     return Sensitivity(
@@ -98,8 +129,24 @@ def sensitivity(
             )
             for i in choices
             if (q := values[i].quantized) is not None
-        }
+        },
+        _large_floats(traced, choices),
     )
+
+
+def _large_floats(traced: Traced, choices: Mapping[int, Choice]) -> dict[str, Float]:
+    reasons = find_weights(traced).reasons
+    reasons |= {i: "its scheme is None" for i in choices if choices[i].scheme is None}
+    arrays = traced.params.arrays
+    found = {traced.paths[i]: (arrays[i], reason) for i, reason in reasons.items()}
+    for i, x in enumerate(traced.jaxpr.consts):
+        found[f"constant {i} of shape {np.shape(x)}"] = x, "`fn` closes over it"
+    large = min(_LARGE, sum(x.size for x in arrays) / 10)
+    return {
+        path: Float(x.size * x.dtype.itemsize, reason)
+        for path, (x, reason) in found.items()
+        if jnp.issubdtype(x.dtype, jnp.floating) and x.size >= large
+    }
 
 
 class _Measurer(Evaluator):

@@ -1,7 +1,8 @@
 """`Scheme`: how a weight and its products are quantized."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
+from math import prod
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -27,8 +28,9 @@ class Scheme:
     Args:
         weights: The dtype of the weight's codes: int4, int8 or int16.
         activations: The dtype of the codes that it is multiplied by, or `None` to leave them float.
-        block: Give the weight a scale for each run of so many summed elements.
-        attention: Whether products of two activations are quantized too, to `activations`.
+        block: Give the weight a scale for each run of at most so many summed elements.
+        attention: Whether products of two activations are quantized too, to `activations`. Queries,
+            keys and values get a scale for each token and head. Attention weights stay in float.
 
     Examples:
         >>> quant.Scheme(jnp.int4, block=32)
@@ -84,11 +86,9 @@ def quantize_along(
 
     Quantizing would hide a NaN or an infinity, so one of those makes its scale NaN.
     """
-    longest = max(sorted(summed), key=lambda axis: x.shape[axis]) if block else 0
-    if block is not None and x.shape[longest] > block:
-        summed = [longest]
-    else:
-        block = None
+    if block is not None:
+        summed = _within_block(x.shape, summed, block)
+        block = block if x.shape[summed[0]] > block else None
     own = [axis for axis in range(x.ndim) if axis not in summed]
     q = quantize(x, axis=own, block=block, symmetric=True, dtype=dtype)
     bad = (~jnp.isfinite(x)).any(tuple(summed), keepdims=True)
@@ -98,6 +98,16 @@ def quantize_along(
     zero_point = np.broadcast_to(np.int32(0), shape) if known else q._params.zero_point
     params = with_leaves(q._params, nan_where(bad, q._params.scale), zero_point)
     return assemble(q.values, params, q._carrier)
+
+
+def _within_block(shape: Sequence[int], summed: Collection[int], block: int) -> list[int]:
+    """The longest summed axis, and as many others as fit in a block together with it."""
+    longest, *others = sorted(sorted(summed), key=lambda axis: -shape[axis])
+    chosen = [longest]
+    for axis in others:
+        if prod(shape[i] for i in [*chosen, axis]) <= block:
+            chosen.append(axis)
+    return chosen
 
 
 def _signed(name: str, dtype: DTypeLike) -> np.dtype:

@@ -1,53 +1,154 @@
-"""What a function changes in place: the variables of Flax NNX, such as a dropout's count."""
+"""What a function changes in place in Flax NNX models: a dropout's count, or a recurrent state.
+
+The function is traced on a copy. That has the model's shared parts shared too, and what the
+function assigns in it is written back.
+"""
 
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from quant._autoquant.axes import MARKS
+from quant._autoquant.control import type_of
+from quant._autoquant.facts import Facts
 from quant._tensor.qarray import Tree, is_qarray
 
+Place: TypeAlias = tuple[int, str]
+"""A node by its number, and the name of an attribute of it. A variable has only the name ""."""
 
-def variables(tree: Tree) -> list[Any]:
-    """The NNX variables of a pytree. There are none unless the program has imported NNX."""
-    if (nnx := sys.modules.get("flax.nnx")) is None:
-        return []
-    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    return [x for x in leaves if isinstance(x, nnx.Variable)]
+
+def _is_variable(x: object) -> bool:
+    """There are none unless the program has imported NNX."""
+    return (nnx := sys.modules.get("flax.nnx")) is not None and isinstance(x, nnx.Variable)
+
+
+def _is_node(x: object) -> bool:
+    """Whether `x` is a variable or a module, which others may refer to and change."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Variable | nnx.Pytree)
+
+
+def _inner_nodes(tree: Tree) -> tuple[list[Any], Any]:
+    """`tree` flattened as far as the nodes inside it."""
+    return jax.tree.flatten(tree, lambda x: x is not tree and (_is_node(x) or is_qarray(x)))
+
+
+def _nodes(tree: Tree) -> Iterator[Any]:
+    for x in _inner_nodes(tree)[0]:
+        if x is not tree and _is_node(x):
+            yield x
+            yield from _nodes(x)
+
+
+def shared_as(original: Tree, copy: Tree) -> Tree:
+    """A pytree's `copy`, with one node wherever the `original` refers to one node several times."""
+    made: dict[int, Any] = {}
+
+    def rebuild(old: Tree, new: Tree) -> Tree:
+        if id(old) not in made:
+            (olds, _), (news, structure) = _inner_nodes(old), _inner_nodes(new)
+            pairs = zip(olds, news, strict=True)
+            made[id(old)] = structure.unflatten(
+                rebuild(x, y) if x is not old and _is_node(x) else y for x, y in pairs
+            )
+        return made[id(old)]
+
+    ids = list(map(id, _nodes([original])))
+    return copy if len(set(ids)) == len(ids) else rebuild(original, copy)
+
+
+def _contents(held: Tree) -> list[object]:
+    """The leaves of a variable, or of an attribute."""
+    return jax.tree.leaves(held, is_leaf=is_qarray)
 
 
 class Watch:
-    """Remembers what the variables of a pytree hold, to tell later which were assigned to."""
+    """Remembers what the nodes of a pytree hold, to tell later which places were assigned to."""
 
     def __init__(self, tree: Tree):
-        self._variables = variables(tree)
-        self._before = [_contents(variable) for variable in self._variables]
+        self._nodes = list({id(x): x for x in _nodes([tree])}.values())
+        self._before = {place: _contents(x) for place, x in self._places().items()}
 
-    def changed(self) -> dict[int, Any]:
-        """The variables that now hold something else, by their places among all of them."""
-        return {i: x for i, x in enumerate(self._variables) if not _holds(x, self._before[i])}
+    def _places(self) -> dict[Place, Any]:
+        """Each variable, and each attribute that is an array or a variable that was not there."""
+        known, places = set(map(id, self._nodes)), {}
+        for i, node in enumerate(self._nodes):
+            if _is_variable(node):
+                places[i, ""] = node
+                continue
+            for name, x in vars(node).items():
+                if isinstance(x, Array) or is_qarray(x) or (_is_variable(x) and id(x) not in known):
+                    places[i, name] = x
+        return places
+
+    def changed(self) -> dict[Place, Any]:
+        """What the places now hold, if it is something else."""
+        return {place: x for place, x in self._places().items() if not self._holds(place, x)}
+
+    def replacements(self, changed: Mapping[Place, Any]) -> list[tuple[object, list[object]]]:
+        """Each leaf that a `changed` place held, with the leaves that it holds now."""
+        pairs = [(self._before.get(place, ()), _contents(x)) for place, x in changed.items()]
+        return [(old, new) for olds, new in pairs for old in olds]
+
+    def write(self, values: Mapping[Place, Any]) -> None:
+        """Assign what another `Watch` found `changed`, in a copy of the same pytree."""
+        for (i, name), new in values.items():
+            if self._holds((i, name), new):
+                continue
+            if name:
+                setattr(self._nodes[i], name, new)
+            else:
+                self._nodes[i].update_from_state(new)
+
+    def _holds(self, place: Place, x: Tree) -> bool:
+        before = self._before.get(place)
+        return before is not None and list(map(id, _contents(x))) == list(map(id, before))
 
 
-def write_back(tree: Tree, changed: Mapping[int, Any], weights: Sequence[object]) -> None:
-    """Give the caller's variables the values that the function left in its copies of them.
+def handed_on(jaxpr: ClosedJaxpr) -> list[int | None]:
+    """For each result, the place of the argument whose values it has, or `None`.
 
-    The `weights` are left alone. An NNX transform assigns to every variable that it is given, and
-    could replace them with their rounded values.
+    An NNX transform assigns to every variable that it is given, and most get back what they held.
     """
-    if not changed:
-        return
-    own, kept = variables(tree), set(map(id, weights))
-    for i, new in changed.items():
-        old = _contents(own[i])
-        if kept.isdisjoint(map(id, old)) and not _holds(new, old):
-            own[i].update_from_state(new)
+    ranks = [type_of(x).ndim for x in jaxpr.jaxpr.invars]
+    arguments = [_Argument(i, tuple(range(rank))) for i, rank in enumerate(ranks)]
+    results = _Passage().walk(jaxpr, arguments)
+    return [x.place if x is not None and x == arguments[x.place] else None for x in results]
 
 
-def _contents(variable: Tree) -> list[object]:
-    return jax.tree.leaves(variable, is_leaf=is_qarray)
+class _Argument(NamedTuple):
+    """An argument, with the order that its `axes` now have, and those that scans have `sliced`."""
+
+    place: int
+    axes: tuple[int, ...]
+    sliced: tuple[int, ...] = ()
 
 
-def _holds(variable: Tree, contents: Sequence[object]) -> bool:
-    """Whether a variable holds these very objects."""
-    return list(map(id, _contents(variable))) == list(map(id, contents))
+class _Passage(Facts[_Argument | None]):
+    nothing = None
+
+    def common(self, first: _Argument | None, second: _Argument | None) -> _Argument | None:
+        return first if first == second else None
+
+    def sliced(self, fact: _Argument | None) -> _Argument | None:
+        return fact and _Argument(fact.place, fact.axes[1:], (fact.axes[0], *fact.sliced))
+
+    def stacked(self, fact: _Argument | None) -> _Argument | None:
+        if fact is None or not fact.sliced:
+            return None
+        return _Argument(fact.place, (fact.sliced[0], *fact.axes), fact.sliced[1:])
+
+    def step(
+        self, equation: JaxprEqn, operands: list[_Argument | None]
+    ) -> Sequence[_Argument | None]:
+        name, first = equation.primitive.name, operands[0] if operands else None
+        if name in MARKS and len(operands) == len(equation.outvars):
+            return operands
+        if name == "transpose" and first is not None:
+            order = tuple(first.axes[axis] for axis in equation.params["permutation"])
+            return [first._replace(axes=order)]
+        return [None] * len(equation.outvars)

@@ -10,8 +10,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from quant._autoquant.control import returned_arguments
-from quant._autoquant.state import Watch
+from quant._autoquant.state import Place, Watch, handed_on, shared_as
 from quant._tensor.qarray import QArray, Tree, check_quantized, is_qarray
 
 
@@ -51,7 +50,9 @@ class Traced:
 
     Attributes:
         paths: That of each array of `params`.
-        results: Puts the jaxpr's results together: `fn`'s own, and the variables that it changed.
+        results: Puts the jaxpr's results together: `fn`'s own, and the places that it changed.
+        handed_on: For each of those results, the place of the argument that it is, or `None`.
+        state: The places among the parameters of those that `fn` gives new values.
     """
 
     jaxpr: ClosedJaxpr
@@ -59,15 +60,17 @@ class Traced:
     paths: list[str]
     inputs: Arrays
     results: Arrays
+    handed_on: list[int | None]
+    state: set[int]
 
     def result(self, arrays: Sequence[Array]) -> Tree:
         """What `fn` returns, from the jaxpr's results."""
         return self.results.replaced(arrays)[0]
 
-    def changed_variables(self, arrays: Sequence[Array]) -> dict[int, Any]:
-        """The variables that `fn` assigned to. What it only handed on is the caller's array."""
+    def changed(self, arrays: Sequence[Array]) -> dict[Place, Any]:
+        """What `fn` assigned in place. What it only handed on is the caller's array."""
         arguments = self.params.arrays + self.inputs.arrays
-        pairs = zip(arrays, returned_arguments(self.jaxpr), strict=True)
+        pairs = zip(arrays, self.handed_on, strict=True)
         return self.results.replaced([x if i is None else arguments[i] for x, i in pairs])[1]
 
 
@@ -79,17 +82,39 @@ def trace(
     keys = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_qarray)]
     paths = [jax.tree_util.keystr(keys[i]) for i in own.positions]
     returned: list[Arrays] = []
+    successors: dict[int, list[int]] = {}  # For a parameter, the results that take its place.
 
-    def flat(params: list[Array], arrays: list[Array]) -> list[Array]:
-        model, (args, kwargs) = own.replaced(params), inputs.replaced(arrays)
-        watch = Watch((model, args, kwargs))
-        result = fn(model, *args, **kwargs)
-        returned.append(Arrays.of((result, watch.changed()), Array))
+    def flat(arrays: list[Array], others: list[Array]) -> list[Array]:
+        copy = own.replaced(arrays), inputs.replaced(others)
+        model, (positional, keywords) = copy = shared_as((params, (args, kwargs)), copy)
+        watch = Watch(copy)
+        result, changed = fn(model, *positional, **keywords), watch.changed()
+        returned.append(Arrays.of((result, changed), Array))
+        places = {id(x): i for i, x in enumerate(returned[0].arrays)}
+        parameters = {id(x): i for i, x in enumerate(arrays)}
+        for old, new in [*watch.replacements(changed), *_returned_state(model, result)]:
+            if id(old) in parameters:
+                successors[parameters[id(old)]] = [places[id(x)] for x in new if id(x) in places]
         return returned[0].arrays
 
     types = [_real_type(op, path, x) for path, x in zip(paths, own.arrays, strict=True)]
     jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
-    return Traced(jaxpr, own, paths, inputs, returned[0].emptied())
+    same = handed_on(jaxpr) if successors else [None] * len(jaxpr.out_avals)
+    state = {i for i, results in successors.items() if all(same[j] != i for j in results)}
+    return Traced(jaxpr, own, paths, inputs, returned[0].emptied(), same, state)
+
+
+def _returned_state(variables: Tree, result: Tree) -> list[tuple[object, list[object]]]:
+    """Each array of a Linen collection that `apply` returns as mutable, and what it has become."""
+    if not (isinstance(variables, Mapping) and "params" in variables and isinstance(result, tuple)):
+        return []
+    return [
+        (old, jax.tree.leaves(part[name]))
+        for part in result
+        if isinstance(part, Mapping)
+        for name in part.keys() & variables.keys() - {"params"}
+        for old in jax.tree.leaves(variables[name])
+    ]
 
 
 def _real_type(op: str, path: str, x: Array | np.ndarray | QArray) -> object:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
+from quant._autoquant.attention import Attention
 from quant._autoquant.evaluating import Evaluator
 from quant._autoquant.finding import find_weights
 from quant._autoquant.scheme import Scheme, Schemes, check_schemes, quantize_along, scheme_for
-from quant._autoquant.state import write_back
+from quant._autoquant.state import Watch, shared_as
 from quant._autoquant.tracing import Traced, trace
 from quant._autoquant.weights import Value, Weight
 from quant._tensor.qarray import QArray, Tree, assemble
@@ -34,13 +35,13 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
     """`fn`, with the weights that it multiplies by in integers.
 
     A weight is an array of the first argument that reaches a `dot_general`, a convolution or a
-    lookup of rows through layout operations and casts only. All else runs as it is written, so
-    the `w` of `x @ (w * mask)` stays in float. `sensitivity` lists the weights that were found.
+    lookup of rows. On the way it may be laid out, cast, scaled, masked or added to. All else runs
+    as it is written. `sensitivity` lists the weights, and the large arrays that stay in float.
 
     The result takes float parameters, which it quantizes on every call and passes gradients to, or
     those from `quantize_weights`. Both give the same values. It traces `fn` on every call, so put
     it under `jax.jit`. The Flax NNX variables that `fn` updates, such as batch statistics, are
-    updated as without it, unless they are weights.
+    updated as without it, and are no weights.
 
     Args:
         fn: A function of `(params, *inputs)`, where `params` is any pytree, such as a Flax or
@@ -70,10 +71,10 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
         traced = trace("autoquant", fn, args[0], args[1:], kwargs)
         choices = choose("autoquant", traced, scheme)
         values = as_weights(traced, choices, keep_originals=False)
-        results = Evaluator(attention_dtype(choices)).run(traced.jaxpr, values)
+        results = Evaluator(_attention(traced, choices)).run(traced.jaxpr, values)
         results = [jnp.asarray(y) for y in results]
-        weights = [x for i, x in enumerate(traced.params.arrays) if isinstance(values[i], Weight)]
-        write_back((args[0], args[1:], kwargs), traced.changed_variables(results), weights)
+        if changed := traced.changed(results):
+            Watch((args[0], (args[1:], kwargs))).write(changed)
         return traced.result(results)
 
     return cast(Function, quantized)
@@ -100,7 +101,7 @@ def quantize_weights(fn: Callable[..., Any], scheme: Schemes, params: Tree, *inp
     for i, (own, summed) in choose("quantize_weights", traced, scheme).items():
         if own is not None and not isinstance(arrays[i], QArray):
             arrays[i] = _stored(jnp.asarray(arrays[i]), own, tuple(sorted(summed)))
-    return traced.params.replaced(arrays)
+    return shared_as(params, traced.params.replaced(arrays))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -111,13 +112,13 @@ def _stored(x: Array, scheme: Scheme, summed: tuple[int, ...]) -> QArray:
 
 def choose(op: str, traced: Traced, schemes: Schemes) -> dict[int, Choice]:
     """What to do with each weight, by its place among the parameters."""
-    found = find_weights(traced)
+    found = find_weights(traced).summed
     choices = {i: Choice(scheme_for(op, schemes, traced.paths[i]), found[i]) for i in found}
     if not found:
         raise ValueError(
             f"{op}: `fn` must multiply by an array of its first argument, got none among its "
             f"{len(traced.paths)}. Pass the parameters first, as `fn(params, *inputs)`. A weight "
-            "that is computed, or that `fn` closes over, is not found."
+            "that `fn` closes over, changes, or puts through a function is not found."
         )
     if all(choice.scheme is None for choice in choices.values()):
         paths = ", ".join(repr(traced.paths[i]) for i in list(found)[:6])
@@ -128,10 +129,12 @@ def choose(op: str, traced: Traced, schemes: Schemes) -> dict[int, Choice]:
     return choices
 
 
-def attention_dtype(choices: dict[int, Choice]) -> DTypeLike | None:
-    """The dtype for products of two activations: that of the first scheme that asks for them."""
-    schemes = [choice.scheme for choice in choices.values() if choice.scheme is not None]
-    return next((scheme.activations for scheme in schemes if scheme.attention), None)
+def _attention(traced: Traced, choices: dict[int, Choice]) -> Attention | None:
+    """Products of two activations follow the first scheme that asks for them."""
+    for scheme, _ in choices.values():
+        if scheme is not None and scheme.attention and scheme.activations is not None:
+            return Attention.of(traced.jaxpr, choices, scheme.activations)
+    return None
 
 
 def as_weights(traced: Traced, choices: dict[int, Choice], keep_originals: bool) -> list[Value]:

@@ -102,6 +102,12 @@ CASES = {
     "custom_vjp": (backward_doubled, (8, 5), 0),
     "custom_jvp": (forward_tripled, (8, 5), 0),
     "convolution": (convolve, (5, 2, 3, 3), (1, 2, 3)),
+    "scaled": (lambda w, x: x @ (w / 8), (8, 5), 0),
+    "masked": (lambda w, x: x @ jnp.tril(-w * np.eye(8, 5, 1)[::-1]), (8, 5), 0),
+    "adapted by inputs": (lambda w, x: x @ (w + x.T @ x[:, :5]).T.T, (8, 5), 0),
+    "normalized": (lambda w, x: (w / jnp.linalg.norm(w, axis=1, keepdims=True)) @ x.T, (5, 8), 1),
+    "padded": (lambda w, x: x @ jnp.pad(w, [(1, 1), (0, 2)]), (6, 5), 0),
+    "scaled table": (lambda w, x: (w * 3)[IDS] * x, (4, 8), 1),
     "depthwise": (lambda w, x: xops.depthwise_conv(x, w), (2, 8, 1), 0),
 }
 
@@ -154,6 +160,21 @@ def test_only_what_is_multiplied_by_is_a_weight():
     stored = quant.quantize_weights(f, quant.Scheme(), params | {"count": 3}, X)
     assert [name for name, x in stored.items() if isinstance(x, quant.QArray)] == ["w"]
     assert stored["bias"] is params["bias"] and stored["count"] == 3
+
+
+def test_of_a_computed_weight_only_the_matrices_are_weights():
+    def f(p, x):
+        x = (x + p["place"]) @ (p["w"] * p["gain"] + p["a"] @ p["b"]) + p["shift"]
+        scales = jnp.repeat(p["scales"], 4, 0)
+        x = x @ (p["v"] * scales / p["divisor"]) @ (p["new"] - p["old"])
+        return (x + p["shift"]) @ x.T
+
+    square = dict.fromkeys(["w", "v", "divisor", "new", "old"], (8, 8))
+    params = draw(
+        place=(3, 8), shift=(3, 8), gain=(8,), a=(8, 2), b=(2, 8), scales=(2, 8), **square
+    )
+    stored = quant.quantize_weights(f, quant.Scheme(), params, X)
+    assert {name for name, x in stored.items() if isinstance(x, quant.QArray)} == set("abvw")
 
 
 def test_what_a_loop_changes_or_swaps_is_no_weight():

@@ -53,7 +53,7 @@ def test_a_scheme_for_each_path_and_products_of_two_activations():
     def by_hand(params, x):
         keys = rounded(x, 1) @ rounded(params["first"], 0, 7)
         scores = rounded(keys, 1) @ rounded(keys, 1).T
-        return rounded(scores, 1) @ rounded(keys, 0) @ params["second"]
+        return scores @ rounded(keys, 1) @ params["second"]
 
     schemes = {"['first']": Scheme(jnp.int4, jnp.int8, attention=True)}
     assert_close(quant.autoquant(attend, schemes.get)(PARAMS, X), by_hand(PARAMS, X))
@@ -84,6 +84,18 @@ def test_a_convolution_of_quantized_examples_is_one_of_integers(options):
     args, ours = draw(kernel=(3, 2, 2, 6), x=(2, 4, 5, 7)).values(), quant.autoquant(f, INT8)
     assert_close(with_gradients(ours)(*args), with_gradients(by_hand)(*args))
     assert " convolution(" not in jax.jit(ours).lower(*args).compile().as_text()
+
+
+@pytest.mark.parametrize(
+    ("block", "runs"), [(16, (4, 16)), (40, (4, 16)), (8, (8, 8)), (64, (1, 64))]
+)
+def test_blocks_over_several_summed_axes_are_no_longer_than_asked(block, runs):
+    def f(w, x):
+        return jnp.einsum("thd,hdo->to", x, w)
+
+    w, x = draw(w=(4, 16, 3), x=(2, 4, 16)).values()
+    stored = quant.quantize_weights(f, Scheme(jnp.int4, block=block), w, x)
+    assert_close(stored.dequantize(), rounded(w.reshape(*runs, 3), 1, 7).reshape(w.shape))
 
 
 def test_a_bfloat16_model_stays_in_bfloat16_through_a_pickle():
@@ -249,6 +261,30 @@ def test_sensitivity_puts_the_product_with_an_outlier_first():
     )
     assert report["['stack']"].sqnr_db == pytest.approx(10 * np.log10(signal / noise), abs=0.01)
     assert "['head']" in repr(report) and "&#x27;head" in report._repr_html_()
+
+
+def test_sensitivity_says_which_large_arrays_stay_in_float_and_why():
+    closed = jnp.ones((32, 32))
+
+    def f(p, x):
+        x = x @ (p["scaled"] / 8) @ p["spared"] @ jnp.tanh(p["bounded"]) @ closed + p["bias"]
+        return lax.scan(lambda w, _: (w / 2, x @ w), p["halved"], length=2)[1]
+
+    names = ["scaled", "spared", "bounded", "halved", "unused"]
+    params = draw(bias=(32,), **dict.fromkeys(names, (32, 32)))
+    report = quant.sensitivity(f, {"['scaled']": Scheme()}.get, params, closed + 1)
+    assert {path: x.reason for path, x in report.floats.items()} == {
+        "['bounded']": "it goes into `tanh`",
+        "['halved']": "a loop changes it",
+        "['spared']": "its scheme is None",
+        "['unused']": "no product or lookup reads it",
+        "constant 0 of shape (32, 32)": "`fn` closes over it",
+    }
+    assert report.floats["['unused']"].nbytes == 4096
+    assert "a loop changes it" in repr(report) and "a loop changes it" in report._repr_html_()
+    w = params["scaled"]
+    own = 10 * np.log10((w**2).sum() / ((rounded(w, 0) - w) ** 2).sum())
+    assert report["['scaled']"].sqnr_db == pytest.approx(own, abs=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,110 @@
+"""Which elements may share a scale in a product of two activations.
+
+A scale that tokens shared would let a masked or a future one change the others. Shapes do not tell
+tokens from features, but history does: an axis of features is one that comes from a weight. So
+queries, keys and values get a scale for each token and head. The weights of an attention stay in
+float, where many small ones can add up to as much as the largest.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.typing import DTypeLike
+
+from quant._autoquant import axes, products
+from quant._autoquant.control import type_of
+from quant._autoquant.facts import Facts
+from quant._autoquant.scheme import quantize_along
+from quant._ops.contraction.matrices import Axes
+from quant._tensor.qarray import QArray
+
+Features: TypeAlias = frozenset[int]
+"""The axes of a value that are known to run over features."""
+
+
+class Attention(NamedTuple):
+    """The dtype for products of two activations, and by their `id` their operands' features."""
+
+    dtype: DTypeLike
+    features: dict[int, list[Features]]
+
+    @classmethod
+    def of(cls, jaxpr: ClosedJaxpr, weights: Collection[int], dtype: DTypeLike) -> "Attention":
+        """For a jaxpr with weights at these places among its arguments."""
+        ranks = [type_of(x).ndim if i in weights else 0 for i, x in enumerate(jaxpr.jaxpr.invars)]
+        finder = _FeatureFinder()
+        finder.walk(jaxpr, [frozenset(range(rank)) for rank in ranks])
+        return cls(dtype, finder.operands)
+
+    def quantized(self, equation: JaxprEqn, operands: Sequence[Array]) -> list[Array | QArray]:
+        """The operands of a `dot_general`, each with scales shared along features, or as it is."""
+        summed, batch = equation.params["dimension_numbers"]
+        results: list[Array | QArray] = []
+        for i, features in enumerate(self.features[id(equation)]):
+            x, own = jnp.asarray(operands[i]), Axes(summed[i], batch[i])
+            shared = [axis for axis in own.summed if x.shape[axis] != 1]
+            if not features.issuperset(shared):
+                shared = [axis for axis in own.free(x.ndim) if axis in features]
+            results.append(quantize_along(x, shared, self.dtype) if shared else x)
+        return results
+
+
+class _FeatureFinder(Facts[Features]):
+    """Follows the weights' axes through the jaxpr, and notes them at each `dot_general`."""
+
+    nothing: Features = frozenset()
+
+    def __init__(self) -> None:
+        self.operands: dict[int, list[Features]] = {}
+
+    def common(self, first: Features, second: Features) -> Features:
+        return first & second
+
+    def sliced(self, fact: Features) -> Features:
+        return frozenset(axis - 1 for axis in fact if axis > 0)
+
+    def stacked(self, fact: Features) -> Features:
+        return frozenset(axis + 1 for axis in fact)
+
+    def step(self, equation: JaxprEqn, operands: list[Features]) -> Sequence[Features]:
+        name = equation.primitive.name
+        if name == "dot_general":
+            return [self._of_product(equation, operands)]
+        if not any(operands) or name in ("exp", "exp2"):  # Which make the weights of a softmax.
+            return [self.nothing] * len(equation.outvars)
+        if name in ("conv_general_dilated", "ragged_dot_general"):
+            return [frozenset(products.channel_axes(equation, 1) if operands[1] else ())]
+        if name == "gather":
+            moved = axes.sliced_axes(equation).items()
+            return [frozenset(axis for axis, source in moved if source in operands[0])]
+        if (sources := axes.sources(equation)) is not None:
+            given = self.nothing.union(*axes.laid_out(equation, operands)[0])
+            found = frozenset(i for i, own in enumerate(sources) if own and given.issuperset(own))
+            return [found] * len(equation.outvars)
+        return [self._in_place(equation, operands, type_of(y).shape) for y in equation.outvars]
+
+    def _of_product(self, equation: JaxprEqn, operands: list[Features]) -> Features:
+        # One jaxpr may be called from several places.
+        earlier = self.operands.get(id(equation), operands)
+        self.operands[id(equation)] = list(map(self.common, earlier, operands))
+        summed, batch = equation.params["dimension_numbers"]
+        found = [i in operands[0] and j in operands[1] for i, j in zip(*batch, strict=True)]
+        for i, variable in enumerate(equation.invars):
+            free = Axes(summed[i], batch[i]).free(type_of(variable).ndim)
+            found += [axis in operands[i] for axis in free]
+        return frozenset(axis for axis, is_feature in enumerate(found) if is_feature)
+
+    def _in_place(
+        self, equation: JaxprEqn, operands: list[Features], shape: Sequence[int]
+    ) -> Features:
+        """Any other primitive, such as an elementwise one, keeps an axis whose size it keeps."""
+        shapes = [type_of(x).shape for x in equation.invars]
+        return frozenset(
+            axis
+            for features, own in zip(operands, shapes, strict=True)
+            for axis in features
+            if len(own) == len(shape) and own[axis] == shape[axis]
+        )
