@@ -1,0 +1,79 @@
+"""What release 0.2.0 stored opens whole. `write.py`, beside the files, made them."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+
+import quant
+from tests.data.format_2 import write
+from tests.data.format_2.write import HERE
+from tests.helpers import assert_same
+
+
+@pytest.fixture(scope="module")
+def expected():
+    with np.load(HERE / "expected.npz") as arrays:
+        return dict(arrays)
+
+
+def unpickled(name):
+    return pickle.loads((HERE / "state.pickle").read_bytes())[name]
+
+
+def restored(name):
+    """The checkpoint, restored into what the same code makes today of other data."""
+    ocp = pytest.importorskip("orbax.checkpoint")
+    if name == "tensors":
+        template = write.tensors(5)
+    elif name == "weights":
+        dtypes = ("float32", "bfloat16")
+        template = jax.eval_shape(lambda: {dtype: write.weights(5, dtype) for dtype in dtypes})
+    else:
+        template = {"model": write.converted(5)}
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(HERE / f"orbax_{name}", template)
+
+
+both_ways = pytest.mark.parametrize(
+    "opened", [unpickled, pytest.param(restored, marks=[pytest.mark.frameworks, pytest.mark.slow])]
+)
+
+
+@both_ways
+def test_arrays_parameters_and_observers(opened, expected):
+    tensors = opened("tensors")
+    assert tensors["uneven blocks"].params.block == (8, 1)
+    assert tensors["uint8"].params.runtime == "onnxruntime"
+    for name, values in write.real_values(tensors).items():
+        assert_same(values, expected[name])
+
+
+@both_ways
+def test_quantized_weights(opened, expected):
+    for dtype, stored in opened("weights").items():
+        for name, x in stored.items():
+            assert_same(np.asarray(x, np.float32), expected[f"{dtype} {name}"])
+        assert (stored["layers"].values.dtype, stored["layers"].params.block) == ("int4", (1, 8, 1))
+        logits = jax.jit(quant.autoquant(write.language_model, write.scheme))(stored, write.IDS)
+        assert logits.dtype == dtype
+        assert quant.compare(logits, expected[f"{dtype} logits"]).sqnr_db > 35
+
+
+@both_ways
+def test_a_model(opened, expected):
+    assert_same(np.asarray(opened("model")["model"](write.normal(0, 20, 6))), expected["model"])
+
+
+@pytest.mark.frameworks
+def test_an_equinox_checkpoint_of_a_model(expected):
+    eqx = pytest.importorskip("equinox")
+    model = eqx.tree_deserialise_leaves(HERE / "model.eqx", unpickled("model")["model"])
+    assert_same(np.asarray(model(write.normal(0, 20, 6))), expected["model"])
+
+
+def test_a_saved_file(expected):
+    pytest.importorskip("ai_edge_litert")
+    model = quant.tflite.load(HERE / "converted.tflite")
+    assert_same(np.asarray(model(write.normal(0, 20, 6))), expected["model"])
