@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import platform
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,13 +18,14 @@ class Race:
     """Contenders that do the same work. The first is xops.
 
     `tolerance` is relative to the largest value. `unlike` names contenders whose results differ
-    by design, such as a float product beside an int8 one.
+    by design, such as a float product beside an int8 one. `measure` fills in `faults`.
     """
 
     name: str
     contenders: dict[str, Callable]
     tolerance: float = 0.0
     unlike: set[str] = field(default_factory=set)
+    faults: list[str] = field(default_factory=list)
 
 
 def keep_freed_memory():
@@ -38,11 +40,17 @@ def keep_freed_memory():
 
 
 def peer(module):
-    """Another library, or `None` if it is missing or JAX is not on the CPU, where peers run."""
+    """Another library, or `None` if it is missing or cannot run on JAX's default device."""
     try:
-        return importlib.import_module(module) if jax.default_backend() == "cpu" else None
-    except ImportError:
+        library = importlib.import_module(module)
+    except Exception:  # A broken installation must not stop the others.
         return None
+    if jax.default_backend() == "cpu" or module == "qwix":  # Which is built on JAX.
+        return library
+    if module == "torch" and jax.default_backend() == "gpu" and library.cuda.is_available():
+        library.set_default_device("cuda")
+        return library
+    return None
 
 
 def jitted(f, *args):
@@ -51,18 +59,63 @@ def jitted(f, *args):
     return lambda: jax.block_until_ready(f(*args))
 
 
+def tensor(torch, x):
+    """A NumPy array on PyTorch's default device, with its strides."""
+    return torch.from_numpy(x).to(torch.get_default_device())
+
+
+def in_torch(torch, f, *tensors, cotangent=None):
+    """A contender that calls `f` and waits for it. With a `cotangent` it adds the gradients."""
+    inputs = [] if cotangent is None else [x.requires_grad_() for x in tensors]
+    on_gpu = torch.get_default_device().type == "cuda"
+
+    def run():
+        result = f(*tensors)
+        if inputs:
+            result = result.detach(), torch.autograd.grad(result, inputs, cotangent)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return result
+
+    return run
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
+def first_results(race):
+    """What each contender returns, as NumPy arrays. A rival that fails leaves the race."""
+    results = {}
+    for name, run in list(race.contenders.items()):
+        try:
+            leaves = [x.cpu().double() if hasattr(x, "cpu") else x for x in jax.tree.leaves(run())]
+            results[name] = [np.asarray(x, np.float64) for x in leaves]
+        except Exception as error:
+            if not results:
+                raise
+            del race.contenders[name]
+            race.faults.append(f"{name} failed: {described(error)}")
+    return results
+
+
 def check(race):
-    results = {name: jax.tree.leaves(run()) for name, run in race.contenders.items()}
-    ours, *others = results
-    for name in set(others) - race.unlike:
-        for got, want in zip(results[ours], results[name], strict=True):
-            got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-            allowed = race.tolerance * abs(want).max()
-            np.testing.assert_allclose(got, want, 0, allowed, err_msg=f"{race.name}: {name}")
+    """Note each rival whose results differ from ours."""
+    (_, ours), *others = first_results(race).items()
+    # An accelerator rounds the floats in a rival's products to 10 bits, or on a TPU to 7.
+    least = {"gpu": 2.0**-9, "tpu": 2.0**-6}.get(jax.default_backend(), 0)
+    tolerance = race.tolerance and max(race.tolerance, least)
+    for name, theirs in others:
+        try:
+            for got, want in [] if name in race.unlike else zip(ours, theirs, strict=True):
+                np.testing.assert_allclose(got, want, 0, tolerance * abs(want).max())
+        except AssertionError as error:
+            race.faults.append(f"{name} disagrees: {described(error)}")
+
+
+def described(error):
+    """An error on one line of a table."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}".replace("|", "/"), 200)
 
 
 def measure(race, rounds):

@@ -1,6 +1,6 @@
 """distilgpt2 under `autoquant`, against the same function in float32, PyTorch and Qwix.
 
-It needs the `language` extra, and downloads the weights from Hugging Face.
+It needs the `language` group, and downloads the weights from Hugging Face.
 """
 
 import importlib.util
@@ -21,7 +21,7 @@ SCHEMES = [
 ]
 
 
-def in_torch(torch, params):
+def in_dynamic_int8(torch, params):
     """The same network, with every dense layer and the head in PyTorch's dynamic int8."""
     tensors = {name: torch.from_numpy(np.array(value)) for name, value in params.items()}
     functional = torch.nn.functional
@@ -81,7 +81,7 @@ def in_qwix(qwix, scheme, ids):
 
 def races():
     if importlib.util.find_spec("tokenizers") is None:
-        print("Skipped distilgpt2: the `language` extra is not installed.", file=sys.stderr)
+        print("Skipped distilgpt2: the `language` group is not installed.", file=sys.stderr)
         return
     from examples import gpt2
 
@@ -90,7 +90,7 @@ def races():
 
     params, tokenizer = gpt2.load()
     text, torch, qwix = gpt2.read_ids(tokenizer, gpt2.LICENSE), peer("torch"), peer("qwix")
-    theirs = torch and in_torch(torch, params)
+    theirs = torch and jax.default_backend() == "cpu" and in_dynamic_int8(torch, params)
     for name, scheme, counts in SCHEMES:
         small = quant.quantize_weights(logits, scheme, params, text)
         for count in counts:

@@ -1,10 +1,10 @@
-"""int8 matrix products with requantization, against float32 and ONNX Runtime."""
+"""int8 matrix products with requantization, against float32 products and ONNX Runtime."""
 
 import jax.numpy as jnp
 import numpy as np
 
 import quant
-from benchmarks.harness import Race, jitted, normal, peer
+from benchmarks.harness import Race, in_torch, jitted, normal, peer, tensor
 
 SIZES = [(1024, 1024, 1024), (128, 768, 3072), (1, 4096, 4096), (8, 4096, 4096)]
 
@@ -31,7 +31,7 @@ def onnx_runtime(onnx, ort, a, b, out):
 
 
 def races():
-    onnx, ort = peer("onnx"), peer("onnxruntime")
+    onnx, ort, torch = peer("onnx"), peer("onnxruntime"), peer("torch")
     for runtime in ("onnxruntime", "litert_reference"):
         for rows, inner, columns in SIZES:
             x, w = normal(rows, inner), normal(inner, columns, seed=1)
@@ -42,7 +42,11 @@ def races():
                 "xops": jitted(lambda a, b, out: quant.matmul(a, b, out=out).values, a, b, out),
                 "JAX": jitted(jnp.dot, x, w),
             }
+            if torch:
+                contenders["PyTorch"] = in_torch(
+                    torch, torch.mm, tensor(torch, x), tensor(torch, w)
+                )
             if onnx and ort and runtime == "onnxruntime":
                 contenders["ONNX Runtime"] = onnx_runtime(onnx, ort, a, b, out)
             name = f"int8 matmul {rows}x{inner}x{columns}, {runtime}"
-            yield Race(name, contenders, unlike={"JAX"})
+            yield Race(name, contenders, unlike={"JAX", "PyTorch"})

@@ -1,5 +1,6 @@
 """Whole int8 models against LiteRT. `XOPS_MODELS` names the folder that holds them."""
 
+import importlib.util
 import os
 import sys
 from functools import partial
@@ -26,9 +27,10 @@ def path(name):
 
 
 def available():
-    if "XOPS_MODELS" not in os.environ:
-        print("Skipped the public models: XOPS_MODELS is not set.", file=sys.stderr)
-    return "XOPS_MODELS" in os.environ
+    found = "XOPS_MODELS" in os.environ and importlib.util.find_spec("ai_edge_litert")
+    if not found:
+        print("Skipped the public models, which need XOPS_MODELS and LiteRT.", file=sys.stderr)
+    return bool(found)
 
 
 def interpreter(litert, file, kernels, shape, threads=2):

@@ -96,19 +96,22 @@ def transformer(litert):
     name, tokens = "converted transformer, 8x128 tokens", normal(8, 128, 256)
     model = quant.convert(encoder(), [tokens], runtime="litert_xnnpack")
     codes = np.asarray(quant.quantize(tokens, model.inputs[0].params).values)
-    contenders = {"xops": jitted(lambda x: model(x).values, codes)}
+    contenders = {
+        "xops": jitted(lambda x: model(x).values, codes),
+        "JAX": jitted(encoder(), tokens),
+    }
     if litert:
         with tempfile.TemporaryDirectory() as folder:
             quant.tflite.save(model, file := Path(folder) / "transformer.tflite")
             run = models.interpreter(litert, file, "AUTO", codes.shape)
         contenders["XNNPACK"] = lambda: run(codes)
-    yield Race(name, contenders)
+    yield Race(name, contenders, unlike={"JAX"})
     yield fine_tuning(name, model, call, codes)
 
 
 def races():
     litert = peer("ai_edge_litert.interpreter")
+    yield from transformer(litert)
     if models.available():
         yield from wake_word(litert)
         yield from faces(litert)
-    yield from transformer(litert)

@@ -1,11 +1,13 @@
 """Arithmetic, binning and indexing."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import xops
-from benchmarks.harness import Race, jitted, normal, peer
+from benchmarks.harness import Race, in_torch, jitted, normal, peer, tensor
 from examples import padding_free
 
 SIZE = 4_000_000
@@ -14,8 +16,8 @@ SIZE = 4_000_000
 def race(name, ours, stock, theirs, *args, tolerance=0.0):
     contenders = {"xops": jitted(ours, *args), "JAX": jitted(stock, *args)}
     if torch := peer("torch"):
-        tensors = [torch.from_numpy(x) for x in args]
-        contenders["PyTorch"] = lambda: theirs(torch, *tensors)
+        tensors = [tensor(torch, x) for x in args]
+        contenders["PyTorch"] = in_torch(torch, partial(theirs, torch), *tensors)
     return Race(name, contenders, tolerance)
 
 

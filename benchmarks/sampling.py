@@ -9,35 +9,11 @@ from jax import lax
 from jax.scipy.ndimage import map_coordinates
 
 import xops
-from benchmarks.harness import Race, jitted, normal, peer
-from benchmarks.windows import with_gradient
+from benchmarks.harness import Race, in_torch, jitted, normal, peer, tensor
+from benchmarks.windows import race, with_gradient
 
 IMAGES = (8, 64, 64, 64)
 EDGES, NODES = 1_000_000, 100_000
-
-
-def race(name, ours, stock, theirs, args, gradient=False, order=None):
-    """`order` is that of the axes in PyTorch's memory, for each argument and then the result."""
-    cotangent = normal(*jax.eval_shape(ours, *args).shape, seed=2)
-    contenders = {
-        key: jitted(with_gradient(f), cotangent, *args) if gradient else jitted(f, *args)
-        for key, f in [("xops", ours), ("JAX", stock)]
-    }
-    if torch := peer("torch"):
-        *tensors, pulled = [
-            torch.from_numpy(x.transpose(axes).copy().transpose(np.argsort(axes)))
-            for x, axes in zip([*args, cotangent], order, strict=True)
-        ]
-        tensors = [x.requires_grad_(gradient) for x in tensors]
-
-        def run():
-            value = theirs(torch, *tensors)
-            if not gradient:
-                return value
-            return value.detach(), torch.autograd.grad(value, tensors, pulled)
-
-        contenders["PyTorch"] = run
-    return Race(name + ", value and gradient" * gradient, contenders, 1e-4)
 
 
 def stock_sample(x, grid):
@@ -100,13 +76,9 @@ def softmax_race(name, x):
     ours = partial(xops.segment_softmax, num_segments=NODES)
     contenders = {"xops": contender(ours), "JAX": contender(stock_softmax)}
     if torch := peer("torch"):
-        scores, targets = torch.from_numpy(x).requires_grad_(), torch.from_numpy(ids).long()
-
-        def run():
-            value = torch_softmax(torch, scores, targets)
-            return value.detach(), torch.autograd.grad(value, scores, torch.from_numpy(cotangent))
-
-        contenders["PyTorch"] = run
+        f = partial(torch_softmax, torch, ids=tensor(torch, ids).long())
+        scores, pulled = tensor(torch, x), tensor(torch, cotangent)
+        contenders["PyTorch"] = in_torch(torch, f, scores, cotangent=pulled)
     return Race(f"segment_softmax, {name}, value and gradient", contenders, 1e-4)
 
 

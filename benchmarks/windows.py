@@ -4,10 +4,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import xops
-from benchmarks.harness import Race, jitted, normal, peer
+from benchmarks.harness import Race, in_torch, jitted, normal, peer, tensor
 
 IMAGES = (8, 112, 112, 64)
 # The name, the window, the stride, and whether the channels come first.
@@ -43,22 +44,20 @@ def with_gradient(f):
     return both
 
 
-def race(name, ours, stock, theirs, args, gradient=False):
+def race(name, ours, stock, theirs, args, gradient=False, order=None):
+    """`order` is that of the axes in PyTorch's memory, for each argument and then the result."""
     cotangent = normal(*jax.eval_shape(ours, *args).shape, seed=2)
     contenders = {
         key: jitted(with_gradient(f), cotangent, *args) if gradient else jitted(f, *args)
         for key, f in [("xops", ours), ("JAX", stock)]
     }
     if torch := peer("torch"):
-        tensors = [torch.from_numpy(x).requires_grad_(gradient) for x in args]
-
-        def run():
-            value = theirs(torch, *tensors)
-            if not gradient:
-                return value
-            return value.detach(), torch.autograd.grad(value, tensors, torch.from_numpy(cotangent))
-
-        contenders["PyTorch"] = run
+        arrays = [*args, cotangent]
+        for i, axes in enumerate(order or []):
+            arrays[i] = arrays[i].transpose(axes).copy().transpose(np.argsort(axes))
+        *tensors, pulled = [tensor(torch, x) for x in arrays]
+        f, pulled = partial(theirs, torch), pulled if gradient else None
+        contenders["PyTorch"] = in_torch(torch, f, *tensors, cotangent=pulled)
     return Race(name + ", value and gradient" * gradient, contenders, 1e-4)
 
 

@@ -6,6 +6,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import export
 from jax.sharding import AxisType, Mesh
 
@@ -52,12 +53,13 @@ def _pairs(actual, expected):
 
 
 def skipped_by_check_op(f, *args):
-    """Run `check_op`, and return the names of the checks that it says it skipped."""
+    """Run `check_op`, and return the names of the checks that it skipped because of `f`."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         xops_grad.check_op(f, *args)
     reports = [str(w.message) for w in caught if str(w.message).startswith("check_op:")]
-    return set(re.findall(r"^- (.*?):", "\n".join(reports), flags=re.MULTILINE))
+    skipped = set(re.findall(r"^- (.*?):", "\n".join(reports), flags=re.MULTILINE))
+    return skipped - {"collectives"} if jax.device_count() == 1 else skipped
 
 
 def exported(f, platform, *args):
@@ -66,9 +68,15 @@ def exported(f, platform, *args):
     return export.export(jax.jit(f), platforms=[platform], disabled_checks=anywhere)(*args)
 
 
+def device_for(platform):
+    """JAX's default device if it is of this platform, and otherwise the CPU."""
+    own = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    return jax.devices(None if platform == own else "cpu")[0]
+
+
 def run_lowering(f, platform, *args):
-    """Run the lowering of `f` for `platform` on the CPU."""
-    with jax.default_device(jax.devices("cpu")[0]):
+    """Run the lowering of `f` for `platform`: on such a device if there is one, or on the CPU."""
+    with jax.default_device(device_for(platform)):
         return exported(f, platform, *args).call(*args)
 
 
@@ -91,8 +99,10 @@ def assert_fits_accelerators(lowering, loops=False, draws=False):
 
 def mesh(kind=AxisType.Explicit, **sizes):
     """A mesh of CPU devices, such as `mesh(x=2, y=2)`."""
-    devices = np.array(jax.devices("cpu")[: np.prod(list(sizes.values()))])
     shape = tuple(sizes.values())
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)])
+    if devices.size < np.prod(shape):
+        pytest.skip(f"a mesh of {shape} needs more CPU devices: unset JAX_NUM_CPU_DEVICES")
     return Mesh(devices.reshape(shape), tuple(sizes), axis_types=(kind,) * len(sizes))
 
 

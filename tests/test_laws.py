@@ -76,10 +76,10 @@ def test_accelerator_lowerings_suit_them_and_match_the_reference(entry):
         helpers.assert_fits_accelerators(helpers.exported(gradient, platform, *first), **allowed)
         lowering = helpers.exported(f, platform, inputs)
         helpers.assert_fits_accelerators(lowering, **allowed)
-        module = lowering.mlir_module()
-        distinct[re.sub(r"^#loc.*\n| ?loc\([^ ]*\)", "", module, flags=re.MULTILINE)] = lowering
-    for lowering in distinct.values():
-        with jax.default_device(jax.devices("cpu")[0]):
+        module = re.sub(r"^#loc.*\n| ?loc\([^ ]*\)", "", lowering.mlir_module(), flags=re.MULTILINE)
+        distinct[module, helpers.device_for(platform)] = lowering
+    for (_, device), lowering in distinct.items():
+        with jax.default_device(device):
             results = lowering.call(inputs)
         for result, case, arrays in zip(results, cases, inputs, strict=True):
             assert_matches(entry, result, case, arrays)
