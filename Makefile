@@ -8,6 +8,8 @@ PINNED := .venv-$(TAG)-pinned
 # Each accelerator's compiler has an environment to itself.
 H100 := .venv-$(TAG)-h100
 V5E := .venv-$(TAG)-v5e
+# And one is like a borrowed GPU machine, but for the GPU.
+BORROWED := .venv-$(TAG)-borrowed
 FOR_H100 := JAX_PLATFORMS=cpu XOPS_TARGET=h100 $(H100)/bin/python
 # libtpu asks a cloud's metadata address when it loads, so it never gets a network.
 FOR_V5E := JAX_PLATFORMS=cpu XOPS_TARGET=v5e TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
@@ -21,14 +23,21 @@ ifneq ($(wildcard build/models),)
 export XOPS_MODELS ?= $(CURDIR)/build/models
 endif
 
-.PHONY: demo examples test test-slow test-frameworks peers models lint bench docs notebooks wheel clean
-.PHONY: compilers compile-h100 compile-v5e estimate-h100 estimate-v5e accelerator
+.PHONY: demo examples examples-offline test test-slow test-frameworks peers models lint bench docs
+.PHONY: notebooks wheel clean compilers compile-h100 compile-v5e estimate-h100 estimate-v5e
+.PHONY: accelerator accelerator-bench rehearse-accelerator rehearse-accelerator-bench
 
 demo: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/digits.py
 
-examples: $(PINNED)/.demo $(PINNED)/.language $(PINNED)/.embeddings
+# The tests run the other two that need no download, multihost.py and fine_tune.py.
+examples-offline: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/train_int4.py
+	$(PINNED)/bin/python examples/graph_attention.py
+	$(PINNED)/bin/python examples/padding_free.py
+
+examples: examples-offline $(PINNED)/.embeddings
+	$(PINNED)/bin/python examples/resnet18.py
 	$(PINNED)/bin/python examples/gpt2.py
 	$(PINNED)/bin/python examples/minilm.py
 	$(PINNED)/bin/python examples/dinov2.py
@@ -36,9 +45,8 @@ examples: $(PINNED)/.demo $(PINNED)/.language $(PINNED)/.embeddings
 test: $(TESTED)
 	$(NEWEST)/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
-# LEFT_OUT names markers to leave out.
-test-slow: $(TESTED)
-	$(NEWEST)/bin/python $(PYTEST) -m 'slow $(LEFT_OUT:%=and not %)' $(ARGS)
+test-slow: $(NEWEST)/.test
+	$(NEWEST)/bin/python $(PYTEST) -m 'slow and not frameworks' --ignore=tests/device $(ARGS)
 
 test-frameworks: $(PINNED)/.frameworks $(PINNED)/.test
 	$(PINNED)/bin/python $(PYTEST) -m frameworks $(ARGS)
@@ -74,10 +82,16 @@ estimate-h100: $(H100)/.compiler-h100
 estimate-v5e: $(V5E)/.compiler-v5e
 	$(FOR_V5E) -m benchmarks.estimates $(ARGS)
 
-# In the current environment, whose JAX finds the accelerator.
+# These two run in the current environment, whose JAX finds the accelerator. They install nothing.
 accelerator:
-	$(PYTHON) -m pytest -q
-	$(PYTHON) -m benchmarks
+	$(PYTHON) -m tests.device $(ARGS)
+
+accelerator-bench:
+	$(PYTHON) -m benchmarks accelerator $(ARGS)
+
+# The same two on one CPU device, with the JAX and the packages of a borrowed machine.
+rehearse-accelerator rehearse-accelerator-bench: rehearse-%: $(BORROWED)/.borrowed
+	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=1 $(MAKE) $* PYTHON=$(BORROWED)/bin/python
 
 docs: $(NEWEST)/.docs
 	$(NEWEST)/bin/mkdocs build
@@ -92,11 +106,12 @@ wheel:
 clean:
 	rm -rf .venv-* .jax_cache build dist site
 
-$(addsuffix /bin/python,$(NEWEST) $(PINNED) $(H100) $(V5E)):
+$(addsuffix /bin/python,$(NEWEST) $(PINNED) $(H100) $(V5E) $(BORROWED)):
 	$(PYTHON) -m venv $(@:/bin/python=)
 
-# A stamp for each extra that an environment holds.
-INSTALL = $(@D)/bin/python -m pip install -q -e '.[$*]' && touch $@
+# A stamp for each dependency group that an environment holds. An older pip knows no groups.
+PIP = $(@D)/bin/python -m pip install -q
+INSTALL = $(PIP) 'pip>=25.1' && $(PIP) -e . --group $* && touch $@
 
 $(NEWEST)/.%: pyproject.toml | $(NEWEST)/bin/python
 	$(INSTALL)
@@ -108,4 +123,7 @@ $(H100)/.%: pyproject.toml | $(H100)/bin/python
 	$(INSTALL)
 
 $(V5E)/.%: pyproject.toml | $(V5E)/bin/python
+	$(INSTALL)
+
+$(BORROWED)/.%: pyproject.toml | $(BORROWED)/bin/python
 	$(INSTALL)

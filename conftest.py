@@ -1,11 +1,11 @@
 """Settings that the tests and the docstring examples share."""
 
 import gc
+import importlib.util
 import os
 import time
 from pathlib import Path
 
-import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,28 +17,30 @@ import xops_grad
 
 collect_ignore = [] if "XOPS_TARGET" in os.environ else ["tests/compilers"]
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+flags = os.environ.get("XLA_FLAGS", "")
 # XLA splits a program to compile it on many cores, which only adds work when tests fill them all.
 # A flag that XLA does not know is fatal, so a later JAX does without.
 if jax.__version_info__ < (0, 13):
-    flags = os.environ.get("XLA_FLAGS", "")
     os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
-jax.config.update("jax_num_cpu_devices", 4)
-# Tests compile many programs that another test, or the last run, has compiled already. JAX does not
-# write its cache atomically, so each worker has a folder of its own.
-CACHE = Path(__file__).parent / ".jax_cache" / os.environ.get("PYTEST_XDIST_WORKER", "main")
+if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in flags:
+    jax.config.update("jax_num_cpu_devices", 4)
+# Tests compile many programs that another test, another worker or the last run has compiled.
 if jax.config.jax_compilation_cache_dir is None:
-    jax.config.update("jax_compilation_cache_dir", str(CACHE))
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few of them are garbage.
 
-hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
-)
-hypothesis.settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # Without it, the files that need none still run.
+    from hypothesis import settings
 
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+    )
+    settings.load_profile("seeded")
 
 STARTED = time.monotonic()
-QUICK_MINUTES = 10
+QUICK_MINUTES = 7  # Installing takes another.
 
 
 def pytest_sessionfinish():
@@ -53,6 +55,31 @@ def pytest_terminal_summary(terminalreporter, config):
     passed = terminalreporter.stats.get("passed", [])
     for report in sorted(passed, key=lambda report: -report.duration)[:10]:
         terminalreporter.line(f"{report.duration:.0f} s  {report.nodeid}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _without_skips((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _without_skips((yield))
+
+
+def _without_skips(report):
+    """Under `XOPS_NO_SKIPS`, a test that lacks its oracle or its data fails."""
+    if report.skipped and os.environ.get("XOPS_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"XOPS_NO_SKIPS is set. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _exact_references():
+    """An accelerator would take the products in the tests' own references at a lower precision."""
+    if jax.default_backend() != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,7 +1,8 @@
 """An encoder's size and accuracy under `quant.convert`, and under AI Edge Quantizer's recipes.
 
-    pip install '.[embeddings]'
-    python -m venv .venv-quantizer && .venv-quantizer/bin/pip install '.[quantizer]'
+    pip install . --group embeddings
+    python -m venv --upgrade-deps .venv-quantizer
+    .venv-quantizer/bin/pip install --group quantizer
     python examples/compare_encoders.py minilm .venv-quantizer/bin/python
 
 The quantizer gets the float32 file that `convert` writes, and the same calibration inputs.

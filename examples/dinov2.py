@@ -1,6 +1,6 @@
 """An image encoder from Hugging Face to a quantized .tflite file, compared with float in LiteRT.
 
-    pip install '.[embeddings]'
+    pip install . --group embeddings
     python examples/dinov2.py [photo.jpg ...]
 
 Calibrate on your own photographs for a model to deploy. Without any, this uses crops of twelve

@@ -1,6 +1,6 @@
 """A sentence encoder from Hugging Face to a quantized .tflite file, compared with float in LiteRT.
 
-    pip install '.[embeddings]'
+    pip install . --group embeddings
     python examples/minilm.py [text.txt ...]
 
 Calibrate on your own texts for a model to deploy. Without any, this uses the paragraphs of this

@@ -1,6 +1,6 @@
 """An ImageNet network from Hugging Face to an int8 .tflite file, checked in LiteRT bit for bit.
 
-    pip install '.[demo]' huggingface-hub safetensors pillow
+    pip install . --group embeddings
     python examples/resnet18.py [photo.jpg ...]
 
 Calibrate on your own photographs for a model to deploy. Without any, this uses crops of the two

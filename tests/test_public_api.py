@@ -154,8 +154,12 @@ jax.config.update("jax_num_cpu_devices", 2)  # Refused once anything has been co
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)
 
 
-def test_no_extra_names_another_under_a_condition():
-    """Hatchling drops such a condition, which could pin JAX where the newest is meant."""
+def test_the_extras_are_those_for_users():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    needs = [need for extra in project["optional-dependencies"].values() for need in extra]
-    assert not [need for need in needs if need.startswith(project["name"]) and ";" in need]
+    assert set(project["optional-dependencies"]) == {"cuda", "tpu", "plot", "tflite"}
+
+
+def test_the_changelog_starts_with_this_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    changes = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    assert changes.split("\n## ")[1].startswith(project["version"] + "\n")

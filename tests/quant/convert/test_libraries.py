@@ -112,7 +112,6 @@ def test_an_nnx_rnn_which_changes_its_own_state(tmp_path):
 
 
 @pytest.mark.frameworks
-@pytest.mark.lengthy
 def test_a_u_net_a_yolo_head_a_convnext_block_and_a_vit_in_linen(tmp_path):
     nn = pytest.importorskip("flax.linen")
 

@@ -1,5 +1,7 @@
 """Public models, against the live runtimes."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -74,17 +76,21 @@ def test_weights_round_trip_without_changing_a_bit(name):
 
 
 @pytest.mark.frameworks
-def test_fine_tuning_recovers_accuracy_on_darkened_images(tmp_path):
+def test_the_fine_tuning_example_recovers_accuracy_on_darkened_images(
+    tmp_path, monkeypatch, capsys
+):
     pytest.importorskip("optax")
-    from examples.fine_tune import accuracy, darken, fine_tune
+    from examples import fine_tune
 
-    model = quant.tflite.load(public_file("pretrainedResnet_quant.tflite"))
-    images, labels = cifar10()
-    tuned = fine_tune(model, images[:50], steps=40)
-    dark = darken(images[50:])
-    assert accuracy(tuned, dark, labels[50:]) >= accuracy(model, dark, labels[50:]) + 0.1
+    files = map(public_file, ["pretrainedResnet_quant.tflite", "cifar10_test_100_lossless.npz"])
+    saved = tmp_path / "tuned.tflite"
+    monkeypatch.setattr("sys.argv", ["fine_tune.py", *map(str, files), "--output", str(saved)])
+    fine_tune.main()
+    _, dark, tuned = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
+    assert tuned >= dark + 10
 
-    quant.tflite.save(tuned, tmp_path / "tuned.tflite")
-    codes = raw(quant.quantize(dark, tuned.inputs[0].params))
-    (expected,) = run_tflite((tmp_path / "tuned.tflite").read_bytes(), [codes])
-    np.testing.assert_array_equal(raw(tuned(dark)), expected)
+    model, images = quant.tflite.load(saved), fine_tune.darken(cifar10()[0][50:])
+    (expected,) = run_tflite(
+        saved.read_bytes(), [raw(quant.quantize(images, model.inputs[0].params))]
+    )
+    np.testing.assert_array_equal(raw(model(images)), expected)

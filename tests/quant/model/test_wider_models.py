@@ -14,32 +14,30 @@ from tests.quant.tflite.editing import edited, schema
 
 pytestmark = pytest.mark.slow
 
-SMALL = [
-    "face_blendshapes",
-    "hand_recrop",
-    "model_quant_2",
-    "movie_review",
-    "trained_lstm",
-    "trained_lstm_int8",
-]
-LARGE = [
+NAMES = [
     "basic_lstm_quantized_large",
     "coco_ssd_mobilenet_v1_1.0_quant_2018_06_29",
+    "face_blendshapes",
     "face_detection_front",
     "face_detection_full_range_sparse",
+    "hand_recrop",
     "lyragan",
     "mbnet96_0.25_q",
     "mobilenet_v2_035_96_embedder_with_metadata",
+    "model_quant_2",
+    "movie_review",
     "nmp",
     "okay_nabu",
     "palm_detection_builtin_256_integer_quant",
     "style_transfer_quantized_384",
+    "trained_lstm",
+    "trained_lstm_int8",
     "vad",
 ]
 AMPLIFYING = ["lyragan", "mobilenet_v2_035_96_embedder_with_metadata", "model_quant_2", "nmp"]
 """These quantize floats, or take logarithms near zero, so each layer gets LiteRT's own operands."""
 
-WAKE_WORDS = ["vad", pytest.param("okay_nabu", marks=pytest.mark.lengthy)]
+WAKE_WORDS = ["vad", "okay_nabu"]
 
 
 def read(name):
@@ -82,9 +80,7 @@ def assert_matches(got, want, name):
         np.testing.assert_array_equal(got, want, err_msg=name)
 
 
-@pytest.mark.parametrize(
-    "name", [*SMALL, *(pytest.param(name, marks=pytest.mark.lengthy) for name in LARGE)]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_tensor_matches_the_reference_kernels_and_saves(name, rng, tmp_path):
     data = read(name)
     model = quant.tflite.load(data)
@@ -129,14 +125,7 @@ def with_logits(data):
     return edited(data, expose)
 
 
-@pytest.mark.parametrize(
-    "runtime",
-    [
-        "litert_reference",
-        pytest.param("litert_xnnpack", marks=pytest.mark.lengthy),
-        pytest.param("tflite_micro", marks=pytest.mark.lengthy),
-    ],
-)
+@pytest.mark.parametrize("runtime", ["litert_reference", "litert_xnnpack", "tflite_micro"])
 @pytest.mark.parametrize("name", WAKE_WORDS)
 def test_200_frames_have_the_bits_of_one_interpreter(name, runtime, rng):
     data = with_logits(read(name))
@@ -147,7 +136,6 @@ def test_200_frames_have_the_bits_of_one_interpreter(name, runtime, rng):
     np.testing.assert_array_equal(raw(scan(model, frames)), expected)
 
 
-@pytest.mark.lengthy
 @pytest.mark.parametrize("name", WAKE_WORDS)
 def test_a_wake_word_model_fine_tunes_through_time(name, rng, tmp_path):
     model = quant.tflite.load(with_logits(read(name)))

@@ -46,7 +46,6 @@ def test_a_mutated_file_is_refused_or_works(make, rng):
 
 
 @files
-@pytest.mark.lengthy
 def test_absurd_numbers_anywhere_allocate_nothing(make):
     data, absurd = make(), struct.pack("<I", 2**31 - 4)
     quant.tflite.load(data)
