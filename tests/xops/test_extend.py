@@ -1,5 +1,7 @@
 """Ops that a user defines with `xops.extend`."""
 
+import gc
+import inspect
 import re
 from functools import partial
 
@@ -7,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import export
+from jax import export, lax
+from jax.experimental import checkify
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -97,6 +100,133 @@ def test_a_bilinear_op_with_several_results():
     both.def_transpose(0)(lambda cts, x, y: (cts[0] + 2 * cts[1]) * y)
     both.def_transpose(1)(lambda cts, x, y: (cts[0] + 2 * cts[1]) * x)
     assert jax.grad(lambda x: both(x, x)[1])(3.0) == 12
+
+
+MASK = np.array([True, False])
+SUMS = {
+    "add": lambda x, y: x + y,
+    "subtract": lambda x, y: 2 * x - y,
+    "constant": lambda x, y: x * y + 1,
+    "product and term": lambda x, y: x * y + y,
+    "concatenate": lambda x, y: jnp.concatenate([x, y]),
+    "where": lambda x, y: jnp.where(MASK, x, y),
+    "scatter": lambda x, y: x.at[np.array([1, 1])].add(y),
+    "update": lambda x, y: lax.dynamic_update_slice(x, y[:1], [1]),
+    "pad": lambda x, y: lax.pad(x, y[0], [(1, 0, 0)]),
+    "cond": lambda x, y: lax.cond(MASK[0], jnp.add, jnp.multiply, x, y),
+    "scan": lambda x, y: lax.scan(lambda total, v: (total + v,) * 2, x, y)[0],
+    "while": lambda x, y: lax.while_loop(
+        lambda s: s[0] < 2, lambda s: (s[0] + 1, s[2], s[1] + y), (0, x, x)
+    )[1],
+    "op": lambda x, y: extend.materialize(x + y),
+}
+
+
+def with_transposes(body):
+    """`body` as an op of two vectors of 2, with transposes from its matrix in each operand."""
+    op = extend.Op("test_sum", body)
+    op.def_transpose(0)(lambda ct, _, y: ct @ jax.jacfwd(body, 0)(jnp.zeros(2), y))
+    op.def_transpose(1)(lambda ct, x, _: ct @ jax.jacfwd(body, 1)(x, jnp.zeros(2)))
+    return op
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("body", SUMS.values(), ids=SUMS)
+def test_transposes_define_an_op_that_adds_its_operands(body):
+    x, y, t = np.float32([[1, 2], [10, 30], [1, 4]])
+    op = with_transposes(body)
+
+    @jax.jit
+    def both(x, y):
+        in_x, in_y = jax.jvp(lambda x: op(x, y), [x], [t]), jax.jvp(lambda y: op(x, y), [y], [t])
+        return [in_x[1], in_y[1]], [body(x + t, y) - body(x, y), body(x, y + t) - body(x, y)]
+
+    np.testing.assert_array_equal(*both(x, y))
+
+
+def test_a_sum_has_an_exact_derivative_beside_a_huge_term():
+    add = extend.Op("test_plus", jnp.add)
+    add.def_transpose(0)(lambda cotangent, x, y: cotangent)
+    add.def_transpose(1)(lambda cotangent, x, y: cotangent)
+    for y in 10.0, 1e30, np.inf:
+        assert jax.jvp(add, (1.0, y), (1.0, 0.0))[1] == 1
+    assert jax.hessian(lambda x: add(x, 10 * x) ** 2)(1.0) == 242
+
+
+@pytest.mark.slow
+def test_a_product_and_a_term_obey_the_laws(x):
+    check_op(with_transposes(SUMS["product and term"]), x[:2], x[2:])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        with_transposes(lambda x, y: jnp.where(MASK, jnp.pad(x, (0, 1))[1:] * y / 3, 0)),
+        with_transposes(lambda x, y: outer(x, y).ravel()),
+        lambda x, y: xops.depthwise_conv(x[:, None], y[:, None, None], 2, "same"),
+        lambda x, y: xops.avg_pool((x * y)[:, None], (3,), 1, "same"),
+        lambda x, y: xops.resize((x * y)[:, None], (5,)),
+        lambda x, y: xops.grid_sample(x[:, None, None], y),
+    ],
+)
+def test_the_derivative_of_a_product_is_the_op_itself(f, x):
+    jaxpr = jax.make_jaxpr(lambda *xs: jax.jvp(f, xs, xs))(x[:2], x[2:])
+    assert not re.search(r"xops_\w+_jvp", str(jaxpr))
+
+
+def test_a_rule_that_comes_after_a_call_holds_for_the_same_shapes(monkeypatch):
+    late = extend.Op("test_late", lambda x: x + 1)
+    late.def_jvp(lambda xs, ts: (late(*xs), ts[0]))
+    f = extend.public("x")(lambda x: late(x))
+    slope, mapped = jax.jit(jax.grad(f)), jax.jit(jax.vmap(f))
+    assert (late(1.0), f(1.0), slope(1.0), mapped(np.ones(1))) == (2, 2, 1, 2)
+    late.def_lowering("cpu", "cuda", "tpu")(lambda x: x + 2)
+    assert (late(1.0), f(1.0), slope(1.0)) == (3, 3, 1)
+    late.def_vjp(lambda cotangent, x: 5 * cotangent)
+    assert slope(1.0) == 5
+
+    cleared = []  # From here on, the other tests may keep their programs.
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    rules = [late.def_jvp, late.def_transpose(0), late.def_batch, late.def_shape, late.def_sharding]
+    for define in [*rules, extend.Op("test_unused", jnp.sin).def_jvp]:
+        define(jnp.sin)
+    assert len(cleared) == len(rules)
+
+
+def names_beside_keywords():
+    """The arguments of every function in JAX that also takes `**keywords`."""
+    codes = [f.__code__ for f in gc.get_objects() if type(f) is type(lambda: 0)]
+    codes = [c for c in codes if c.co_flags & inspect.CO_VARKEYWORDS and "/jax/" in c.co_filename]
+    return {name for c in codes for name in c.co_varnames[: c.co_argcount + c.co_kwonlyargcount]}
+
+
+@pytest.mark.unoptimized
+@pytest.mark.parametrize("rule", ["transpose", "vjp"])
+def test_a_parameter_may_have_any_name(x, rule):
+    ours = {"context", "self", "vmaps", "body", "operands", "tangents", "mapped", "params", "live"}
+    params = dict.fromkeys(sorted(ours | names_beside_keywords() | {"call_jaxpr", "subfuns"}), 1)
+
+    def triple(x, /, *_, **given):
+        assert given == params
+        return 3 * x
+
+    op = extend.Op("test_names", triple)
+    (op.def_vjp if rule == "vjp" else op.def_transpose(0))(triple)
+    f = partial(op, **params)
+    gradient = jax.grad(lambda x: jax.vmap(f)(x).sum())
+    results = [f(x), jax.jvp(f, [x], [x])[1], gradient(x) * x, checkify.checkify(f)(x)[1]]
+    helpers.assert_same(results, [3 * x] * 4)
+    jaxpr = jax.make_jaxpr(jax.vmap(f))(x)
+    assert extend.Call.of(jaxpr.eqns[0]) == extend.Call("test_names", params, ((True,),))
+    assert "context=1" in str(jaxpr)
+
+
+def test_public_refuses_a_name_that_is_no_parameter():
+    with pytest.raises(ValueError, match=r"public: .* of `<lambda>`, got \['X'\].* \['x'\]"):
+        extend.public("X")(lambda x: x)
+    for wrong in jnp.sin, ["x"]:
+        with pytest.raises(TypeError, match="public: each argument must be the name"):
+            extend.public(wrong)
 
 
 def test_a_tuple_needs_multiple_results(x):

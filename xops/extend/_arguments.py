@@ -35,9 +35,19 @@ def public(*arrays: str) -> Callable[[Function], Function]:
         >>> tile([1, 2], [np.int64(2)])
         Array([1, 2, 1, 2], dtype=int32)
     """
+    if not all(isinstance(name, str) for name in arrays):
+        raise TypeError(
+            f"public: each argument must be the name of a parameter, got {arrays}. Write "
+            '`@public("x", "y")`.'
+        )
 
     def decorate(f: Function) -> Function:
         names = list(inspect.signature(f).parameters)
+        if unknown := [name for name in arrays if name not in names]:
+            raise ValueError(
+                f"public: each name must be a parameter of `{f.__name__}`, got {unknown}. Choose "
+                f"from {names}."
+            )
         jitted = jax.jit(f, static_argnames=[n for n in names if n not in arrays], inline=True)
         op = f.__name__.lstrip("_")
         convert = {n: functools.partial(_array if n in arrays else _static, op, n) for n in names}

@@ -1,7 +1,7 @@
 """`Op`: a JAX primitive defined by an ordinary function."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
-from xops.extend._call import OpPrimitive, Vmaps
+from xops.extend._call import OpPrimitive, Vmaps, decode_params, encode_params
 from xops.extend._host import check_fits
+from xops.extend._linearity import vanishes_with
 from xops.extend._precision import widen
 from xops.extend._sharding import (
     explicit_mesh,
@@ -31,7 +32,8 @@ class Op:
     Operands are positional arrays, and parameters are hashable keywords. The body alone gives
     the shape rule, the lowering for every platform, batching and sharding; the `def_*`
     decorators add derivatives and replace those defaults. No rule has to handle `vmap` or a
-    mesh: each sees unbatched operands and leaves their placement to the compiler.
+    mesh: each sees unbatched operands and leaves their placement to the compiler. A rule that is
+    added after the op's first use clears JAX's caches, so that it holds for every later call.
 
     Args:
         name: The op's name.
@@ -52,14 +54,15 @@ class Op:
     def __init__(self, name: str, body: Callable[..., Any], *, multiple_results: bool = False):
         self._name = name
         self._multiple = multiple_results
-        self._shape_rule = body
+        self._body = self._shape_rule = body
         self._sharding_rule: Callable[..., Any] | None = None
         self._batch_rule: Callable[..., Any] | None = None
-        self._jvp_rule: Callable[..., Any] = self._multilinear_jvp
+        self._jvp_rule: Callable[..., Any] = self._jvp_from_transposes
         self._transpose_rules: dict[int, Callable[..., Array]] = {}
         self._joint_transpose: Callable[..., Any] | None = None  # Linear in several at once.
+        self._was_bound = False
 
-        self._primitive = primitive = OpPrimitive(name)
+        self._primitive = primitive = OpPrimitive(name, partial(_mapped, body))
         primitive.multiple_results = multiple_results
         primitive.def_impl(partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
@@ -71,18 +74,18 @@ class Op:
     def __repr__(self) -> str:
         return f"Op({self._name!r})"
 
-    def __call__(self, *operands: Any, **params: Any) -> Any:
+    def __call__(self, /, *operands: Any, **params: Any) -> Any:
         """Apply the op."""
         for i, x in enumerate(operands):
             check_fits(self._name, f"operands[{i}]", x)
         operands = tuple(jnp.asarray(x) for x in operands)
         mesh = explicit_mesh(operands)
         if mesh is None:
-            return self._bind(*operands, **params)
+            return self._bind(operands, params)
 
         # Fix the result's type here, so that the primitive and its rules run on Auto axes.
         def bind(*operands: Array) -> Any:
-            return self._bind(*operands, **params)
+            return self._bind(operands, params)
 
         def split_as(specs: Any) -> Callable[..., Any]:
             shardings = jax.tree.map(partial(NamedSharding, mesh), specs)
@@ -99,6 +102,7 @@ class Op:
         def register(rule: Rule) -> Rule:
             for platform in platforms:
                 mlir.register_lowering(self._primitive, self._lowering(rule), platform=platform)
+            self._forget_programs()
             return rule
 
         return register
@@ -106,6 +110,7 @@ class Op:
     def def_shape(self, rule: Rule) -> Rule:
         """Take the result's type from `rule(*operands, **params)`, which is traced but not run."""
         self._shape_rule = rule
+        self._forget_programs()
         return rule
 
     def def_jvp(self, rule: Rule) -> Rule:
@@ -114,17 +119,20 @@ class Op:
         `None` stands for a zero tangent, both in the arguments and in what the rule returns.
         """
         self._jvp_rule = rule
+        self._forget_programs()
         return rule
 
     def def_transpose(self, position: int) -> Callable[[Rule], Rule]:
         """Declare the op linear in one operand, whose cotangent is `rule(cotangent, *operands)`.
 
         The rule also takes the parameters, and may read only the shape and dtype of that
-        operand. An op that is linear in each of its float operands needs no JVP rule.
+        operand. An op that is linear in each of its float operands needs no JVP rule, whether it
+        multiplies them, as `x * y` does, or adds them, as `x @ w + b` does.
         """
 
         def register(rule: Rule) -> Rule:
             self._transpose_rules[position] = rule
+            self._forget_programs()
             return rule
 
         return register
@@ -136,6 +144,7 @@ class Op:
         too, if the rule is linear in `cotangent` and JAX can differentiate it.
         """
         self._jvp_rule = jvp_from_vjp(self, rule)
+        self._forget_programs()
         return rule
 
     def def_batch(self, rule: Rule) -> Rule:
@@ -146,6 +155,7 @@ class Op:
         it, to the default.
         """
         self._batch_rule = rule
+        self._forget_programs()
         return rule
 
     def def_sharding(self, rule: Rule) -> Rule:
@@ -155,25 +165,28 @@ class Op:
         split like that axis of the first operand of the same rank that splits it.
         """
         self._sharding_rule = rule
+        self._forget_programs()
         return rule
 
-    def _bind(self, *operands: Array, **params: Any) -> Any:
-        result = self._primitive.bind(*vary_together(operands), **params)
+    def _forget_programs(self) -> None:
+        """Make a new rule hold for what JAX has traced or compiled already."""
+        if self._was_bound:
+            jax.clear_caches()
+
+    def _bind(self, operands: Sequence[Array], params: dict[str, Any], vmaps: Vmaps = ()) -> Any:
+        self._was_bound = True
+        result = self._primitive.bind(*vary_together(operands), **encode_params(params, vmaps))
         return tuple(result) if self._multiple else result
 
     def _lowering(self, body: Callable[..., Any]) -> Any:
-        def mapped_body(*operands: Array, vmaps: Vmaps = (), **params: Any) -> Any:
-            return _vmap(partial(body, **params), vmaps)(*operands)
-
-        def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        def lower(context: Any, /, *operands: Any, **encoded: Any) -> Any:
             context = context.replace(avals_in=unvarying(context.avals_in))
-            return mlir.lower_fun(mapped_body, self._multiple)(context, *operands, **params)
+            return mlir.lower_fun(_mapped(body, **encoded), self._multiple)(context, *operands)
 
         return lower
 
-    def _abstract_eval(self, *types: Any, vmaps: Vmaps = (), **params: Any) -> Any:
-        shape_rule = _vmap(partial(self._shape_rule, **params), vmaps)
-        results = jax.make_jaxpr(shape_rule)(*unvarying(types)).out_avals
+    def _abstract_eval(self, /, *types: Any, **encoded: Any) -> Any:
+        results = jax.make_jaxpr(_mapped(self._shape_rule, **encoded))(*unvarying(types)).out_avals
         if not self._multiple and len(results) != 1:
             raise TypeError(
                 f"{self._name}: the body must return one array, got {len(results)}. For a tuple, "
@@ -182,22 +195,49 @@ class Op:
         results = [vary_like(result, types) for result in results]
         return results if self._multiple else results[0]
 
-    def _multilinear_jvp(self, operands: Sequence[Array], tangents: Any, **params: Any) -> Any:
-        result, terms = self(*operands, **params), []
-        if not any(_is_inexact(leaf) for leaf in jax.tree.leaves(result)):
+    def _jvp_from_transposes(
+        self, operands: Sequence[Array], tangents: Any, /, **params: Any
+    ) -> Any:
+        result = self(*operands, **params)
+        moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
+        if not moving or not any(_is_inexact(leaf) for leaf in jax.tree.leaves(result)):
             return result, None
-        for i, tangent in enumerate(tangents):
-            if tangent is None:
-                continue
+        for i in moving:
             if i not in self._transpose_rules:
                 raise NotImplementedError(
                     f"{self._name}: there is no derivative in operand {i}. Give the op one with "
                     "def_jvp, def_vjp or def_transpose, or use lax.stop_gradient."
                 )
-            terms.append(self(*operands[:i], tangent, *operands[i + 1 :], **params))
-        return result, jax.tree.map(lambda t, *ts: sum(ts, t), *terms) if terms else None
+        if not self._is_product_of(moving, operands, params):
+            return self._jvp_of_a_sum(operands, tangents, **params)
+        terms = [self(*operands[:i], tangents[i], *operands[i + 1 :], **params) for i in moving]
+        return result, jax.tree.map(lambda t, *ts: sum(ts, t), *terms)
 
-    def _jvp(self, operands: Any, tangents: Any, /, *, vmaps: Vmaps = (), **params: Any) -> Any:
+    def _is_product_of(
+        self, positions: Sequence[int], operands: Sequence[Array], params: dict[str, Any]
+    ) -> bool:
+        """Whether every term of the op has these operands as factors."""
+        is_alone = len(self._transpose_rules) == sum(map(_is_inexact, operands)) == 1
+        if is_alone and self._shape_rule is not self._body:
+            return True  # No other operand can be added, and the body may be slow to trace.
+        types = tuple(unvarying([jax.typeof(x) for x in operands]))
+        return _factors(self._body, types, tuple(params.items())).issuperset(positions)
+
+    @cached_property
+    def _jvp_of_a_sum(self) -> Callable[..., Any]:
+        """A JVP rule that transposes the transposes, so a term without the operand drops out."""
+
+        def vjp(cotangent: Any, /, *operands: Array, **params: Any) -> list[Array | None]:
+            rules = [self._transpose_rules.get(i) for i in range(len(operands))]
+            return [
+                rule(cotangent, *operands, **params) if rule and _is_inexact(x) else None
+                for rule, x in zip(rules, operands, strict=True)
+            ]
+
+        return jvp_from_vjp(self, vjp)
+
+    def _jvp(self, operands: Any, tangents: Any, /, **encoded: Any) -> Any:
+        params, vmaps = decode_params(encoded)
         fit = partial(_fit_tangent, mapped=bool(vmaps))
 
         def jvp(*pairs: tuple[Array, Array | None]) -> Any:
@@ -216,9 +256,8 @@ class Op:
             return result, _final_tangent(tangent, result)
         return list(result), [_final_tangent(t, r) for t, r in zip(tangent, result, strict=True)]
 
-    def _transpose(
-        self, cotangent: Any, /, *operands: Any, vmaps: Vmaps = (), **params: Any
-    ) -> Any:
+    def _transpose(self, cotangent: Any, /, *operands: Any, **encoded: Any) -> Any:
+        params, vmaps = decode_params(encoded)
         linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
         rule = self._joint_transpose
         if rule is None and (len(linear) != 1 or linear[0] not in self._transpose_rules):
@@ -247,31 +286,47 @@ class Op:
             cotangents[i] = (widen(ct).sum(shared) if shared else ct).astype(operands[i].aval.dtype)
         return cotangents
 
-    def _batch(self, _: Any, operands: Any, axes: Any, /, **params: Any) -> Any:
+    def _batch(self, _: Any, operands: Any, axes: Any, /, **encoded: Any) -> Any:
+        params, vmaps = decode_params(encoded)
         mapped = tuple(axis is not None for axis in axes)
         operands = [
             x if axis is None else jnp.moveaxis(x, axis, 0)
             for x, axis in zip(operands, axes, strict=True)
         ]
         if any(mapped):
-            result, axis = self._bind_mapped(operands, mapped, **params), 0
+            result, axis = self._bind_mapped(operands, mapped, params, vmaps), 0
         else:
-            result, axis = self._bind(*operands, **params), None
+            result, axis = self._bind(operands, params, vmaps), None
         return (list(result), [axis] * len(result)) if self._multiple else (result, axis)
 
     def _bind_mapped(
-        self, operands: list[Array], mapped: tuple[bool, ...], /, vmaps: Vmaps = (), **params: Any
+        self, operands: list[Array], mapped: tuple[bool, ...], params: dict[str, Any], vmaps: Vmaps
     ) -> Any:
         if self._batch_rule is not None and not vmaps:
             result = self._batch_rule(operands, mapped, **params)
             if result is not NotImplemented:
                 return result
-        return self._bind(*operands, vmaps=(mapped, *vmaps), **params)
+        return self._bind(operands, params, (mapped, *vmaps))
 
 
 def op(name: str, *, multiple_results: bool = False) -> Callable[[Callable[..., Any]], Op]:
     """Decorate a function to make it the body of an `Op`."""
     return partial(Op, name, multiple_results=multiple_results)
+
+
+def _mapped(body: Callable[..., Any], /, **encoded: Any) -> Callable[..., Any]:
+    """`body` as a function of the operands of an equation that has these parameters."""
+    params, vmaps = decode_params(encoded)
+    return _vmap(lambda *operands: body(*operands, **params), vmaps)
+
+
+@lru_cache(maxsize=4096)
+def _factors(
+    body: Callable[..., Any], types: tuple[Any, ...], params: tuple[tuple[str, Any], ...]
+) -> frozenset[int]:
+    """The operands that are a factor in every term of `body`."""
+    jaxpr = jax.make_jaxpr(lambda *operands: body(*operands, **dict(params)))(*types)
+    return frozenset(i for i in range(len(types)) if vanishes_with(jaxpr, i))
 
 
 def _vmap(f: Callable[..., Any], vmaps: Vmaps) -> Callable[..., Any]:

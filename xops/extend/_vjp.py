@@ -58,7 +58,7 @@ def jvp_from_vjp(op: "Op", rule: Callable[..., Any]) -> Callable[..., Any]:
 
         return jax.jvp(changed, ({i: args[i] for i in changes},), (changes,))
 
-    def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    def jvp(operands: Sequence[Array], tangents: Sequence[Any], /, **params: Any) -> Any:
         result = op(*operands, **params)
         moving = tuple(i for i, t in enumerate(tangents) if t is not None)
         live = tuple(jnp.issubdtype(y.dtype, jnp.inexact) for y in jax.tree.leaves(result))
