@@ -43,6 +43,7 @@ def _in_groups(x: Array) -> Array:
 @extend.op("blend")
 def blend(table: Array, cells: Array, weights: Array) -> Array:
     """`values[p] = sum(weights[k, p] * table[cells[k, p]] for k in taps)`."""
+    cells = jnp.where(weights == 0, -1, cells)  # A weight of zero hides even a NaN.
     if len(cells) <= thresholds.SAMPLE_UNROLL:
         return _blend_each(table, cells, weights)
     axis = table.ndim - 2
@@ -58,7 +59,7 @@ def _blend_each(table: Array, cells: Array, weights: Array) -> Array:
 @blend.def_lowering("cpu")
 def _blend_on_cpu(table: Array, cells: Array, weights: Array) -> Array:
     # Stored, or each channel would work out its taps again.
-    cells, weights = extend.materialize(cells), extend.materialize(weights)
+    cells, weights = map(extend.materialize, (jnp.where(weights == 0, -1, cells), weights))
     if len(cells) <= thresholds.SAMPLE_UNROLL:
         return _blend_each(table, cells, weights)
 
