@@ -64,7 +64,8 @@ def affine_grid(theta, size, align_corners=False):
     lines = [np.linspace(-end, end, n) for end, n in zip(ends, size, strict=True)]
     points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(size)], -1)
     grid = points.reshape(-1, len(size) + 1) @ theta.astype(np.float64).swapaxes(-1, -2)
-    return grid.reshape(*theta.shape[:-2], *size, len(size)).astype(float_dtype(theta))
+    dtype = np.float64 if theta.itemsize == 8 else np.float32
+    return grid.reshape(*theta.shape[:-2], *size, len(size)).astype(dtype)
 
 
 def roi_align(x, boxes, image_ids, size, scale=1, samples=2, aligned=True, channels_first=False):

@@ -17,7 +17,7 @@ from xops._sampling.blending import blend
 from xops._sampling.taps import Taps
 from xops._windows import geometry
 from xops.extend import ArrayLike
-from xops.extend._precision import float_dtype, widen
+from xops.extend._precision import float_dtype
 
 _METHODS: dict[str, Callable[[Array], Taps]] = {
     "nearest": taps.nearest,
@@ -168,7 +168,8 @@ def affine_grid(theta: ArrayLike, size: Sequence[int], *, align_corners: bool = 
         align_corners: As for `grid_sample`, which should be given the same.
 
     Returns:
-        Floats of shape `(*batch, *size, len(size))`, in the dtype of `theta` if that is a float.
+        Floats of shape `(*batch, *size, len(size))`: float32, or float64 for a 64-bit `theta`.
+        Half precision could not place a point between the cells of a large image.
 
     Examples:
         >>> xops.affine_grid([[1, 0, 0], [0, 1, 0]], (1, 2))
@@ -184,7 +185,7 @@ def affine_grid(theta: ArrayLike, size: Sequence[int], *, align_corners: bool = 
             f"{op}: `theta` must have shape (*batch, {rank}, {rank + 1}) for size={size}, got "
             f"theta.shape={theta.shape}. `size` leaves out the batch and the channels."
         )
-    theta = theta.astype(float_dtype(theta))
+    theta = theta.astype(arguments.working_dtype(theta))
     return _affine_grid(theta, size=size, align_corners=bool(align_corners))
 
 
@@ -199,19 +200,19 @@ def _centers(size: Sequence[int], align_corners: bool, ndim: int, dtype: np.dtyp
 
 @extend.op("affine_grid")
 def _affine_grid(theta: Array, *, size: tuple[int, ...], align_corners: bool) -> Array:
-    matrix = jnp.expand_dims(widen(theta), range(theta.ndim - 2, theta.ndim - 2 + len(size)))
+    matrix = jnp.expand_dims(theta, range(theta.ndim - 2, theta.ndim - 2 + len(size)))
     *columns, grid = jnp.unstack(matrix, axis=-1)
     centers = _centers(size, align_corners, grid.ndim, grid.dtype)
     for column, center in zip(columns, centers, strict=True):
         grid = grid + column * center
-    return grid.astype(theta.dtype)
+    return grid
 
 
 @_affine_grid.def_transpose(0)
 def _affine_grid_transpose(
     cotangent: Array, theta: Any, *, size: tuple[int, ...], align_corners: bool
 ) -> Array:
-    cotangent, spatial = widen(cotangent), tuple(range(-1 - len(size), -1))
+    spatial = tuple(range(-1 - len(size), -1))
     centers = _centers(size, align_corners, cotangent.ndim, cotangent.dtype)
     columns = [(cotangent * center).sum(spatial) for center in centers]
     return jnp.stack([*columns, cotangent.sum(spatial)], -1)

@@ -126,3 +126,34 @@ def test_mapped_grids_share_an_image_and_its_gradient():
         return with_gradients(jax.vmap(xops.grid_sample, (None, 0)), x, grids)
 
     assert temporary_bytes(f, spec(256, 256, 16), spec(100, 8, 2)) < 2 * 256 * 256 * 16 * 4
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, jnp.float8_e4m3fn])
+def test_a_narrow_identity_leaves_a_large_image_in_place(rng, dtype):
+    image, theta = rng.uniform(size=(512, 512, 1)).astype(np.float32), np.eye(2, 3).astype(dtype)
+    helpers.assert_near(xops.grid_sample(image, xops.affine_grid(theta, (512, 512))), image)
+    assert jax.grad(lambda theta: xops.affine_grid(theta, (2, 2)).sum())(theta).dtype == dtype
+
+
+def test_narrow_coordinates_are_worked_on_in_float32(rng):
+    x = rng.normal(size=(1, 3, 1000, 1)).astype(np.float32)
+    grid = rng.uniform(-1, 1, (1, 9, 2)).astype(jnp.bfloat16)
+    boxes, ids = np.array([[300, 0.5, 996, 2.5]], jnp.bfloat16), np.int32([0])
+    np.testing.assert_allclose(xops.grid_sample(x, grid), reference.grid_sample(x, grid), atol=1e-6)
+    pooled = [module.roi_align(x, boxes, ids, (1, 4)) for module in (xops, reference)]
+    helpers.assert_near(*pooled)
+    # Their areas pass the largest float16, and they overlap by just over a half.
+    pair = np.float16([[0, 0, 2000, 2000], [0, 0, 2000, 1001]])
+    assert xops.non_max_suppression(pair, [2, 1], 2)[0].tolist() == [0, -1]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_cell_of_weight_zero_has_no_effect(platform):
+    x = np.float32([[1, np.nan], [-np.inf, 2]])[..., None]
+
+    def copies(x):
+        grid = xops.affine_grid(np.eye(2, 3), (2, 2))
+        box = xops.roi_align(x[None], [0, 0, 2, 2], 0, (2, 2), samples=1)
+        return [xops.grid_sample(x, grid), xops.grid_sample(x, grid, method="cubic"), box]
+
+    helpers.assert_same(helpers.run_lowering(copies, platform, x), [x] * 3)
