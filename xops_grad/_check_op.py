@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -37,10 +37,15 @@ _COLLECTIVE = re.compile(
 _LIBRARY_CALL = re.compile(r"custom_call @(cu|tpu_|Lu|Qr|Eigh|ProductOf|__gpu|mosaic)")
 _LOCATION = re.compile(r"^#loc.*\n| ?loc\([^ ]*\)", re.MULTILINE)
 
+_LAWS = (
+    "jit", "output_spec", "vmap", "derivatives", "finite_differences", "meshes", "collectives",
+    "export",
+)  # fmt: skip
+
 Skipped = dict[str, str]  # The reason for each check that was left out.
 
 
-def check_op(f: Callable[..., Any], *args: Any) -> None:
+def check_op(f: Callable[..., Any], *args: Any, skip: str | Collection[str] = ()) -> None:
     """Check that `f` obeys the laws of an op at `args`.
 
     - Eager, `jit` with traced arguments and `jit` with constants agree.
@@ -60,6 +65,9 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
     Args:
         f: A function from pytrees to a pytree.
         *args: Its arguments. Arrays and Python floats are traced; other leaves stay static.
+        skip: The laws to leave out, with no warning: `"jit"`, `"output_spec"`, `"vmap"`,
+            `"derivatives"`, `"finite_differences"`, `"meshes"`, `"collectives"` or `"export"`.
+            Meshes and export take a batch through `vmap`, so `"vmap"` leaves them out too.
 
     Raises:
         AssertionError: Naming the law and the worst element.
@@ -69,27 +77,29 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
 
     Examples:
         >>> xops_grad.check_op(xops.deg2rad, jnp.array([30.0, 45.0]))
+        >>> xops_grad.check_op(jnp.fft.fft, jnp.array([1.0, 2.0]), skip=["collectives", "export"])
     """
+    laws = _laws_without(skip)
     flat, arrays, _ = flatten("check_op", f, args)
     if not arrays:
         raise TypeError("check_op: `args` must hold an array, got none.")
     compiled = jax.jit(flat)
     expected = flat(*arrays)
-    _agree("jit equals eager", lambda: compiled(*arrays), expected, arrays)
-    _agree("jit with constants equals eager", jax.jit(lambda: flat(*arrays)), expected, arrays)
-    predicted = [(spec.shape, spec.dtype) for spec in xops.output_spec(flat, *arrays)]
-    if predicted != (returned := [(y.shape, y.dtype) for y in expected]):
-        raise AssertionError(f"check_op: output_spec gives {predicted}, but f gives {returned}.")
+    if "jit" in laws:
+        _agree("jit equals eager", lambda: compiled(*arrays), expected, arrays)
+        _agree("jit with constants equals eager", jax.jit(lambda: flat(*arrays)), expected, arrays)
+    if "output_spec" in laws:
+        _check_output_spec(flat, arrays, expected)
 
     batch = [np.stack([np.asarray(x), _shrink(np.asarray(x))]) for x in arrays]
-    jaxpr = jax.make_jaxpr(compiled)(*arrays)
-    skipped = _check_vmap(compiled, batch)
-    if any(jnp.iscomplexobj(x) for x in arrays):
-        skipped["derivatives in complex arguments"] = "only real floats are varied"
+    skipped = _check_vmap(compiled, batch) if "vmap" in laws else {}
 
-    part, floats = float_part(compiled, arrays)
-    results = part(*floats) if floats else []
-    with_gradient = compiled
+    with_gradient, results = compiled, []
+    if "derivatives" in laws:
+        if any(jnp.iscomplexobj(x) for x in arrays):
+            skipped["derivatives in complex arguments"] = "only real floats are varied"
+        part, floats = float_part(compiled, arrays)
+        results = part(*floats) if floats else []
     if results:
         infinite = [np.isinf(np.asarray(y, np.float64)) for y in results]
         if any(mask.any() for mask in infinite):
@@ -99,21 +109,47 @@ def check_op(f: Callable[..., Any], *args: Any) -> None:
         gradient = with_gradient(*arrays)[len(expected) :]
         skipped |= _check_adjoint(zeroed(part, infinite), floats, cotangent, gradient)
 
-    looped = _loop(with_gradient, batch)
-    convolves = any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr))
-    if convolves:
-        _check_whole_batch(with_gradient, batch, looped)
-        reason = "`f` holds a lax convolution, for which JAX cannot take such a batch of kernels"
-        skipped |= {"export with a symbolic batch": reason, "meshes": reason}
-    else:
-        skipped |= _check_meshes(with_gradient, batch, looped)
-    skipped |= _check_export(compiled, batch, looped[: len(expected)], symbolic=not convolves)
-    if results:
-        skipped |= _check_differences(f, args, jaxpr, results)
+    if "vmap" in laws:
+        skipped |= _check_batches(compiled, with_gradient, batch, len(expected), laws)
+    if results and "finite_differences" in laws:
+        skipped |= _check_differences(f, args, jax.make_jaxpr(compiled)(*arrays), results)
 
     if skipped:
         lines = [f"- {check}: {reason}." for check, reason in skipped.items()]
         warnings.warn("\n".join(["check_op: passed, but skipped", *lines]), stacklevel=2)
+
+
+def _laws_without(skip: str | Collection[str]) -> set[str]:
+    names = list(skip) if np.iterable(skip) and not isinstance(skip, str) else [skip]
+    for name in names:
+        xops.extend.check_choice("check_op", "skip", name, _LAWS)
+    return {law for law in _LAWS if law not in names}
+
+
+def _check_output_spec(f: Flat, arrays: Sequence[Array], expected: Sequence[Array]) -> None:
+    predicted = [(spec.shape, spec.dtype) for spec in xops.output_spec(f, *arrays)]
+    if predicted != (returned := [(y.shape, y.dtype) for y in expected]):
+        raise AssertionError(f"check_op: output_spec gives {predicted}, but f gives {returned}.")
+
+
+def _check_batches(
+    f: Flat, with_gradient: Flat, batch: Sequence[np.ndarray], count: int, laws: Collection[str]
+) -> Skipped:
+    """Map all the arrays at once, on meshes and in an export. `f` has `count` results."""
+    looped, skipped = _loop(with_gradient, batch), {}
+    jaxpr = jax.make_jaxpr(f)(*[x[0] for x in batch])
+    convolves = any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr))
+    if convolves:
+        reason = "`f` holds a lax convolution, for which JAX cannot take such a batch of kernels"
+        checks = {"export": "export with a symbolic batch", "meshes": "meshes"}
+        skipped = {check: reason for law, check in checks.items() if law in laws}
+    if "meshes" in laws and not convolves:
+        skipped |= _check_meshes(with_gradient, batch, looped, "collectives" not in laws)
+    else:
+        _check_whole_batch(with_gradient, batch, looped)
+    if "export" in laws:
+        skipped |= _check_export(f, batch, looped[:count], symbolic=not convolves)
+    return skipped
 
 
 def _agree(
@@ -277,7 +313,9 @@ def _with_gradient(f: Flat, ignored: Sequence[np.ndarray], cotangent: Sequence[n
     return both
 
 
-def _check_meshes(f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> Skipped:
+def _check_meshes(
+    f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.ndarray], may_communicate: bool
+) -> Skipped:
     split, mapped = PartitionSpec("batch"), jax.vmap(f)
 
     def run(kind: AxisType, manual: bool) -> Any:
@@ -286,7 +324,7 @@ def _check_meshes(f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.nd
         g = jax.shard_map(mapped, mesh=mesh, in_specs=split, out_specs=split) if manual else mapped
         with jax.set_mesh(mesh):
             executable = jax.jit(g).lower(*inputs).compile()
-            if found := _COLLECTIVE.search(executable.as_text() or ""):
+            if not may_communicate and (found := _COLLECTIVE.search(executable.as_text() or "")):
                 raise ValueError(f"the compiled program holds an {found[1]}")
             return executable(*inputs)
 
@@ -300,6 +338,6 @@ def _check_meshes(f: Flat, batch: Sequence[np.ndarray], expected: Sequence[np.nd
         except AssertionError:
             _check_whole_batch(f, batch, expected)  # The fault may need no mesh.
             raise
-    if len(jax.devices()) < 2:
+    if len(jax.devices()) < 2 and not may_communicate:
         return {"collectives": "there is one device. Set JAX_NUM_CPU_DEVICES=2 for another"}
     return {}

@@ -120,6 +120,41 @@ def test_bad_arguments():
         check_gradients(jnp.sin, X, order=0)
 
 
+def broken(law):
+    """An op that breaks this law, and no other that is checked without it."""
+    op = sine(jnp.sin if law == "finite_differences" else jnp.cos)
+    if law == "jit":
+        return lambda x: x + isinstance(x, jax.core.Tracer)
+    if law == "derivatives":
+        return extend.Op("test_bare", jnp.sin)
+    if law == "vmap":
+        op.def_batch(lambda operands, _: -op(*operands))
+    if law in ("meshes", "collectives"):
+        op.def_batch(lambda operands, _: op(*operands) + (operands[0].min() > 100))
+    if law == "export":
+        op.def_lowering("tpu")(jnp.cos)
+    return op
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(?s)check_op.*there is one device")
+@pytest.mark.parametrize(
+    "law", ["jit", "vmap", "derivatives", "finite_differences", "meshes", "collectives", "export"]
+)
+def test_check_op_leaves_out_the_named_law_and_no_other(law):
+    f = broken(law)
+    check_op(f, X[0], skip=law)
+    if jax.device_count() > 1 or law not in ("meshes", "collectives"):
+        with pytest.raises((AssertionError, NotImplementedError)):
+            check_op(f, X[0], skip=["output_spec", "export" if law == "jit" else "jit"])
+
+
+def test_check_op_lists_the_laws_for_an_unknown_name():
+    for skip in "mesh", ["vmap", "mesh"], None:
+        with pytest.raises(ValueError, match=r"check_op: `skip` must be one of 'jit', .*'meshes'"):
+            check_op(jnp.sin, X, skip=skip)
+
+
 def test_check_op_catches_a_wrong_jvp():
     with pytest.raises(AssertionError, match="finite differences"):
         check_op(sine(jnp.sin), X)
