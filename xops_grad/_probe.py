@@ -22,7 +22,7 @@ def flatten(
     Random keys go in and out as their data, which NumPy can hold.
     """
     entries, structure = jax.tree.flatten_with_path(tuple(args))
-    leaves = [leaf for _, leaf in entries]
+    leaves = [extend.unwrap(leaf) for _, leaf in entries]
     slots = [
         i
         for i, leaf in enumerate(leaves)
@@ -40,16 +40,16 @@ def flatten(
     return flat, [_unwrap(leaves[i]) for i in slots], names
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return isinstance(x, Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _unwrap(x: Any) -> Array:
-    return jax.random.key_data(x) if _is_key(x) else jnp.asarray(x)
+    return jax.random.key_data(x) if is_key(x) else jnp.asarray(x)
 
 
 def _wrap_like(x: Array, like: Any) -> Array:
-    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if is_key(like) else x
 
 
 def is_float(x: Any) -> bool:

@@ -13,7 +13,7 @@ import xops
 from xops import extend
 from xops.extend import ArrayLike
 from xops_grad._ranges import saturate
-from xops_grad._surrogate import broadcasts_to, call_frozen, graft
+from xops_grad._surrogate import broadcasts_to, call_frozen, graft, same_structure
 
 PyTree: TypeAlias = Any
 
@@ -44,10 +44,12 @@ def straight_through(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
                 "straight_through: the first argument must be passed by position, got only "
                 f"the keywords {list(kwargs)}."
             )
+        args, kwargs = jax.tree.map(extend.unwrap, (args, kwargs))
         x = args[0] if args else kwargs["x"]
         for leaf in jax.tree.leaves(x):
             extend.check_fits("straight_through", "x", leaf)
         results = call_frozen("straight_through", f, args, kwargs)
+        x = _unwrap_if_read_as_array(x, results)
         if _floats(x) and not _floats(results):
             raise TypeError(
                 "straight_through: `f` must return floats to carry a derivative, got "
@@ -128,7 +130,7 @@ def _pass_derivative(x: PyTree, results: PyTree) -> PyTree:
 
 def _mirrors(part: PyTree, x: PyTree) -> bool:
     """Whether `part` has the structure of `x`, without its floats having changed places."""
-    if not _same_structure(part, x):
+    if not same_structure(part, x):
         return False
     leaves = zip(jax.tree.leaves(part), jax.tree.leaves(x), strict=True)
     kinds = {(_is_float(result), _is_float(source)) for result, source in leaves}
@@ -155,11 +157,23 @@ def _pass_to_leaf(may_broadcast: bool, result: Any, source: Any) -> Any:
     return graft(result, source)
 
 
+def _unwrap_if_read_as_array(x: PyTree, results: PyTree) -> PyTree:
+    """`x`, with arrays for its variables and `QArray`s, unless `f` has returned their like."""
+
+    def is_wrapper(part: PyTree) -> bool:
+        return hasattr(part, "__jax_array__")
+
+    returned = {type(part) for part in jax.tree.leaves(results, is_leaf=is_wrapper)}
+    return jax.tree.map(
+        lambda part: part if type(part) in returned else extend.unwrap(part), x, is_leaf=is_wrapper
+    )
+
+
 def _stack_if_read_as_array(x: PyTree, results: PyTree) -> PyTree:
     """A list or tuple of numbers as one array, unless `f` has treated it as a pytree."""
     if type(x) not in (list, tuple):
         return x
-    parts = jax.tree.leaves(results, is_leaf=lambda part: _same_structure(part, x))
+    parts = jax.tree.leaves(results, is_leaf=lambda part: same_structure(part, x))
     if any(jax.tree.map(_is_float, part) == jax.tree.map(_is_float, x) for part in parts):
         return x
     try:
@@ -167,11 +181,6 @@ def _stack_if_read_as_array(x: PyTree, results: PyTree) -> PyTree:
     except (TypeError, ValueError):  # It is ragged, or holds more than numbers.
         return x
     return stacked if all(np.ndim(y) >= stacked.ndim for y in _floats(results)) else x
-
-
-def _same_structure(a: PyTree, b: PyTree) -> bool:
-    structures: list[object] = [jax.tree.structure(a), jax.tree.structure(b)]
-    return structures[0] == structures[1]
 
 
 def _is_float(leaf: object) -> bool:

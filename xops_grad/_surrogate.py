@@ -32,11 +32,14 @@ def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any
 
     @functools.wraps(f)
     def combined(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = jax.tree.map(extend.unwrap, (args, kwargs))
         values, sources = call_frozen("surrogate", f, args, kwargs), g(*args, **kwargs)
+        if not same_structure(values, sources):  # One may have passed a variable through.
+            values, sources = extend.unwrap((values, sources))
         if isinstance(values, Array) and isinstance(sources, list):
             sources = jnp.asarray(sources)  # A list of numbers that `g` passed through.
-        structures: list[Any] = [jax.tree.structure(values), jax.tree.structure(sources)]
-        if structures[0] != structures[1]:
+        if not same_structure(values, sources):
+            structures = [jax.tree.structure(values), jax.tree.structure(sources)]
             raise ValueError(
                 f"surrogate: `f` and `g` must return the same structure, got {structures}."
             )
@@ -72,6 +75,12 @@ def broadcasts_to(source: Array, value: Array) -> bool:
     """Whether `source` broadcasts to the shape of `value`."""
     sizes = zip(source.shape[::-1], value.shape[::-1], strict=False)
     return source.ndim <= value.ndim and all(m == 1 or m == n for m, n in sizes)
+
+
+def same_structure(a: Any, b: Any) -> bool:
+    """Whether two pytrees differ in their leaves alone."""
+    structures: list[object] = [jax.tree.structure(a), jax.tree.structure(b)]
+    return structures[0] == structures[1]
 
 
 def _freeze(x: Any) -> Any:

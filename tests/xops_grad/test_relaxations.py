@@ -108,6 +108,28 @@ def test_scale_gradient_keeps_the_value_whatever_the_factor():
     helpers.assert_same((y, tangent), (x, np.array([6, 0, -3], x.dtype)))
 
 
+@pytest.mark.parametrize(
+    ("f", "slopes"), [(xops_grad.scale_gradient, [2, -8]), (xops_grad.clip_gradient, [1, -2])]
+)
+def test_each_array_of_a_pytree_is_treated_alike(f, slopes):
+    x, key = np.float32([1, -4]), jax.random.key(0)
+    floats = {"list": [x, x], "tuple": (x.astype(np.float16), None, {"matrix": x[None]})}
+
+    def identity(floats):
+        same, count, same_key = f((floats, np.int32(3), key), 2)
+        assert (count.dtype, same_key.dtype) == (np.int32, key.dtype)
+        return same
+
+    for call in identity, jax.jit(identity):
+        values, pull = jax.vjp(call, floats)
+        assert jax.tree.structure(values) == jax.tree.structure(floats)
+        helpers.assert_same(values, floats)
+        assert [g.ravel().tolist() for g in jax.tree.leaves(pull(floats))] == [slopes] * 4
+    helpers.assert_same(f([[1.0, -4.0]], 2), x[None])
+    with pytest.raises(ValueError, match="must broadcast to the shape of `x`"):
+        f({"a": x, "b": x[0]}, abs(x))
+
+
 def test_clip_gradient_clips_each_element_in_reverse_mode_only():
     x = np.ones(4, "float32")
     pull = jax.vjp(lambda x: xops_grad.clip_gradient(x, 2), x)[1]

@@ -16,6 +16,7 @@ LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
 def saturate(indices: Any) -> Any:
     """Clip 64-bit indices on the host to int32, since with x64 off JAX would wrap them."""
+    indices = extend.unwrap(indices)
     if isinstance(indices, Array):
         return indices
     try:

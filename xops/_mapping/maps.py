@@ -1,6 +1,7 @@
 """Applying a function to each row of a pytree of arrays."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -113,7 +114,7 @@ def _flatten(op: str, f: Callable[[Any], Any], xs: Any, in_axes: Any) -> tuple[A
     inner: dict[int, Any] = {}
     for i, (axis, part) in enumerate(parts):
         if axis is not None:
-            leaves, inner[i] = jax.tree.flatten(part, is_leaf=_is_number_list)
+            leaves, inner[i] = jax.tree.flatten(part, is_leaf=partial(_is_one_array, axis))
             arrays += [_batch_first(op, leaf, axis) for leaf in leaves]
     if not arrays:
         raise ValueError(f"{op}: `xs` must hold an array to map over, got none.")
@@ -129,6 +130,7 @@ def _flatten(op: str, f: Callable[[Any], Any], xs: Any, in_axes: Any) -> tuple[A
             for i, tree in inner.items()
         }
         result = f(outline.unflatten(filled.get(i, part) for i, (_, part) in enumerate(parts)))
+        result = jax.tree.map(extend.unwrap, result)
         for leaf in jax.tree.leaves(result):
             extend.check_fits(op, "f(row)", leaf)
         return result
@@ -190,6 +192,19 @@ def _place(y: Array, axis: int) -> Array:
 
 def _is_int(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _is_one_array(axis: int, node: Any) -> bool:
+    """Whether to map `node` as an array, though it may be a pytree.
+
+    A `QArray` stays one if each row has its own scale. Otherwise its leaves cannot be mapped.
+    """
+    if not hasattr(node, "__jax_array__"):
+        return _is_number_list(node)
+    shapes = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(node)]
+    if not all(-len(shape) <= axis < len(shape) for shape in shapes):
+        return True
+    return len({shape[axis] for shape in shapes}) != 1
 
 
 def _is_number_list(node: Any) -> bool:

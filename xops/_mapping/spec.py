@@ -66,12 +66,13 @@ def output_spec(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not callable(f):
         raise TypeError(f"output_spec: `f` must be callable, got {type(f).__name__}.")
     leaves, structure = jax.tree.flatten((args, kwargs))
+    leaves = extend.unwrap(leaves)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
 
     def call(traced: dict[int, Any]) -> Any:
         filled = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
         args, kwargs = jax.tree.unflatten(structure, filled)
-        result = f(*args, **kwargs)
+        result = jax.tree.map(extend.unwrap, f(*args, **kwargs))
         for leaf in jax.tree.leaves(result):
             extend.check_fits("output_spec", "f(...)", leaf)
         return result

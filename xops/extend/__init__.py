@@ -3,7 +3,7 @@
 from xops.extend._arguments import ArrayLike, check_choice, check_real, promote, public
 from xops.extend._call import Call
 from xops.extend._exact import exact_divide, exact_multiply
-from xops.extend._host import check_fits, known
+from xops.extend._host import check_fits, known, unwrap
 from xops.extend._materialize import materialize
 from xops.extend._op import Op, op
 from xops.extend._window import Window
@@ -23,4 +23,5 @@ __all__ = [
     "op",
     "promote",
     "public",
+    "unwrap",
 ]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xops.extend._host import check_fits, check_promotes
+from xops.extend._host import check_fits, check_promotes, unwrap
 
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 """An array, a scalar, or nested lists of them."""
@@ -69,6 +69,7 @@ def public(*arrays: str) -> Callable[[Function], Function]:
 def _array(op: str, name: str, x: object) -> object:
     if x is None or isinstance(x, Array):
         return x
+    x = unwrap(x)
     check_fits(op, name, x)
     if isinstance(x, int | float) or (type(x) is np.ndarray and x.dtype.kind in "biuf"):
         return x
@@ -86,6 +87,7 @@ def _static(op: str, name: str, value: object) -> object:
         return value
     if type(value) is tuple and _PLAIN.issuperset(map(type, value)):
         return value
+    value = unwrap(value)
     if isinstance(value, list | tuple):
         return tuple(_static(op, name, item) for item in value)
     if isinstance(value, jax.core.Tracer):
@@ -103,6 +105,7 @@ def promote(*arrays: ArrayLike) -> list[Array]:
 
     A NumPy or Python integer that would wrap in that dtype raises a `ValueError`.
     """
+    arrays = unwrap(arrays)
     named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
     for name, x in named.items():
         check_fits("promote", name, x)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,31 @@ Result = TypeVar("Result")
 _ON_HOST = int, list, tuple, np.ndarray, np.generic
 
 
+def unwrap(x: Any) -> Any:
+    """`x`, with its array in place of an object that has `__jax_array__`, also within lists.
+
+    Keras and NNX variables and `QArray`s are such objects. Anything else comes back as it is.
+
+    Examples:
+        >>> xops.extend.unwrap(quant.quantize([0.0, 255.0]))
+        Array([  0., 255.], dtype=float32)
+    """
+    if type(x) in (list, tuple):
+        return x if {int, float}.issuperset(map(type, x)) else type(x)(map(unwrap, x))
+    if isinstance(x, Array | type) or getattr(x, "__jax_array__", None) is None:
+        return x
+    return unwrap(x.__jax_array__())
+
+
 def known(x: object) -> np.ndarray | None:
     """The value of `x` on the host, or `None` if it is traced or spans other processes."""
+    x = unwrap(x)
     return np.asarray(x) if is_known(x) else None
 
 
 def is_known(x: object) -> bool:
     """Whether `known` has a value for `x`. This fetches nothing from a device."""
-    for leaf in jax.tree.leaves(x):
+    for leaf in jax.tree.leaves(unwrap(x)):
         if isinstance(leaf, jax.core.Tracer):
             return False
         if isinstance(leaf, Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
@@ -38,6 +55,7 @@ def x64_is_on() -> bool:
 
 def is_narrowed(*operands: object) -> bool:
     """Whether the operands would promote to 64-bit integers, were x64 not off."""
+    operands = unwrap(operands)
     if all(isinstance(x, Array) for x in operands) or x64_is_on():
         return False
     if all(isinstance(x, int) for x in operands):
@@ -69,7 +87,8 @@ def check_promotes(op: str, operands: Mapping[str, object], dtype: DTypeLike) ->
     if not jnp.issubdtype(dtype, jnp.integer):
         return
     limits = jnp.iinfo(dtype)
-    for name, x in operands.items():
+    for name, given in operands.items():
+        x = unwrap(given)
         if isinstance(x, np.ndarray) and x.dtype == dtype:
             continue
         loses_a_bit = isinstance(x, Array) and x.dtype == np.uint32 and dtype == np.int32
@@ -102,6 +121,7 @@ def check_result(
         bound: Takes the operands as NumPy arrays, and limits the magnitude of the result.
         compute: The op, as a function of the operands.
     """
+    operands = unwrap(operands)
     if result.dtype not in (np.int32, np.uint32) or not is_known(operands):
         return
     values, limits = [np.asarray(x) for x in operands], np.iinfo(result.dtype)
@@ -140,7 +160,7 @@ def never_wraps(
         @functools.wraps(f)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             result = f(*args, **kwargs)
-            values = (*args[: len(names)], *(kwargs[name] for name in names[len(args) :]))
+            values = unwrap((*args[: len(names)], *(kwargs[name] for name in names[len(args) :])))
             if not any(isinstance(x, _ON_HOST) for x in values):
                 return result
             op, first = f.__name__, jax.tree.leaves(result)[0]
@@ -167,6 +187,7 @@ def magnitude(x: np.ndarray) -> int:
 
 def _extremes(x: object, least_bits: int) -> list[tuple[np.dtype, int]]:
     """The lowest and highest host integers in `x`, each with its dtype. Python's are int64."""
+    x = unwrap(x)
     leaves = jax.tree.leaves(x) if isinstance(x, list | tuple) else [x]
     if any(map(_holds_floats, leaves)):
         return []  # Each integer in the list goes straight to a float.
@@ -174,7 +195,7 @@ def _extremes(x: object, least_bits: int) -> list[tuple[np.dtype, int]]:
     int64 = np.dtype(np.int64)
     extremes = [(int64, min(integers)), (int64, max(integers))] if integers else []
     for leaf in leaves:
-        if isinstance(leaf, int | Array) or hasattr(leaf, "__jax_array__"):
+        if isinstance(leaf, int | Array):
             continue
         try:
             host = np.asarray(leaf)

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding, PartitionSpec
 
 from xops.extend._call import OpPrimitive, Vmaps, decode_params, encode_params
-from xops.extend._host import check_fits
+from xops.extend._host import check_fits, unwrap
 from xops.extend._linearity import vanishes_with
 from xops.extend._precision import widen
 from xops.extend._sharding import (
@@ -76,6 +76,7 @@ class Op:
 
     def __call__(self, /, *operands: Any, **params: Any) -> Any:
         """Apply the op."""
+        operands = unwrap(operands)
         for i, x in enumerate(operands):
             check_fits(self._name, f"operands[{i}]", x)
         operands = tuple(jnp.asarray(x) for x in operands)

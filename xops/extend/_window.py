@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from xops.extend._host import check_fits
+from xops.extend._host import check_fits, unwrap
 from xops.extend._window_axis import Tap, WindowAxis, pad_to_reach, read_tap
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -137,7 +137,7 @@ class Window:
             >>> window.read(jnp.arange(1, 5)[:, None], (0,))[:, 0]
             Array([0, 1, 2, 3], dtype=int32)
         """
-        x = self._input("Window.read", x, channels_first)
+        x, tap = self._input("Window.read", x, channels_first), unwrap(tap)
         if isinstance(tap, int | np.integer):
             is_cell = 0 <= tap < prod(self.shape)
         elif isinstance(tap, Array):
@@ -151,7 +151,7 @@ class Window:
                 f"Window.read: `tap` must be a cell of a window of shape {self.shape}, or its "
                 f"row-major position, got {tap}."
             )
-        return read_tap(x, axes_of(self, channels_first), tap, fill)
+        return read_tap(x, axes_of(self, channels_first), tap, unwrap(fill))
 
     def pad(
         self, x: ArrayLike, fill: ArrayLike = 0, *, channels_first: bool = False
@@ -165,7 +165,7 @@ class Window:
             (Array([9, 1, 2, 9], dtype=int32), (4,), ((0, 0),))
         """
         x, axes = self._input("Window.pad", x, channels_first), axes_of(self, channels_first)
-        return pad_to_reach(x, axes, fill), window_of([axis.padded() for axis in axes])
+        return pad_to_reach(x, axes, unwrap(fill)), window_of([axis.padded() for axis in axes])
 
     def _input(self, op: str, x: ArrayLike, channels_first: bool) -> Array:
         check_fits(op, "x", x)
