@@ -134,9 +134,16 @@ def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: boo
         return _conv_by_slices(x, kernel, spatial)
     padded, inner = window.pad(x, channels_first=channels_first)
     weights = kernel.reshape(-1, kernel.shape[-1])
+    read = partial(inner.read, channels_first=channels_first)
+    is_padded = any(max(axis.reach) > 0 for axis in spatial)
+    image = np.ones(x.ndim, int)
+    image[[axis.dim for axis in spatial]] = window.size
+    is_cell = pad_to_reach(jnp.ones(image.tolist(), bool), spatial, False)
 
     def term(n: Number) -> Array:
-        return _weigh(inner.read(padded, n, channels_first=channels_first), weights[n], spatial)
+        products = _weigh(read(padded, n), weights[n], spatial)
+        # Padding adds nothing, even under an infinite weight.
+        return jnp.where(read(is_cell, n), products, 0) if is_padded else products
 
     return _sum_in_loops(term, len(weights))
 
