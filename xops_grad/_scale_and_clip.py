@@ -14,7 +14,6 @@ from xops_grad._probe import is_key
 from xops_grad._ranges import saturate
 from xops_grad._surrogate import broadcasts_to, graft, surrogate
 
-
 PyTree: TypeAlias = Any
 
 

@@ -12,11 +12,12 @@ from jax.typing import DTypeLike
 
 from xops import extend
 from xops._compiler import tricks
-from xops._windows import folding, geometry, reducing
+from xops._windows import folding, geometry, overflow, reducing
 from xops._windows.folding import Fold
 from xops._windows.geometry import Axes, PoolWindow
+from xops._windows.overflow import Guard
 from xops.extend import ArrayLike
-from xops.extend._precision import widen
+from xops.extend._precision import may_overflow, widen
 from xops.extend._window import Padding, PerAxis
 
 Counts: TypeAlias = Array | np.number
@@ -46,8 +47,8 @@ def avg_pool(
 ) -> Array:
     """The mean of each window: its sum, divided once by the number of its cells.
 
-    Integers keep their dtype and never overflow. A window that holds only padding gives 0.
-    Each cell of a window gets an equal share of its cotangent.
+    Integers keep their dtype, and the mean of finite cells is finite. A window that holds only
+    padding gives 0. Each cell of a window gets an equal share of its cotangent.
 
     Args:
         x: Real array of shape `(*batch, *spatial, channels)`. Bools are averaged as floats.
@@ -138,6 +139,7 @@ def _counts(spatial: Axes, include_pad: bool, ndim: int, dtype: DTypeLike) -> Co
 
 def _mean(
     fold: Fold,
+    guard: Guard,
     x: Array,
     *,
     window: PoolWindow,
@@ -148,11 +150,12 @@ def _mean(
     spatial = geometry.pool_axes(window, channels_first)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return _integer_mean(fold, x, spatial, count_include_pad, rounding)
-    return _float_mean(fold, x, spatial, count_include_pad)
+    return _float_mean(fold, guard, x, spatial, count_include_pad)
 
 
 def _mean_transpose(
     spread: Callable[[Array, Axes], Array],
+    guard: Guard,
     y: Array,
     *,
     window: PoolWindow,
@@ -162,16 +165,32 @@ def _mean_transpose(
 ) -> Array:
     spatial = geometry.pool_axes(window, channels_first)
     shares = _divide(widen(y), spatial, count_include_pad)
-    return spread(shares, spatial).astype(y.dtype)
+    terms = prod(map(_windows_of_a_cell, spatial))
+    smallest = prod(int(axis.counts(count_include_pad).min()) for axis in spatial)
+    if terms <= 2 or terms < smallest or not may_overflow(y.dtype, terms):
+        return spread(shares, spatial).astype(y.dtype)
+    return guard(lambda shares: spread(shares, spatial), shares, terms).astype(y.dtype)
 
 
-def _float_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool) -> Array:
-    wide = widen(x)
+def _windows_of_a_cell(axis: geometry.Axis) -> int:
+    """The most windows that hold one cell."""
+    return axis.transposed().width if isinstance(axis, geometry.AdaptiveAxis) else len(axis.lags)
+
+
+def _float_mean(fold: Fold, guard: Guard, x: Array, spatial: Axes, include_pad: bool) -> Array:
     is_global = all(axis.output == 1 for axis in spatial)
     if fold is folding.by_slices and is_global and not folding.fills_vectors(spatial, x.shape[-1]):
         fold = folding.by_reduction  # Even a CPU has a tuned kernel for a global sum.
-    total = fold(wide, spatial, np.zeros((), wide.dtype), lax.add)
-    return _divide(total, spatial, include_pad).astype(x.dtype)
+
+    def mean(x: Array) -> Array:
+        return _divide(fold(x, spatial, np.zeros((), x.dtype), lax.add), spatial, include_pad)
+
+    cells = geometry.cells(spatial)
+    if not may_overflow(x.dtype, cells):
+        return mean(widen(x)).astype(x.dtype)
+    if cells <= overflow.FEW_TERMS:
+        guard = overflow.sum_twice
+    return guard(mean, widen(x), cells).astype(x.dtype)
 
 
 def _divide(y: Array, spatial: Axes, include_pad: bool) -> Array:
@@ -209,14 +228,14 @@ def _integer_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool, roundi
 
 
 def _pooling(name: str) -> extend.Op:
-    pooling = extend.Op(name, partial(_mean, reducing.at_once))
-    pooling.def_lowering("cpu")(partial(_mean, folding.by_slices))
+    pooling = extend.Op(name, partial(_mean, reducing.at_once, overflow.sum_twice))
+    pooling.def_lowering("cpu")(partial(_mean, folding.by_slices, overflow.sum_again_if_needed))
     pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
     return pooling
 
 
-def _transpose_by(fold: Fold) -> Callable[..., Array]:
-    return partial(_mean_transpose, partial(folding.spread, fold=fold))
+def _transpose_by(fold: Fold, guard: Guard) -> Callable[..., Array]:
+    return partial(_mean_transpose, partial(folding.spread, fold=fold), guard)
 
 
 def _pool(x: Array, *, window: PoolWindow, **params: object) -> Array:
@@ -227,9 +246,15 @@ def _pool(x: Array, *, window: PoolWindow, **params: object) -> Array:
 _avg_pool = _pooling("avg_pool")
 _adaptive_avg_pool = _pooling("adaptive_avg_pool")
 
-_avg_pool_transpose = extend.Op("avg_pool_transpose", _transpose_by(reducing.at_once))
-_avg_pool_transpose.def_lowering("cpu")(_transpose_by(folding.by_slices))
-_avg_pool_transpose.def_lowering("tpu")(partial(_mean_transpose, reducing.spread_at_once))
+_avg_pool_transpose = extend.Op(
+    "avg_pool_transpose", _transpose_by(reducing.at_once, overflow.sum_twice)
+)
+_avg_pool_transpose.def_lowering("cpu")(
+    _transpose_by(folding.by_slices, overflow.sum_again_if_needed)
+)
+_avg_pool_transpose.def_lowering("tpu")(
+    partial(_mean_transpose, reducing.spread_at_once, overflow.sum_twice)
+)
 _avg_pool_transpose.def_shape(partial(geometry.zeros_after_pool, geometry.input_shape))
 
 _avg_pool.def_transpose(0)(lambda y, _, **params: _avg_pool_transpose(y, **params))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import TypedDict, Unpack
 
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax import Array, export, lax
 
 from xops import extend
 from xops._compiler import thresholds, tricks
-from xops._windows import geometry
+from xops._windows import geometry, overflow
+from xops._windows.overflow import Guard
 from xops._windows.resampling import Resampling, Table
 from xops.extend import ArrayLike
 from xops.extend._precision import may_overflow, widen
@@ -185,22 +186,26 @@ def _resize(x: Array, **params: Unpack[Params]) -> Array:
     scaled = may_overflow(x.dtype, HEADROOM)
     for axis in steps:
         y = _mix(y, axis.table(), axis.dim, shrink=scaled and axis is steps[0])
-    return (_scale_back(y) if scaled else y).astype(x.dtype)
+    return (overflow.scale_back(y, HEADROOM) if scaled else y).astype(x.dtype)
 
 
-def _scale_back(y: Array) -> Array:
-    """`y * HEADROOM`, or the largest float where only rounding takes it past that."""
-    limit = float(jnp.finfo(y.dtype).max) / HEADROOM
-    barely_over = (abs(y) > limit) & (abs(y) < limit * (1 + 64 * float(jnp.finfo(y.dtype).eps)))
-    return jnp.where(barely_over, jnp.copysign(limit, y), y) * HEADROOM
+def _spread(guard: Guard, y: Array, *, x_size: tuple[int, ...], **params: Unpack[Params]) -> Array:
+    steps = _steps(_with_size(y, x_size, params["channels_first"]), params)
+    tables = {axis.dim: axis.transposed_table() for axis in reversed(steps)}
+
+    def spread(x: Array) -> Array:
+        for dim, table in tables.items():
+            x = _mix(x, table, dim)
+        return tricks.opaque(x)  # Or a CPU stores it transposed, and copies it for the guard.
+
+    gain = math.prod(max(abs(weights).sum(1).max(), 1) for _, weights in tables.values())
+    if not may_overflow(y.dtype, math.ceil(gain)):
+        return spread(widen(y)).astype(y.dtype)
+    return guard(spread, widen(y), gain).astype(y.dtype)
 
 
-@extend.op("resize_transpose")
-def _resize_transpose(y: Array, *, x_size: tuple[int, ...], **params: Unpack[Params]) -> Array:
-    x = widen(y)
-    for axis in reversed(_steps(_with_size(y, x_size, params["channels_first"]), params)):
-        x = _mix(x, axis.transposed_table(), axis.dim)
-    return x.astype(y.dtype)
+_resize_transpose = extend.Op("resize_transpose", partial(_spread, overflow.sum_twice))
+_resize_transpose.def_lowering("cpu")(partial(_spread, overflow.sum_again_if_needed))
 
 
 def _with_size(x: Array, size: tuple[int, ...], channels_first: bool) -> tuple[int, ...]:

@@ -83,13 +83,77 @@ def test_the_largest_float_resizes_to_itself(platform, dtype):
 
 
 @pytest.mark.parametrize("width", [3, 40])
-def test_a_mean_is_right_at_both_ends_of_the_range_until_its_sum_overflows(width):
+def test_a_mean_is_right_at_both_ends_of_the_range(width):
     x = np.tile(np.float32([3e38 / width, 2e-38, 1, 1, 3e38]), (width, 1))
     x[0, 2:4] = np.inf, np.nan
-    expected = [*x.mean(0, np.float64)[:-1], np.inf]
+    expected = x.mean(0, np.float64)
     np.testing.assert_allclose(xops.avg_pool(x, (width,))[0], expected, rtol=1e-6)
     halves = np.full((width, 1), 65504, np.float16)
     helpers.assert_same(xops.avg_pool(halves, (width,)), halves[:1])
+
+
+def average_pools(x, module=xops):
+    return [
+        module.avg_pool(x, (2, 2)),
+        module.avg_pool(x, (5, 3), 2, "same"),
+        module.avg_pool(x, (3, 3), 1, 1, count_include_pad=True),
+        module.avg_pool(x, (7, 10), 2),
+        module.adaptive_avg_pool(x, (1, 1)),
+        module.adaptive_avg_pool(x, (3, 4)),
+    ]
+
+
+@pytest.mark.slow
+@each_platform
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_the_mean_of_the_largest_floats_is_finite(rng, platform, dtype):
+    x = np.full((9, 10, 4), float(jnp.finfo(dtype).max)) * [1, -1, 1, 1]
+    x[..., 2] *= rng.choice([-1, 1], (9, 10))
+    x[0, 0, 3] = -np.inf
+    actual = helpers.run_lowering(average_pools, platform, x.astype(dtype))
+    helpers.assert_near(actual, [y.astype(dtype) for y in average_pools(x, oracle)])
+
+
+def test_the_mean_of_the_lowest_float_under_vmap_on_a_mesh_and_in_float64():
+    def pool(x):
+        return xops.avg_pool(x, (3,))[..., 0, 0]
+
+    ends = np.float32([np.finfo(np.float32).min, 2e-38])
+    x = ends[:, None, None].repeat(3, 1)
+    np.testing.assert_allclose(jax.vmap(pool)(x), ends, rtol=2e-7)
+    with jax.set_mesh(helpers.mesh(jax.sharding.AxisType.Auto, rows=min(jax.device_count(), 2))):
+        np.testing.assert_allclose(pool(jax.device_put(x, jax.P("rows"))), ends, rtol=2e-7)
+    with jax.enable_x64(True):
+        lowest = np.finfo(np.float64).min
+        np.testing.assert_allclose(pool(np.full((3, 1), lowest)), lowest, rtol=3e-16)
+
+
+@each_platform
+def test_a_gradient_is_finite_though_its_terms_would_overflow(platform):
+    top = np.finfo(np.float32).max
+    signs = np.float32([[1, 1], [1, 1], [-1, 1], [-1, -1], [1, -1]])
+    cell = np.zeros((1, 2), np.float32)
+    copies = [  # Each makes five of one cell.
+        partial(xops.adaptive_avg_pool, size=(5,)),
+        partial(xops.avg_pool, window=(5,), strides=1, padding=4),
+        partial(xops.resize, size=(5,), method="nearest"),
+        partial(xops.resize, size=(5,), method="cubic"),
+    ]
+
+    def gradients(cotangent):
+        return [pull(f, cell, cotangent) for f in copies]
+
+    actual = helpers.run_lowering(gradients, platform, signs * top)
+    helpers.assert_near(actual, [cell + top] * len(copies))
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("width", [3, 51])
+def test_an_infinite_weight_over_padding_adds_nothing(width, channels_first):
+    kernel = np.float32([np.inf, *[1] * (width - 1)])[:, None, None]
+    x = np.ones((1, 2) if channels_first else (2, 1), np.float32)
+    y = xops.depthwise_conv(x, kernel, 1, ((1, width - 2),), channels_first=channels_first)
+    assert y.ravel().tolist() == [2, np.inf]
 
 
 @each_platform
