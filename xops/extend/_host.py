@@ -29,7 +29,7 @@ def unwrap(x: Any) -> Any:
         return x if {int, float}.issuperset(map(type, x)) else type(x)(map(unwrap, x))
     if isinstance(x, Array | type) or getattr(x, "__jax_array__", None) is None:
         return x
-    return unwrap(x.__jax_array__())
+    return x if export.is_symbolic_dim(x) else unwrap(x.__jax_array__())  # A size stays a size.
 
 
 def known(x: object) -> np.ndarray | None:
