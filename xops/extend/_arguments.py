@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from xops.extend._host import check_fits, check_promotes
+from xops.extend._host import check_fits, check_promotes, unwrap
 
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 """An array, a scalar, or nested lists of them."""
@@ -35,9 +35,19 @@ def public(*arrays: str) -> Callable[[Function], Function]:
         >>> tile([1, 2], [np.int64(2)])
         Array([1, 2, 1, 2], dtype=int32)
     """
+    if not all(isinstance(name, str) for name in arrays):
+        raise TypeError(
+            f"public: each argument must be the name of a parameter, got {arrays}. Write "
+            '`@public("x", "y")`.'
+        )
 
     def decorate(f: Function) -> Function:
         names = list(inspect.signature(f).parameters)
+        if unknown := [name for name in arrays if name not in names]:
+            raise ValueError(
+                f"public: each name must be a parameter of `{f.__name__}`, got {unknown}. Choose "
+                f"from {names}."
+            )
         jitted = jax.jit(f, static_argnames=[n for n in names if n not in arrays], inline=True)
         op = f.__name__.lstrip("_")
         convert = {n: functools.partial(_array if n in arrays else _static, op, n) for n in names}
@@ -59,6 +69,7 @@ def public(*arrays: str) -> Callable[[Function], Function]:
 def _array(op: str, name: str, x: object) -> object:
     if x is None or isinstance(x, Array):
         return x
+    x = unwrap(x)
     check_fits(op, name, x)
     if isinstance(x, int | float) or (type(x) is np.ndarray and x.dtype.kind in "biuf"):
         return x
@@ -76,6 +87,7 @@ def _static(op: str, name: str, value: object) -> object:
         return value
     if type(value) is tuple and _PLAIN.issuperset(map(type, value)):
         return value
+    value = unwrap(value)
     if isinstance(value, list | tuple):
         return tuple(_static(op, name, item) for item in value)
     if isinstance(value, jax.core.Tracer):
@@ -93,6 +105,7 @@ def promote(*arrays: ArrayLike) -> list[Array]:
 
     A NumPy or Python integer that would wrap in that dtype raises a `ValueError`.
     """
+    arrays = unwrap(arrays)
     named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
     for name, x in named.items():
         check_fits("promote", name, x)
