@@ -170,7 +170,16 @@ def pointwise_gradient(kernel, x):
 
 
 def into_few_rows(x, ids):
-    return xops.scatter_nd(ids % 99, x, (99, x.shape[1]))
+    return xops.scatter_nd(ids % 9, x, (9, x.shape[1]))
+
+
+def into_many_rows(x, ids):
+    return xops.scatter_nd(ids, x, x.shape)
+
+
+def into_a_large_table():
+    ids = np.arange(20_000)[:, None]
+    return partial(xops.scatter_nd_update, reduce="add"), normal(10**6, 4), ids, normal(len(ids), 4)
 
 
 def identity(x):
@@ -226,6 +235,7 @@ CHECKS = [
     Check(thresholds, "HISTOGRAM_CHUNK", NEVER, on(partial(xops.histogram, bins=EDGES), (2**22,))),
     Check(thresholds, "UNROLLED_ROWS", (), rows(xops.gather_nd, 64)),
     Check(thresholds, "WIDE_ROW", NEVER, rows(into_few_rows, 64)),
+    Check(thresholds, "COUNT_STRIDE", 1, rows(into_many_rows, 1)),
     Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),
     Check(tricks, "opaque", identity, elementwise(lambda x: multiply(x * 0.1, 0.3)), EXACT),
     Check(tricks, "unfused", identity, elementwise(lambda x: multiply(x, x) - 1), EXACT),
@@ -234,6 +244,7 @@ CHECKS = [
     Check(tricks, "hidden_weights", identity, largest_floats, EXACT),
     Check(tricks, "max_or_nan", lax.max, maxima_with_nan, EXACT),
     Check(tricks, "stored_on_cpu", lax.optimization_barrier, conv((32, 32, 32, 3), (3, 3, 3, 16))),
+    Check(tricks, "cond_in_place", lax.cond, into_a_large_table),
     Check(quant_thresholds, "CHUNK_BYTES", NEVER, network),
     Check(quant_thresholds, "LONG_CHAIN", NEVER, unrolled_recurrence),
     Check(quant_thresholds, "BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),

@@ -167,6 +167,4 @@ def _discretize(x: ArrayLike, bins: ArrayLike, output: str) -> Array:
 def _tally(indices: Array, weights: Array, *, size: int, rows: int) -> Array:
     """The total weight at each index below `size`, over all but the first `rows` axes."""
     shape = (*indices.shape[:rows], size)
-    return scatter_nd(
-        indices[..., None], weights, shape, batch_dims=rows, wrap_negative=False, precise=True
-    )
+    return scatter_nd(indices[..., None], weights, shape, batch_dims=rows, wrap_negative=False)

@@ -85,7 +85,7 @@ def _quantiles_jvp(
     def change(rank: Array) -> Array:
         # Any number of edges may share one value, whose gradient is then a long sum.
         source = _take(ranking, rank)[..., None]
-        return gather_nd(changes, source, batch_dims=rows.ndim - 1, precise=True)
+        return gather_nd(changes, source, batch_dims=rows.ndim - 1)
 
     low, high = change(lower), change(upper)
     return _quantiles(*operands, num_bins=num_bins, along=along), (1 - weight) * low + weight * high

@@ -48,5 +48,8 @@ UNROLLED_ROWS = range(32, 80)
 WIDE_ROW = 4
 """From this width a CPU adds duplicates in float32 blocks, since float64 is slow on wide rows."""
 
+COUNT_STRIDE = 64
+"""A scatter counts one in this many indices to find a crowded slot. A count is a scatter too."""
+
 CHEAP_COPY = 2**16
 """Up to this many bytes, `tricks.stored_on_cpu` uses a branch, which copies, and not a loop."""

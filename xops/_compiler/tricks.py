@@ -1,5 +1,7 @@
 """Identities that keep XLA from a rewrite that changes a result, or makes it slow."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -69,3 +71,24 @@ def stored_on_cpu(x: Array) -> Array:
     state = never, x.reshape([n for n in x.shape if n != 1])
     _, stored = lax.while_loop(lambda s: s[0], lambda s: (~s[0], change(s[1])), state)
     return stored.reshape(x.shape)
+
+
+def cond_in_place(
+    test: Array, if_true: Callable[[Array], Array], if_false: Callable[[Array], Array], x: Array
+) -> Array:
+    """`lax.cond` for a `test` that seldom holds, and branches that change a small part of `x`.
+
+    On a CPU, older XLA copies all of `x` in a branch, but not in a loop that runs at most once.
+    """
+
+    def only_if(runs: Array, f: Callable[[Array], Array], x: Array) -> Array:
+        return lax.while_loop(lambda s: s[0], lambda s: (~s[0], f(s[1])), (runs, x))[1]
+
+    def by_loops(x: Array) -> Array:
+        # Behind a branch too, or XLA would hoist its work out of the loop, and always do it.
+        x = only_if(test, lambda x: lax.cond(test, if_true, lambda x: x, x), x)
+        return only_if(~test, if_false, x)
+
+    return lax.platform_dependent(
+        x, cpu=by_loops, default=lambda x: lax.cond(test, if_true, if_false, x)
+    )

@@ -28,7 +28,7 @@ def scatter_along_axis(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """A copy of `x` with each `updates[i, j]` combined into `x[indices[i, j], j]`, for `axis=0`.

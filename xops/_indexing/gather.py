@@ -28,7 +28,7 @@ def gather_nd(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """Read slices by their coordinates: `out[*b, *p] = x[*b, *indices[*b, *p]]`.
@@ -44,8 +44,8 @@ def gather_nd(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether the gradient has the same bits on every run on an accelerator.
-        precise: Whether the gradient's sums stay within 1e-3 however many terms they have. Without
-            it, those of over 4096 terms can drift unless the indices outnumber the slots 8 to 1.
+        precise: Whether the gradient's sums stay within 1e-3 however many terms they have.
+            `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:

@@ -13,7 +13,6 @@ from xops._indexing.arguments import per_slice
 from xops._indexing.dtypes import identity
 from xops._indexing.indices import in_range, indexed_sizes
 from xops._indexing.sharding import Split
-from xops._indexing.sums import Precise
 
 
 @partial(
@@ -35,7 +34,7 @@ class Groups:
     batch_dims: int
     split: Split
     deterministic: bool
-    precise: Precise
+    precise: bool
 
     def sum(self, rows: Array) -> Array:
         """The sum of each group. `rows` may also have a single number for each index."""

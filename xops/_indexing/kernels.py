@@ -59,13 +59,12 @@ def update_serially(
     batch_dims: int,
     reduce: str,
     deterministic: bool,
-    precise: sums.Precise,
+    precise: bool,
 ) -> Array:
     """Combine `updates` into `x` on a CPU, which applies a scatter in order."""
-    if reduce == "add":
-        totals = sums.add_on_cpu(widen(x), indices, widen(updates), batch_dims, precise)
-        return totals.astype(x.dtype)
-    if reduce == "mul":
+    if reduce == "add" and precise:
+        return sums.add_on_cpu(widen(x), indices, widen(updates), batch_dims).astype(x.dtype)
+    if reduce in ("add", "mul"):
         return put(widen(x), indices, widen(updates), batch_dims, reduce).astype(x.dtype)
     return put(x, indices, updates, batch_dims, reduce)
 
@@ -77,7 +76,7 @@ def update_in_parallel(
     batch_dims: int,
     reduce: str,
     deterministic: bool,
-    precise: sums.Precise,
+    precise: bool,
 ) -> Array:
     """Combine `updates` into `x` on a device that applies a scatter in any order."""
     if reduce == "set":
@@ -90,8 +89,8 @@ def update_in_parallel(
         return put(x, indices, updates, batch_dims, reduce, unique=True)
     if 0 in indices.shape:
         return x
-    if not deterministic and reduce == "add":
-        return sums.add(widen(x), indices, widen(updates), batch_dims, precise).astype(x.dtype)
+    if not deterministic and reduce == "add" and precise:
+        return sums.add(widen(x), indices, widen(updates), batch_dims).astype(x.dtype)
     if not deterministic:
         return update_serially(x, indices, updates, batch_dims, reduce, deterministic, precise)
     # The scan combines in pairs, so it is always precise.

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from xops import extend
 from xops._indexing import kernels, sums
-from xops._indexing.sharding import auto_mesh
+from xops._indexing.sharding import may_be_split
 from xops._indexing.slices import put
 from xops.extend._precision import accumulator, widen
 
@@ -44,7 +44,7 @@ def mean(
     means = average(widen(updates))
     if largest * SHRINK < float(jnp.finfo(wide).max):
         means = clip(means, largest)
-    elif auto_mesh(indices) is not None:  # To agree on a branch, devices would communicate.
+    elif may_be_split(indices):  # To agree on a branch, devices would communicate.
         means = mend(means)
     else:
         means = lax.cond(jnp.isfinite(means).all(), lambda means: means, mend, means)
@@ -55,7 +55,8 @@ def mean_on_cpu(
     counts: Array, indices: Array, updates: Array, batch_dims: int, deterministic: bool
 ) -> Array:
     """`mean`, in float64 where that is the better way."""
-    if updates.dtype == np.float64 or not sums.suits_float64(counts, indices, batch_dims):
+    suits_float64 = sums.has_narrow_rows(counts, indices, batch_dims) or may_be_split(indices)
+    if updates.dtype == np.float64 or not suits_float64:
         return mean(counts, indices, updates, batch_dims, deterministic, kernels.update_serially)
     with jax.enable_x64(True):
         zeros = jnp.zeros(counts.shape, np.float64)

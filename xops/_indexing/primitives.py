@@ -52,13 +52,14 @@ def _gather_transpose(cotangent: Array, x: Any, indices: Array, **params: Any) -
 @gather.def_batch
 def _gather_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
     if mapped[0]:
-        return gather(*_map_all("gather_nd", operands, mapped), **_one_more_batch_axis(**params))
+        return gather(*map_all("gather_nd", operands, mapped), **_one_more_batch_axis(**params))
     # The mapped axis becomes one more axis of points, so that all of them share the table.
     (x, indices), axis = operands, params["batch_dims"]
     return jnp.moveaxis(gather(x, jnp.moveaxis(indices, 0, axis), **params), axis, 0)
 
 
-def _map_all(op: str, operands: Sequence[Array], mapped: Sequence[bool]) -> list[Array]:
+def map_all(op: str, operands: Sequence[Array], mapped: Sequence[bool]) -> list[Array]:
+    """The operands of a batching rule, with those that are not mapped repeated along axis 0."""
     size = operands[mapped.index(True)].shape[0]
     check_count(op, "the entries that `vmap` maps over", size)
     return [
@@ -95,7 +96,7 @@ def _scatter_transpose(
 def _scatter_batch(
     operands: Sequence[Array], mapped: Sequence[bool], *, shape: Any, **params: Any
 ) -> Array:
-    indices, updates = _map_all("scatter_nd", operands, mapped)
+    indices, updates = map_all("scatter_nd", operands, mapped)
     shape = (indices.shape[0], *shape)
     return scatter(indices, updates, shape=shape, **_one_more_batch_axis(**params))
 
@@ -115,7 +116,7 @@ def _mean_transpose(
 
 @mean.def_batch
 def _mean_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
-    return mean(*_map_all("segment_reduce", operands, mapped), **_one_more_batch_axis(**params))
+    return mean(*map_all("segment_reduce", operands, mapped), **_one_more_batch_axis(**params))
 
 
 def _update(
@@ -133,9 +134,7 @@ update.def_shape(lambda x, *_, **__: x)
 
 @update.def_batch
 def _update_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Array:
-    return update(
-        *_map_all("scatter_nd_update", operands, mapped), **_one_more_batch_axis(**params)
-    )
+    return update(*map_all("scatter_nd_update", operands, mapped), **_one_more_batch_axis(**params))
 
 
 @update.def_jvp

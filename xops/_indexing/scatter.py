@@ -27,7 +27,7 @@ def scatter_nd(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """Add slices into zeros by their coordinates: `out[*b, *indices[*b, *p]] += updates[*b, *p]`.
@@ -44,8 +44,8 @@ def scatter_nd(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether sums have the same bits on every run on an accelerator.
-        precise: Whether float sums stay within 1e-3 however many terms they have. Without
-            it, those of over 4096 terms can drift unless the updates outnumber the slots 8 to 1.
+        precise: Whether float sums stay within 1e-3 however many terms they have.
+            `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -104,7 +104,7 @@ def scatter_into_zeros(
     mode: str = "drop",
     wrap_negative: bool = False,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """`scatter_nd` for an `op` whose updates are called `name`."""
@@ -140,7 +140,7 @@ def scatter_nd_update(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """A copy of `x` with each `updates[*b, *p]` combined into `x[*b, *indices[*b, *p]]`.
@@ -159,8 +159,8 @@ def scatter_nd_update(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether results have the same bits on every run on an accelerator.
-        precise: Whether float sums stay within 1e-3 however many terms they have. Without
-            it, those of over 4096 terms can drift unless the updates outnumber the slots 8 to 1.
+        precise: Whether float sums stay within 1e-3 however many terms they have.
+            `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:

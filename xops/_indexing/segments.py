@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, statistics, sums
+from xops._indexing import arguments, overflow, statistics
 from xops._indexing.groups import Groups
 from xops._indexing.indices import as_int32, saturate
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
@@ -34,7 +34,7 @@ def segment_reduce(
     reduce: str = "sum",
     fill_value: ArrayLike | None = None,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """Reduce the rows that share an id: `out[s] = reduce(x[ids == s], axis=0)`.
@@ -52,8 +52,8 @@ def segment_reduce(
         fill_value: The scalar that an empty segment gets. By default it is the identity of the
             reduction, and 0 for `"mean"`, `"var"` and `"std"`.
         deterministic: Whether results have the same bits on every run on an accelerator.
-        precise: Whether float sums stay within 1e-3 however many terms they have. Without
-            it, those of over 4096 terms can drift unless the ids outnumber the segments 8 to 1.
+        precise: Whether float sums stay within 1e-3 however many terms they have.
+            `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -152,7 +152,7 @@ def _segment_softmax(x: Any, ids: Any, num_segments: int, deterministic: bool) -
     shape, split = (num_segments, *x.shape[ids.ndim :]), ((), *split_of(x)[ids.ndim :])
 
     def compute(x: Array, ids: Array) -> Array:
-        segments = Groups(ids[..., None], shape, 0, split, deterministic, sums.COUNTED)
+        segments = Groups(ids[..., None], shape, 0, split, deterministic, precise=True)
         return statistics.softmax(segments, x)
 
     return Placement(op, [x, ids], x.shape, merge(split_of(x), split_of(ids))).run(compute, x, ids)

@@ -173,6 +173,12 @@ def auto_mesh(x: Array) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if mesh.auto_axes), None)
 
 
+def may_be_split(x: Array) -> bool:
+    """Whether the compiler has more than one device to split `x` over."""
+    mesh = auto_mesh(x)
+    return mesh is not None and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def _whole_coordinates(indices: Array) -> Array:
     """Keep each index on one device, since XLA can fail to partition a gather otherwise."""
     mesh = auto_mesh(indices)

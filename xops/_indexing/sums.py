@@ -1,107 +1,141 @@
 """Adding up duplicates so that long float32 sums do not drift.
 
 A scatter adds one term at a time to a running total, and each addition can lose 2**-24 of that
-total. So no total here takes much more than `LONG_SUM` terms. A longer sum is a sum of
-partial sums, in at most three stages.
+total. So where a slot is crowded, its sum is taken in float64, or in at most three stages of about
+`LONG_SUM` terms each. Where none is, which is decided at run time, a plain scatter does it.
 """
 
+from collections.abc import Callable
 from math import prod
-from typing import Final, Literal, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
-from xops._compiler import thresholds
+from xops._compiler import thresholds, tricks
+from xops._indexing import crowding
 from xops._indexing.indices import HIGHEST, in_range, indexed_sizes, slice_shape
-from xops._indexing.sharding import auto_mesh
+from xops._indexing.sharding import may_be_split
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
 from xops.extend._precision import LONG_SUM
+from xops.extend._sharding import vary_together
 
-Precise: TypeAlias = bool | Literal["counted"]
+AddAt: TypeAlias = Callable[[Array, Array], Array]
+"""Given a table and indices, adds the updates there, one at a time and in the table's dtype."""
 
-COUNTED: Final = "counted"
-"""A value of `precise` for sums that share their indices, so that one count can serve them all.
-
-A CPU then takes care only if some slot is crowded.
-"""
-
-_SMALL_RESULT = 8  # With this many updates for each slot, a sum is precise without being asked.
+_SMALL_TABLE = 8  # A table with this many updates for each slot is small.
 _FEW_SLOTS = LONG_SUM // 4  # A table for each block then takes a quarter of the updates' memory.
 
 
-def add(x: Array, indices: Array, updates: Array, batch_dims: int, precise: Precise) -> Array:
-    """Add `updates` into `x`, without drift if `precise` or if `x` is small beside them."""
-    points = count_points(indices, batch_dims)
-    most = HIGHEST if export.is_symbolic_dim(points) else points
-    if most <= LONG_SUM or not needs_care(x, indices, batch_dims, precise):
-        return put(x, indices, updates, batch_dims, "add")
+def add(x: Array, indices: Array, updates: Array, batch_dims: int) -> Array:
+    """Add `updates` into `x` without drift, on any platform."""
+    x, indices, updates = vary_together([x, indices, updates])
+    add_at = _adding(updates, batch_dims)
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
-    if not export.is_symbolic_dim(slots) and slots <= _FEW_SLOTS:
-        return _add_by_blocks(x, indices, updates, batch_dims)
-    return _add_by_spilling(x, indices, updates, batch_dims, most)
+    has_few_slots = not export.is_symbolic_dim(slots) and slots <= _FEW_SLOTS
+    careful = _add_by_blocks if has_few_slots else _add_by_spilling
+    return _by_crowding(careful, add_at, x, indices, batch_dims)
 
 
-def add_on_cpu(
-    x: Array, indices: Array, updates: Array, batch_dims: int, precise: Precise
-) -> Array:
+def add_on_cpu(x: Array, indices: Array, updates: Array, batch_dims: int) -> Array:
     """`add`, in float64 where that is the better way."""
-    if precise == COUNTED and auto_mesh(indices) is None:  # Devices would have to agree.
-        return lax.cond(
-            _counts(x, indices, batch_dims).max(initial=0) <= LONG_SUM,
-            lambda: put(x, indices, updates, batch_dims, "add"),
-            lambda: add_on_cpu(x, indices, updates, batch_dims, precise=True),
-        )
-    if not needs_care(x, indices, batch_dims, precise) or not suits_float64(x, indices, batch_dims):
-        return add(x, indices, updates, batch_dims, precise)
-    with jax.enable_x64(True):
-        wide = np.complex128 if jnp.iscomplexobj(x) else np.float64
-        return put(x.astype(wide), indices, updates.astype(wide), batch_dims, "add").astype(x.dtype)
+    x, indices, updates = vary_together([x, indices, updates])
+    add_at = _adding(updates, batch_dims)
+    if _may_drift(x, indices, batch_dims) and _is_small_on_mesh(x, indices, batch_dims):
+        return _add_in_float64(add_at, x, indices, batch_dims)
+    if has_narrow_rows(x, indices, batch_dims):
+        return _by_crowding(_add_in_float64, add_at, x, indices, batch_dims)
+    return add(x, indices, updates, batch_dims)
 
 
-def suits_float64(x: Array, indices: Array, batch_dims: int) -> bool:
-    """Whether a CPU should add in float64, which is slow on wide rows but adds no collective."""
+def add_on_cpu_with(add_at: AddAt, x: Array, indices: Array, batch_dims: int) -> Array:
+    """`add_at(x, indices)` without drift, for updates that are never all in memory at once."""
+    careful = _add_in_float64 if has_narrow_rows(x, indices, batch_dims) else _add_by_spilling
+    return _by_crowding(careful, add_at, x, indices, batch_dims)
+
+
+def has_narrow_rows(x: Array, indices: Array, batch_dims: int) -> bool:
+    """Whether the slices of `x` are so short that a CPU adds them quickly in float64."""
     width = prod(slice_shape(x.shape, indices, batch_dims))
-    narrow = not export.is_symbolic_dim(width) and width < thresholds.WIDE_ROW
-    return narrow or auto_mesh(indices) is not None
+    return not export.is_symbolic_dim(width) and width < thresholds.WIDE_ROW
 
 
-def needs_care(x: Array, indices: Array, batch_dims: int, precise: Precise) -> bool:
-    """Whether the sums could drift, and must not."""
+def _adding(updates: Array, batch_dims: int) -> AddAt:
+    return lambda x, indices: put(x, indices, updates.astype(x.dtype), batch_dims, "add")
+
+
+def _by_crowding(
+    add_carefully: Callable[[AddAt, Array, Array, int], Array],
+    add_at: AddAt,
+    x: Array,
+    indices: Array,
+    batch_dims: int,
+) -> Array:
+    """Add carefully if a sum at `indices` could drift, and otherwise plainly.
+
+    Under `vmap` both ways would run, so each op that is lowered to this has a batching rule.
+    """
+
+    def careful(x: Array) -> Array:
+        return add_carefully(add_at, x, indices, batch_dims)
+
+    def plain(x: Array) -> Array:
+        return add_at(x, indices)
+
+    if not _may_drift(x, indices, batch_dims):
+        return plain(x)
+    if batch_dims > 0 and may_be_split(indices):  # To agree on a branch, devices would communicate.
+        return careful(x)
+    is_crowded = crowding.is_crowded(x.shape, indices, batch_dims)
+    return tricks.cond_in_place(is_crowded, careful, plain, x)
+
+
+def _may_drift(x: Array, indices: Array, batch_dims: int) -> bool:
+    """Whether the dtype and the shapes allow a sum that drifts."""
     if x.dtype not in (np.float32, np.complex64) or 0 in (*x.shape, *indices.shape):
         return False
+    return crowding.may_be_crowded(indices, batch_dims)
+
+
+def _is_small_on_mesh(x: Array, indices: Array, batch_dims: int) -> bool:
+    """Whether devices may share the updates to a small table, and need exchange nothing else."""
     points = count_points(indices, batch_dims)
-    if precise or export.is_symbolic_dim(points):
-        return True
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
-    return points > LONG_SUM and (export.is_symbolic_dim(slots) or points >= _SMALL_RESULT * slots)
+    is_known = not export.is_symbolic_dim(points) and not export.is_symbolic_dim(slots)
+    return may_be_split(indices) and batch_dims == 0 and is_known and points >= _SMALL_TABLE * slots
 
 
-def _counts(x: Array, indices: Array, batch_dims: int) -> Array:
-    """The number of updates to each slot."""
-    zeros = jnp.zeros(x.shape[: batch_dims + indices.shape[-1]], jnp.int32)
-    return put(zeros, indices, jnp.ones(indices.shape[:-1], jnp.int32), batch_dims, "add")
+def _add_in_float64(add_at: AddAt, x: Array, indices: Array, batch_dims: int) -> Array:
+    """Hold the totals in double precision, which only a CPU is sure to have."""
+    with jax.enable_x64(True):
+        wide = np.complex128 if jnp.iscomplexobj(x) else np.float64
+        return add_at(x.astype(wide), indices).astype(x.dtype)
 
 
-def _add_by_blocks(x: Array, indices: Array, updates: Array, batch_dims: int) -> Array:
+def _add_by_blocks(add_at: AddAt, x: Array, indices: Array, batch_dims: int) -> Array:
     """Add each block of `LONG_SUM` updates into a table of its own, and then sum the tables."""
     blocks = count_points(indices, batch_dims) // LONG_SUM + 1
     tables = jnp.zeros((*x.shape[:batch_dims], blocks, *x.shape[batch_dims:]), x.dtype)
     block = positions(indices, batch_dims) // LONG_SUM
     indices = jnp.concatenate([block[..., None], indices], -1)
-    totals = put(tables, indices, updates, batch_dims, "add").sum(batch_dims)
+    totals = add_at(tables, indices).sum(batch_dims)
     return jnp.where(totals == 0, x, x + totals)  # A slot with no update keeps its bits.
 
 
-def _add_by_spilling(x: Array, indices: Array, updates: Array, batch_dims: int, most: int) -> Array:
+def _add_by_spilling(
+    add_at: AddAt, x: Array, indices: Array, batch_dims: int, most: int = HIGHEST
+) -> Array:
     """Deal the updates of each crowded slot over spare rows, and then add those rows into it.
 
     A slot gets a row for every `LONG_SUM // 2` of its updates, so all the spare rows together are a
     small fraction of the updates, whatever the size of the table. `most` bounds their number.
     """
+    points = count_points(indices, batch_dims)
+    most = most if export.is_symbolic_dim(points) else points
     if most <= LONG_SUM:
-        return put(x, indices, updates, batch_dims, "add")
+        return add_at(x, indices)
     batch, window = x.shape[:batch_dims], slice_shape(x.shape, indices, batch_dims)
     sizes, per_row = indexed_sizes(x.shape, indices, batch_dims), LONG_SUM // 2
 
@@ -109,19 +143,19 @@ def _add_by_spilling(x: Array, indices: Array, updates: Array, batch_dims: int, 
     ends = running_sum(shares.reshape(*batch, prod(sizes))).reshape(shares.shape)
     share, end = (take(table, indices, batch_dims) for table in (shares, ends))
     crowded = (share > 1) & in_range(indices, sizes)
-    choice = lax.rem(_scramble(positions(indices, batch_dims)), jnp.maximum(share, 1))
+    choice = lax.rem(crowding.scramble(positions(indices, batch_dims)), jnp.maximum(share, 1))
     row = keep_only(crowded, (end - share + choice)[..., None], batch_dims)
 
-    spare = (*batch, count_points(indices, batch_dims) // per_row + 1)
-    partial_sums = put(jnp.zeros(spare + window, x.dtype), row, updates, batch_dims, "add")
+    spare = (*batch, points // per_row + 1)
+    partial_sums = add_at(jnp.zeros(spare + window, x.dtype), row)
     owners = put(jnp.full((*spare, len(sizes)), -1, jnp.int32), row, indices, batch_dims, "max")
-    x = put(x, keep_only(~crowded, indices, batch_dims), updates, batch_dims, "add")
-    return _add_by_spilling(x, owners, partial_sums, batch_dims, most // per_row + 1)
+    x = add_at(x, keep_only(~crowded, indices, batch_dims))
+    return _add_by_spilling(
+        _adding(partial_sums, batch_dims), x, owners, batch_dims, most // per_row + 1
+    )
 
 
-def _scramble(position: Array) -> Array:
-    """A hash that is not negative, so that indices with a period still fill all rows evenly."""
-    bits = position.astype(jnp.uint32)
-    for _ in range(2):
-        bits = (bits ^ (bits >> 16)) * np.uint32(0x9E3779B1)  # 2**32 over the golden ratio.
-    return ((bits ^ (bits >> 16)) >> 1).astype(jnp.int32)
+def _counts(x: Array, indices: Array, batch_dims: int) -> Array:
+    """The number of updates to each slot."""
+    zeros = jnp.zeros(x.shape[: batch_dims + indices.shape[-1]], jnp.int32)
+    return put(zeros, indices, jnp.ones(indices.shape[:-1], jnp.int32), batch_dims, "add")

@@ -24,8 +24,10 @@ from jax import Array, lax
 from xops import extend
 from xops._compiler import thresholds
 from xops._indexing import sums
+from xops._indexing.primitives import map_all
 from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import put, take
+from xops.extend._precision import LONG_SUM
 
 
 def _rows(table: Array, cells: Array, dtype: np.dtype) -> Array:
@@ -45,6 +47,10 @@ def blend(table: Array, cells: Array, weights: Array) -> Array:
     """`values[p] = sum(weights[k, p] * table[cells[k, p]] for k in taps)`."""
     if len(cells) <= thresholds.SAMPLE_UNROLL:
         return _blend_each(table, cells, weights)
+    return _blend_at_once(table, cells, weights)
+
+
+def _blend_at_once(table: Array, cells: Array, weights: Array) -> Array:
     axis = table.ndim - 2
     cells, weights = jnp.moveaxis(cells, 0, axis), jnp.moveaxis(weights, 0, axis)
     return (weights[..., None] * _rows(table, cells, weights.dtype)).sum(axis)
@@ -61,6 +67,8 @@ def _blend_on_cpu(table: Array, cells: Array, weights: Array) -> Array:
     cells, weights = extend.materialize(cells), extend.materialize(weights)
     if len(cells) <= thresholds.SAMPLE_UNROLL:
         return _blend_each(table, cells, weights)
+    if len(_in_groups(cells)) > LONG_SUM:  # A running total would drift.
+        return _blend_at_once(table, cells, weights)
 
     def add_group(values: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
         return values + _blend_each(table, *group), None
@@ -91,7 +99,7 @@ def splat(values: Array, cells: Array, weights: Array, *, shape: tuple[int, ...]
     axis = len(shape) - 2
     cells, weights = jnp.moveaxis(cells, 0, axis), jnp.moveaxis(weights, 0, axis)
     shares = weights[..., None] * jnp.expand_dims(values, axis)
-    return sums.add(jnp.zeros(shape, values.dtype), cells[..., None], shares, axis, precise=False)
+    return sums.add(jnp.zeros(shape, values.dtype), cells[..., None], shares, axis)
 
 
 @splat.def_lowering("cpu")
@@ -99,14 +107,21 @@ def _splat_on_cpu(values: Array, cells: Array, weights: Array, *, shape: tuple[i
     """A part at a time, since a CPU stores all that it scatters."""
     table, axis = jnp.zeros(shape, values.dtype), len(shape) - 2
     is_small = all(isinstance(n, int) and 0 < n < 2**31 for n in (table.size, values.size))
-    may_drift = sums.needs_care(table, cells[0, ..., None], axis, precise=False)
-    if is_small and not may_drift and auto_mesh(cells) is None:
-        return _splat_in_chunks(table, values, cells, weights)
+    in_parts = _splat_in_chunks if is_small and auto_mesh(cells) is None else _splat_by_taps
+
+    def add_at(table: Array, indices: Array) -> Array:
+        return in_parts(table, values, jnp.moveaxis(indices[..., 0], axis, 0), weights)
+
+    return sums.add_on_cpu_with(add_at, table, jnp.moveaxis(cells, 0, axis)[..., None], axis)
+
+
+def _splat_by_taps(table: Array, values: Array, cells: Array, weights: Array) -> Array:
+    """A tap at a time, which leaves a split axis of points as it is."""
 
     def add_tap(table: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
         cell, weight = tap
-        shares = weight[..., None] * values
-        return sums.add_on_cpu(table, cell[..., None], shares, axis, precise=False), None
+        shares = (weight[..., None] * values).astype(table.dtype)
+        return put(table, cell[..., None], shares, table.ndim - 2, "add"), None
 
     return lax.scan(add_tap, table, (cells, weights))[0]
 
@@ -126,7 +141,8 @@ def _splat_in_chunks(table: Array, values: Array, cells: Array, weights: Array) 
         cell, weight, value = (
             lax.dynamic_slice_in_dim(x, start, length, 1) for x in (cells, weights, values)
         )
-        return put(table, cell[..., None], weight[..., None] * value, 0, "add")
+        shares = (weight[..., None] * value).astype(table.dtype)
+        return put(table, cell[..., None], shares, 0, "add")
 
     chunks, rest = divmod(count, chunk)
     flat = lax.collapse(table, 0, table.ndim - 1)
@@ -135,6 +151,18 @@ def _splat_in_chunks(table: Array, values: Array, cells: Array, weights: Array) 
 
 
 splat.def_shape(lambda values, cells, weights, *, shape: jnp.zeros(shape, values.dtype))
+
+
+@splat.def_batch
+def _splat_batch(
+    operands: Sequence[Array], mapped: Sequence[bool], *, shape: tuple[int, ...]
+) -> Any:
+    """Make the mapped axis a batch axis, so that the test for a crowded cell stays a branch."""
+    if not mapped[1]:
+        return NotImplemented
+    values, cells, weights = map_all("splat", operands, mapped)
+    cells, weights = jnp.moveaxis(cells, 0, 1), jnp.moveaxis(weights, 0, 1)
+    return splat(values, cells, weights, shape=(values.shape[0], *shape))
 
 
 @extend.op("match")

@@ -48,7 +48,7 @@ def every_sum(ids, rows, slots, **options):
 @PLATFORMS
 @pytest.mark.parametrize(
     ("slots", "width", "options"),
-    [(3, 1, {}), (3, 4, {}), (N // 8, 4, {}), (N, 1, {"precise": True})],
+    [(3, 1, {}), (3, 4, {}), (N // 8, 4, {}), (N, 1, {}), (N, 4, {"precise": True})],
     ids=str,
 )
 def test_all_updates_to_one_slot(platform, slots, width, options):
@@ -162,10 +162,11 @@ def test_partial_sums_suit_accelerators(slots):
     assert "stablehlo.sort" not in text
 
 
-def test_a_table_that_is_not_small_takes_one_plain_scatter():
+@pytest.mark.parametrize("slots", [3, 50_000])
+def test_opting_out_takes_one_plain_scatter(slots):
     specs = jax.ShapeDtypeStruct((100_000, 64), np.float32), np.zeros(100_000, np.int32)
     for platform in "cpu", "cuda":
-        f = partial(xops.segment_reduce, num_segments=50_000)
+        f = partial(xops.segment_reduce, num_segments=slots, precise=False)
         text = helpers.exported(f, platform, *specs).mlir_module()
         assert text.count('"stablehlo.scatter"') == 1
         assert "f64" not in text
@@ -192,7 +193,7 @@ def test_a_split_table_needs_no_collective(platform, split):
 
     def f(x, ids, out_sharding=None):
         reduce = partial(xops.segment_reduce, x, ids, slots, out_sharding=out_sharding)
-        return reduce(precise=True), reduce(reduce="mean") * N
+        return reduce(), reduce(reduce="mean") * N
 
     if split == "rows":
         f, args, spec = partial(f, out_sharding=P("a")), (x[0], ids[0]), P()
