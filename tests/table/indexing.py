@@ -284,6 +284,8 @@ ENTRIES = [
             Raises(ValueError, "must be an axis", Case(draw(2, 4), ALONG, 1.0, axis=2)),
             Raises(ValueError, "the rank of `x`", Case(draw(4), ALONG, 1.0, axis=0)),
             Raises(ValueError, "no longer than", Case(draw(2, 4), ALONG, 1.0, axis=0)),
+            Raises(ValueError, "broadcast_to", Case(draw(3, 2), [[0], [2]], draw(2, 1), axis=0)),
+            Raises(ValueError, "broadcast_to", Case(draw(2, 3, 2), [[[0, 1]]], 1.0, axis=-1)),
             Raises(ValueError, "shape of `indices`", Case(draw(2, 4), ALONG, draw(6), axis=1)),
             Raises(ValueError, "'max', 'mean'", Case(draw(4), IDS, 1.0, axis=0, reduce="sum")),
             Raises(TypeError, "must hold integers", Case(draw(4), [0.0], 1.0, axis=0)),

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, updating
+from xops._indexing import arguments, keys, overflow, updating
 from xops._indexing.groups import Groups
 from xops._indexing.indices import MODES, as_int32, check_in_range, resolve, saturate
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
@@ -39,7 +39,8 @@ def scatter_along_axis(
     Args:
         x: An array.
         indices: Integers with the rank of `x`. Along any axis but `axis` they may be shorter than
-            `x`, and then address its start. They do not broadcast.
+            `x`, and then address its start. A length of 1 there is refused, since NumPy would
+            broadcast it and PyTorch would not.
         updates: An array with the shape of `indices`, or a scalar.
         axis: The axis that `indices` run along.
         reduce: `"set"`, `"add"`, `"mul"`, `"min"`, `"max"` or `"mean"`.
@@ -132,7 +133,7 @@ def _scatter_along_axis(
         result = updating.combine(groups, x, updates, reduce, include_self)
         return result.transpose(np.argsort(order).tolist())
 
-    return placement.run(update, x, indices, updates)
+    return placement.run(keys.word_by_word(update), x, indices, updates)
 
 
 def _check_shapes(x: Array, indices: Array, updates: Array, axis: int) -> None:
@@ -143,6 +144,13 @@ def _check_shapes(x: Array, indices: Array, updates: Array, axis: int) -> None:
         raise ValueError(
             f"{_OP}: `indices` must have the rank of `x`, and be no longer than it along any axis "
             f"but {axis}, got indices.shape={indices.shape} and x.shape={x.shape}."
+        )
+    if indices.size != 0 and any(indices.shape[i] == 1 and x.shape[i] != 1 for i in others):
+        raise ValueError(
+            f"{_OP}: `indices` must not have length 1 along an axis other than {axis} where `x` is "
+            f"longer, got indices.shape={indices.shape} and x.shape={x.shape}. To write all along "
+            "that axis, use jnp.broadcast_to on `indices` and `updates`. To write only its start, "
+            "scatter into that slice of `x`."
         )
     if updates.shape not in ((), indices.shape):
         raise ValueError(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, primitives
+from xops._indexing import arguments, keys, primitives
 from xops._indexing.indices import (
     check_in_range,
     in_range,
@@ -36,9 +36,10 @@ def gather_nd(
     The gradient in `x` is `scatter_nd` of the cotangent, under the same options.
 
     Args:
-        x: The table, of shape `(*batch, *indexed, *slice)`.
+        x: The table, of shape `(*batch, *indexed, *slice)`. It may hold PRNG keys.
         indices: Integers of shape `(*batch, *points, len(indexed))`.
-        fill_value: The scalar that a dropped index reads.
+        fill_value: The scalar that a dropped index reads. For keys it is a key, by default one
+            whose bits are zero.
         batch_dims: The number of leading axes that `x` and `indices` share.
         mode: For an index out of range, `"drop"`, `"clip"` to the nearest edge, or `"error"`.
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
@@ -65,7 +66,7 @@ def gather_nd(
     fill = None if type(fill_value) is int and fill_value == 0 else fill_value
     options = batch_dims, mode, wrap_negative, deterministic, precise, out_sharding
     result = _gather_nd(x, saturate(indices), fill, *options)
-    if fill is not None:
+    if fill is not None and not keys.is_key(result):
         arguments.check_fill("gather_nd", fill, result.dtype)
     if mode == "error":
         shape = x.shape if hasattr(x, "shape") else jnp.asarray(x).shape
@@ -86,6 +87,8 @@ def _gather_nd(
     out_sharding: OutSharding,
 ) -> Array:
     x = jnp.asarray(x)
+    if fill_value is not None:
+        keys.check_alike("gather_nd", x, "fill_value", fill_value)
     indices = arguments.as_indices("gather_nd", indices, x.shape, batch_dims, mode)
     sizes, split = indexed_sizes(x.shape, indices, batch_dims), split_of(x)
 
@@ -110,4 +113,4 @@ def _gather_nd(
     default = merge(like_indices, like_x)
     shape = indices.shape[:-1] + window
     placement = Placement("gather_nd", [x, indices], shape, default, out_sharding)
-    return placement.run(gather, x, indices, fill_value)
+    return placement.run(keys.word_by_word(gather), x, indices, fill_value)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, primitives, updating
+from xops._indexing import arguments, keys, overflow, primitives, updating
 from xops._indexing.groups import Groups
 from xops._indexing.indices import check_in_range, indexed_sizes, resolve, saturate, slice_shape
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
@@ -90,6 +90,7 @@ def _scatter_nd(
     precise: bool,
     out_sharding: OutSharding,
 ) -> Array:
+    keys.check_not_keys("scatter_nd", "updates", updates)
     options = batch_dims, mode, wrap_negative, deterministic, precise, out_sharding
     return scatter_into_zeros("scatter_nd", "updates", indices, updates, shape, *options)
 
@@ -127,7 +128,7 @@ def scatter_into_zeros(
             precise=precise,
         )
 
-    return placement.run(scatter, indices, updates)
+    return placement.run(keys.word_by_word(scatter), indices, updates)
 
 
 def scatter_nd_update(
@@ -147,7 +148,7 @@ def scatter_nd_update(
 
     With `"set"`, the last duplicate in row-major order wins and alone gets the gradient. With
     `"min"` and `"max"`, tied extremes, `x` among them, share it equally. The derivatives of
-    `"mul"` are right with zeros. `"mean"` counts `x` as one of the terms.
+    `"mul"` are right with zeros. `"mean"` counts `x` as one of the terms. `"set"` takes PRNG keys.
 
     Args:
         x: The table, of shape `(*batch, *indexed, *slice)`.
@@ -225,7 +226,7 @@ def _scatter_nd_update(
         groups = Groups(indices, x.shape, batch_dims, placement.split, deterministic, precise)
         return updating.combine(groups, x, updates, reduce)
 
-    return placement.run(update, x, indices, updates)
+    return placement.run(keys.word_by_word(update), x, indices, updates)
 
 
 def _count_updates(indices: ArrayLike, batch_dims: int) -> int:

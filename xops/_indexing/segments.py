@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, statistics
+from xops._indexing import arguments, keys, overflow, statistics
 from xops._indexing.groups import Groups
 from xops._indexing.indices import as_int32, saturate
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
@@ -162,6 +162,7 @@ def _as_rows(op: str, x: Any, ids: Any, num_segments: int) -> tuple[Array, Array
     """`x` and int32 `ids`, having checked that there is an id for each row."""
     arguments.check_size(op, "num_segments", num_segments)
     x, ids = jnp.asarray(x), as_int32(op, "ids", ids)
+    keys.check_not_keys(op, "x", x)
     if x.shape[: ids.ndim] != ids.shape:
         raise ValueError(
             f"{op}: `ids` must have the shape of the leading axes of `x`, one id for each row, "

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, statistics
+from xops._indexing import arguments, keys, statistics
 from xops._indexing.groups import Groups
 from xops.extend import ArrayLike
 
@@ -16,6 +16,10 @@ def as_operands(op: str, x: Any, updates: Any, reduce: str) -> list[Array]:
     """The table and the updates in their common dtype, having checked that `reduce` takes it."""
     extend.check_choice(op, "reduce", reduce, ("set", "add", "mul", "min", "max", "mean"))
     x, updates = jnp.asarray(x), jnp.asarray(updates)
+    keys.check_alike(op, x, "updates", updates)
+    if reduce == "set" and keys.is_key(x):
+        return [x, updates]
+    keys.check_not_keys(op, "x", x)
     if reduce in ("min", "max"):
         extend.check_real(op, "x", x)
         extend.check_real(op, "updates", updates)
