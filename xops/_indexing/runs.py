@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 
 from xops._indexing.arguments import per_slice
+from xops.extend._precision import LONG_SUM
 
 Combine = Callable[[Array, Array], Array]
 
@@ -52,15 +53,41 @@ class Runs:
             total = combine(value, jnp.where(per_slice(same_run, value), total, identity))
             return total, total
 
-        def serially(values: Array) -> Array:
-            rows, same_run = (
-                jnp.moveaxis(x, self._axis, 0) for x in (values, self.continues(side))
-            )
+        def serially(values: Array, continues: Array) -> Array:
+            rows, same_run = (jnp.moveaxis(x, self._axis, 0) for x in (values, continues))
             start = jnp.zeros_like(rows[0])
             totals = lax.scan(step, start, (rows, same_run), reverse=side > 0)[1]
             return jnp.moveaxis(totals, 0, self._axis)
 
-        return lax.platform_dependent(values, cpu=serially, default=by_doubling)
+        def by_blocks(values: Array) -> Array:
+            """Within blocks and then across them, since a derivative is a sum that would drift."""
+            if not export.is_symbolic_dim(self._size) and self._size <= LONG_SUM:
+                return serially(values, self.continues(side))
+            block = self._position // LONG_SUM
+            stays = (self._position + side) // LONG_SUM == block
+            totals = serially(values, self.continues(side) & stays)
+            joins = self._joins_next_block(side)
+            carries = serially(self._block_ends(totals, side), self._block_ends(joins, side))
+            carried = self._from_next_block(carries, side)
+            return combine(totals, jnp.where(per_slice(joins, values), carried, identity))
+
+        return lax.platform_dependent(values, cpu=by_blocks, default=by_doubling)
+
+    def _block_ends(self, x: Array, side: int) -> Array:
+        """From each block of `LONG_SUM` rows, the one that a scan from `side` reaches last."""
+        starts = LONG_SUM * jnp.arange((self._size - 1) // LONG_SUM + 1, dtype=jnp.int32)
+        return jnp.take(x, starts if side > 0 else starts + (LONG_SUM - 1), self._axis, mode="clip")
+
+    def _from_next_block(self, ends: Array, side: int) -> Array:
+        """For each row, the entry of `ends` for the block beside its own, or else for its own."""
+        block = jnp.arange(self._size, dtype=jnp.int32) // LONG_SUM
+        return jnp.take(ends, jnp.maximum(block + side, 0), self._axis, mode="clip")
+
+    def _joins_next_block(self, side: int) -> Array:
+        """Whether the run of each index reaches the block beside its own."""
+        nearest = self._from_next_block(self._block_ends(self.indices, side), side)
+        start = (self._position // LONG_SUM + side) * LONG_SUM
+        return (self.indices == nearest).all(-1) & (start >= 0) & (start < self._size)
 
     def _shift(self, x: Array, offset: int) -> Array:
         # Not `jnp.roll`: XLA fuses a chain of those so that every level stays in memory.

@@ -205,3 +205,19 @@ def test_a_split_table_needs_no_collective(platform, split):
         results = compiled(*args)
     assert helpers.collectives(compiled) == []
     assert_no_drift([np.asarray(result)[..., 0, :] for result in results], N * TENTH)
+
+
+@PLATFORMS
+def test_the_derivatives_of_a_long_product(platform, rng):
+    ids = rng.permutation(np.repeat(np.int32([0, 1, 2, 3, 4]), [5, N, 3000, 4096, 1]))
+    x = np.ones(len(ids))
+    x[rng.integers(len(x), size=40)] = [0.5, 2] * 20
+
+    def f(x, ids):
+        gradient = jax.grad(lambda x: xops.segment_reduce(x, ids, 5, reduce="prod").sum())
+        return jax.jvp(gradient, [x], [x * 0.1])
+
+    first, second = helpers.run_lowering(f, platform, np.float32(x), ids)
+    others = np.array([x[ids == s].prod() for s in range(5)])[ids] / x
+    assert_no_drift(first, others)
+    assert_no_drift(second, others * TENTH * (np.bincount(ids)[ids] - 1))
