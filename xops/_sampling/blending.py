@@ -27,7 +27,7 @@ from xops._indexing import sums
 from xops._indexing.primitives import map_all
 from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import put, take
-from xops.extend._precision import LONG_SUM
+from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM
 
 
 def _rows(table: Array, cells: Array, dtype: np.dtype) -> Array:
@@ -168,6 +168,10 @@ def _splat_batch(
 @extend.op("match")
 def match(table: Array, cells: Array, values: Array) -> Array:
     """`weights[k, p] = dot(table[cells[k, p]], values[p])`."""
+    return _match_at_once(table, cells, values)
+
+
+def _match_at_once(table: Array, cells: Array, values: Array) -> Array:
     axis = table.ndim - 2
     rows = _rows(table, jnp.moveaxis(cells, 0, axis), values.dtype)
     products = (rows * jnp.expand_dims(values, axis)).sum(-1)
@@ -177,6 +181,9 @@ def match(table: Array, cells: Array, values: Array) -> Array:
 @match.def_lowering("cpu")
 def _match_on_cpu(table: Array, cells: Array, values: Array) -> Array:
     """Several sums in one reduction, which XLA fuses with the gathers as it does no single sum."""
+    channels = table.shape[-1]
+    if isinstance(channels, int) and channels > SINGLE_STAGE_SUM:  # That reduction would drift.
+        return _match_at_once(table, cells, values)
 
     def add_each(a: list[Array], b: list[Array]) -> list[Array]:
         return list(map(lax.add, a, b))

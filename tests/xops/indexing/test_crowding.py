@@ -168,3 +168,14 @@ def test_many_boxes_or_samples_in_one_cell(platform, boxes, samples):
 
     args = np.full((1, 512, 512, 4), 0.1, np.float32), np.full((boxes, 4), 8.5, np.float32)
     assert_no_drift(helpers.run_lowering(f, platform, *args), TENTH)
+
+
+@PLATFORMS
+def test_the_gradient_of_a_grid_over_many_channels(platform):
+    def f(image, grid):
+        return jax.grad(lambda grid: xops.grid_sample(image, grid, align_corners=True).sum())(grid)
+
+    image = np.zeros((2, 2, N), np.float32)
+    image[:, 1] = 0.2
+    gradient = helpers.run_lowering(f, platform, image, np.zeros((1, 1, 2), np.float32))
+    assert_no_drift(np.sort(np.ravel(gradient)), [0, N * TENTH])
