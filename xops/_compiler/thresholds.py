@@ -48,7 +48,7 @@ UNROLLED_ROWS = range(32, 80)
 WIDE_ROW = 4
 """From this width a CPU adds duplicates in float32 blocks, since float64 is slow on wide rows."""
 
-COUNT_STRIDE = 64
+COUNT_STRIDE = 128
 """A scatter counts one in this many indices to find a crowded slot. A count is a scatter too."""
 
 CHEAP_COPY = 2**16

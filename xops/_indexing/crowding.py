@@ -3,7 +3,7 @@
 To count every index would cost as much as to scatter scalars. So one index in each `COUNT_STRIDE`
 is counted, at a place that a hash picks, so that no order or period of the indices hides a slot. A
 slot with `LONG_SUM` updates seldom counts as crowded. One with `SINGLE_STAGE_SUM`, the most that
-can safely be added in a row, is missed with a chance below 1e-25.
+can safely be added in a row, is missed with a chance below 1e-11.
 """
 
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from xops._indexing.indices import in_range, indexed_sizes
 from xops._indexing.slices import count_points, put, take
 from xops.extend._precision import LONG_SUM
 
-_CROWD = LONG_SUM * 3 // 2  # A slot is crowded if it seems to have more updates than this.
+_CROWD = LONG_SUM * 7 // 4  # A slot is crowded if it seems to have more updates than this.
 
 
 def may_be_crowded(indices: Array, batch_dims: int) -> bool:

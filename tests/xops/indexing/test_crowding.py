@@ -34,19 +34,26 @@ def embedding_gradient(ids, dtype=np.float32):
     return jax.grad(loss)(jnp.ones((SLOTS, 4), dtype))
 
 
+def map_with_branches(f, platform, xs):
+    """`vmap(f)(xs)`, having checked that no branch became a select, which runs both sides."""
+    one, mapped = helpers.exported(f, platform, xs[0]), helpers.exported(jax.vmap(f), platform, xs)
+    assert mapped.mlir_module().count("stablehlo.case") == one.mlir_module().count("stablehlo.case")
+    return mapped.call(xs)
+
+
 @PLATFORMS
 def test_the_gradient_of_an_embedding_with_one_common_token(platform, rng):
     ids = half_on_one(rng, 10**6)
     assert_no_drift(helpers.run_lowering(embedding_gradient, platform, ids), tenths_at(ids))
 
 
-@pytest.mark.parametrize("shape", [(2**20,), (2**10, 2**10), (2**14, 8, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(2**21,), (2**11, 2**10), (2**15, 8, 8)], ids=str)
 def test_no_order_of_the_indices_hides_a_crowded_slot(shape, rng):
     is_crowded = jax.jit(lambda ids: crowding.is_crowded((SLOTS,), ids.reshape(*shape, 1), 0))
-    others = rng.integers(SLOTS, size=2**20, dtype=np.int32)
+    others = rng.integers(SLOTS, size=2**21, dtype=np.int32)
     spread = np.arange(SINGLE_STAGE_SUM)
-    periodic = [spread * period + period - 1 for period in range(1, 65)]
-    for places in *periodic, spread * 64, ~spread, rng.permutation(2**20)[spread]:
+    periodic = [spread * period + period - 1 for period in range(1, 129)]
+    for places in *periodic, spread * 128, ~spread, rng.permutation(2**21)[spread]:
         ids = others.copy()
         ids[places] = SLOTS - 1
         assert is_crowded(ids)
@@ -105,9 +112,8 @@ def test_each_op_and_derivative(platform, rng):
 @PLATFORMS
 def test_one_crowded_entry_of_a_vmap(platform, rng):
     ids = np.stack([rng.integers(SLOTS, size=2 * N, dtype=np.int32), half_on_one(rng)])
-    lowering = helpers.exported(jax.vmap(embedding_gradient), platform, ids)
-    assert "stablehlo.case" in lowering.mlir_module()
-    assert_no_drift(lowering.call(ids), np.stack([tenths_at(entry) for entry in ids]))
+    gradients = map_with_branches(embedding_gradient, platform, ids)
+    assert_no_drift(gradients, np.stack([tenths_at(entry) for entry in ids]))
 
 
 @pytest.mark.slow
@@ -152,9 +158,7 @@ def test_many_samples_of_one_cell(platform, mode, channels):
     expected[0, 256, 256] = N * TENTH
     f = partial(sampling_gradient, mode=mode, channels=channels)
     assert_no_drift(helpers.run_lowering(f, platform, grids[0]), expected[0])
-    lowering = helpers.exported(jax.vmap(f), platform, grids)
-    assert "stablehlo.case" in lowering.mlir_module()
-    assert_no_drift(lowering.call(grids), expected)
+    assert_no_drift(map_with_branches(f, platform, grids), expected)
 
 
 @pytest.mark.slow

@@ -34,7 +34,7 @@ CALLS = {
     "segment logsumexp": _segments("logsumexp"),
     "segment softmax": lambda x, i, u: xops.segment_softmax(u, i[:, 0], 3, deterministic=True),
     "along an axis": lambda x, i, u: xops.scatter_along_axis(
-        x, i, u[:, :1], 0, reduce="mean", deterministic=True
+        x, i.repeat(2, 1), u, 0, reduce="mean", deterministic=True
     ),
 }
 
