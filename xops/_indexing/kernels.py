@@ -90,7 +90,7 @@ def update_in_parallel(
     if 0 in indices.shape:
         return x
     if not deterministic and reduce == "add" and precise:
-        return sums.add(widen(x), indices, widen(updates), batch_dims).astype(x.dtype)
+        return sums.add(widen(x), indices, updates, batch_dims).astype(x.dtype)
     if not deterministic:
         return update_serially(x, indices, updates, batch_dims, reduce, deterministic, precise)
     # The scan combines in pairs, so it is always precise.

@@ -19,7 +19,7 @@ from xops._indexing import crowding
 from xops._indexing.indices import HIGHEST, in_range, indexed_sizes, slice_shape
 from xops._indexing.sharding import may_be_split
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
-from xops.extend._precision import LONG_SUM
+from xops.extend._precision import LONG_SUM, widen
 from xops.extend._sharding import vary_together
 
 AddAt: TypeAlias = Callable[[Array, Array], Array]
@@ -32,7 +32,11 @@ _FEW_SLOTS = LONG_SUM // 4  # A table for each block then takes a quarter of the
 def add(x: Array, indices: Array, updates: Array, batch_dims: int) -> Array:
     """Add `updates` into `x` without drift, on any platform."""
     x, indices, updates = vary_together([x, indices, updates])
-    add_at = _adding(updates, batch_dims)
+    return add_with(_adding(updates, batch_dims), x, indices, batch_dims)
+
+
+def add_with(add_at: AddAt, x: Array, indices: Array, batch_dims: int) -> Array:
+    """`add_at(x, indices)` without drift. Updates that `add_at` computes need not be stored."""
     slots = prod(indexed_sizes(x.shape, indices, batch_dims))
     has_few_slots = not export.is_symbolic_dim(slots) and slots <= _FEW_SLOTS
     careful = _add_by_blocks if has_few_slots else _add_by_spilling
@@ -51,7 +55,7 @@ def add_on_cpu(x: Array, indices: Array, updates: Array, batch_dims: int) -> Arr
 
 
 def add_on_cpu_with(add_at: AddAt, x: Array, indices: Array, batch_dims: int) -> Array:
-    """`add_at(x, indices)` without drift, for updates that are never all in memory at once."""
+    """`add_with` on a CPU. The indices that `add_at` gets keep their shape."""
     careful = _add_in_float64 if has_narrow_rows(x, indices, batch_dims) else _add_by_spilling
     return _by_crowding(careful, add_at, x, indices, batch_dims)
 
@@ -63,7 +67,7 @@ def has_narrow_rows(x: Array, indices: Array, batch_dims: int) -> bool:
 
 
 def _adding(updates: Array, batch_dims: int) -> AddAt:
-    return lambda x, indices: put(x, indices, updates.astype(x.dtype), batch_dims, "add")
+    return lambda x, indices: put(x, indices, widen(updates).astype(x.dtype), batch_dims, "add")
 
 
 def _by_crowding(

@@ -98,8 +98,11 @@ def splat(values: Array, cells: Array, weights: Array, *, shape: tuple[int, ...]
     """`table[cells[k, p]] += weights[k, p] * values[p]`, from zeros of this shape."""
     axis = len(shape) - 2
     cells, weights = jnp.moveaxis(cells, 0, axis), jnp.moveaxis(weights, 0, axis)
-    shares = weights[..., None] * jnp.expand_dims(values, axis)
-    return sums.add(jnp.zeros(shape, values.dtype), cells[..., None], shares, axis)
+
+    def add_at(table: Array, indices: Array) -> Array:
+        return put(table, indices, weights[..., None] * jnp.expand_dims(values, axis), axis, "add")
+
+    return sums.add_with(add_at, jnp.zeros(shape, values.dtype), cells[..., None], axis)
 
 
 @splat.def_lowering("cpu")
