@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, overflow, primitives, updating
+from xops._indexing import arguments, keys, overflow, primitives, updating
 from xops._indexing.groups import Groups
 from xops._indexing.indices import check_in_range, indexed_sizes, resolve, saturate, slice_shape
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
@@ -27,7 +27,7 @@ def scatter_nd(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """Add slices into zeros by their coordinates: `out[*b, *indices[*b, *p]] += updates[*b, *p]`.
@@ -44,8 +44,8 @@ def scatter_nd(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether sums have the same bits on every run on an accelerator.
-        precise: Whether float sums stay within 1e-3 however many terms they have. Without
-            it, those of over 4096 terms can drift unless the updates outnumber the slots 8 to 1.
+        precise: Whether float sums stay within 1e-3 however many terms they have.
+            `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -90,6 +90,7 @@ def _scatter_nd(
     precise: bool,
     out_sharding: OutSharding,
 ) -> Array:
+    keys.check_not_keys("scatter_nd", "updates", updates)
     options = batch_dims, mode, wrap_negative, deterministic, precise, out_sharding
     return scatter_into_zeros("scatter_nd", "updates", indices, updates, shape, *options)
 
@@ -104,7 +105,7 @@ def scatter_into_zeros(
     mode: str = "drop",
     wrap_negative: bool = False,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """`scatter_nd` for an `op` whose updates are called `name`."""
@@ -127,7 +128,7 @@ def scatter_into_zeros(
             precise=precise,
         )
 
-    return placement.run(scatter, indices, updates)
+    return placement.run(keys.word_by_word(scatter), indices, updates)
 
 
 def scatter_nd_update(
@@ -140,14 +141,14 @@ def scatter_nd_update(
     mode: str = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
-    precise: bool = False,
+    precise: bool = True,
     out_sharding: OutSharding = None,
 ) -> Array:
     """A copy of `x` with each `updates[*b, *p]` combined into `x[*b, *indices[*b, *p]]`.
 
     With `"set"`, the last duplicate in row-major order wins and alone gets the gradient. With
     `"min"` and `"max"`, tied extremes, `x` among them, share it equally. The derivatives of
-    `"mul"` are right with zeros. `"mean"` counts `x` as one of the terms.
+    `"mul"` are right with zeros. `"mean"` counts `x` as one of the terms. `"set"` takes PRNG keys.
 
     Args:
         x: The table, of shape `(*batch, *indexed, *slice)`.
@@ -159,8 +160,8 @@ def scatter_nd_update(
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
             applies.
         deterministic: Whether results have the same bits on every run on an accelerator.
-        precise: Whether float sums stay within 1e-3 however many terms they have. Without
-            it, those of over 4096 terms can drift unless the updates outnumber the slots 8 to 1.
+        precise: Whether float sums stay within 1e-3 however many terms they have.
+            `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
         out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Returns:
@@ -225,7 +226,7 @@ def _scatter_nd_update(
         groups = Groups(indices, x.shape, batch_dims, placement.split, deterministic, precise)
         return updating.combine(groups, x, updates, reduce)
 
-    return placement.run(update, x, indices, updates)
+    return placement.run(keys.word_by_word(update), x, indices, updates)
 
 
 def _count_updates(indices: ArrayLike, batch_dims: int) -> int:

@@ -48,7 +48,7 @@ def every_sum(ids, rows, slots, **options):
 @PLATFORMS
 @pytest.mark.parametrize(
     ("slots", "width", "options"),
-    [(3, 1, {}), (3, 4, {}), (N // 8, 4, {}), (N, 1, {"precise": True})],
+    [(3, 1, {}), (3, 4, {}), (N // 8, 4, {}), (N, 1, {}), (N, 4, {"precise": True})],
     ids=str,
 )
 def test_all_updates_to_one_slot(platform, slots, width, options):
@@ -162,10 +162,11 @@ def test_partial_sums_suit_accelerators(slots):
     assert "stablehlo.sort" not in text
 
 
-def test_a_table_that_is_not_small_takes_one_plain_scatter():
+@pytest.mark.parametrize("slots", [3, 50_000])
+def test_opting_out_takes_one_plain_scatter(slots):
     specs = jax.ShapeDtypeStruct((100_000, 64), np.float32), np.zeros(100_000, np.int32)
     for platform in "cpu", "cuda":
-        f = partial(xops.segment_reduce, num_segments=50_000)
+        f = partial(xops.segment_reduce, num_segments=slots, precise=False)
         text = helpers.exported(f, platform, *specs).mlir_module()
         assert text.count('"stablehlo.scatter"') == 1
         assert "f64" not in text
@@ -192,7 +193,7 @@ def test_a_split_table_needs_no_collective(platform, split):
 
     def f(x, ids, out_sharding=None):
         reduce = partial(xops.segment_reduce, x, ids, slots, out_sharding=out_sharding)
-        return reduce(precise=True), reduce(reduce="mean") * N
+        return reduce(), reduce(reduce="mean") * N
 
     if split == "rows":
         f, args, spec = partial(f, out_sharding=P("a")), (x[0], ids[0]), P()
@@ -204,3 +205,19 @@ def test_a_split_table_needs_no_collective(platform, split):
         results = compiled(*args)
     assert helpers.collectives(compiled) == []
     assert_no_drift([np.asarray(result)[..., 0, :] for result in results], N * TENTH)
+
+
+@PLATFORMS
+def test_the_derivatives_of_a_long_product(platform, rng):
+    ids = rng.permutation(np.repeat(np.int32([0, 1, 2, 3, 4]), [5, N, 3000, 4096, 1]))
+    x = np.ones(len(ids))
+    x[rng.integers(len(x), size=40)] = [0.5, 2] * 20
+
+    def f(x, ids):
+        gradient = jax.grad(lambda x: xops.segment_reduce(x, ids, 5, reduce="prod").sum())
+        return jax.jvp(gradient, [x], [x * 0.1])
+
+    first, second = helpers.run_lowering(f, platform, np.float32(x), ids)
+    others = np.array([x[ids == s].prod() for s in range(5)])[ids] / x
+    assert_no_drift(first, others)
+    assert_no_drift(second, others * TENTH * (np.bincount(ids)[ids] - 1))
