@@ -234,6 +234,7 @@ CHECKS = [
     Check(thresholds, "POOL_UNROLL", NEVER, pool(xops.max_pool, 17, 2, (8, 64, 64, 64))),
     Check(thresholds, "BRANCHES", 2, pool(xops.max_pool, 56, shape=(64, 112, 112, 8))),
     Check(thresholds, "FOLDED_ROWS", 2, on(kernel_gradient, (3, 3, 64, 1), (8, 56, 56, 64))),
+    Check(thresholds, "FEW_TERMS", 0, pool(xops.avg_pool, 2)),
     Check(thresholds, "TILED_CHANNELS", NEVER, pool(xops.avg_pool, 16)),
     Check(thresholds, "DEPTHWISE_UNROLL", 0, on(xops.depthwise_conv, IMAGES, (3, 3, 64, 1))),
     Check(thresholds, "RESIZE_UNROLL", 0, on(partial(xops.resize, size=(150, 150)), IMAGES)),

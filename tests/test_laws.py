@@ -54,7 +54,9 @@ def all_at_once(entry, x64):
 
 
 @each(ENTRIES)
-@pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
+@pytest.mark.parametrize(
+    "x64", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["x32", "x64"]
+)
 def test_matches_the_reference_and_output_spec(entry, x64):
     f, cases, inputs = all_at_once(entry, x64)
     f = jax.jit(f)  # One trace serves both.
@@ -155,6 +157,7 @@ def test_is_made_of_xops_primitives(entry):
 
 
 @each(ENTRIES)
+@pytest.mark.slow
 def test_takes_lists_and_numpy_integers(entry):
     def loosen(value):
         if isinstance(value, tuple):

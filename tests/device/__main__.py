@@ -27,6 +27,7 @@ TESTS = [
     "tests/quant/ops/test_products.py::test_fused_multiply_add_rounds_once",
     "tests/quant/ops/test_quantization.py",
     "tests/quant/test_accelerator_products.py",
+    "tests/quant/autoquant/test_attention.py",
     "tests/quant/autoquant/test_finding.py::test_values_and_gradients_are_those_of_the_rounded_weight",
 ]
 DESCRIBE = "import jax; print(f'JAX {jax.__version__} on {jax.devices()[0].device_kind}')"

@@ -13,6 +13,8 @@ from quant._compiler import thresholds
 from tests import helpers
 from tests.quant.ops.test_contraction import assert_product, codes, floats
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def everything_is_large(monkeypatch):

@@ -14,7 +14,7 @@ from tests.helpers import skipped_by_check_op
 from tests.table.spec import CHOSEN
 from xops_grad import check_op
 
-pytestmark = pytest.mark.unoptimized
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimized]
 
 X = np.float32([0.3, -1.2, 1.7])
 PARAMS = quant.QParams(0.25, 0)
@@ -72,7 +72,6 @@ def test_a_chosen_gradient_hides_no_wrong_derivative(place):
 
 
 @pytest.mark.parametrize("place", ["in scan", "in cond", "between quantizers", "on a kink"])
-@pytest.mark.slow
 def test_a_right_derivative_passes(place):
     assert skipped_by_check_op(lambda x: PLACES[place](sine(jnp.cos), x), X) == {CHOSEN}
 
@@ -92,7 +91,6 @@ def test_clip_gradient_hides_no_wrong_derivative():
         check_op(clipped(off), X)
 
 
-@pytest.mark.slow
 def test_kinks_within_a_step_are_excused_and_nothing_else():
     def kinked(slope):
         return lambda x: jax.nn.relu(quantized(x / 4)) + sine(slope)(x)
@@ -102,7 +100,6 @@ def test_kinks_within_a_step_are_excused_and_nothing_else():
         check_op(kinked(off), X)
 
 
-@pytest.mark.slow
 def test_a_quantized_network_full_of_kinks_passes(rng):
     x, first, second = (rng.normal(size=s).astype("float32") for s in [(8, 6), (6, 16), (16, 8)])
 
@@ -120,7 +117,6 @@ def test_stop_gradient_is_a_fault_unless_it_is_marked_as_chosen():
     assert marked == {CHOSEN}
 
 
-@pytest.mark.slow
 def test_a_stopped_scale_is_named_and_hides_no_wrong_derivative():
     def layer(slope):
         def f(x):

@@ -12,6 +12,9 @@ A larger window that overlaps its neighbours is less work an axis at a time.
 BRANCHES = 8
 """The most terms in each level of a tree of sums or maxima. At most `POOL_UNROLL`."""
 
+FEW_TERMS = 4
+"""Up to this many terms, a second sum in the same loop costs a CPU less than to check the first."""
+
 TILED_CHANNELS = 16
 """From this many channels, which fill a CPU's vectors, large tiles are pooled as small ones first.
 

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from xops import extend
-from xops._compiler import tricks
+from xops._compiler import thresholds, tricks
 from xops._windows import folding, geometry, overflow, reducing
 from xops._windows.folding import Fold
 from xops._windows.geometry import Axes, PoolWindow
@@ -188,7 +188,7 @@ def _float_mean(fold: Fold, guard: Guard, x: Array, spatial: Axes, include_pad: 
     cells = geometry.cells(spatial)
     if not may_overflow(x.dtype, cells):
         return mean(widen(x)).astype(x.dtype)
-    if cells <= overflow.FEW_TERMS:
+    if cells <= thresholds.FEW_TERMS:
         guard = overflow.sum_twice
     return guard(mean, widen(x), cells).astype(x.dtype)
 

@@ -12,9 +12,6 @@ from xops._indexing.sharding import auto_mesh
 Linear: TypeAlias = Callable[[Array], Array]
 Guard: TypeAlias = Callable[[Linear, Array, float], Array]
 
-FEW_TERMS = 4
-"""Up to this many terms, a second sum in the same loop costs a CPU less than to check the first."""
-
 
 def sum_twice(linear: Linear, x: Array, gain: float) -> Array:
     """`linear(x)`, and where that is not finite, the same from a smaller `x`, scaled back.

@@ -11,7 +11,7 @@ import xops
 from tests import helpers
 from tests.quant.autoquant.reference import draw, rounded
 
-pytestmark = pytest.mark.unoptimized
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimized]
 
 SCHEME = quant.Scheme(jnp.int8, jnp.int8, attention=True)
 # As many tokens as features in a head, so that shapes cannot tell them apart.

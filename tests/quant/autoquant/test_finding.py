@@ -114,6 +114,7 @@ CASES = {
 
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_values_and_gradients_are_those_of_the_rounded_weight(name):
     f, shape, summed = CASES[name]
     w, ours = draw(w=shape)["w"], quant.autoquant(f)

@@ -12,7 +12,7 @@ import xops
 from quant._convert.sampling import Sample
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
-pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]
 
 X, A, B = batch(6), weights(6, 4), weights(6, 4, seed=1)
 MASK = np.float32(batch(4, seed=3) > 0) * np.float32([0, 1, 1, 1])
@@ -32,9 +32,7 @@ def masked(x, mask):
     )
 
 
-@pytest.mark.parametrize(
-    "runtime", ["litert_reference", pytest.param("litert_xnnpack", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("runtime", ["litert_reference", "litert_xnnpack"])
 def test_additive_masks_just_work(runtime, tmp_path):
     model = quant.convert(masked, [(X, MASK)], runtime=runtime)
     assert_faithful(model, masked, [X, MASK], tmp_path / "model.tflite", sqnr_db=30)

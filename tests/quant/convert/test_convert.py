@@ -49,6 +49,7 @@ def test_other_methods_leave_out_an_outlier(method):
     assert quant.convert(mlp, [x], method=method).inputs[0].params.scale < 0.8 * np.ptp(x) / 255
 
 
+@pytest.mark.slow
 def test_learned_parameters_are_kept(tmp_path):
     given = [quant.QParams(0.03, 5), quant.QParams(0.02, 0, jnp.uint8), quant.QParams(0.05, -9)]
     steps = np.linspace(0.004, 0.012, 8, dtype=np.float32)

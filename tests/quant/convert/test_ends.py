@@ -10,7 +10,7 @@ from tests.quant.convert.checking import batch, weights
 from tests.quant.models import raw
 from tests.quant.oracles import run_tflite
 
-pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]
 
 X, Y, W = batch(6), batch(4, seed=2), weights(6, 4)
 DATA = {"pixels": X, "extra": Y}

@@ -13,7 +13,7 @@ from tests.quant.convert.checking import batch, weights
 from tests.quant.models import raw
 from tests.quant.oracles import run_tflite
 
-pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]
 
 X, ZEROS = batch(4), np.zeros((16, 6), np.float32)
 FRAMES = X[np.random.default_rng(1).integers(0, 16, (20, 16))]

@@ -12,7 +12,7 @@ from jax.scipy import special
 import quant
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
-pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]
 
 X, STEPS = batch(6, 4) * 1.5, np.arange(4, dtype=np.float32)
 
@@ -82,7 +82,6 @@ def of_each(cases):
     return jax.jit(lambda *xs: [f(x) for f, x in zip(cases, xs, strict=True)]), (X,) * len(cases)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cases", "runtime", "precision", "least_db"),
     [
@@ -100,7 +99,6 @@ def test_spellings(cases, runtime, precision, least_db, tmp_path):
     assert_faithful(model, fn, inputs, tmp_path / "model.tflite", least_db, precision != "int8")
 
 
-@pytest.mark.slow
 def test_spellings_hold_beyond_the_calibration_data():
     cases = [*EVERYWHERE[:6], lax.erfc, special.ndtr, nn.gelu, nn.sparse_plus]
     fn, inputs = of_each(cases)
@@ -180,7 +178,6 @@ def test_the_advice_on_precision_works(tmp_path):
     assert_faithful(model, waves, [X], tmp_path / "model.tflite", 40, has_floats=True)
 
 
-@pytest.mark.slow
 def test_min_sqnr_db_raises_what_has_no_int8_kernel(tmp_path):
     model = quant.convert(waves, [X], min_sqnr_db=20)
     assert_faithful(model, waves, [X], tmp_path / "model.tflite", 20, has_floats=True)
@@ -196,7 +193,6 @@ def test_micro_refuses_what_it_has_no_kernel_for():
         quant.convert(fn, [X], runtime="tflite_micro", precision="float32")
 
 
-@pytest.mark.slow
 def test_masks_choose_between_activations(tmp_path):
     """As the steps of a masked Keras RNN do."""
 

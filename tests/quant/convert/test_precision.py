@@ -10,7 +10,7 @@ import quant
 import xops
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
-pytestmark = pytest.mark.filterwarnings("error::quant.AccuracyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]
 
 X, IMAGES = batch(8), batch(6, 6, 4)
 

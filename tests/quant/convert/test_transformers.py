@@ -9,6 +9,8 @@ from jax import nn
 import quant
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
+pytestmark = pytest.mark.slow
+
 X = batch(6, 6)
 LENGTHS = np.random.default_rng(0).integers(2, 7, 16, np.int32)
 MASK = np.int32(np.arange(6) < LENGTHS[:, None])

@@ -28,23 +28,7 @@ ACTIVATIONS = {
 NUDGE = 1e-6
 """The step of the finite differences."""
 
-SAMPLE = (
-    "CONV_2D, strided",
-    "FULLY_CONNECTED, flattening",
-    "SUB, broadcast",
-    "RESHAPE, other parameters",
-    "CONCATENATION, repeated",
-    "ARG_MAX, int32",
-)
-"""Compiling the whole table is slow, so the quick tests do it only for a batch."""
-
-sample_then_all = pytest.mark.parametrize(
-    ("dtype", "sample"),
-    [
-        pytest.param(np.int8, True, id="sample"),
-        pytest.param(np.int8, False, id="all", marks=pytest.mark.slow),
-    ],
-)
+pytestmark = pytest.mark.slow
 
 
 class Expected:
@@ -195,12 +179,8 @@ def assert_no_faults(faults):
         pytest.fail("\n".join(faults), pytrace=False)
 
 
-def make_trials(dtype, batch, sample=False):
-    trials = [Trial(*entry, dtype, batch) for entry in cases(dtype)]
-    if not sample:
-        return trials
-    by_name = {trial.name: trial for trial in trials}
-    return [by_name[name] for name in SAMPLE]
+def make_trials(dtype, batch):
+    return [Trial(*entry, dtype, batch) for entry in cases(dtype)]
 
 
 def load(ops):
@@ -281,21 +261,17 @@ def test_the_cases_clip_some_results_and_leave_most():
     assert saturating >= {kind for kind, operator in OPERATORS.items() if operator.clips}
 
 
-@pytest.mark.parametrize(
-    "dtype", [np.float32, np.int8, pytest.param(np.uint8, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, np.uint8])
 def test_values_and_gradients_of_a_batch(dtype):
     check_inputs_and_constants(make_trials(dtype, batch=3))
 
 
-@sample_then_all
-def test_values_and_gradients_of_one_example(dtype, sample):
-    check_inputs_and_constants(make_trials(dtype, batch=1, sample=sample))
+def test_values_and_gradients_of_one_example():
+    check_inputs_and_constants(make_trials(np.int8, batch=1))
 
 
-@sample_then_all
-def test_forward_mode(dtype, sample):
-    trials = make_trials(dtype, batch=2, sample=sample)
+def test_forward_mode():
+    trials = make_trials(np.int8, batch=2)
     model = load([trial.op for trial in trials])
 
     def push_forward(operands, tangents):
@@ -305,12 +281,9 @@ def test_forward_mode(dtype, sample):
     assert_no_faults([fault for trial in trials for fault in trial.tangent_faults(tangents)])
 
 
-@pytest.mark.parametrize(
-    "sample", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["sample", "all"]
-)
-def test_values_and_gradients_of_a_batch_that_runs_in_chunks(sample):
+def test_values_and_gradients_of_a_batch_that_runs_in_chunks():
     batch, width = 7, 2**20
-    trials = make_trials(np.int8, batch, sample)
+    trials = make_trials(np.int8, batch)
     # One wide layer leaves room in a chunk for only a few examples of all the others.
     wide = Tensor((1, width), scale=1.0, name="wide input")
     widened = Tensor((1, width), scale=1.0, name="wide result")

@@ -107,6 +107,7 @@ def test_an_output_without_a_batch_axis_gains_one():
     assert [model(np.ones((n, 3))).shape for n in (1, 5)] == [(3,), (5, 3)]
 
 
+@pytest.mark.slow
 def test_gradients_are_those_of_the_same_graph_in_float(model, x):
     floats = quant.tflite.load(small_network(np.float32).build())
     floats = floats.with_weights(model.weights())
@@ -161,6 +162,7 @@ def test_inference_holds_no_float_twin(model, x):
     assert all("xi32>" in line for line in module.splitlines() if "stablehlo.dot_general" in line)
 
 
+@pytest.mark.slow
 def test_report_shows_where_error_enters(x):
     b = small_network()
     b.ops[1].outputs[0].scale = 1e-3  # The depthwise layer now clips.
@@ -172,6 +174,7 @@ def test_report_shows_where_error_enters(x):
     assert report._repr_html_().count("<tr>") == len(report) + 1 == 7
 
 
+@pytest.mark.slow
 def test_report_plots_itself(model, x):
     figure = pytest.importorskip("matplotlib.figure").Figure()
     report = model.report(x)

@@ -166,6 +166,7 @@ def test_a_deep_copy_outlives_a_donation(model):
     assert_identical([kept, tuned], [model, model])
 
 
+@pytest.mark.slow
 def test_exports_serialize_and_run_in_another_process(model, tmp_path):
     closed = export.export(jax.jit(model))(X)
     passed = export.export(jax.jit(lambda model, x: (model, model(x))))(model, X)

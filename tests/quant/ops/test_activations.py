@@ -109,6 +109,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_value_and_gradient_follow_the_float_function(name, rng):
     layer, twin, out = LAYERS[name]
     out = out.params("litert_reference", "int8")
@@ -136,6 +137,7 @@ def test_value_and_gradient_follow_the_float_function(name, rng):
     ("name", "runtime"),
     [("tanh", "litert_reference"), ("tanh", "tflite_micro"), ("logistic", "litert_xnnpack")],
 )
+@pytest.mark.slow
 def test_constant_scales_and_accelerators_give_the_same_codes(name, runtime, rng):
     (layer, _, out), x = LAYERS[name], live.every_code("int8")
     inverse = np.arctanh if name == "tanh" else lambda p: np.log(p / (1 - p))

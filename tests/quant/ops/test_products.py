@@ -107,6 +107,7 @@ def test_matmul_of_symmetric_weights_accumulates_exactly_on_a_gpu(rng):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_convolution_accumulates_exactly(rng, name, x, kernel, options, platform):
     x, kernel = codes(rng, x, "uint8", [-len(x)]), codes(rng, kernel, "int8", [-1])
     expected = getattr(exact, name)(exact.steps(x), exact.steps(kernel), **options)
@@ -115,6 +116,7 @@ def test_convolution_accumulates_exactly(rng, name, x, kernel, options, platform
 
 @pytest.mark.parametrize("bands", [2, 3, 11])
 @pytest.mark.parametrize(("platform", "limit"), [("cpu", "BAND_BYTES"), ("cuda", "GPU_BAND_BYTES")])
+@pytest.mark.slow
 def test_a_convolution_in_bands_accumulates_exactly(rng, monkeypatch, platform, limit, bands):
     monkeypatch.setattr(thresholds, limit, 2 * 11 * 5 * 72 // bands + 1)
     x, kernel = codes(rng, (2, 22, 5, 8), "uint8", [-4]), codes(rng, (3, 3, 8, bands + 4))

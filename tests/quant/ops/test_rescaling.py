@@ -89,6 +89,7 @@ def pairs_of_codes(rng, name, runtime, dtype, shapes, count):
 
 @every_kernel
 @pytest.mark.parametrize("name", ["add", "sub", "mul"])
+@pytest.mark.slow
 def test_elementwise_on_every_pair_of_codes(rng, name, runtime, dtype):
     trials = pairs_of_codes(rng, name, runtime, dtype, [(256, 256)] * 2, 30)
     expected = [live_elementwise(name, *trial) for trial in trials]
@@ -111,6 +112,7 @@ def test_elementwise_on_every_pair_of_codes(rng, name, runtime, dtype):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_elementwise_broadcasting(rng, name, runtime, shapes):
     for a, b, out in pairs_of_codes(rng, name, runtime, "int8", shapes, 30):
         result = getattr(quant, name)(a, b, out=out)
@@ -241,6 +243,7 @@ def test_matmul_against_the_batched_kernel(rng, runtime, steps):
 
 @pytest.mark.parametrize(("runtime", "dtype", "per_channel"), LAYERS)
 @pytest.mark.parametrize("name", ["conv", "depthwise_conv"])
+@pytest.mark.slow
 def test_convolution(rng, name, runtime, dtype, per_channel):
     layout = {"strides": (2, 1), "padding": "same", "dilation": (1, 2)}
     dense = name == "conv"

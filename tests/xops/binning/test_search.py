@@ -55,6 +55,7 @@ def test_any_floats_match_numpy(values, right):
 
 
 @pytest.mark.parametrize("n", [32, 33, 66, 255, 256, 5000])
+@pytest.mark.slow
 def test_every_position_in_tables_of_awkward_lengths(n, rng):
     table = np.sort(rng.integers(0, n, n)).astype(np.float32)
     x = np.arange(-2, 2 * n + 2, dtype=np.float32) / 2
@@ -97,6 +98,7 @@ def rational(array):
         ("int64", "uint8"),
     ],
 )
+@pytest.mark.slow
 def test_mixed_dtypes_compare_by_exact_value(x_dtype, table_dtype):
     x, table = awkward(np.dtype(x_dtype)), awkward(np.dtype(table_dtype))
     with jax.enable_x64("64" in x_dtype + table_dtype):

@@ -146,6 +146,7 @@ def test_tiny_dtypes(platform, name):
 
 
 @pytest.mark.parametrize("name", [*helpers.TINY_FLOATS, "int4", "uint4"])
+@pytest.mark.slow
 def test_every_value_of_a_tiny_dtype_survives(name):
     dtype = jnp.dtype(name)
     bits = (jnp.finfo if name in helpers.TINY_FLOATS else jnp.iinfo)(dtype).bits
@@ -166,6 +167,7 @@ def test_every_value_of_a_tiny_dtype_survives(name):
 @PLATFORMS
 @pytest.mark.parametrize("width", [1, 8])
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32, np.float64])
+@pytest.mark.slow
 def test_means_at_both_ends_of_the_range(platform, width, dtype):
     top, tiny = float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).tiny)
     groups = [[top] * 7, [-top] * 3, [top, top, -top, 0], [tiny] * 4, [np.inf, 1], [np.nan, 1]]

@@ -149,6 +149,7 @@ def test_the_mesh_of_the_arrays_is_enough(kind, mapper):
 
 
 @pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.slow
 def test_memory_follows_the_chunk_and_not_the_batch(kind):
     mesh = helpers.mesh(kind or AxisType.Auto, batch=4 if kind else 1)
 

@@ -35,6 +35,7 @@ def test_worked_examples():
 @pytest.mark.parametrize(
     "options", [{}, {"padding": [(5, 1), (0, 9)], "ceil_mode": True}], ids=["cropped", "padded"]
 )
+@pytest.mark.slow
 def test_large_tiles_over_many_channels(rng, window, options):
     codes = rng.integers(-128, 128, (19, 43, 16), np.int8)
     reals = np.where(codes == 7, np.float32(rng.choice([np.nan] + [1] * 50, codes.shape)), codes)
@@ -213,6 +214,7 @@ def test_program_and_temporaries_do_not_grow_with_the_window(name):
 
 @pytest.mark.parametrize("channels_first", [False, True])
 @pytest.mark.parametrize("size", [(37, 6), (5, 71)])
+@pytest.mark.slow
 def test_a_depthwise_kernel_s_gradient_over_many_rows(rng, size, channels_first):
     x = np.float32(rng.integers(-4, 5, (2, *size, 3)))
     kernel = np.float32(rng.integers(-2, 3, (3, 2, 3, 1)))
