@@ -313,6 +313,7 @@ class QArray:
         extras = static[3] if static[3:] else PLAIN
         if extras.run:
             params = with_block(params, statics.recover_block(extras, scale, values))
+        values = storage.without_cast(values)
         return _from_parts(values, params, carrier[0] if carrier else None, extras)
 
 

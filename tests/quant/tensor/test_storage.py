@@ -219,3 +219,33 @@ def test_an_observer_restored_under_other_options_gives_no_plausible_numbers():
             restored(saved, template).params()
     with pytest.raises(ValueError, match="Observer: batches must agree"):
         restored(observer(axis=0), quant.Observer(axis=1)).update(np.ones((2, 2)))
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(
+    ("saved", "template"),
+    [
+        ({}, {"dtype": jnp.int4}),
+        ({"dtype": jnp.int16}, {}),
+        ({"dtype": jnp.uint8}, {}),
+        ({"block": 4}, {"block": 4, "dtype": jnp.int4}),
+        ({"block": 4}, {"block": 8}),
+        ({"block": 4}, {}),
+    ],
+    ids=str,
+)
+def test_orbax_casts_no_codes_to_fit_a_template(tmp_path, rng, saved, template):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    v1 = pytest.importorskip("orbax.checkpoint.experimental.v1")
+    x, path = rng.normal(size=(16, 2)), tmp_path / "state"
+    state, other = (
+        {"w": quant.quantize(x, axis=1, symmetric=True, **o)} for o in (saved, template)
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, state)
+        checkpointer.wait_until_finished()
+        for restore in checkpointer.restore, v1.load:
+            for form in jnp.zeros_like, np.zeros_like:
+                assert_identical(restore(path, jax.tree.map(form, state)), state)
+                with pytest.raises((TypeError, ValueError), match=r"was saved|shape"):
+                    restore(path, jax.tree.map(form, other))["w"].dequantize()
