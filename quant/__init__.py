@@ -24,6 +24,7 @@ from quant._ops import (
     requantize,
     resize,
     softmax,
+    stack,
     sub,
 )
 from quant._tensor import QArray, QParams, assert_close, compare, dequantize
@@ -61,6 +62,7 @@ __all__ = [
     "resize",
     "sensitivity",
     "softmax",
+    "stack",
     "sub",
     "tflite",
 ]

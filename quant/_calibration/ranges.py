@@ -106,13 +106,17 @@ def samples(op: str, x: ArrayLike | QArray, options: Options) -> Array:
 
 
 def _split_into_blocks(op: str, x: Array, axis: Axes, length: int) -> Array:
-    """`x` with a count of blocks in place of its one shared axis, and their elements after it."""
+    """`x` with its one shared axis split into blocks."""
     if len(shared := shared_axes(axis, x.ndim)) != 1:
         raise ValueError(
             f"{op}: with `block`, `axis` must name every axis but that of the blocks, got "
             f"axis={axis} and x.shape={x.shape}. For runs down a matrix's columns, pass axis=1."
         )
-    (along,) = shared
+    return split_axis(x, shared[0], length)
+
+
+def split_axis(x: Array, along: int, length: int) -> Array:
+    """`x` with one axis split into blocks and their elements. NaN fills up the last block."""
     x = jnp.asarray(placement.in_whole_runs(x, along, length))
     count = blocks.count(x.shape[along], length)
     if (missing := count * length - x.shape[along]) != 0:  # Calibration ignores NaN.
@@ -213,7 +217,7 @@ def cover(low: Array, high: Array, options: Options) -> QParams:
     if not options.symmetric:  # The width of the range may overflow.
         scale = jnp.where(scale < np.inf, scale, extend.exact_divide(high / 2 - low / 2, steps / 2))
     scale = jnp.where(high > low, jnp.maximum(scale, TINY), 1)
-    zero_point: Array | int = codes.lowest + codes.levels // 2
+    zero_point: Array | int = codes.middle
     if not options.symmetric:
         zero_point = codes.lowest - count_steps(low, scale, options.dtype, options.runtime)
     return QParams(

@@ -11,13 +11,14 @@ from quant._ops.addition import add, add_layer, sub, sub_layer
 from quant._ops.averaging import mean
 from quant._ops.batch_matmul import batch_matmul
 from quant._ops.bias import Bias
-from quant._ops.concatenation import concatenate, concatenation_layer
+from quant._ops.concatenation import concatenate, stack
 from quant._ops.contraction import dot_general, einsum
 from quant._ops.convolution import conv, depthwise_conv
 from quant._ops.dense import matmul
 from quant._ops.differences import comparable, squared_difference
 from quant._ops.division import div
 from quant._ops.float_conv import float_conv_layer
+from quant._ops.float_functions import apply
 from quant._ops.hybrid import (
     hybrid_conv,
     hybrid_depthwise_conv,
@@ -37,7 +38,7 @@ from quant._ops.piecewise import (
     prelu,
 )
 from quant._ops.pooling import avg_pool, max_pool
-from quant._ops.quantization import apply, fake_quantize, quantize, quantize_layer
+from quant._ops.quantization import fake_quantize, quantize, quantize_layer
 from quant._ops.requantization import requantize
 from quant._ops.resizing import resize, resize_bilinear, resize_nearest
 from quant._ops.results import activate, clamp
@@ -62,7 +63,6 @@ __all__ = [
     "clip_to_one",
     "comparable",
     "concatenate",
-    "concatenation_layer",
     "conv",
     "conv_layer",
     "dense_layer",
@@ -110,6 +110,7 @@ __all__ = [
     "softmax_layer",
     "sqrt",
     "squared_difference",
+    "stack",
     "sub",
     "sub_layer",
     "tanh",

@@ -20,8 +20,9 @@ from quant._arithmetic import (
 from quant._arithmetic.host import namespace
 from quant._arithmetic.pairs import multiply_add
 from quant._arithmetic.ratios import nearest_power
-from quant._ops.elementwise import Operand, binary, delegate
+from quant._ops.elementwise import Operand, binary, binary_by_groups, delegate
 from quant._ops.operands import check_types
+from quant._ops.results import keeps_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
@@ -42,10 +43,11 @@ def add(
     The derivative is the float op's, and zero where the result was clipped.
 
     Args:
-        a: Any parameters, per tensor or per channel.
+        a: Any parameters, per tensor, per channel or by blocks.
         b: Broadcasts with `a`.
         activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
-        out: The result's parameters, or `None` to calibrate on it, in the dtype of `a`.
+        out: The result's parameters, or `None` to calibrate on it, in the dtype of `a` and
+            with the rows, channels and blocks of both.
 
     Examples:
         >>> a = quant.quantize([1.0, -2.0], quant.QParams(0.5, 3))
@@ -54,6 +56,8 @@ def add(
         Array([ 1.25, -1.75], dtype=float32)
     """
     check_types("add", out, a=a, b=b)
+    if keeps_groups(out, a, b):
+        return binary_by_groups("add", operator.add, a, b, activation)
     return _add(a, b, out, activation, False)
 
 
@@ -69,6 +73,8 @@ def sub(
         Array([0.5, 0. ], dtype=float32)
     """
     check_types("sub", out, a=a, b=b)
+    if keeps_groups(out, a, b):
+        return binary_by_groups("sub", operator.sub, a, b, activation)
     return _sub(a, b, out, activation, False)
 
 

@@ -15,17 +15,18 @@ from quant._arithmetic.extremes import moderating_power
 from quant._arithmetic.wide import Wide
 from quant._arithmetic.wide_rescaling import round_wide_twice
 from quant._ops.operands import INT32_MAX, axis_index, kept_params
-from quant._ops.results import calibrate_like, fit_output
+from quant._ops.results import calibrate_like, fit_output, keeps_groups, produce_by_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared, map_leaves
-from quant._tensor.qarray import QArray, faults
+from quant._tensor.qarray import QArray, check_quantized, faults, without_blocks
+from quant._tensor.sharing import runs_of
 from xops.extend import exact_divide, exact_multiply, materialize
 
 
-@public("x", "out", sees_constants=True)
+@public("x", "out", sees_constants=True, takes_blocks=True)
 def mean(
     x: QArray,
     axis: int | Sequence[int] | None = None,
@@ -39,21 +40,26 @@ def mean(
     that of `jnp.mean`, and zero where the result was clipped.
 
     Args:
-        x: A `QArray` whose parameters do not vary along `axis`.
+        x: A `QArray`. With `out`, its parameters must not vary along `axis`.
         axis: The axes to reduce, by default all. They may hold at most 8,421,504 cells.
         keepdims: Whether to keep those axes, with size 1.
-        out: The result's parameters, or `None` to calibrate on the result.
+        out: The result's parameters, or `None` to calibrate on the result, with the rows,
+            channels and blocks of `x`.
 
     Examples:
         >>> x = quant.quantize([[1.0, 2.0], [3.0, 5.0]], quant.QParams(0.5, 0))
         >>> quant.mean(x, axis=1, out=quant.QParams(0.25, 0)).dequantize()
         Array([1.5, 4. ], dtype=float32)
     """
-    params = kept_params("mean", x)
+    check_quantized("mean", "x", x)
     listed = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
     axes = tuple(axis_index("mean", a, x.ndim) for a in listed)
     if len(set(axes)) < len(axes):
         raise ValueError(f"mean: `axis` must name each axis once, got {axis}.")
+    if keeps_groups(out, x):
+        return _mean_by_groups(x, axes, keepdims)
+    x = without_blocks("mean", x)
+    params = kept_params("mean", x)
     check_shared("mean", params, axes)
     add_up = _sum_wide_codes if params.dtype == np.int16 else sum_codes
     sums, count = add_up("mean", x.values, axes, keepdims)
@@ -73,6 +79,14 @@ def mean(
     if calibrated:  # Rounding may push an extreme a code too far. That is no clipping.
         codes = jnp.clip(codes, out.qmin, out.qmax)
     return finish(codes, out, partial(jnp.mean, axis=axes, keepdims=keepdims), x, bad=[bad])
+
+
+def _mean_by_groups(x: QArray, axes: Sequence[int], keepdims: bool) -> QArray:
+    count = jnp.maximum(jnp.asarray(math.prod(x.shape[axis] for axis in axes), jnp.float32), 1)
+    real = (x.dequantize() / count).sum(axes, keepdims=keepdims)  # The plain sum may overflow.
+    runs = [None if axis in axes else run for axis, run in enumerate(runs_of(x))]
+    kept = tuple(run for axis, run in enumerate(runs) if keepdims or axis not in axes)
+    return produce_by_groups("mean", real, kept, x)
 
 
 def sum_codes(op: str, values: Array, axes: Sequence[int], keepdims: bool) -> tuple[Array, Array]:

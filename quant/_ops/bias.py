@@ -1,5 +1,6 @@
 """A bias: int32 or int64 codes at the scale of the accumulator."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -108,12 +109,7 @@ def complete_bias(
     """A checked bias at the result's rank, on the host if known, quantized if it has no codes."""
     if bias.high is not None and not takes_int64:
         raise TypeError(f"{op}: an int64 `bias` needs int16 activations, got 8-bit ones.")
-    for own in (np.shape(part) for part in bias if part is not None):
-        if not broadcasts_to(own, shape):
-            raise ValueError(
-                f"{op}: `bias` must broadcast to the shape of the result, got shapes {own} and "
-                f"{shape}. Give it one value for each output channel."
-            )
+    _check_shape(op, bias, shape)
     bias = jax.tree.map(lambda part: at_rank(on_host(part), len(shape)), bias)
     if bias.codes is not None or bias.real is None:
         return bias
@@ -121,6 +117,25 @@ def complete_bias(
         return quantize_wide_bias(bias.real, a_scale, b_scale, runtime)
     codes = quantize_bias(bias.real, a_scale, b_scale, runtime)
     return Bias(codes, jnp.where((codes > INT32_MIN) & (codes < INT32_MAX), bias.real, 0))
+
+
+def add_real_bias(op: str, real: Array, bias: Bias, step: Callable[[], AnyArray]) -> Array:
+    """Add a bias to a float product. `step()` gives what one of its codes stands for."""
+    _check_shape(op, bias, real.shape)
+    if bias.real is not None:
+        return real + jnp.asarray(bias.real, jnp.float32)
+    if bias.codes is None:
+        return real
+    return real + wide.to_float32(_words(bias)) * step()
+
+
+def _check_shape(op: str, bias: Bias, shape: tuple[int, ...]) -> None:
+    for own in (np.shape(part) for part in bias if part is not None):
+        if not broadcasts_to(own, shape):
+            raise ValueError(
+                f"{op}: `bias` must broadcast to the shape of the result, got shapes {own} and "
+                f"{shape}. Give it one value for each output channel."
+            )
 
 
 def add_bias(total: Array, codes: AnyArray, largest: int) -> Array:
@@ -133,9 +148,11 @@ def add_bias(total: Array, codes: AnyArray, largest: int) -> Array:
 
 def add_wide_bias(total: Wide, bias: Bias) -> Wide:
     """Add the int32 or int64 codes of a bias, if it has any."""
-    if bias.codes is None:
-        return total
+    return total if bias.codes is None else wide.add(total, _words(bias))
+
+
+def _words(bias: Bias) -> Wide:
     words = wide.widen(jnp.asarray(bias.codes))
     if bias.high is not None:
         words = wide.clip(Wide(jnp.asarray(bias.high), words.low), _WIDE_BITS)
-    return wide.add(total, words)
+    return words

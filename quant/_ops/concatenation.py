@@ -1,4 +1,4 @@
-"""Concatenation."""
+"""Concatenating and stacking."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,22 +6,34 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from quant._arithmetic import nearest_away
-from quant._arithmetic.host import AnyArray
+from quant._arithmetic.host import AnyArray, namespace
 from quant._ops.lookup import CodeRule, look_up
-from quant._ops.operands import axis_index, frozen, kept_params
+from quant._ops.operands import axis_index, frozen
 from quant._ops.requantization import requantize
 from quant._ops.results import fit_output
 from quant._ops.rules import RuleTable, StandIn, eight_bit
 from quant._runtimes import RUNTIMES
-from quant._tensor import blocks
+from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public, static_value
 from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, check_shared, common_runtime
-from quant._tensor.qarray import QArray, assemble, check_quantized, without_blocks
+from quant._tensor.params import QParams, check_params, check_shared, common_runtime
+from quant._tensor.qarray import QArray, assemble, check_quantized, faults
+from quant._tensor.sharing import (
+    ALL,
+    EACH,
+    block_of,
+    common_run,
+    common_runs,
+    runs_of,
+    storable,
+    subdivide,
+)
+from quant._tensor.validity import spoil
 from xops import extend
 from xops.extend import exact_divide, exact_multiply
 
@@ -29,95 +41,114 @@ Rule: TypeAlias = Callable[[QArray, QParams], QArray]
 """Rescales one array to the parameters of the result, which have its dtype."""
 
 
-def concatenate(arrays: Sequence[QArray], axis: int | None = 0) -> QArray:
-    """`jnp.concatenate` of `QArray`s, with its derivative and the parameters of the first.
+def concatenate(
+    arrays: Sequence[QArray], axis: int | None = 0, *, out: QParams | None = None
+) -> QArray:
+    """`jnp.concatenate` of `QArray`s, with its derivative. Without `out` it loses nothing.
 
-    The others are rescaled to those if theirs differ, which may clip them. That follows the
-    runtime's concatenation kernel where it rescales, and `quant.requantize` where it does not.
-    If the parameters of the first vary along `axis`, though, every array keeps its own. They
-    cannot vary along a single row, so fill a cache with `at[...].set` rather than growing it.
+    Every array then keeps its own parameters, and the codes take the widest of their dtypes.
 
     Args:
         arrays: `QArray`s whose shapes differ only along `axis`.
         axis: The axis to join, or `None` to flatten each array first.
+        out: Parameters to rescale every array to, which may clip it. That follows the runtime's
+            concatenation kernel where it rescales, and `quant.requantize` where it does not.
 
     Examples:
         >>> a = quant.quantize([1.0], quant.QParams(0.5, 0))
         >>> b = quant.quantize([2.0, 100.0], quant.QParams(1.0, 0))
         >>> quant.concatenate([a, b]).dequantize()
+        Array([  1.,   2., 100.], dtype=float32)
+        >>> quant.concatenate([a, b], out=a.params).dequantize()
         Array([ 1. ,  2. , 63.5], dtype=float32)
     """
-    if not isinstance(arrays, list | tuple):
-        raise TypeError(
-            f"concatenate: `arrays` must be a list of QArrays, got {type(arrays).__name__}."
-        )
-    if not arrays:
-        raise ValueError("concatenate: `arrays` must hold at least one QArray, got none.")
-    for i, x in enumerate(arrays):
-        check_quantized("concatenate", f"arrays[{i}]", x)
+    _check_arrays("concatenate", arrays)
     if axis is None:
         arrays, axis = [x.reshape(-1) for x in arrays], 0
     axis = axis_index("concatenate", static_value("concatenate", "axis", axis), arrays[0].ndim)
-    if _keep_their_own(arrays, axis):
-        return join(arrays, axis)
-    return concatenation_layer(arrays, axis, None)
-
-
-def _keep_their_own(arrays: Sequence[QArray], axis: int) -> bool:
-    """Whether the parameters of the first vary along `axis`, or those of any that has blocks."""
-    telling = [arrays[0], *(x for x in arrays if x._params.block is not None)]
-    return any(x.ndim > axis and x._params.scale.shape[axis] != 1 for x in telling)
-
-
-def join(arrays: Sequence[QArray], axis: int) -> QArray:
-    """Concatenate along an axis that counts from the front, keeping every code and parameter."""
-    _check_shapes(arrays, axis)
-    runtime = common_runtime("concatenate", *(x._params for x in arrays))
-    if len(dtypes := sorted({x._params.dtype.name for x in arrays})) > 1:
-        raise TypeError(
-            f"concatenate: arrays that keep their parameters must have one dtype, got "
-            f"{' and '.join(dtypes)}. Quantize them alike."
-        )
-    if not _blocks_line_up(arrays, axis):
-        arrays = [without_blocks("concatenate", x) for x in arrays]
-    block = arrays[0]._params.block
-    grids = [blocks.grid(x.shape, block) for x in arrays]
-    varies = [any(x._params.scale.shape[i] != 1 for x in arrays) for i in range(arrays[0].ndim)]
-
-    def join_leaves(*leaves: AnyArray) -> Array:
-        shapes = [[n if varies[i] or i == axis else 1 for i, n in enumerate(g)] for g in grids]
-        return jnp.concatenate(list(map(jnp.broadcast_to, leaves, shapes)), axis)
-
-    own = [x._params if x._carrier is not None else frozen(x._params) for x in arrays]
-    leaves = join_leaves(*(p.scale for p in own)), join_leaves(*(p.zero_point for p in own))
-    static = arrays[0]._params.dtype, all(p.narrow for p in own), runtime, block
-    carrier = None
-    if any(x._carrier is not None for x in arrays):
-        carrier = jnp.concatenate(jax.tree.leaves([x.attach()._carrier for x in arrays]), axis)
-    values = jnp.concatenate([x.values for x in arrays], axis)
-    return assemble(values, QParams.tree_unflatten(static, leaves), carrier)
-
-
-def _blocks_line_up(arrays: Sequence[QArray], axis: int) -> bool:
-    """Whether all have one block, and joining them leaves no short run in the middle."""
-    block = arrays[0]._params.block
-    if any(x._params.block != block for x in arrays):
-        return False
-    return block is None or all(x.shape[axis] % block[axis] == 0 for x in arrays[:-1])
-
-
-def _check_shapes(arrays: Sequence[QArray], axis: int) -> None:
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in arrays}) > 1:
         raise ValueError(
             f"concatenate: the shapes must differ only along axis {axis}, got "
             f"{[x.shape for x in arrays]}."
         )
+    if out is None:
+        return join(arrays, axis)
+    check_params("concatenate", "out", out)
+    return _concatenate(list(arrays), out, axis, tuple(_same(x._params, out) for x in arrays))
 
 
-def concatenation_layer(arrays: Sequence[QArray], axis: int, out: QParams | None) -> QArray:
-    """LiteRT's CONCATENATION: rescale each array to `out` or like the first, and join them."""
-    target = arrays[0]._params if out is None else out
-    return _concatenate(list(arrays), out, axis, tuple(_same(x._params, target) for x in arrays))
+def stack(arrays: Sequence[QArray], axis: int = 0) -> QArray:
+    """`jnp.stack` of `QArray`s, with its derivative. Every array keeps its own parameters.
+
+    Args:
+        arrays: `QArray`s of one shape. The codes take the widest of their dtypes.
+        axis: The place of the new axis.
+
+    Examples:
+        >>> quant.stack([quant.quantize([0.0, 255.0]), quant.quantize([0.0, 510.0])]).params
+        QParams(scale=[[1.0], [2.0]], zero_point=[[-128], [-128]], dtype=int8)
+    """
+    _check_arrays("stack", arrays)
+    axis = axis_index("stack", static_value("stack", "axis", axis), arrays[0].ndim + 1)
+    if len({x.shape for x in arrays}) > 1:
+        raise ValueError(f"stack: the arrays must have one shape, got {[x.shape for x in arrays]}.")
+    return join([x[(slice(None),) * axis + (None,)] for x in arrays], axis)
+
+
+def _check_arrays(op: str, arrays: Sequence[QArray]) -> None:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(f"{op}: `arrays` must be a list of QArrays, got {type(arrays).__name__}.")
+    if not arrays:
+        raise ValueError(f"{op}: `arrays` must hold at least one QArray, got none.")
+    for i, x in enumerate(arrays):
+        check_quantized(op, f"arrays[{i}]", x)
+    common_runtime(op, *(x._params for x in arrays))
+
+
+def join(arrays: Sequence[QArray], axis: int) -> QArray:
+    """Concatenate along an axis that counts from the front, keeping every real value."""
+    dtype = max((x._params.dtype for x in arrays), key=lambda dtype: code_type(dtype).bits)
+    arrays = [_widen(x, dtype) for x in arrays]
+    runs = _joined_runs(arrays, axis)
+    parts = []
+    for x in arrays[:1] if runs[axis] == ALL else arrays:
+        own = x._params if x._carrier is not None else frozen(x._params)
+        parts.append([subdivide(leaf, own, x.shape, runs) for leaf in (own.scale, own.zero_point)])
+    leaves = [namespace(*each).concatenate(each, axis) for each in zip(*parts, strict=True)]
+    narrow = all(x._params.narrow for x in arrays)
+    runtime = common_runtime("concatenate", *(x._params for x in arrays))
+    params = QParams.tree_unflatten((dtype, narrow, runtime, block_of(runs)), leaves)
+    carrier = None
+    if any(x._carrier is not None for x in arrays):
+        carrier = jnp.concatenate(jax.tree.leaves([x.attach()._carrier for x in arrays]), axis)
+    values = jnp.concatenate([x.values for x in arrays], axis)
+    return assemble(values, params, carrier, arrays[0]._extras.real_dtype)
+
+
+def _widen(x: QArray, dtype: np.dtype) -> QArray:
+    """The same real values in codes that are at least as wide."""
+    old = x._params
+    if old.dtype == dtype:
+        return x
+    shift = code_type(dtype).middle - code_type(old.dtype).middle
+    leaves = spoil(old.scale, [faults(x)]), old.zero_point + shift
+    params = QParams.tree_unflatten((dtype, old.narrow, old.runtime, old.block), leaves)
+    values = (x.values.astype(jnp.int32) + shift).astype(dtype)
+    return assemble(values, params, x._carrier, x._extras.real_dtype)
+
+
+def _joined_runs(arrays: Sequence[QArray], axis: int) -> tuple[int, ...]:
+    """The longest runs in which no two groups of the arrays meet."""
+    runs = list(common_runs(map(runs_of, arrays)))
+    if runs[axis] == ALL and all(_same(x._params, arrays[0]._params) for x in arrays):
+        return storable(tuple(runs))
+    sizes = [x.shape[axis] for x in arrays]
+    has_other_blocks = any(run and run > EACH for run in runs[:axis] + runs[axis + 1 :])
+    if has_other_blocks or not all(isinstance(size, int) for size in sizes):
+        runs[axis] = EACH
+    else:  # Each array must start a block, and only the last may end in a short one.
+        runs[axis] = common_run([runs[axis], *sizes[:-1]]) or max(sizes[-1], EACH)
+    return storable(tuple(runs))
 
 
 def _same(a: QParams, b: QParams) -> bool:
@@ -137,14 +168,10 @@ def _same(a: QParams, b: QParams) -> bool:
 
 
 @public("arrays", "out", sees_constants=True)
-def _concatenate(
-    arrays: list[QArray], out: QParams | None, axis: int, same: tuple[bool, ...]
-) -> QArray:
-    axis = axis_index("concatenate", axis, arrays[0].ndim)
-    _check_shapes(arrays, axis)
-    first = kept_params("concatenate", arrays[0])
-    out = fit_output("concatenate", first, first if out is None else out, arrays[0].shape)
-    check_shared("concatenate", out, [axis], "arrays[0]")
+def _concatenate(arrays: list[QArray], out: QParams, axis: int, same: tuple[bool, ...]) -> QArray:
+    """LiteRT's CONCATENATION: rescale each array to `out`, and join them."""
+    out = fit_output("concatenate", arrays[0].params, out, arrays[0].shape)
+    check_shared("concatenate", out, [axis], "out")
     parts = []
     for x, unchanged in zip(arrays, same, strict=True):
         fit_output("concatenate", x.params, out, x.shape)

@@ -19,14 +19,16 @@ from quant._ops.accumulator import (
     sum_products,
     takes_int64,
 )
-from quant._ops.bias import Bias, split_bias
+from quant._ops.bias import Bias, add_real_bias, split_bias
 from quant._ops.float_conv import float_conv
 from quant._ops.integer_conv import convolve
 from quant._ops.operands import Padding, PerAxis
+from quant._ops.results import keeps_groups, produce_by_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import public
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray
+from quant._tensor.sharing import common_run, runs_of
 from xops.extend import ArrayLike, Window
 
 
@@ -44,12 +46,14 @@ def conv(
 ) -> QArray:
     """`activation(x * kernel + bias)` for the cross-correlation `*`, summed exactly.
 
-    Padding is real zero. Overflow, int16, the bias and the derivative are as in `matmul`.
+    Padding is real zero. Overflow, int16, the bias, the derivative and a result without `out`
+    are as in `matmul`.
 
     Args:
-        x: Shape `(*batch, *spatial, in)`, with 1 to 3 spatial axes. Its parameters may vary
-            along the batch axes.
-        kernel: Shape `(*window, in // groups, out)`. Its parameters may vary along `out`.
+        x: Shape `(*batch, *spatial, in)`, with 1 to 3 spatial axes. With `out`, its parameters
+            may vary only along the batch axes.
+        kernel: Shape `(*window, in // groups, out)`. With `out`, its parameters may vary only
+            along the last axis.
         bias: Floats, or integer codes at the scale `x.scale * kernel.scale`.
         strides: The distance between windows, for all axes or for each.
         padding: `"valid"`, `"same"`, an int, or an int or pair for each axis.
@@ -66,7 +70,8 @@ def conv(
         Array([ 1.,  2., -4.], dtype=float32)
     """
     operands.check_types("conv", out, x=x, kernel=kernel)
-    check_length("conv", prod(kernel.shape[:-1]), x, kernel)
+    if not keeps_groups(out, x, kernel):
+        check_length("conv", prod(kernel.shape[:-1]), x, kernel)
     parts = split_bias("conv", bias, takes_int64(x))
     return _conv(x, kernel, *parts, out, activation, strides, padding, dilation, groups)
 
@@ -95,7 +100,8 @@ def depthwise_conv(
         Array([[ 3., 30.]], dtype=float32)
     """
     operands.check_types("depthwise_conv", out, x=x, kernel=kernel)
-    check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
+    if not keeps_groups(out, x, kernel):
+        check_length("depthwise_conv", prod(kernel.shape[:-2]), x, kernel)
     parts = split_bias("depthwise_conv", bias, takes_int64(x))
     return _depthwise_conv(x, kernel, *parts, out, activation, strides, padding, dilation)
 
@@ -123,6 +129,8 @@ def _conv(
             f"of `groups`, got kernel.shape={kernel.shape}, x.shape={x.shape} and groups={groups}."
         )
     rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
+    if keeps_groups(out, x, kernel):
+        return _conv_by_groups("conv", x, kernel, kernel.shape[-1:], bias, window, activation)
     rule = find_rule("conv", rules, x, kernel, out)
     return conv_by_rule("conv", rule, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
@@ -148,6 +156,8 @@ def _depthwise_conv(
             f"kernel.shape={kernel.shape} and x.shape={x.shape}."
         )
     bias = Bias(codes, real, high)
+    if keeps_groups(out, x, kernel):
+        return _conv_by_groups(op, x, kernel, kernel.shape[-2:], bias, window, activation)
     rule = find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
     return conv_by_rule(op, rule, x, kernel, kernel.shape[-2:], bias, window, activation, out)
 
@@ -166,25 +176,62 @@ def conv_by_rule(
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
     if kernel._params.dtype == np.int16:
         raise TypeError(f"{op}: `kernel` must have 8-bit codes, got int16. Quantize it to int8.")
-    summed = kernel.shape[: -len(channels)]
-    px = operands.shared_params(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
-    pk = operands.shared_params(op, "kernel", kernel, range(len(summed)))
-
-    def vector(leaf: AnyArray) -> AnyArray:
-        """A parameter of the kernel, for all output channels or for each."""
-        leaf = leaf.squeeze(tuple(range(len(summed))))
-        if leaf.size != 1:
-            leaf = namespace(leaf).broadcast_to(leaf, channels)
-        return leaf.ravel()
-
-    shape = (*window.shape, prod(summed[len(window.shape) :]), prod(channels))
+    px, pk = _summed_alike(op, x, kernel, channels, window)
+    vector, shape = partial(_vector, channels=channels), _grouped_shape(kernel, channels, window)
     product = partial(convolve, shape=shape, window=window)
     total = sum_products(product, x.values, px.zero_point, kernel.values, vector(pk.zero_point))
     sums = Accumulator(
-        total, prod(summed), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
+        total, prod(shape[:-1]), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
     )
     twin = partial(float_conv, shape=shape, window=window)
     return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)
+
+
+def _conv_by_groups(
+    op: str,
+    x: QArray,
+    kernel: QArray,
+    channels: tuple[int, ...],
+    bias: Bias,
+    window: Window,
+    activation: str | None,
+) -> QArray:
+    """`conv_by_rule` in float, for a result that keeps the examples and channels of both sides."""
+    common_runtime(op, x._params, kernel._params)
+
+    def step() -> AnyArray:
+        px, pk = _summed_alike(op, x, kernel, channels, window)
+        return px.scale * _vector(pk.scale, channels)
+
+    shape = _grouped_shape(kernel, channels, window)
+    product = float_conv(x.dequantize(), kernel.dequantize(), shape=shape, window=window)
+    *places, inputs = runs_of(x)
+    outputs = list(runs_of(kernel)[-len(channels) :])
+    if shape[-2] != x.shape[-1]:  # Each group of inputs feeds outputs of its own.
+        outputs.append(inputs)
+    runs = (*places, common_run(outputs))
+    return produce_by_groups(op, add_real_bias(op, product, bias, step), runs, x, activation)
+
+
+def _summed_alike(
+    op: str, x: QArray, kernel: QArray, channels: tuple[int, ...], window: Window
+) -> tuple[QParams, QParams]:
+    """The parameters of both sides, which must not vary along a summed axis."""
+    px = operands.shared_params(op, "x", x, range(x.ndim - len(window.shape) - 1, x.ndim))
+    return px, operands.shared_params(op, "kernel", kernel, range(kernel.ndim - len(channels)))
+
+
+def _vector(leaf: AnyArray, channels: tuple[int, ...]) -> AnyArray:
+    """A parameter of the kernel, for all output channels or for each."""
+    leaf = leaf.squeeze(tuple(range(leaf.ndim - len(channels))))
+    if leaf.size != 1:
+        leaf = namespace(leaf).broadcast_to(leaf, channels)
+    return leaf.ravel()
+
+
+def _grouped_shape(kernel: QArray, channels: tuple[int, ...], window: Window) -> tuple[int, ...]:
+    """The shape of the kernel as `(*window, in // groups, out)`."""
+    return (*window.shape, prod(kernel.shape[len(window.shape) : -len(channels)]), prod(channels))
 
 
 def _window(

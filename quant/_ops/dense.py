@@ -1,6 +1,5 @@
 """The quantized matrix product."""
 
-import warnings
 from functools import partial
 from math import prod
 
@@ -28,14 +27,16 @@ from quant._ops.accumulator import (
     sum_products,
     takes_int64,
 )
-from quant._ops.bias import Bias, split_bias
+from quant._ops.bias import Bias, add_real_bias, split_bias
 from quant._ops.dense_bands import in_bands
 from quant._ops.integer_matmul import is_zero, multiply
+from quant._ops.results import keeps_groups, produce_by_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import is_traced, public
-from quant._tensor.params import QParams, fit
+from quant._tensor.params import QParams, common_runtime, fit
 from quant._tensor.placement import may_be_split
 from quant._tensor.qarray import QArray, assemble
+from quant._tensor.sharing import common_runs, runs_of
 from xops.extend import ArrayLike
 
 _THIN, _LONG = 3, 4096
@@ -53,10 +54,13 @@ def matmul(
 ) -> QArray:
     """`activation(a @ b + bias)`, summed exactly and rescaled as the runtime's dense layer is.
 
-    Batch axes broadcast and vectors work as in `jnp.matmul`. Parameters may vary along any axis
-    but the summed one. A sum long enough to overflow raises: past 33,025 terms, or more where
-    known zero points bound the products. The derivative is the float op's, and zero where the
-    result was clipped.
+    Batch axes broadcast and vectors work as in `jnp.matmul`. With `out`, parameters may vary along
+    any axis but the summed one. A sum long enough to overflow raises: past 33,025 terms, or more
+    where known zero points bound the products. The derivative is the float op's, and zero where
+    the result was clipped.
+
+    Without `out`, the result keeps the rows of `a` and the columns of `b` that have parameters of
+    their own. No runtime does that, so such a product is computed in float32.
 
     If `a` is int16 then so is the result, and `b` may have either width. The bias may then be
     int64 too, as floats become. Its dtype picks the runtime's kernel, and so the rounding.
@@ -77,22 +81,39 @@ def matmul(
         Array([[2.5, 0. ]], dtype=float32)
     """
     operands.check_types("matmul", out, a=a, b=b)
-    check_length("matmul", prod(a.shape[-1:]), a, b)
-    if out is None:
-        warn_of_merged_rows(a)
     parts = split_bias("matmul", bias, takes_int64(a))
+    if keeps_groups(out, a, b):
+        return _matmul_by_groups(a, b, *parts, activation)
+    check_length("matmul", prod(a.shape[-1:]), a, b)
     return _matmul(a, b, *parts, out, activation, terms_last=b._swapped)
 
 
-def warn_of_merged_rows(a: QArray) -> None:
-    """Warn if `a` has a scale for each row, which a calibrated product would not."""
-    if any(size != 1 for size in a._params.scale.shape[:-1]):
-        warnings.warn(
-            "matmul: the rows of `a` have scales of their own, but the result is about to get one "
-            "for all of them, which rounds quiet rows to zero. `quant.einsum` gives a float "
-            "result instead. To keep codes, pass `out`.",
-            stacklevel=3,
-        )
+@public("a", "b", "codes", "real", "high", takes_blocks=True)
+def _matmul_by_groups(
+    a: QArray,
+    b: QArray,
+    codes: AnyArray | None,
+    real: AnyArray | None,
+    high: AnyArray | None,
+    activation: str | None,
+) -> QArray:
+    _check_matrices(a.shape, b.shape)
+    common_runtime("matmul", a._params, b._params)
+
+    def step() -> Array:
+        return float_matmul(*(jnp.asarray(params.scale) for params in _summed_alike(a, b)))
+
+    product = float_matmul(a.dequantize(), b.dequantize())
+    total = add_real_bias("matmul", product, Bias(codes, real, high), step)
+    left, right = runs_of(a), runs_of(b)
+    runs = (*common_runs([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:])
+    return produce_by_groups("matmul", total, runs, a, activation)
+
+
+def _summed_alike(a: QArray, b: QArray) -> tuple[QParams, QParams]:
+    """The parameters of both sides, which must not vary along the summed axis."""
+    pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
+    return pa, operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])
 
 
 @public("a", "b", "codes", "real", "high", "out", sees_constants=True)
@@ -113,7 +134,7 @@ def _matmul(
         return result
     by_row = a.detach(), bias, fit("matmul", out, result.shape)
     values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
-    return assemble(values, result._params, result._carrier)
+    return assemble(values, result._params, result._carrier, a._extras.real_dtype)
 
 
 def _rescales_inside_kernel(a: QArray, b: QArray, bias: Bias, out: QParams) -> bool:
@@ -147,8 +168,7 @@ def matmul_by_rule(
 ) -> QArray:
     """`matmul`, rescaled by any rule. `in_order` is as for `multiply`."""
     _check_matrices(a.shape, b.shape)
-    pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
-    pb = operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])
+    pa, pb = _summed_alike(a, b)
     rank = max(a.ndim, b.ndim, 2)
 
     def lift_a(x: AnyArray) -> AnyArray:

@@ -10,10 +10,12 @@ from jax import Array
 
 from quant._arithmetic.host import AnyArray, at_rank, namespace
 from quant._ops.operands import frozen_params
-from quant._ops.results import produce
+from quant._ops.results import produce, produce_by_groups
 from quant._tensor import encoding
-from quant._tensor.params import QParams
+from quant._tensor.dispatch import public
+from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray, faults
+from quant._tensor.sharing import common_runs, runs_of
 
 
 class Operand(NamedTuple):
@@ -53,15 +55,30 @@ def binary(
     out: QParams | None,
 ) -> QArray:
     """The result of an op on two tensors that broadcast: `rule`'s codes, `twin`'s derivative."""
+    shape = _broadcast_shape(op, a, b)
+    encode = partial(rule, Operand.of(op, a), Operand.of(op, b))
+    bad = [at_rank(faults(q), len(shape)) for q in (a, b)]
+    return produce(op, encode, twin, (a, b), shape, activation, out, bad)
+
+
+@public("a", "b", takes_blocks=True)
+def binary_by_groups(
+    op: str, twin: Callable[[Array, Array], Array], a: QArray, b: QArray, activation: str | None
+) -> QArray:
+    """`binary` in float, for a result that keeps the rows, channels and blocks of both sides."""
+    _broadcast_shape(op, a, b)
+    common_runtime(op, a._params, b._params)
+    real = twin(a.dequantize(), b.dequantize())
+    return produce_by_groups(op, real, common_runs([runs_of(a), runs_of(b)]), a, activation)
+
+
+def _broadcast_shape(op: str, a: QArray, b: QArray) -> tuple[int, ...]:
     try:
-        shape = jnp.broadcast_shapes(a.shape, b.shape)
+        return jnp.broadcast_shapes(a.shape, b.shape)
     except ValueError:
         raise ValueError(
             f"{op}: `a` and `b` must broadcast together, got shapes {a.shape} and {b.shape}."
         ) from None
-    encode = partial(rule, Operand.of(op, a), Operand.of(op, b))
-    bad = [at_rank(faults(q), len(shape)) for q in (a, b)]
-    return produce(op, encode, twin, (a, b), shape, activation, out, bad)
 
 
 def delegate(

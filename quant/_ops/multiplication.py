@@ -15,9 +15,10 @@ from quant._arithmetic import (
     wide,
 )
 from quant._arithmetic.wide_rescaling import rounded_twice
-from quant._ops.elementwise import Operand, binary
+from quant._ops.elementwise import Operand, binary, binary_by_groups
 from quant._ops.integer_matmul import is_zero
 from quant._ops.operands import check_types
+from quant._ops.results import keeps_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
@@ -36,6 +37,8 @@ def mul(
         Array([1., 6.], dtype=float32)
     """
     check_types("mul", out, a=a, b=b)
+    if keeps_groups(out, a, b):
+        return binary_by_groups("mul", operator.mul, a, b, activation)
     return _mul(a, b, out, activation)
 
 

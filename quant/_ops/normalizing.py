@@ -30,6 +30,7 @@ from quant._ops.results import fit_output
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
+from quant._tensor.encoding import encode
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, broadcasts_to, check_shared
 from quant._tensor.qarray import QArray
@@ -71,7 +72,7 @@ def softmax(x: QArray, axis: int = -1, *, where: ArrayLike | None = None) -> QAr
     the kernel counts none as less than `exp(-10)` times the greatest.
 
     Args:
-        x: A `QArray` whose parameters do not vary along `axis`.
+        x: A `QArray`. If its parameters vary along `axis`, the float op gives the codes.
         axis: The axis of the classes.
         where: Booleans that broadcast to `x`. The others take no part and get exactly zero, which
             no code can stand in for, since `-inf` is quantized to a finite value.
@@ -95,7 +96,8 @@ def _softmax(
 ) -> QArray:
     params = kept_params("softmax", x)
     axis = axis_index("softmax", axis, x.ndim)
-    check_shared("softmax", params, [axis])
+    if out is not None:
+        check_shared("softmax", params, [axis])
     check_positions("softmax", [x.shape[axis]])
     if not 0 < beta < math.inf:
         raise ValueError(f"softmax: `beta` must be positive and finite, got {beta}.")
@@ -106,12 +108,15 @@ def _softmax(
         out = QParams(1 / result.levels, result.lowest, params.dtype, runtime=params.runtime)
     out = fit_output("softmax", params, out, x.shape)
     mask = None if where is None else _checked_mask(where, x.shape)
+    twin = partial(_twin, axis=axis, beta=beta)
+    if params.scale.shape[axis] != 1:  # No kernel compares codes of several scales.
+        return finish(encode(twin(x.dequantize(), mask), out), out, twin, x, mask)
     leaves, tree = jax.tree.flatten((params.scale, out, mask))
     widens = params.dtype.itemsize == 1 and out.dtype == np.int16
     rule = _RULES.find("softmax", params, None if widens else out)
     _check_length(x.shape[axis], params.dtype, out.dtype)
     codes = _codes(x.values, *leaves, tree=tree, rule=rule, axis=axis, beta=beta)
-    return finish(codes, out, partial(_twin, axis=axis, beta=beta), x, mask)
+    return finish(codes, out, twin, x, mask)
 
 
 def longest_row(dtype: np.dtype, result: np.dtype) -> float:

@@ -1,6 +1,7 @@
 """Python's operators on a `QArray`. Importing this module installs them on the class."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -9,12 +10,14 @@ from jax import Array
 
 import xops
 import xops_grad
+from quant._ops import slopes
 from quant._ops.addition import add, sub
-from quant._ops.dense import float_matmul, matmul, warn_of_merged_rows
+from quant._ops.dense import float_matmul, matmul
+from quant._ops.float_functions import apply
 from quant._ops.multiplication import mul
-from quant._ops.quantization import apply
+from quant._ops.scaling import is_factor, scaled
 from quant._tensor.dispatch import Argument, carries_gradient, real_operand
-from quant._tensor.qarray import QArray
+from quant._tensor.qarray import QArray, real_array
 from xops import extend
 
 FloatOp: TypeAlias = Callable[..., Array]
@@ -22,24 +25,26 @@ IntegerOp: TypeAlias = Callable[[QArray, QArray], QArray]
 
 
 def _install_arithmetic(name: str, on_floats: FloatOp, on_codes: IntegerOp | None = None) -> None:
-    """Install an operator and its reflection, which use `on_codes` if both sides are quantized."""
+    """Install an operator and its reflection, which use `on_codes` if it takes both sides."""
 
     def method(a: Argument, b: Argument) -> QArray:
         if not (_is_operand(a) and _is_operand(b)):
             return NotImplemented
-        if on_codes and isinstance(a, QArray) and isinstance(b, QArray):
+        if on_codes and _has_kernels(a) and _has_kernels(b):
             return on_codes(a, b)
-        if on_codes is matmul and isinstance(a, QArray):
-            warn_of_merged_rows(a)
         a, b = real_operand(name, "a", a), real_operand(name, "b", b)
+        if name in ("mul", "truediv") and is_factor(b, a):
+            return scaled(a, b, divides=name == "truediv")
+        if name == "mul" and is_factor(a, b):
+            return scaled(b, a)
         return _apply(lambda a, b: on_floats(jnp.asarray(a), jnp.asarray(b)), a, b)
 
     setattr(QArray, f"__{name}__", method)
     setattr(QArray, f"__r{name}__", lambda b, a: method(a, b))
 
 
-def _install_unary(name: str, on_floats: FloatOp) -> None:
-    setattr(QArray, f"__{name}__", lambda q: _apply(on_floats, q))
+def _install_unary(name: str, f: Callable[[QArray], QArray]) -> None:
+    setattr(QArray, f"__{name}__", lambda q: f(q))
 
 
 def _install_comparison(name: str, on_floats: FloatOp) -> None:
@@ -52,17 +57,31 @@ def _install_comparison(name: str, on_floats: FloatOp) -> None:
 
 
 def _dividing(f: FloatOp) -> FloatOp:
-    """`f`, with a finite derivative where the divisor is zero, as quantizing often makes it.
+    """`f`, with no NaN and no derivative where the divisor is zero, as quantizing makes it."""
 
-    Such a result is clipped, and its zero cotangent times an infinite derivative would be NaN.
-    """
-    return xops_grad.surrogate(f, lambda a, b: f(a, jnp.where(b == 0, 1, b)))
+    def value(a: Array, b: Array) -> Array:
+        result = f(a, b)
+        return jnp.where((b == 0) & jnp.isnan(result) & ~jnp.isnan(a), 0, result)
+
+    def twin(a: Array, b: Array) -> Array:
+        return jnp.where(b == 0, 0, f(a, jnp.where(b == 0, 1, b)))
+
+    return xops_grad.surrogate(value, twin)
+
+
+def _power(a: Array, b: Array) -> Array:
+    """`a ** b`, with no infinite derivative where quantizing has made the base zero."""
+    return slopes.power(*(real_array("pow", x).astype(jnp.float32) for x in (a, b)))
 
 
 def _apply(f: FloatOp, *operands: Argument) -> QArray:
     """`apply` for an `f` that closes over nothing, so that stored operands give the stored form."""
     result = apply(f, *operands)
     return result if carries_gradient(operands) else result.detach()
+
+
+def _has_kernels(x: object) -> bool:
+    return isinstance(x, QArray) and x._params.dtype.name != "int4"
 
 
 def _is_operand(x: object) -> bool:
@@ -75,8 +94,9 @@ _install_arithmetic("mul", jnp.multiply, mul)
 _install_arithmetic("matmul", float_matmul, matmul)
 _install_arithmetic("truediv", _dividing(extend.exact_divide))
 _install_arithmetic("mod", _dividing(xops.remainder))
-_install_unary("neg", jnp.negative)
-_install_unary("abs", jnp.abs)
+_install_arithmetic("pow", _power)
+_install_unary("neg", partial(scaled, factor=-1.0))
+_install_unary("abs", partial(_apply, jnp.abs))
 _install_comparison("eq", jnp.equal)
 _install_comparison("ne", jnp.not_equal)
 _install_comparison("lt", jnp.less)

@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 
 from quant._ops.operands import kept_params
+from quant._ops.widening import holding
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import decode, encode, moderate
+from quant._tensor.encoding import decode, encode, encode_covered, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray, Tree
+from quant._tensor.sharing import ALL, EACH
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -34,10 +36,10 @@ def pad(
     end_values: ArrayLike | None = None,
     reflect_type: str | None = None,
 ) -> QArray:
-    """`jnp.pad` of a `QArray`, with its arguments and derivative. Parameters are kept.
+    """`jnp.pad` of a `QArray`, with its arguments and derivative.
 
-    The default padding is real zero, which is the zero point. Any value that is not a copy of a
-    cell is quantized, so `constant_values=-jnp.inf` pads with the lowest code.
+    The default padding is real zero, which is the zero point. Parameters that cannot hold a finite
+    `constant_values` or `end_values` are calibrated again. `-jnp.inf` pads with the lowest code.
 
     Args:
         x: A `QArray` whose parameters do not vary along a padded axis.
@@ -63,8 +65,13 @@ def pad(
             x = jnp.where(True, x, jnp.sum(value, dtype=x.dtype))
         return jnp.pad(x, widths or 0, mode, **options, **traced)
 
+    adds_values = bool(traced) or mode == "linear_ramp"
     try:
-        if mode in _COPYING and not options and not traced:
+        if adds_values:
+            real = twin(decode(x.values, params), traced)
+            params = holding(real, [ALL if n == 1 else EACH for n in params.scale.shape], params)
+            codes = encode_covered(real, params)
+        elif mode in _COPYING and not options:
             codes = pad_with_zero_point(x.values, params, widths or 0, mode).astype(jnp.int32)
         else:
             grid = moderate(params) if mode in ("mean", "median") else params

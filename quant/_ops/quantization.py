@@ -1,6 +1,6 @@
 """Quantizing real values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,17 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from quant._arithmetic import pairs
-from quant._arithmetic.host import namespace
+from quant._arithmetic.host import AnyArray
 from quant._calibration.arrays import calibrate
+from quant._calibration.groups import calibrate_groups
 from quant._calibration.ranges import Options
 from quant._tensor.dispatch import is_traced, public
-from quant._tensor.encoding import count_steps, decode, encode
+from quant._tensor.encoding import count_steps, decode, encode, encode_covered
 from quant._tensor.gradient import finish, gate, step_size_slope
 from quant._tensor.params import (
     QParams,
     check_fit,
-    check_params,
-    common_runtime,
     fit,
     fit_blocks,
     mark_calibrated,
@@ -27,16 +26,14 @@ from quant._tensor.params import (
 )
 from quant._tensor.qarray import (
     QArray,
-    Tree,
     assemble,
     faults,
     for_each_element,
-    is_qarray,
     qarrays,
     real_array,
-    reals,
 )
-from quant._tensor.validity import bad_scale, known_false, nan_where, spoil
+from quant._tensor.sharing import Runs, storable
+from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -51,7 +48,7 @@ def quantize(
     `x` was clipped or NaN; the scale gets the learned-step-size gradient.
 
     Args:
-        x: Real array.
+        x: Real array. Its float dtype becomes the result's `real_dtype`.
         params: Parameters that broadcast to `x`, or `None` to calibrate on `x`.
         **calibrate_options: Passed to `calibrate`, if `params` is `None`.
 
@@ -71,11 +68,21 @@ def quantize(
             f"{', '.join(sorted(unknown))}."
         )
     q = _quantize(x, params, tuple(calibrate_options.items()))
-    if not isinstance(q.values, jax.core.Tracer) or is_traced((x, params)) or qarrays(x):
-        return q
-    # A constant under `jit` has come back with traced parameters, which later ops would check.
-    kept = mark_calibrated(q._params) if params is None else fit_blocks("quantize", params, q.shape)
-    return assemble(q.values, kept, q._carrier)
+    kept = q._params
+    if isinstance(q.values, jax.core.Tracer) and not is_traced((x, params)) and not qarrays(x):
+        # A constant under `jit` has come back with traced parameters, which later ops would check.
+        kept = mark_calibrated(kept) if params is None else fit_blocks("quantize", params, q.shape)
+    return assemble(q.values, kept, q._carrier, _real_dtype(x))
+
+
+def _real_dtype(x: ArrayLike | QArray) -> str:
+    """The float dtype of `x`. Integers, lists and Python numbers have none, and get float32."""
+    if isinstance(x, QArray):
+        return x._extras.real_dtype
+    dtype = getattr(x, "dtype", None)
+    if dtype is None or getattr(x, "weak_type", False) or not jnp.issubdtype(dtype, jnp.floating):
+        return "float32"
+    return jax.dtypes.canonicalize_dtype(dtype).name
 
 
 @public("params", reals=["x"], sees_constants=True)
@@ -85,11 +92,28 @@ def _quantize(
     bad, options = [faults(q) for q in qarrays(x)], dict(items)
     x = real_array("quantize", x).astype(jnp.float32)
     covers = params is None and options.get("method", "minmax") == "minmax"
-    given = fit_blocks("quantize", calibrate(x, **options) if params is None else params, x.shape)
+    return encode_array(x, calibrate(x, **options) if params is None else params, covers, bad)
+
+
+def quantize_groups(x: ArrayLike | QArray, runs: Runs, like: QArray, symmetric: bool) -> QArray:
+    """`x` with parameters calibrated for each group, and the dtypes and the runtime of `like`."""
+    q = _quantize_groups(x, like._params.dtype, like._params.runtime, storable(runs), symmetric)
+    return assemble(q.values, q._params, q._carrier, like._extras.real_dtype)
+
+
+@public(reals=["x"])
+def _quantize_groups(
+    x: ArrayLike | QArray, dtype: np.dtype, runtime: str, runs: Sequence[int], symmetric: bool
+) -> QArray:
+    x = real_array("quantize", x).astype(jnp.float32)
+    return encode_array(x, calibrate_groups(x, runs, dtype, runtime, symmetric), covers=True)
+
+
+def encode_array(x: Array, params: QParams, covers: bool, bad: Sequence[AnyArray] = ()) -> QArray:
+    """`quantize` of float32. With `covers`, no finite value counts as clipped."""
+    given = fit_blocks("quantize", params, x.shape)
     params = given if given.block is None else for_each_element("quantize", given, x)
-    codes = encode(x, params)
-    if covers:  # Rounding the zero point can push the maximum a code too far. That is no clipping.
-        codes = jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
+    codes = (encode_covered if covers else encode)(x, params)
     q = finish(codes, params, _drop_nan, x, bad=bad)
     if given.block is None:
         return q
@@ -178,43 +202,3 @@ def _fake_quantize_jvp(
         term = (dscale * nan_where(bad_scale(scale), slope)).astype(wide)
         tangent = term if tangent is None else tangent + term
     return _fake_quantize(*operands, dtype=dtype, narrow=narrow, runtime=runtime), tangent
-
-
-def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tree:
-    """Run any float function on quantized tensors: dequantize, call `f`, quantize.
-
-    The derivative is that of `f`, and zero where its result was clipped.
-
-    Args:
-        f: Returns an array, or a pytree of arrays that are each quantized.
-        *args: Its arguments. Every `QArray` in them is dequantized.
-        out: The result's parameters, or `None` to calibrate on the result, with the dtype and
-            the runtime of the first `QArray`.
-
-    Examples:
-        >>> q = quant.quantize([0.0, 1.0, 2.0], quant.QParams(0.5, 0))
-        >>> quant.apply(jnp.exp, q, out=quant.QParams(0.25, 0)).dequantize()
-        Array([1.  , 2.75, 7.5 ], dtype=float32)
-    """
-    if out is not None:
-        check_params("apply", "out", out)
-    for leaf in jax.tree.leaves(args, is_leaf=is_qarray):
-        if isinstance(leaf, np.ndarray | np.integer):
-            extend.check_fits("apply", "args", leaf)
-    given = qarrays(args)
-    runtime = common_runtime("apply", *(q._params for q in given), out)
-    dtype = given[0]._params.dtype if given else np.dtype(np.int8)
-    options = {"dtype": dtype, "runtime": runtime} if out is None else {}
-    # `f` may move channels anywhere, so a bad scale in one spoils them all.
-    bad = [namespace(mask).any(mask) for mask in map(faults, given) if not known_false(mask)]
-
-    def encode_result(result: ArrayLike | QArray) -> QArray:
-        q = quantize(result, out, **options)
-        return assemble(q.values, with_scale(q._params, spoil(q._params.scale, bad)), q._carrier)
-
-    try:
-        results = f(*reals(args))
-    except OverflowError:  # A wide Python integer is a fault only if `f` hands it to JAX.
-        extend.check_fits("apply", "args", [n for n in jax.tree.leaves(args) if isinstance(n, int)])
-        raise
-    return jax.tree.map(encode_result, results, is_leaf=is_qarray)

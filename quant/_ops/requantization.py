@@ -17,12 +17,13 @@ from quant._arithmetic import (
 from quant._arithmetic.host import namespace
 from quant._ops.elementwise import Operand, delegate
 from quant._ops.operands import check_types
-from quant._ops.results import produce
+from quant._ops.results import keeps_groups, produce, produce_by_groups
 from quant._ops.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray
+from quant._tensor.sharing import runs_of
 
 Rule: TypeAlias = Callable[[Operand, QParams], Array]
 """Gives the unclamped int32 codes of the result."""
@@ -32,7 +33,8 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
     """The values of `x` under the parameters `out`, which may have another dtype.
 
     This is the runtime's own integer rule, so it can differ from `quantize(dequantize(x), out)`.
-    The derivative is 1, or 0 where the result was clipped. `None` calibrates on `x`.
+    The derivative is 1, or 0 where the result was clipped. `None` calibrates each row, channel or
+    block of `x` again.
 
     Examples:
         >>> x = quant.QArray([-128, 0, 127], quant.QParams(0.5, 0))
@@ -40,7 +42,14 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
         Array([ 64, 128, 192], dtype=uint8)
     """
     check_types("requantize", out, x=x)
+    if keeps_groups(out, x):
+        return _recalibrate(x)
     return _requantize(x, out)
+
+
+@public("x", takes_blocks=True)
+def _recalibrate(x: QArray) -> QArray:
+    return produce_by_groups("requantize", x.dequantize(), runs_of(x), x)
 
 
 @public("x", "out", sees_constants=True)

@@ -11,12 +11,14 @@ from quant._arithmetic import ratio32
 from quant._arithmetic.extremes import saturate
 from quant._arithmetic.host import AnyArray, namespace, on_host
 from quant._calibration.arrays import calibrate
+from quant._ops.float_functions import quantize_result
 from quant._ops.operands import frozen
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
 from quant._tensor.code_types import code_type
 from quant._tensor.params import QParams, check_params, common_runtime, fit, map_leaves
 from quant._tensor.qarray import QArray, Tree, reals
+from quant._tensor.sharing import Runs, is_per_tensor
 from xops import extend
 
 ACTIVATIONS = {
@@ -82,6 +84,23 @@ def produce(
     if calibrated:  # Rounding can push an extreme one code too far. That is no clipping.
         codes = jnp.clip(codes, out.qmin, out.qmax)
     return gradient.finish(codes, out, activated, *inputs, low=low, high=high, bad=bad)
+
+
+def keeps_groups(out: QParams | None, *operands: QArray) -> bool:
+    """Whether a result keeps the rows, channels and blocks of its operands.
+
+    No runtime has such a result, so it comes from the float op, which takes any parameters.
+    """
+    return out is None and not is_per_tensor(*operands)
+
+
+def produce_by_groups(
+    op: str, real: Array, runs: Runs, like: QArray, activation: str | None = None
+) -> QArray:
+    """Make a result that `keeps_groups` from that of the float op. An overflow counts as huge."""
+    extend.check_choice(op, "activation", activation, ACTIVATIONS)
+    real = activate(real, activation)
+    return quantize_result(jnp.where(jnp.isinf(real), saturate(real), real), runs, like)
 
 
 def clamp(q: QArray, activation: str | None) -> QArray:

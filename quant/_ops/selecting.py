@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NoReturn
 
 import jax
@@ -11,17 +10,23 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from quant._arithmetic.host import namespace
-from quant._calibration.arrays import calibrate
+import xops
 from quant._ops.operands import frozen
-from quant._ops.quantization import quantize
-from quant._tensor import blocks, indexing, placement
+from quant._ops.quantization import encode_array, quantize_groups
+from quant._ops.widening import widen
+from quant._tensor import indexing, placement
 from quant._tensor.dispatch import carries_gradient, real_operand
 from quant._tensor.indexing import Key
-from quant._tensor.params import QParams, broadcasts_to, with_block, with_scale
+from quant._tensor.params import broadcasts_to, with_block
 from quant._tensor.placement import Placement
-from quant._tensor.qarray import QArray, Tree, assemble, faults, qarrays, real_array
-from quant._tensor.validity import spoil
+from quant._tensor.qarray import (
+    QArray,
+    Tree,
+    assemble,
+    check_quantized,
+    real_array,
+)
+from quant._tensor.sharing import runs_of
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -94,8 +99,18 @@ def _select(q: QArray, key: tuple[Key, ...]) -> QArray:
         extend.check_fits("QArray", "index", [k for k in key if isinstance(k, int)])
         raise
     params = indexing.index(q._params, q.shape, key, values.ndim)
-    carrier = None if q._carrier is None else jnp.asarray(q._carrier)[key]
+    carrier = None if q._carrier is None else _select_carrier(jnp.asarray(q._carrier), key)
     return assemble(values, params, carrier, q._extras.real_dtype)
+
+
+def _select_carrier(carrier: Array, key: tuple[Key, ...]) -> Array:
+    """`carrier[key]`. The gradient of a lookup does not drift, however often an id repeats."""
+    if (found := indexing.lookup(key, carrier.ndim)) is None or 0 in carrier.shape:
+        return carrier[key]
+    axis, ids = found
+    sliced = carrier[tuple(slice(None) if item is ids else item for item in key)]
+    rows = xops.gather_nd(jnp.moveaxis(sliced, axis, 0), ids[..., None], mode="clip")
+    return jnp.moveaxis(rows, range(ids.ndim), range(axis, axis + ids.ndim))
 
 
 def _put(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
@@ -116,6 +131,7 @@ def _put(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
 
 def _update(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
     """`q` with `value` at `key`, in the form that `q` has."""
+    check_quantized("set", "q", q)
     old = _select(q.detach(), key)
     if not broadcasts_to(np.shape(value), old.shape):
         raise ValueError(
@@ -125,8 +141,10 @@ def _update(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArra
     if q._carrier is None and carries_gradient(value):
         _refuse_derivative(value._carrier if isinstance(value, QArray) else value)
     if (own := indexing.own_parameters(q._params, q.shape, key)) is None:
-        new = quantize(_real(value, old), frozen(old._params))
-        params = _spoiled_by(value, q._params)
+        real = _real(value, old)
+        q = _make_room(q, key, real)
+        new = encode_array(real, frozen(_select(q.detach(), key)._params), covers=True)
+        params = q._params
     else:
         new = _with_own_params(value, old)
         parts = with_block(new._params, q._params.block)
@@ -151,7 +169,7 @@ def _refuse_derivative_jvp(*_: object) -> NoReturn:
 
 
 def _real(value: ArrayLike | QArray, like: QArray) -> Array:
-    return jnp.broadcast_to(real_array("set", value, "value"), like.shape)
+    return jnp.broadcast_to(real_array("set", value, "value").astype(jnp.float32), like.shape)
 
 
 def _with_own_params(value: ArrayLike | QArray, like: QArray) -> QArray:
@@ -166,34 +184,15 @@ def _with_own_params(value: ArrayLike | QArray, like: QArray) -> QArray:
             leaves = given.scale, given.zero_point
             own = jax.tree.unflatten(jax.tree.structure(with_block(target, given.block)), leaves)
             return assemble(value.values, own, value._carrier)
-    real = _real(value, like)
-    q = quantize(real, _calibrate_like(real, target))
-    return assemble(q.values, _spoiled_by(value, q._params), q._carrier)
+    return quantize_groups(_real(value, like), runs_of(like), like, target.narrow)
 
 
-def _spoiled_by(value: ArrayLike | QArray, params: QParams) -> QParams:
-    """`params`, with NaN scales if `value` has a bad one, which quantizing would turn into zero."""
-    bad = [namespace(mask).any(mask) for mask in map(faults, qarrays(value))]
-    return with_scale(params, spoil(params.scale, bad))
-
-
-def _calibrate_like(real: Array, like: QParams) -> QParams:
-    """Parameters for `real` that are shared as those of `like` are, and symmetric if narrow."""
-    own = [axis for axis, size in enumerate(like.scale.shape) if size != 1]
-    calibrated = partial(calibrate, symmetric=like.narrow, dtype=like.dtype, runtime=like.runtime)
-    if like.block is None:
-        return calibrated(real, axis=own)
-    # A block may also be shared along other axes, which `calibrate` cannot say. Its range can.
-    along = real.ndim + blocks.axis_of(like.block)
-    shared = tuple(axis for axis in range(real.ndim) if axis not in own)
-    finite = jnp.where(jnp.isfinite(real), real, 0)
-    ends = [end(finite, shared, keepdims=True, initial=0) for end in (jnp.min, jnp.max)]
-    shape = list(ends[0].shape)
-    shape[along] *= 2
-    pairs = jnp.stack(ends, along + 1).reshape(shape)
-    others = [axis for axis in range(real.ndim) if axis != along]
-    found = calibrated(pairs, axis=others, block=2 * max(like.block))
-    return with_block(found, like.block)
+def _make_room(q: QArray, key: tuple[Key, ...], real: Array) -> QArray:
+    """`q` under parameters that also hold `real`, which is about to be written at `key`."""
+    staying = q.detach().dequantize().at[key].set(0)
+    written = jnp.zeros_like(staying).at[key].set(jax.lax.stop_gradient(real))
+    values, params = widen(q.detach(), staying, written)
+    return assemble(values, params, q._carrier, q._extras.real_dtype)
 
 
 def _at(q: QArray) -> _At:
@@ -201,8 +200,9 @@ def _at(q: QArray) -> _At:
 
     `get` takes an `out_sharding`. `set` takes real values or a `QArray`. Where the region has
     parameters of its own, as a token of a cache or a slice of whole blocks does, it gets new ones.
-    Otherwise the values are quantized to those that are there, which may clip them. A stored array
-    stays stored, so to differentiate through a write, start from `q.attach()`.
+    Parameters that it shares with other values are widened if it does not fit them, so nothing
+    finite is clipped. A stored array stays stored, so to differentiate through a write, start
+    from `q.attach()`.
 
     Examples:
         >>> cache = quant.quantize(jnp.zeros((3, 2)), axis=0, symmetric=True)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from xops import extend
 from xops.extend import exact_divide
 
 
@@ -29,6 +30,28 @@ def with_finite_slopes(f: Callable[..., Array]) -> Callable[..., Array]:
         return function(*operands), sum(terms[1:], terms[0])
 
     return function
+
+
+@jax.custom_jvp
+def with_finite_gradient_at_zero(x: Array) -> Array:
+    """`x`, whose zeros get no gradient that is infinite or NaN, whatever is computed from them."""
+    return x
+
+
+@with_finite_gradient_at_zero.defjvp
+def _(operands: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    (x,), (tangent,) = operands, tangents
+    return with_finite_gradient_at_zero(x), _drop_poles(tangent, x == 0, transposed=False)
+
+
+@extend.op("drop_poles")
+def _drop_poles(tangent: Array, at: Array, *, transposed: bool) -> Array:
+    return jnp.where(at & ~jnp.isfinite(tangent), 0, tangent) if transposed else tangent
+
+
+@_drop_poles.def_transpose(0)
+def _drop_poles_transpose(cotangent: Array, _: object, at: Array, *, transposed: bool) -> Array:
+    return _drop_poles(cotangent, at, transposed=not transposed)
 
 
 sqrt = with_finite_slopes(jnp.sqrt)

@@ -3,7 +3,7 @@
 import numpy as np
 
 _SPECIFIC = {
-    "dtype": "Its codes have `q.values.dtype`, and `q.dequantize(dtype)` gives floats.",
+    "dtype": "Its codes have `q.values.dtype`, and it stands for floats of `q.real_dtype`.",
     "astype": "Use `q.dequantize(dtype)` for floats, or `quant.quantize` for other codes.",
     "sharding": "Read `q.values.sharding`, and move it with `q.place(sharding)`.",
     "dot": "Use `quant.einsum` or `quant.dot_general`.",

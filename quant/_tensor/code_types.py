@@ -23,6 +23,11 @@ class CodeType(NamedTuple):
         return self.levels - 1
 
     @property
+    def middle(self) -> int:
+        """The zero point of symmetric codes."""
+        return self.lowest + self.levels // 2
+
+    @property
     def highest(self) -> int:
         """The highest code."""
         return self.lowest + self.span

@@ -53,6 +53,15 @@ def encode(x: Array, params: QParams) -> Array:
     return count_steps(x, params.scale, params.dtype, params.runtime) + params.zero_point
 
 
+def encode_covered(x: Array, params: QParams) -> Array:
+    """`encode` under parameters that were chosen to cover the finite values of `x`.
+
+    Rounding the zero point can push the maximum a code too far. That is no clipping.
+    """
+    codes = encode(x, params)
+    return jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
+
+
 def steps(codes: Array, params: QParams) -> Array:
     """How far each code is from the zero point, in int32."""
     return codes.astype(jnp.int32) - params.zero_point

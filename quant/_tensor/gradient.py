@@ -13,6 +13,7 @@ from quant._arithmetic.host import AnyArray
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.params import QParams, fit, with_scale
 from quant._tensor.qarray import QArray, Tree, assemble, faults, is_qarray, qarrays, reals
+from quant._tensor.statics import PLAIN
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 
@@ -57,7 +58,8 @@ def finish(
         leaves, tree = jax.tree.flatten(inputs)
         operands = codes, clamped, out.zero_point, out.scale, *leaves
         carrier = _carrier(*operands, twin=twin, tree=tree, ends=(out.qmin, out.qmax))
-    return assemble(clamped.astype(out.dtype), out, carrier)
+    real_dtype = next((q._extras for q in qarrays(inputs)), PLAIN).real_dtype
+    return assemble(clamped.astype(out.dtype), out, carrier, real_dtype)
 
 
 def without_gradient(tree: Tree) -> Tree:

@@ -1,6 +1,6 @@
 """What happens to parameters when the values are indexed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from quant._arithmetic.host import AnyArray
 from quant._tensor import blocks, placement
 from quant._tensor.params import QParams, fit, fit_blocks, map_leaves
 from xops import extend
@@ -37,13 +36,15 @@ def index(params: QParams, shape: Sequence[int], key: tuple[Key, ...], rank: int
         params = map_leaves(partial(placement.unsplit, axis=blocks.axis_of(params.block)), params)
     if (items := _by_runs(key, shape, params.block)) is None:
         params, items = fit("QArray", params, shape), key
-    if params.scale.size != 1:
-        items = _broadcasting(items, params.scale.shape)
-
-    def select(leaf: AnyArray) -> AnyArray:
-        return leaf.reshape([1] * rank) if leaf.size == 1 else jnp.asarray(leaf)[items]
-
-    return map_leaves(select, params)
+    # An axis of size 1 has parameters of its own, and so has each copy that `key` makes of it.
+    copied = {
+        axis for axis, k in _with_axes(key, len(shape)) if _is_ids(k) and shape[axis or 0] == 1
+    }
+    if params.scale.size == 1 and not copied:
+        return map_leaves(lambda leaf: leaf.reshape([1] * rank), params)
+    shared = {axis for axis, size in enumerate(params.scale.shape) if size == 1} - copied
+    items = _broadcasting(items, len(shape), shared)
+    return map_leaves(lambda leaf: jnp.asarray(leaf)[items], params)
 
 
 def own_parameters(
@@ -82,11 +83,11 @@ def _whole_runs(item: Key, size: int, length: int) -> slice | None:
     return slice(start // length, blocks.count(stop, length))
 
 
-def _broadcasting(key: tuple[Key, ...], own: Sequence[int]) -> tuple[Key, ...]:
-    """`key`, in which an index of the same kind and rank reads each axis of size 1 in `own`."""
+def _broadcasting(key: tuple[Key, ...], rank: int, shared: Collection[int]) -> tuple[Key, ...]:
+    """`key`, in which an index of the same kind and rank reads the one entry of a `shared` axis."""
     items = []
-    for axis, item in _with_axes(key, len(own)):
-        if axis is not None and own[axis] == 1:
+    for axis, item in _with_axes(key, rank):
+        if axis in shared:
             is_slice = hasattr(item, "start")  # Also a `jax.ds`.
             item = slice(None) if is_slice else np.zeros([1] * np.ndim(item), np.int32)
         items.append(item)
@@ -107,12 +108,20 @@ def gathers(key: tuple[Key, ...]) -> bool:
     return any(map(_is_ids, key))
 
 
+def lookup(key: tuple[Key, ...], rank: int) -> tuple[int, Array] | None:
+    """The axis and the ids of a `key` that is one array of integers among slices, or `None`."""
+    if sum(map(_is_ids, key)) != 1 or not all(_is_ids(k) or _is_plain_slice(k) for k in key):
+        return None
+    ((axis, ids),) = [pair for pair in _with_axes(key, rank) if _is_ids(pair[1])]
+    assert axis is not None
+    return axis, ids
+
+
 def default_spec(values: Array, key: tuple[Key, ...]) -> PartitionSpec:
     """How `values[key]` is split: like its one array of ids, and then like `values`."""
-    if sum(map(_is_ids, key)) > 1 or not all(_is_ids(k) or _is_plain_slice(k) for k in key):
+    if (found := lookup(key, values.ndim)) is None:
         return PartitionSpec()
-    ((axis, ids),) = [pair for pair in _with_axes(key, values.ndim) if _is_ids(pair[1])]
-    assert axis is not None
+    axis, ids = found
     whole, own = whole_axes(key, values.shape), jax.typeof(values).sharding.spec
     others = [own[i] if whole[i] else None for i in range(values.ndim) if i != axis]
     spec = list(placement.without_clashes([*jax.typeof(ids).sharding.spec, *others]))

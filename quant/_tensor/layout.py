@@ -1,6 +1,8 @@
 """What happens to a parameter, kept at the rank of the values, when the values are rearranged."""
 
+import operator
 from collections.abc import Sequence
+from itertools import takewhile
 from math import prod
 
 import jax
@@ -70,9 +72,20 @@ def _reshape_leaf(leaf: AnyArray, old: Sequence[int], new: Sequence[int]) -> Any
             varies = not varies
         shape.append(n if varies else 1)
         size *= n
-    if ends:
-        raise ValueError(
-            f"reshape: channels must keep axes of their own, got {tuple(old)} to {tuple(new)} with "
-            f"parameters of shape {leaf.shape}. Requantize per tensor, or dequantize, first."
-        )
-    return leaf.reshape(shape)
+    if not ends:
+        return leaf.reshape(shape)
+    # Channels merge with other axes, so each element along those takes its parameters with it.
+    before, after = unchanged_ends(old, new)
+    first, last = leaf.shape[:before], leaf.shape[len(old) - after :]
+    repeated = broadcast(leaf, (*first, *old[before : len(old) - after], *last))
+    return repeated.reshape(*first, *new[before : len(new) - after], *last)
+
+
+def unchanged_ends(old: Sequence[int], new: Sequence[int]) -> tuple[int, int]:
+    """How many axes a reshape leaves as they are at the front, and how many more at the back."""
+
+    def count(a: Sequence[int], b: Sequence[int]) -> int:
+        return len(list(takewhile(bool, map(operator.eq, a, b))))
+
+    before = count(old, new)
+    return before, count(old[before:][::-1], new[before:][::-1])

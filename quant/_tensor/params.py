@@ -237,8 +237,8 @@ def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x")
         if params.scale.shape[axis] != 1:
             raise ValueError(
                 f"{op}: the parameters of `{name}` must not vary along axis {axis}, got shape "
-                f"{params.scale.shape}. Quantize per tensor or along another axis, or use "
-                "`quant.requantize` first."
+                f"{params.scale.shape}. Quantize per tensor or along another axis, give `out` to "
+                "the op that made it, or use `quant.requantize` first."
             )
 
 
@@ -284,6 +284,11 @@ def with_leaves(params: QParams, scale: AnyArray, zero_point: AnyArray) -> QPara
 def with_block(params: QParams, block: Block | None) -> QParams:
     """The same leaves, with another block."""
     return _replace(params, block=block)
+
+
+def with_narrow(params: QParams, narrow: bool) -> QParams:
+    """The same leaves, with or without the lowest code."""
+    return _replace(params, narrow=narrow)
 
 
 def mark_calibrated(params: QParams) -> QParams:

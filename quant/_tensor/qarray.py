@@ -50,12 +50,15 @@ class QArray:
     no gradient passes through it. A result that may be differentiated has one more leaf, a float
     `carrier`; see `attach` and `detach`.
 
-    Between two of them, `+`, `-`, `*` and `@` are the integer ops. `/`, `%` and arithmetic with
-    floats go through `apply`. Comparisons, `jax.numpy`, `xops` and NumPy see the real values.
+    Between two of them, `+`, `-`, `*` and `@` are the integer ops. `/`, `%`, `**` and arithmetic
+    with floats go through `apply`. A result keeps the rows, channels and blocks of its operands,
+    and a sign or a scalar factor loses nothing. Comparisons, `jax.numpy`, `xops` and NumPy see the
+    real values.
 
     Args:
         values: Codes of dtype `params.dtype`, or a list of integers.
         params: Parameters that broadcast to the shape of `values`.
+        dtype: The float dtype that it stands for, which `autoquant` takes it to have.
 
     Examples:
         >>> q = quant.QArray([[1, 2], [3, 4]], quant.QParams([0.5, 2.0], 0))
@@ -78,11 +81,12 @@ class QArray:
     __array_priority__ = 1000  # NumPy's operators defer to ours.
     __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
 
-    def __init__(self, values: ArrayLike, params: QParams):
+    def __init__(self, values: ArrayLike, params: QParams, dtype: DTypeLike = jnp.float32):
         self._params = fit_blocks("QArray", params, np.shape(values))
         self._values = _codes(values, params.dtype)
         self._carrier, self._swapped = None, False
-        self._extras = statics.describe_blocks(self._params.block, self.shape, PLAIN.real_dtype)
+        real_dtype = _float_dtype("QArray", dtype, "That of the codes is `params.dtype`.").name
+        self._extras = statics.describe_blocks(self._params.block, self.shape, real_dtype)
 
     @property
     def values(self) -> Array:
@@ -103,6 +107,11 @@ class QArray:
     def zero_point(self) -> Array:
         """`params.zero_point`."""
         return _squeeze(self._params.zero_point)
+
+    @property
+    def real_dtype(self) -> np.dtype:
+        """The float dtype that it stands for. A result has that of its first quantized operand."""
+        return np.dtype(self._extras.real_dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,12 +135,7 @@ class QArray:
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
         """The real values, computed in float32. Those too large for the float `dtype` saturate."""
         check_quantized("dequantize", "q", self)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(
-                f"dequantize: `dtype` must be a float, got {np.dtype(dtype)}. The codes are "
-                "`q.values`."
-            )
-        return _dequantize(self, jax.dtypes.canonicalize_dtype(dtype))
+        return _dequantize(self, _float_dtype("dequantize", dtype, "The codes are `q.values`."))
 
     def detach(self) -> "QArray":
         """The stored form, which passes no gradient."""
@@ -171,7 +175,7 @@ class QArray:
         return self._rearrange(lambda x: x, repeated)
 
     def reshape(self, *shape: int | Sequence[int], **numpy_options: Any) -> Any:
-        """Reshape, unless that would merge a channel axis with an axis of another kind."""
+        """Reshape. Parameters are repeated along any axis that merges with one of channels."""
         if numpy_options:  # Only `jnp.reshape` passes these, and like its kin it dequantizes.
             return self.dequantize().reshape(*shape, **numpy_options)
         new = self._values.reshape(*shape).shape
@@ -244,6 +248,8 @@ class QArray:
         def __rtruediv__(self, other: "ArrayLike | QArray") -> "QArray": ...
         def __mod__(self, other: "ArrayLike | QArray") -> "QArray": ...
         def __rmod__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __pow__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __rpow__(self, other: "ArrayLike | QArray") -> "QArray": ...
         def __neg__(self) -> "QArray": ...
         def __abs__(self) -> "QArray": ...
         def __eq__(self, other: object) -> Array: ...  # type: ignore[override]
@@ -269,13 +275,16 @@ class QArray:
 
     def __repr__(self) -> str:
         codes = extend.known(self._values) if isinstance(self._values, np.ndarray | Array) else None
+        fields = describe(self.params)
+        if self._extras.real_dtype != PLAIN.real_dtype:
+            fields += f", real_dtype={self._extras.real_dtype}"
         if codes is None:
-            return f"QArray({self._values!r}, {describe(self.params)})"
+            return f"QArray({self._values!r}, {fields})"
         text = np.array2string(codes, separator=", ", prefix="QArray(")
         if not 0 < codes.size <= np.get_printoptions()["threshold"]:
             text += f", shape={codes.shape}"
         gap = "\n       " if "\n" in text else " "
-        return f"QArray({text},{gap}{describe(self.params)})"
+        return f"QArray({text},{gap}{fields})"
 
     def __reduce__(self) -> storage.Reduced:
         carrier = None if _is_tensor(self) else self._carrier
@@ -364,7 +373,7 @@ def without_blocks(op: str, q: QArray) -> QArray:
     """`q` with the parameters of each block repeated for its elements."""
     if q._params.block is None:
         return q
-    return assemble(q._values, for_each_element(op, q._params, q._values), q._carrier)
+    return q._rearrange(lambda x: x, for_each_element(op, q._params, q._values))
 
 
 def for_each_element(op: str, params: QParams, values: Array) -> QParams:
@@ -430,6 +439,12 @@ def _dequantize(q: QArray, dtype: np.dtype) -> Array:
     params = with_scale(q._params, nan_where(bad, q._params.scale))
     source = np.float32(0) if q._carrier is None else nan_where(bad, q._carrier)
     return xops_grad.surrogate(partial(decode, dtype=dtype), lambda *_: source)(q._values, params)
+
+
+def _float_dtype(op: str, dtype: DTypeLike, hint: str) -> np.dtype:
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{op}: `dtype` must be a float, got {np.dtype(dtype)}. {hint}")
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def _is_tensor(q: QArray) -> bool:

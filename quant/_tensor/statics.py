@@ -13,7 +13,7 @@ class Extras(NamedTuple):
     Attributes:
         run: The length of a block, or 0 if there are none.
         uneven_size: The size of the blocks' axis if the last is shorter, and otherwise 0.
-        real_dtype: The dtype of the weight that `quantize_weights` made this from.
+        real_dtype: The name of the float dtype that the array stands for.
     """
 
     run: int = 0

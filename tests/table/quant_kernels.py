@@ -106,16 +106,21 @@ def _resize(codes, size, method="linear"):
     return _real(np.trunc(mixed + np.copysign(0.5, mixed)))
 
 
-def _concatenate(x, axis):
-    coarse = quant.QParams(2 * SCALE, 0)
-    return quant.concatenate(
-        [x, quant.requantize(x, coarse) if isinstance(x, quant.QArray) else x], axis
-    )
+def _with_coarse_copy(join):
+    def op(x, **options):
+        coarse = quant.QParams(2 * SCALE, 0)
+        other = quant.requantize(x, coarse) if isinstance(x, quant.QArray) else x
+        return join([x, other], **options)
+
+    return op
 
 
-def _concatenated(codes, axis):
-    halved = np.floor((codes - ZERO_POINT) / 2 + 0.5)
-    return _real(np.concatenate([codes, 2 * halved + ZERO_POINT], axis))
+def _joined(join):
+    def reference(codes, axis, out=None):
+        halved = np.floor((codes - ZERO_POINT) / 2 + 0.5)
+        return _real(join([codes, 2 * halved + ZERO_POINT], axis))
+
+    return reference
 
 
 def _varying(**options):
@@ -153,7 +158,7 @@ ENTRIES = [
         _softmax,
         jax.nn.softmax,
         [Case(_draw(4, 6, 2), axis=1), Case(_draw(3, 0))],
-        [_varying(axis=0), Raises(TypeError, "must be an integer", Case(_draw(2), axis=None))],
+        [Raises(TypeError, "must be an integer", Case(_draw(2), axis=None))],
     ),
     _entry(
         "avg_pool",
@@ -192,10 +197,27 @@ ENTRIES = [
     ),
     _entry(
         "concatenate",
-        _concatenated,
-        lambda x, axis: jnp.concatenate([x, x], axis),
-        [Case(_draw(4, 3), axis=1), Case(_draw(2, 3), axis=None), Case(_draw(0, 3), axis=0)],
-        [Raises(ValueError, "one of the 1 axes", Case(_draw(2), axis=1))],
-        _concatenate,
+        _joined(np.concatenate),
+        lambda x, axis, out=None: jnp.concatenate([x, x], axis),
+        [
+            Case(_draw(4, 3), axis=1),
+            Case(_draw(4, 3), axis=1, out=PARAMS, laws=True),
+            Case(_draw(2, 3), axis=None),
+            Case(_draw(0, 3), axis=0),
+        ],
+        [
+            Raises(ValueError, "one of the 1 axes", Case(_draw(2), axis=1)),
+            Raises(TypeError, "must be a QParams", Case(_draw(2), axis=0, out=0.5)),
+            _varying(axis=0, out=PER_ROW),
+        ],
+        _with_coarse_copy(quant.concatenate),
+    ),
+    _entry(
+        "stack",
+        _joined(np.stack),
+        lambda x, axis: jnp.stack([x, x], axis),
+        [Case(_draw(4, 3), axis=1), Case(_draw(), axis=0), Case(_draw(0, 3), axis=-1)],
+        [Raises(ValueError, "one of the 2 axes", Case(_draw(2), axis=2))],
+        _with_coarse_copy(quant.stack),
     ),
 ]

@@ -124,7 +124,7 @@ class Concatenate(Fusing):
         return _ops.activate(jnp.concatenate(list(parts.values()), self.axis), self.activation)
 
     def in_integers(self, *, out: QParams, **parts: QArray) -> QArray:
-        joined = _ops.concatenation_layer(list(parts.values()), self.axis, out)
+        joined = _ops.concatenate(list(parts.values()), self.axis, out=out)
         return _ops.clamp(joined, self.activation)
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:

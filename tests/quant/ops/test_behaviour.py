@@ -148,7 +148,8 @@ def test_pad_quantizes_and_differentiates_its_constant():
 def test_concatenate_gives_no_gradient_to_what_it_clips():
     def f(x):
         first = quant.quantize(x, quant.QParams(0.5, 0, np.uint8))
-        return quant.concatenate([first, quant.quantize(-x, quant.QParams(1.0, 128, np.uint8))])
+        second = quant.quantize(-x, quant.QParams(1.0, 128, np.uint8))
+        return quant.concatenate([first, second], out=first.params)
 
     gradient = jax.jit(jax.grad(lambda x: f(x).dequantize() @ jnp.float32([1, 2, 4, 8])))
     assert gradient(jnp.float32([3, -3])).tolist() == [1, -8]

@@ -143,16 +143,3 @@ def test_column_and_row_parallel_layers_gather_no_weight(rng, kind, block):
     )
     assert y.sharding.spec[0] == "data"
     assert all("all-reduce" in line for line in helpers.collectives(compiled))
-
-
-def test_matmul_warns_before_it_merges_the_scales_of_rows(recwarn):
-    rows, weights = (
-        quant.quantize([[1e3, 1.0], [1e-3, 0.0]], axis=0),
-        quant.quantize(np.eye(2), axis=1),
-    )
-    quant.matmul(rows, weights, out=quant.QParams(1.0, 0))
-    quant.matmul(weights.T[:1], weights)
-    assert not recwarn
-    for other in (weights, np.eye(2)):
-        with pytest.warns(UserWarning, match="quant.einsum"):
-            rows @ other

@@ -83,7 +83,7 @@ def test_pools_pads_and_joins(runtime, rng):
     assert_codes(y, live("PAD", [x], x.params, y.shape, [constant(widths)]))
     other = QArray(x.values, params(0.007, runtime))
     rescaled = QArray(live("QUANTIZE", [other], x.params), x.params)
-    y = quant.concatenate([x, other], 1)
+    y = quant.concatenate([x, other], 1, out=x.params)
     assert_codes(y, live("CONCATENATION", [x, rescaled], x.params, y.shape, axis=1))
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import quant
-from quant._ops.concatenation import concatenation_layer
 from quant._ops.resizing import resize_bilinear, resize_nearest
 from tests import helpers
 from tests.quant.ops import live
@@ -108,7 +107,7 @@ def test_concatenate_is_exact(runtime, dtype, rng):
     for other, first in [(GRID, GRID), *live.grid_pairs(rng, 40)]:
         arrays = [live.qarray(runtime, x, grid) for grid in (first, other)]
         expected = run_concatenation(runtime, x, [first, other], first)
-        helpers.assert_same(quant.concatenate(arrays, -1).values, expected)
+        helpers.assert_same(quant.concatenate(arrays, -1, out=arrays[0].params).values, expected)
 
 
 @pytest.mark.parametrize("runtime", LITERT)
@@ -116,5 +115,5 @@ def test_legacy_concatenation_rescales_to_any_output(runtime, rng):
     x = live.every_code("uint8")
     for grid, out in live.grid_pairs(rng, 20):
         arrays = [live.qarray(runtime, x, each) for each in (grid, GRID)]
-        actual = concatenation_layer(arrays, 1, out.params(runtime, "uint8"))
+        actual = quant.concatenate(arrays, 1, out=out.params(runtime, "uint8"))
         helpers.assert_same(actual.values, run_concatenation(runtime, x, [grid, GRID], out))

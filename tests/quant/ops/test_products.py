@@ -195,7 +195,7 @@ def test_a_calibrated_result_is_within_a_step_of_the_float_op(seed):
         (quant.mul(a, b), x * w),
     ]:
         assert y.values.dtype == np.uint8
-        np.testing.assert_allclose(y.dequantize(), expected, rtol=0, atol=1.01 * float(y.scale))
+        assert (abs(np.float64(y.dequantize()) - expected) <= 1.01 * y.scale).all()
 
 
 def test_fused_multiply_add_rounds_once(rng):
@@ -340,7 +340,11 @@ def test_bad_operands_are_named(rng):
     for error, match, call in [
         (TypeError, "add: `b` must be a QArray", lambda: quant.add(a, 1.0)),
         (ValueError, "mul: all parameters must name one", lambda: quant.mul(a, a, out=other)),
-        (ValueError, "`a` must not vary along axis 1", lambda: quant.matmul(per_channel, a)),
+        (
+            ValueError,
+            "`a` must not vary along axis 1",
+            lambda: quant.matmul(per_channel, a, out=a.params),
+        ),
         (TypeError, "got dtype int8", lambda: quant.matmul(a, a, np.int8(1))),
         (TypeError, "got a QArray", lambda: quant.matmul(a, a, a)),
         (ValueError, "must fit int32", lambda: quant.matmul(a, a, [2**31])),

@@ -86,7 +86,6 @@ def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
         ("leaky_relu", (q, 0.1, q.params)),
         ("requantize", (byte, q.params)),
         ("clamp", (q, "relu")),
-        ("concatenate", ([q, byte],)),
         ("mean", (q,)),
         ("softmax", (q,)),
         ("avg_pool", (q, (2,))),
@@ -99,6 +98,9 @@ def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
     for name, args in refusals:
         with pytest.raises(TypeError, match=f"{name}: .* got .*{dtype}"):
             getattr(_ops, name)(*args)
+    if dtype == "int4":
+        with pytest.raises(TypeError, match=r"concatenate: .* got int4"):
+            quant.concatenate([q, byte], out=q.params)
     x = (x - 3) * 0.5
     for y, expected in [
         (quant.pad(q, 1), np.pad(x, 1)),

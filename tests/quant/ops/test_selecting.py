@@ -47,12 +47,12 @@ def test_a_region_with_parameters_of_its_own_gets_new_ones(tokens, key):
     helpers.assert_same(empty_cache().at[key].set(tokens[key]).dequantize(), expected)
 
 
-def test_a_region_that_shares_its_parameters_is_quantized_to_them():
+def test_a_value_that_fits_the_parameters_that_it_shares_is_quantized_to_them():
     q = quant.QArray([[1, 2], [3, 4]], quant.QParams([[0.5], [2.0]], 0))
-    for value in [[100.0, 5.2], quant.QArray([125, 7], quant.QParams(0.8, 0))]:
+    for value in [[63.1, 5.2], quant.QArray([79, 7], quant.QParams(0.8, 0))]:
         updated = q.at[:, 0].set(value)
         assert updated.params == q.params
-        assert updated.values.tolist() == [[127, 2], [3, 4]]
+        assert updated.values.tolist() == [[126, 2], [3, 4]]
 
 
 def test_codes_of_another_kind_are_quantized_again(tokens):
@@ -103,7 +103,7 @@ def test_a_slice_of_whole_blocks_has_parameters_of_its_own():
     q = quant.QArray([1, 2, 3, 4, 5], quant.QParams([0.5, 1.0, 2.0], 0, narrow=True, block=2))
     assert q[2:].params.block == (2,) and q[2:].dequantize().tolist() == [3, 4, 10]
     assert q.at[2:].set([508.0, 4.0, 1016.0]).dequantize().tolist() == [0.5, 1, 508, 4, 1016]
-    assert q.at[1:3].set(508.0).dequantize().tolist() == [0.5, 63.5, 127, 4, 10]
+    assert q.at[1:3].set(508.0).dequantize().tolist() == [0, 508, 508, 4, 10]
 
 
 @pytest.mark.parametrize("length", [3, 8])

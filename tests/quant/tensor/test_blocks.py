@@ -115,7 +115,7 @@ def test_older_ops_see_the_parameters_of_each_element(x):
     q = quant.quantize(x, axis=(0, 2), block=4)
     quant.assert_close(quant.add(q, q), 2 * q.dequantize())
     with pytest.raises(ValueError, match="must not vary"):
-        quant.softmax(q, 1)
+        quant.mean(q, 1, out=quant.QParams(1.0, 0))
 
 
 def test_a_learned_scale_gets_the_gradient_of_its_whole_run():
@@ -134,7 +134,7 @@ def test_concatenation_keeps_parameters_that_vary_along_its_axis(x):
         parts = [in_blocks(x[:, :first]), in_blocks(x)]
         joined = quant.concatenate(parts, 1)
         helpers.assert_same(joined.dequantize(), np.concatenate(parts, 1))
-        assert (joined.params.block is not None) == (first == 8)
+        assert joined.params.block == (1, 4 if first == 8 else 2, 1)
 
 
 def test_a_lone_first_block_is_joined_without_rescaling_the_others():

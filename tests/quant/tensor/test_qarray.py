@@ -71,19 +71,16 @@ def test_indexing_by_a_traced_index_keeps_parameters_small():
         ((0,), (4, 16), (4, 1)),
         ((1,), (2, 2, 4, 2, 2), (1, 1, 4, 1, 1)),
         ((0, 1), (2, 8, 4), (2, 8, 1)),
-        ((2,), (4, 16), None),
-        ((1,), (8, 8), None),
-        ((0,), (-1,), None),
+        ((2,), (4, 16), (1, 16)),
+        ((1,), (8, 8), (8, 8)),
+        ((0,), (-1,), (64,)),
+        ((0,), (16, 4), (16, 1)),
     ],
 )
-def test_reshape_keeps_channels_or_refuses(axes, shape, expected):
+def test_reshape_keeps_channels(axes, shape, expected):
     q, x = example(*axes)
-    if expected is None:
-        with pytest.raises(ValueError, match="reshape: channels"):
-            q.reshape(shape)
-    else:
-        assert_holds(q.reshape(*shape), x.reshape(shape))
-        assert q.reshape(shape).scale.shape == expected
+    assert_holds(q.reshape(*shape), x.reshape(shape))
+    assert q.reshape(shape).scale.shape == expected
 
 
 def test_rearranging_carries_the_gradient(rng):

@@ -64,7 +64,14 @@ WITHOUT_OUT = {
     "max_pool": lambda q: quant.max_pool(q, (2,)),
     "avg_pool": lambda q: quant.avg_pool(q, (2,)),
     "resize": lambda q: quant.resize(q, (3,)),
-    "concatenate": lambda q: quant.concatenate([ones(1, 6, params=EACH), q]),
+    "+": lambda q: q + q,
+    "-": lambda q: -q,
+    "*": lambda q: q * 0.0,
+    "@": lambda q: ones(2) @ q,
+    "apply": lambda q: quant.apply(jnp.tanh, q),
+    "set": lambda q: q.at[0].set(1.0),
+    "stack": lambda q: quant.stack([q, q])[1],
+    "concatenate": lambda q: quant.concatenate([ones(1, 6, params=EACH), q])[1:],
 }
 
 
@@ -101,7 +108,7 @@ def test_an_op_on_stored_codes_passes_on_a_bad_scale(name):
 def test_one_bad_channel_spoils_a_scale_that_covers_them_all():
     @jax.jit
     def results(q):
-        whole = q + q, -q, q * 2.0, quant.softmax(q, 0), quant.matmul(ones(2), q, out=GOOD)
+        whole = quant.add(q, q, out=GOOD), quant.softmax(q, 0), quant.matmul(ones(2), q, out=GOOD)
         return [y.dequantize() for y in whole]
 
     assert all(np.isnan(y).all() for y in results(stored(SCALES)))
