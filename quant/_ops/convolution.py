@@ -130,7 +130,7 @@ def _conv(
         )
     rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
     if keeps_groups(out, x, kernel):
-        return _conv_by_groups("conv", x, kernel, kernel.shape[-1:], bias, window, activation)
+        return _conv_by_groups("conv", x, kernel, bias, window, activation)
     rule = find_rule("conv", rules, x, kernel, out)
     return conv_by_rule("conv", rule, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
@@ -157,7 +157,7 @@ def _depthwise_conv(
         )
     bias = Bias(codes, real, high)
     if keeps_groups(out, x, kernel):
-        return _conv_by_groups(op, x, kernel, kernel.shape[-2:], bias, window, activation)
+        return _conv_by_groups(op, x, kernel, bias, window, activation)
     rule = find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
     return conv_by_rule(op, rule, x, kernel, kernel.shape[-2:], bias, window, activation, out)
 
@@ -188,15 +188,10 @@ def conv_by_rule(
 
 
 def _conv_by_groups(
-    op: str,
-    x: QArray,
-    kernel: QArray,
-    channels: tuple[int, ...],
-    bias: Bias,
-    window: Window,
-    activation: str | None,
+    op: str, x: QArray, kernel: QArray, bias: Bias, window: Window, activation: str | None
 ) -> QArray:
     """`conv_by_rule` in float, for a result that keeps the examples and channels of both sides."""
+    channels = kernel.shape[-2:] if op == "depthwise_conv" else kernel.shape[-1:]
     common_runtime(op, x._params, kernel._params)
 
     def step() -> AnyArray:

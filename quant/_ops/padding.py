@@ -15,7 +15,6 @@ from quant._tensor.encoding import decode, encode, encode_covered, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams, check_shared
 from quant._tensor.qarray import QArray, Tree
-from quant._tensor.sharing import ALL, EACH
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -69,7 +68,7 @@ def pad(
     try:
         if adds_values:
             real = twin(decode(x.values, params), traced)
-            params = holding(real, [ALL if n == 1 else EACH for n in params.scale.shape], params)
+            params = holding(real, params)
             codes = encode_covered(real, params)
         elif mode in _COPYING and not options:
             codes = pad_with_zero_point(x.values, params, widths or 0, mode).astype(jnp.int32)

@@ -11,13 +11,15 @@ from jax import Array, lax
 
 import xops
 from quant._arithmetic import rounding_shift, wide
+from quant._arithmetic.extremes import moderating_power, saturate
 from quant._ops.operands import check_positions, kept_params, spatial_axes
 from quant._ops.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.sampling import Axis, Taps
+from quant._ops.widening import holding
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import decode, encode, moderate
+from quant._tensor.encoding import decode, encode, encode_covered, moderate
 from quant._tensor.gradient import finish
-from quant._tensor.params import check_shared
+from quant._tensor.params import check_shared, with_leaves
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_multiply
@@ -49,7 +51,8 @@ def resize(
 
     Nearest, and linear along one or two axes, use the runtime's kernel. Runtimes have none for
     the rest, which is resized in float32 and quantized again: cubic, antialiased, linear along
-    three axes, and a `scale` that does not give a whole number of cells.
+    three axes, and a `scale` that does not give a whole number of cells. Parameters that would
+    clip the overshoot of a cubic are calibrated again.
 
     LiteRT's int8 reference kernel and its int16 one round the stride to 1/1024 of a cell, so
     samples drift from the true positions by up to a cell in every 2048 outputs.
@@ -85,6 +88,11 @@ def resize(
         return _nearest("resize", x, axes)
     if whole and method == "linear" and len(axes) <= 2 and not antialias:
         codes = _bilinear(x.values, grid=axes, rule=_BILINEAR_RULES.find("resize", params))
+    elif method == "cubic":  # It overshoots at an edge, which may lie at the end of the range.
+        real = twin(decode(x.values, moderate(params)))
+        held = holding(real, moderate(params))
+        codes, step = encode_covered(real, held), held.scale / moderating_power(params.scale)
+        params = with_leaves(params, saturate(jnp.asarray(step)), held.zero_point)
     else:
         codes = encode(twin(decode(x.values, moderate(params))), moderate(params))
     return finish(codes, params, twin, x)

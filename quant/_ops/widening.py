@@ -1,4 +1,4 @@
-"""Widening shared parameters, so that they hold the values that are written among others."""
+"""Widening shared parameters, so that they hold new values among the old ones."""
 
 from collections.abc import Sequence
 
@@ -17,9 +17,9 @@ from quant._tensor.sharing import ALL, EACH, runs_of, storable, subdivide
 from quant._tensor.validity import spoil
 
 
-def holding(real: Array, runs: Sequence[int], params: QParams) -> QParams:
-    """`params`, calibrated again in each group that would clip a finite value of `real`."""
-    real = without_gradient(real)
+def holding(real: Array, params: QParams) -> QParams:
+    """`params` without blocks, calibrated again where they would clip a finite value of `real`."""
+    real, runs = without_gradient(real), [ALL if n == 1 else EACH for n in params.scale.shape]
     tight = calibrate_groups(real, runs, params.dtype, params.runtime, params.narrow)
     changes = _overflows(real, runs, frozen(params)) | jnp.isnan(tight.scale)
     scale = jnp.where(changes, tight.scale, params.scale)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import quant
+import xops
 from quant import QArray, QParams
 from tests import helpers
 
@@ -181,6 +182,14 @@ def test_a_power_has_a_finite_gradient_where_the_base_rounds_to_zero():
 def test_apply_has_a_finite_gradient_where_an_operand_rounds_to_zero(f):
     gradient = jax.grad(lambda x: jnp.sum(quant.apply(f, quant.quantize(x, QParams(0.25, 0)))))
     assert jax.jit(gradient)(jnp.float32([0.01, 4])).tolist() == [0, 0.25]
+
+
+@pytest.mark.slow
+def test_the_overshoot_of_a_cubic_is_not_clipped():
+    edge = quant.quantize(np.float32([[0], [0], [1], [1]]))
+    expected = np.float64(xops.resize(edge.dequantize(), (16,), method="cubic"))
+    assert expected.max() > 1.05
+    assert_keeps(quant.resize(edge, (16,), method="cubic"), expected, None)
 
 
 def test_padding_is_not_clipped():
