@@ -158,3 +158,24 @@ def test_a_qarray_is_its_real_values():
 def test_the_checkers_vary_a_wrapped_argument():
     with pytest.raises(AssertionError, match=r"differences in args\[0\]"):
         xops_grad.check_gradients(lambda x: xops_grad.round(x), Variable(jnp.array([0.25])))
+
+
+@each_wrapper
+def test_quant_takes_them_too(wrap):
+    x, ids = jnp.array([[1.0, -2.0], [0.5, 4.0]]), jnp.array([1, 1, 0])
+    q = quant.quantize(x, axis=0)
+    model = quant.convert(jnp.tanh, [x])
+
+    def calls(wrap, x, ids):
+        return [
+            quant.quantize(wrap(x), quant.QParams(wrap(abs(x)), 0)),
+            quant.einsum("ij,jk", wrap(x), Node(q)),
+            quant.apply(jnp.add, q, wrap(x)),
+            quant.Observer().update(wrap(x)),
+            (q + wrap(x), q @ wrap(x), q < wrap(x)),
+            q[wrap(ids)],
+            q.at[wrap(ids[1:])].set(wrap(x)),
+            model(wrap(x)),
+        ]
+
+    assert staged(partial(calls, wrap), x, ids)[0] == staged(partial(calls, lambda x: x), x, ids)[0]

@@ -16,7 +16,7 @@ from quant._autoquant.control import bind, type_of
 from quant._autoquant.lookups import gather, with_whole_blocks
 from quant._ops.concatenation import join
 from quant._tensor import indexing, layout, placement
-from quant._tensor.params import QParams, fit, map_leaves, with_block, with_leaves
+from quant._tensor.params import QParams, map_leaves, with_block, with_leaves
 from quant._tensor.qarray import QArray, assemble, without_blocks
 
 
@@ -41,7 +41,7 @@ def _moved_params(equation: JaxprEqn, q: QArray, starts: Sequence[Array]) -> lis
     name, options = equation.primitive.name, equation.params
     shape = type_of(equation.outvars[0]).shape
     if name in RESHAPES:
-        return [_reshape(q, shape)]
+        return [layout.reshape(q._params, q.shape, shape)]
     if name == "broadcast_in_dim":
         added = tuple(axis for axis in range(len(shape)) if axis not in kept_axes(equation))
         return [map_leaves(lambda leaf: leaf[_with_new_axes(added, len(shape))], q._params)]
@@ -74,14 +74,6 @@ def _keys(equation: JaxprEqn, shape: Sequence[int]) -> list[tuple[slice | int, .
         return [(*before, i) for i in range(shape[options["axis"]])]
     edges = accumulate(map(int, options["sizes"]), initial=0)
     return [(*before, slice(start, stop)) for start, stop in pairwise(edges)]
-
-
-def _reshape(q: QArray, shape: Sequence[int]) -> QParams:
-    try:
-        return layout.reshape(q._params, q.shape, shape)
-    except ValueError:  # Channels merge with other axes, so each element takes its own along.
-        spread = fit("autoquant", q._params, q.shape)
-        return map_leaves(lambda leaf: jnp.broadcast_to(leaf, q.shape).reshape(shape), spread)
 
 
 def _dynamic_slice(q: QArray, starts: Sequence[Array], sizes: Sequence[int]) -> QParams:

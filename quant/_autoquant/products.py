@@ -14,7 +14,7 @@ import xops_grad
 from quant._arithmetic.host import on_host
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.scheme import quantize_along
-from quant._ops.contraction import FloatProduct, dot_in_place_of, multiplies_as_integers
+from quant._ops.contraction import FloatProduct, dot_in_place_of
 from quant._ops.contraction.integers import scaled
 from quant._ops.contraction.matrices import MOST_TERMS
 from quant._ops.integer_conv import convolve
@@ -131,24 +131,10 @@ def _dot(equation: JaxprEqn, a: Operand, b: Operand, transposed: Sequence[bool])
         ]
         for pair in equation.params["dimension_numbers"]
     ]
-    if (
-        isinstance(a, QArray)
-        and isinstance(b, QArray)
-        and not multiplies_as_integers(a, b, *numbers[0])
-    ):
-        # A weight that is summed along two axes in turn has scales for only one of them.
-        a, b = (a.dequantize(), b) if _is_cheaper_in_float(a, b) else (a, b.dequantize())
     result = type_of(equation.outvars[0]).dtype
     dtypes = [type_of(v).dtype for v in equation.invars if _is_float(v)] or [result]
     precision = equation.params["precision"] or lax.Precision.DEFAULT
     return dot_in_place_of(FloatProduct(jnp.result_type(*dtypes), precision), a, b, numbers, result)
-
-
-def _is_cheaper_in_float(a: QArray, b: QArray) -> bool:
-    """Whether `a` is the smaller. What has a symbolic size is an activation, and counts as that."""
-    if isinstance(a.size, int) and isinstance(b.size, int):
-        return a.size < b.size
-    return not isinstance(a.size, int)
 
 
 def _suits_integers(equation: JaxprEqn, x: QArray, kernel: QArray) -> bool:

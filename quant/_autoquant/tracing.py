@@ -99,7 +99,7 @@ def trace(
 
     types = [_real_type(op, path, x) for path, x in zip(paths, own.arrays, strict=True)]
     jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
-    same = handed_on(jaxpr) if successors else [None] * len(jaxpr.out_avals)
+    same = handed_on(jaxpr)
     state = {i for i, results in successors.items() if all(same[j] != i for j in results)}
     return Traced(jaxpr, own, paths, inputs, returned[0].emptied(), same, state)
 

@@ -14,6 +14,7 @@ from quant._graph.layers import Indexing
 from quant._graph.layers.base import Result
 from quant._graph.tensor import Tensor
 from quant._model import execution
+from quant._tensor.dispatch import unwrapped
 from quant._tensor.params import common_runtime
 from quant._tensor.qarray import QArray
 from xops import extend
@@ -26,7 +27,8 @@ def check_inputs(graph: Graph, inputs: Sequence[ArrayLike | QArray]) -> list[Res
     if len(inputs) != len(tensors):
         expected = ", ".join(f"{tensor.name!r} {tensor}" for tensor in tensors)
         raise TypeError(f"Model: expected {len(tensors)} inputs ({expected}), got {len(inputs)}.")
-    arrays = [_as_input(graph, tensor, x) for tensor, x in zip(tensors, inputs, strict=True)]
+    pairs = zip(tensors, map(unwrapped, inputs), strict=True)
+    arrays = [_as_input(graph, tensor, x) for tensor, x in pairs]
     own, given, resizable = own_size(graph), size(arrays), is_resizable(graph)
     for tensor, x in zip(tensors, arrays, strict=True):
         free = resizable and tensor.shape[:1] == (own,)

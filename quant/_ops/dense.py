@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+import xops_grad
 from quant._arithmetic import multiplier, ratio32, ratio64
 from quant._arithmetic.host import AnyArray, at_rank, on_host
 from quant._arithmetic.wide_rescaling import (
@@ -29,6 +30,7 @@ from quant._ops.accumulator import (
     takes_int64,
 )
 from quant._ops.bias import Bias, add_real_bias, split_bias
+from quant._ops.contraction import einsum
 from quant._ops.dense_bands import in_bands
 from quant._ops.integer_matmul import is_zero, multiply
 from quant._ops.results import keeps_groups, produce_by_groups
@@ -36,7 +38,7 @@ from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.dispatch import is_traced, public
 from quant._tensor.params import QParams, common_runtime, fit
 from quant._tensor.placement import may_be_split
-from quant._tensor.qarray import QArray, assemble
+from quant._tensor.qarray import QArray, assemble, reals
 from quant._tensor.sharing import common_runs, runs_of
 from xops.extend import ArrayLike
 
@@ -61,7 +63,7 @@ def matmul(
     the result was clipped.
 
     Without `out`, the result keeps the rows of `a` and the columns of `b` that have parameters of
-    their own. No runtime does that, so such a product is computed in float32.
+    their own. No runtime does that, so such a product is that of `quant.einsum`, quantized.
 
     If `a` is int16 then so is the result, and `b` may have either width. The bias may then be
     int64 too, as floats become. Its dtype picks the runtime's kernel, and so the rounding.
@@ -104,11 +106,18 @@ def _matmul_by_groups(
     def step() -> Array:
         return float_matmul(*(jnp.asarray(params.scale) for params in _summed_alike(a, b)))
 
-    product = float_matmul(a.dequantize(), b.dequantize())
+    product = xops_grad.surrogate(_exact_product, lambda *sides: float_matmul(*reals(sides)))(a, b)
     total = add_real_bias("matmul", product, Bias(codes, real, high), step)
     left, right = runs_of(a), runs_of(b)
     runs = (*common_runs([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:])
     return produce_by_groups("matmul", total, runs, a, activation)
+
+
+def _exact_product(a: QArray, b: QArray) -> Array:
+    """`a @ b` in float32, from sums of integers wherever the parameters allow."""
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
+    return einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
 
 
 def _summed_alike(a: QArray, b: QArray) -> tuple[QParams, QParams]:

@@ -13,6 +13,7 @@ from quant._arithmetic.host import namespace
 from quant._ops import axis_tracking
 from quant._ops.quantization import quantize, quantize_groups
 from quant._ops.slopes import with_finite_gradient_at_zero
+from quant._tensor.dispatch import unwrapped
 from quant._tensor.params import QParams, check_params, common_runtime, with_scale
 from quant._tensor.qarray import QArray, Tree, assemble, faults, is_qarray, qarrays, reals
 from quant._tensor.sharing import ALL, EACH, Runs, is_per_tensor, runs_of
@@ -42,6 +43,7 @@ def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tr
         >>> quant.apply(jnp.transpose, rows).scale.shape
         (1, 2)
     """
+    args = tuple(map(unwrapped, args))
     if out is not None:
         check_params("apply", "out", out)
     for leaf in jax.tree.leaves(args, is_leaf=is_qarray):

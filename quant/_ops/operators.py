@@ -16,7 +16,7 @@ from quant._ops.dense import float_matmul, matmul
 from quant._ops.float_functions import apply
 from quant._ops.multiplication import mul
 from quant._ops.scaling import is_factor, scaled
-from quant._tensor.dispatch import Argument, carries_gradient, real_operand
+from quant._tensor.dispatch import Argument, carries_gradient, real_operand, unwrapped
 from quant._tensor.qarray import QArray, real_array
 from xops import extend
 
@@ -28,6 +28,7 @@ def _install_arithmetic(name: str, on_floats: FloatOp, on_codes: IntegerOp | Non
     """Install an operator and its reflection, which use `on_codes` if it takes both sides."""
 
     def method(a: Argument, b: Argument) -> QArray:
+        a, b = unwrapped(a), unwrapped(b)
         if not (_is_operand(a) and _is_operand(b)):
             return NotImplemented
         if on_codes and _has_kernels(a) and _has_kernels(b):
@@ -49,7 +50,7 @@ def _install_unary(name: str, f: Callable[[QArray], QArray]) -> None:
 
 def _install_comparison(name: str, on_floats: FloatOp) -> None:
     def method(q: QArray, other: Argument) -> Array:
-        if not _is_operand(other):
+        if not _is_operand(other := unwrapped(other)):
             return NotImplemented
         return on_floats(q.dequantize(), jnp.asarray(real_operand(name, "b", other)))
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 
 from quant._tensor.params import QParams, check_zero_point
 from quant._tensor.qarray import QArray, Tree, is_qarray, without_blocks
@@ -68,8 +68,8 @@ def public(
                 convert = real_operand if name in reals else _operand
                 given[name] = (convert if name in operands else static_value)(op, name, value)
             arrays = [given.get(name) for name in operands]
-            unwrapped = sees_constants and is_traced(arrays) and _in_jit()
-            return (plain if unwrapped else jitted)[carries_gradient(arrays)](**given)
+            inlined = sees_constants and is_traced(arrays) and _in_jit()
+            return (plain if inlined else jitted)[carries_gradient(arrays)](**given)
 
         return cast(Function, call)
 
@@ -92,6 +92,12 @@ def is_traced(tree: Tree) -> bool:
 def _in_jit() -> bool:
     """Whether even an operation without arguments is being recorded."""
     return is_traced(lax.iota(jnp.int32, 1))
+
+
+def unwrapped(x: Argument) -> Argument:
+    """`extend.unwrap`, but a `QArray` stays one, also if a variable holds it."""
+    is_wrapper = not isinstance(x, QArray | Array | type) and hasattr(x, "__jax_array__")
+    return unwrapped(x.__jax_array__()) if is_wrapper and not export.is_symbolic_dim(x) else x
 
 
 def real_operand(op: str, name: str, x: Argument) -> Argument:
@@ -130,6 +136,7 @@ def _operand(op: str, name: str, x: Argument) -> Argument:
     if isinstance(x, QParams):
         check_zero_point(op, x.zero_point, x.dtype)
         return x
+    x = unwrapped(x)
     if x is None or isinstance(x, QArray | Array | float):
         return x
     if isinstance(x, list | tuple) and any(map(is_qarray, x)):

@@ -20,7 +20,7 @@ Key: TypeAlias = Any
 
 def normalize(key: Key) -> tuple[Key, ...]:
     """An index as a tuple, with lists as arrays. An integer that JAX would wrap raises."""
-    items = key if isinstance(key, tuple) else (key,)
+    items = extend.unwrap(key if isinstance(key, tuple) else (key,))
     for item in items:
         if isinstance(item, list | tuple | np.ndarray | np.integer):
             extend.check_fits("QArray", "index", item)

@@ -91,13 +91,13 @@ ENTRIES = [
             _dot((4, 6), (3, 6), ("int8", "int4 blocks")),
             _dot((2, 3, 6), (2, 4, 6), ("int16", "int16"), BATCHED),
             _dot((3, 6), (2, 6), ("by element", None)),
+            _dot((4, 6), (3, 6), ("int8", "by element")),
             _dot((0, 6), (3, 6), BOTH),
         ],
         [
             Raises(ValueError, "one size", _dot((4, 6), (3, 5), BOTH)),
             Raises(ValueError, "distinct axes", _dot((4, 6), (3, 6), BOTH, BATCHED)),
             Raises(TypeError, "`dimension_numbers` must be", _dot((4, 6), (3, 6), BOTH, (1, 1))),
-            Raises(ValueError, "except by blocks", _dot((4, 6), (3, 6), ("int8", "by element"))),
             Raises(
                 TypeError,
                 "must be a float",

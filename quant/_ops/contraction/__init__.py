@@ -6,7 +6,7 @@ by codes in `floats`, or for a row or two in `streaming`. A GPU and a TPU use `a
 """
 
 from quant._ops.contraction.lowering import FloatProduct
-from quant._ops.contraction.primitive import dot_general, dot_in_place_of, multiplies_as_integers
+from quant._ops.contraction.primitive import dot_general, dot_in_place_of
 from quant._ops.contraction.subscripts import einsum
 
-__all__ = ["FloatProduct", "dot_general", "dot_in_place_of", "einsum", "multiplies_as_integers"]
+__all__ = ["FloatProduct", "dot_general", "dot_in_place_of", "einsum"]

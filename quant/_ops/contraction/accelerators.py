@@ -120,7 +120,7 @@ def _scaled_afterwards(floats: FloatProduct, x: Array, codes: Codes, **_: bool) 
     leading, rows = tuple(range(rank)), tuple(range(rank, x.ndim - 1))
     power = jnp.ones((), wide)
     if x.dtype != np.float16:  # Huge floats would overflow with codes that are not yet scaled.
-        power = moderating_power(abs(x).max(-1, keepdims=True)).astype(wide)
+        power = jnp.asarray(moderating_power(abs(x).max(-1, keepdims=True)), wide)
         x *= power.astype(x.dtype)
     axes = Axes((x.ndim - 1,), leading), Axes((rank + 1,), leading)
     sums = lowering.dot(x, codes.values.astype(x.dtype), axes, floats.precision, wide)

@@ -47,9 +47,9 @@ def dot_general(
 ) -> Array:
     """`jax.lax.dot_general` of real values, where either side or both may be quantized.
 
-    Two `QArray`s multiply as integers, exactly, and are scaled afterwards. Their parameters may
-    vary along every axis that is not summed, and by blocks along one that is. Beside a float
-    operand they may vary in any way. The derivative is that of the float product.
+    Two `QArray`s multiply as integers, exactly, and are scaled afterwards. If a side has
+    parameters for each summed element, the smaller side is taken as floats instead. The derivative
+    is that of the float product.
 
     On an accelerator, floats multiply as they would in `lax.dot_general`: in the float operand's
     dtype, at `precision`. So do many rows by blocks, where an integer sum for each block would take
@@ -161,14 +161,8 @@ def contract(
     """Bind the primitive on checked operands."""
     a, b = (_blocks_only_where_summed(op, x, own) for x, own in zip(sides, axes, strict=True))
     both_quantized = isinstance(a, QArray) and isinstance(b, QArray)
-    if both_quantized and not multiplies_as_integers(a, b, axes[0].summed, axes[1].summed):
-        shapes = [x._params.scale.shape for x in sides if isinstance(x, QArray)]
-        raise ValueError(
-            f"{op}: the parameters of two QArrays must not vary along a summed axis, except by "
-            f"blocks, got parameters of shapes {shapes[0]} and {shapes[1]} with summed axes "
-            f"{axes[0].summed} and {axes[1].summed}. Quantize along other axes, or pass one side "
-            "as floats."
-        )
+    if both_quantized and not _multiplies_as_integers(a, b, axes):
+        a, b = (reals(a), b) if _is_cheaper_in_float(a, b) else (a, reals(b))
     leaves, tree = jax.tree.flatten((a, b))
     on_mesh = placement.may_be_split(*leaves)
     offsets = _offset(a), _offset(b)
@@ -182,12 +176,17 @@ def _blocks_only_where_summed(op: str, x: Operand, axes: Axes) -> Operand:
     return x if is_summed else without_blocks(op, x)
 
 
-def multiplies_as_integers(
-    a: Operand, b: Operand, a_summed: Sequence[int], b_summed: Sequence[int]
-) -> bool:
+def _multiplies_as_integers(a: Operand, b: Operand, axes: tuple[Axes, Axes]) -> bool:
     """Whether some terms in a row share both scales, unless there is at most one term."""
-    terms = prod(a.shape[axis] for axis in a_summed)
-    return prod(matrices.shared_runs(a, b, a_summed, b_summed)) != 1 or terms in (0, 1)
+    terms = prod(a.shape[axis] for axis in axes[0].summed)
+    return prod(matrices.shared_runs(a, b, axes[0].summed, axes[1].summed)) != 1 or terms in (0, 1)
+
+
+def _is_cheaper_in_float(a: Operand, b: Operand) -> bool:
+    """Whether `a` is the smaller. What has a symbolic size is an activation, and counts as that."""
+    if isinstance(a.size, int) and isinstance(b.size, int):
+        return a.size < b.size
+    return not isinstance(a.size, int)
 
 
 def _offset(x: Operand) -> bool:
