@@ -32,6 +32,7 @@ from quant._ops.accumulator import (
 from quant._ops.bias import Bias, add_real_bias, split_bias
 from quant._ops.contraction import einsum
 from quant._ops.dense_bands import in_bands
+from quant._ops.float_matmul import float_matmul
 from quant._ops.integer_matmul import is_zero, multiply
 from quant._ops.results import keeps_groups, produce_by_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
@@ -41,10 +42,6 @@ from quant._tensor.placement import may_be_split
 from quant._tensor.qarray import QArray, assemble, reals
 from quant._tensor.sharing import common_runs, runs_of
 from xops.extend import ArrayLike
-
-_THIN, _LONG = 3, 4096
-"""Between matrices up to `_THIN` wide, XLA on a CPU adds products one after another in float32,
-which drifts past `_LONG` terms."""
 
 
 def matmul(
@@ -197,24 +194,6 @@ def matmul_by_rule(
     total = jax.tree.map(drop, sum_products(partial(multiply, in_order=in_order), *left, *right))
     sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
     return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
-
-
-def float_matmul(a: Array, b: Array) -> Array:
-    """`a @ b` at full precision, with gradients that do not drift where they sum a long axis."""
-    if a.ndim and b.ndim and _is_thin_and_long(a.shape, b.shape):
-        rank = max(a.ndim, b.ndim, 2)
-        left, right = at_rank(a, rank), at_rank(b[:, None] if b.ndim == 1 else b, rank)
-        total = jnp.sum(left[..., None] * right[..., None, :, :], -2)
-        return total.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
-
-
-def _is_thin_and_long(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    if not all(isinstance(n, int) for n in (*a, *b)) or a[-1] != b[max(len(b) - 2, 0)]:
-        return False
-    rows, columns = a[:-1], (*b[:-2], b[-1]) if len(b) > 1 else ()
-    narrowest = min(prod(rows[-1:]), prod(columns[-1:]))
-    return max(a[-1], narrowest) <= _THIN and max(prod(rows), prod(columns)) > _LONG
 
 
 def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:

@@ -15,6 +15,7 @@ from jax import Array, lax
 import xops
 import xops_grad
 from quant._compiler import thresholds
+from quant._ops.float_matmul import float_matmul, is_thin_and_long
 from quant._ops.patches import batch_shape
 from xops import extend
 from xops.extend import Window
@@ -88,6 +89,12 @@ def _by_slices(x: Array, kernel: Array, groups: int, window: Window) -> Array:
     return sum(rest, first).reshape(*first.shape[:-2], outputs)
 
 
+def _pointwise(x: Array, kernel: Array, groups: int, window: Window) -> Array:
+    x, window = window.pad(x)
+    (tap,) = window.taps
+    return float_matmul(window.read(x, tap), kernel.reshape(kernel.shape[-2:]))
+
+
 def _solve(
     method: Callable[..., Array],
     u: Array,
@@ -125,7 +132,10 @@ def _solve_on_cpu(
 ) -> Array:
     """XLA transposes `x` for a kernel's cotangent, and would compute `x` in that slow order."""
     is_wide = min(shape[-2:]) >= thresholds.POINTWISE_CHANNELS
-    is_matrix_product = prod(window.shape) == groups == 1 and is_wide and find != "y"
+    is_pointwise = prod(window.shape) == groups == 1
+    is_matrix_product = is_pointwise and is_wide and find != "y"
+    if is_pointwise and find == "kernel" and is_thin_and_long(prod(v.shape[:-1]), *shape[-2:]):
+        return _solve(_pointwise, u, v, find=find, shape=shape, groups=groups, window=window)
     if find == "kernel" and not is_matrix_product:
         u = extend.materialize(u)
     method = _by_slices if is_matrix_product else _by_xla

@@ -18,8 +18,8 @@ from quant._arithmetic.host import AnyArray, at_rank
 from quant._arithmetic.pairs import multiply_add
 from quant._ops import dynamic_range
 from quant._ops.accumulator import IntegerProduct
-from quant._ops.dense import float_matmul
 from quant._ops.float_conv import float_conv
+from quant._ops.float_matmul import float_matmul
 from quant._ops.integer_conv import convolve
 from quant._ops.integer_matmul import multiply
 from quant._ops.operands import shared_params

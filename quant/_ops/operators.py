@@ -12,8 +12,9 @@ import xops
 import xops_grad
 from quant._ops import slopes
 from quant._ops.addition import add, sub
-from quant._ops.dense import float_matmul, matmul
+from quant._ops.dense import matmul
 from quant._ops.float_functions import apply
+from quant._ops.float_matmul import float_matmul
 from quant._ops.multiplication import mul
 from quant._ops.scaling import is_factor, scaled
 from quant._tensor.dispatch import Argument, carries_gradient, real_operand, unwrapped

@@ -13,6 +13,7 @@ from jax import Array, lax
 from quant._compiler import thresholds
 from quant._ops.contraction import streaming
 from quant._ops.contraction.matrices import Codes, wide
+from quant._ops.float_matmul import sum_in_blocks
 
 
 def multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
@@ -72,6 +73,5 @@ def _contract(x: Array, weights: Array, terms_last: bool) -> Array:
         *shape[:summed], prod(shape[summed : summed + 2]), *shape[summed + 2 :]
     )
     x = jnp.moveaxis(x, rank, -2)
-    x, batch = x.reshape(*x.shape[:-2], weights.shape[summed]), tuple(range(rank))
-    axes = ((x.ndim - 1,), (summed,)), (batch, batch)
-    return lax.dot_general(x, weights.astype(x.dtype), axes, lax.Precision.HIGHEST, x.dtype)
+    x = x.reshape(*x.shape[:-2], weights.shape[summed])
+    return sum_in_blocks(x, weights.astype(x.dtype), summed, rank)

@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 from quant._compiler import thresholds
 from quant._ops.contraction import floats, integers, matrices, streaming
 from quant._ops.contraction.matrices import Axes
+from quant._ops.float_matmul import is_thin_and_long
 from quant._tensor.qarray import QArray
 
 Operand: TypeAlias = Array | QArray
@@ -51,6 +52,14 @@ Multiply: TypeAlias = Callable[[Operand, QArray, Plan], Array]
 def float_product(a: Array, b: Array, plan: Plan) -> Array:
     """The product of two float arrays, in the result's dtype or a wider one."""
     wide = matrices.wide(plan.floats.dtype)
+    (a_axes, b_axes), rank = plan.axes, len(plan.axes[0].batch)
+    rows, columns = free_shape(a, a_axes), free_shape(b, b_axes)
+    runs = [a.shape[axis] for axis in a_axes.summed]
+    if is_thin_and_long(prod(rows), prod(runs), prod(columns)):
+        left = matrices.arrange(a.astype(wide), a_axes, runs).squeeze(rank)
+        right = matrices.arrange(b.astype(wide), b_axes, runs).squeeze(rank)
+        left = jnp.expand_dims(left, range(-len(columns) - 1, -1))
+        return (left * jnp.expand_dims(right, range(rank, rank + len(rows)))).sum(-1)
     if plan.floats.dtype == wide:
         return native_product(a, b, plan)
 
