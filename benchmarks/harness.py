@@ -47,10 +47,10 @@ def peer(module):
         return None
     if jax.default_backend() == "cpu" or module == "qwix":  # Which is built on JAX.
         return library
-    if module == "torch" and jax.default_backend() == "gpu" and library.cuda.is_available():
-        library.set_default_device("cuda")
-        return library
-    return None
+    shares_gpu = (
+        module == "torch" and jax.default_backend() == "gpu" and library.cuda.is_available()
+    )
+    return library if shares_gpu else None
 
 
 def jitted(f, *args):
@@ -60,14 +60,14 @@ def jitted(f, *args):
 
 
 def tensor(torch, x):
-    """A NumPy array on PyTorch's default device, with its strides."""
-    return torch.from_numpy(x).to(torch.get_default_device())
+    """A NumPy array in PyTorch, with its strides, on the device that JAX uses."""
+    return torch.from_numpy(x).to("cuda" if jax.default_backend() == "gpu" else "cpu")
 
 
 def in_torch(torch, f, *tensors, cotangent=None):
     """A contender that calls `f` and waits for it. With a `cotangent` it adds the gradients."""
     inputs = [] if cotangent is None else [x.requires_grad_() for x in tensors]
-    on_gpu = torch.get_default_device().type == "cuda"
+    on_gpu = jax.default_backend() == "gpu"
 
     def run():
         result = f(*tensors)

@@ -45,7 +45,7 @@ def races():
     ids = np.random.default_rng(0).integers(len(table), size=len(rows), dtype=np.int32)
 
     def add_rows(torch, ids, rows):
-        return torch.zeros(table.shape).index_add_(0, ids, rows)
+        return rows.new_zeros(table.shape).index_add_(0, ids, rows)
 
     yield race(
         "gather_nd, 100k rows of 64",

@@ -57,7 +57,7 @@ def stock_softmax(x, ids):
 
 
 def torch_softmax(torch, x, ids):
-    zeros = torch.zeros(NODES, *x.shape[1:])
+    zeros = x.new_zeros(NODES, *x.shape[1:])
     spread = ids.view(-1, *[1] * (x.ndim - 1)).expand_as(x)
     peaks = zeros.scatter_reduce(0, spread, x.detach(), "amax", include_self=False)
     terms = (x - peaks.index_select(0, ids)).exp()

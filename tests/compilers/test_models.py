@@ -7,6 +7,7 @@ import pytest
 import quant
 from benchmarks.ahead_of_time import compile_for_target
 from benchmarks.models import MOBILENET, TINY
+from tests.device.test_models import stored
 from tests.quant.models import every_layer, public_file, random_inputs
 
 
@@ -21,6 +22,12 @@ def test_a_public_model_compiles_with_no_loop(name):
     model = quant.tflite.load(public_file(f"{name}.tflite"))
     (x,) = random_inputs(model, batch=256)
     assert compile_for_target(lambda x: model(x).values, x).loops == 0
+
+
+@pytest.mark.parametrize("name", ["images", "encoder"])
+def test_a_model_of_the_device_s_checks_compiles_with_no_loop(name):
+    model, inputs, _ = stored(name)
+    assert compile_for_target(lambda *xs: model(*xs), *inputs).loops == 0
 
 
 @pytest.mark.slow
