@@ -155,15 +155,6 @@ def requantize_in_float():
     return f, codes(2048, 2048).values
 
 
-def rescaled_in_float32():
-    params = quant.QParams(0.1, 0, runtime="litert_xnnpack")
-
-    def f(a, b):
-        return quant.matmul(quant.QArray(a, params), quant.QArray(b, params), out=params).values
-
-    return f, codes(4096, 512).values, codes(512, 4096).values
-
-
 def logistic():
     out = quant.QParams(1 / 256, -128)
     return lambda x: _ops.logistic(quant.QArray(x, PARAMS), out).values, codes(2048, 1024).values
@@ -293,7 +284,6 @@ ACCELERATOR_CHECKS = [
     Check(thresholds, "NATIVE_WINDOW", 0, pool(xops.avg_pool, 7, 2)),
     Check(tricks, "rounded", identity, elementwise(product_in_bfloat16)),
     Check(quant_thresholds, "GPU_BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
-    Check(quant_thresholds, "GPU_RESCALES_IN_KERNEL", False, rescaled_in_float32),
     Check(quant_thresholds, "GPU_TILE", 1, matmul(4096, 768, 3000)),
     Check(quant_thresholds, "GPU_SMALL_PRODUCT", NEVER, product(512, block=32)),
     Check(quant_thresholds, "GPU_PRODUCT_BANDS", NEVER, product(8192, block=32)),

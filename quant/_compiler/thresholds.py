@@ -1,7 +1,5 @@
 """Sizes at which a lowering changes its algorithm. No code depends on them."""
 
-import jax
-
 CHUNK_BYTES = 12 * 2**20
 """How much memory a layer may use on one chunk of a batch, so that it stays in a CPU's cache.
 
@@ -22,9 +20,6 @@ GPU_SMALL_PRODUCT = 4 * 2**20
 
 GPU_PRODUCT_BANDS = 16
 """The most bands of such a product. Each reads the whole of the other operand again."""
-
-GPU_RESCALES_IN_KERNEL = jax.__version_info__ >= (0, 12)
-"""Whether a GPU's int8 product takes float32 rescaling into its kernel, and so needs no bands."""
 
 GPU_BANDS = 64
 """The most bands on a GPU, which are unrolled. Past that they grow, or compile time would."""

@@ -17,7 +17,6 @@ from quant._arithmetic.wide_rescaling import (
     rounded_twice,
     rounded_twice_up,
 )
-from quant._compiler import thresholds
 from quant._ops import operands
 from quant._ops.accumulator import (
     Accumulator,
@@ -33,10 +32,10 @@ from quant._ops.bias import Bias, add_real_bias, split_bias
 from quant._ops.contraction import einsum
 from quant._ops.dense_bands import in_bands
 from quant._ops.float_matmul import float_matmul
-from quant._ops.integer_matmul import is_zero, multiply
+from quant._ops.integer_matmul import multiply
 from quant._ops.results import keeps_groups, produce_by_groups
 from quant._ops.rules import RuleTable, eight_bit, int8_only, sixteen_bit
-from quant._tensor.dispatch import is_traced, public
+from quant._tensor.dispatch import public
 from quant._tensor.params import QParams, common_runtime, fit
 from quant._tensor.placement import may_be_split
 from quant._tensor.qarray import QArray, assemble, reals
@@ -137,19 +136,11 @@ def _matmul(
     bias = Bias(codes, real, high)
     in_order = not terms_last and not may_be_split(a.values, b.values)
     result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out, in_order)
-    if out is None or _rescales_inside_kernel(a, b, bias, out):
+    if out is None:
         return result
     by_row = a.detach(), bias, fit("matmul", out, result.shape)
     values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
     return assemble(values, result._params, result._carrier, a._extras.real_dtype)
-
-
-def _rescales_inside_kernel(a: QArray, b: QArray, bias: Bias, out: QParams) -> bool:
-    """Whether the steps after the sums are plain enough for a GPU's product to take them."""
-    known = not is_traced((a._params, b._params, bias, out))
-    in_float32 = dense_rule(a, b, out) is ratio32
-    is_plain = known and in_float32 and is_zero(on_host(b._params.zero_point))
-    return is_plain and thresholds.GPU_RESCALES_IN_KERNEL
 
 
 def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:

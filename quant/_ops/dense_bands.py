@@ -1,6 +1,6 @@
 """A large rescaled product on a GPU, a band of rows at a time.
 
-XLA cannot take fixed-point rescaling inside a product's kernel, so it would store all the int32
+XLA seldom takes any rescaling inside a product's kernel, so it would store all the int32
 sums. Those of a band stay in the cache instead.
 """
 

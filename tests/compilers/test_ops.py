@@ -12,7 +12,6 @@ import quant
 import xops
 from benchmarks.ahead_of_time import TARGET, compile_for_target
 from benchmarks.estimates import quantized, spec
-from quant._compiler import thresholds
 from tests.table import ENTRIES
 from tests.test_laws import all_at_once, each, first_call, pull_back
 from tests.xops.indexing.test_deterministic import CALLS, arguments, with_gradient
@@ -103,8 +102,7 @@ def test_a_product_rescaled_in_float32_stores_at_most_the_int32_result_of_one_ba
         return quant.matmul(*operands, bias, activation="relu", out=out).values
 
     a, b = (jax.ShapeDtypeStruct(shape, np.int8) for shape in [(8192, 512), (512, 4096)])
-    most = 2**22 if thresholds.GPU_RESCALES_IN_KERNEL else 8192 * 4096
-    assert compile_for_target(layer, a, b).temporary_bytes < most
+    assert compile_for_target(layer, a, b).temporary_bytes < 8192 * 4096
 
 
 @on_gpu
