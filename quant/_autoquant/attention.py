@@ -9,7 +9,6 @@ float, where many small ones can add up to as much as the largest.
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import DTypeLike
@@ -17,9 +16,8 @@ from jax.typing import DTypeLike
 from quant._autoquant import axes, products
 from quant._autoquant.control import type_of
 from quant._autoquant.facts import Facts
-from quant._autoquant.scheme import quantize_along
+from quant._autoquant.products import Side
 from quant._ops.contraction.matrices import Axes
-from quant._tensor.qarray import QArray
 
 Features: TypeAlias = frozenset[int]
 """The axes of a value that are known to run over features."""
@@ -39,17 +37,24 @@ class Attention(NamedTuple):
         finder.walk(jaxpr, [frozenset(range(rank)) for rank in ranks])
         return cls(dtype, finder.operands)
 
-    def quantized(self, equation: JaxprEqn, operands: Sequence[Array]) -> list[Array | QArray]:
-        """The operands of a `dot_general`, each with scales shared along features, or as it is."""
+    def side(self, equation: JaxprEqn, i: int, x: Array, dtype: DTypeLike | None) -> Side:
+        """An activation that is operand `i` of a product, with scales that no tokens share.
+
+        `dtype` is that which a weight asks for. Without one the operand may stay in float.
+        """
+        shared = self._shared_axes(equation, i, x.shape)
+        if dtype is not None:
+            return Side(x, dtype, False, shared or None)
+        return Side(x, self.dtype if shared else None, False, shared)
+
+    def _shared_axes(self, equation: JaxprEqn, i: int, shape: Sequence[int]) -> list[int]:
+        if equation.primitive.name != "dot_general":
+            return products.token_axes(equation) if i == 0 else []
         summed, batch = equation.params["dimension_numbers"]
-        results: list[Array | QArray] = []
-        for i, features in enumerate(self.features[id(equation)]):
-            x, own = jnp.asarray(operands[i]), Axes(summed[i], batch[i])
-            shared = [axis for axis in own.summed if x.shape[axis] != 1]
-            if not features.issuperset(shared):
-                shared = [axis for axis in own.free(x.ndim) if axis in features]
-            results.append(quantize_along(x, shared, self.dtype) if shared else x)
-        return results
+        own, features = Axes(summed[i], batch[i]), self.features[id(equation)][i]
+        if features.issuperset(long := [axis for axis in own.summed if shape[axis] != 1]):
+            return long
+        return [axis for axis in own.free(len(shape)) if axis in features]
 
 
 class _FeatureFinder(Facts[Features]):

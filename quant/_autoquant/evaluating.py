@@ -77,15 +77,18 @@ class Evaluator(Walker[Value]):
     def product(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
         """A product, with its activations quantized as its weight's scheme says."""
         weights = [x for x in operands if isinstance(x, Weight)]
-        if any(w.quantized is not None for w in weights):
-            result = type_of(equation.outvars[0]).dtype
-            sides = [_side(x, weights[0].activations, result) for x in operands[:2]]
-        elif not weights and self.attention is not None and products.may_be_attention(equation):
-            quantized = self.attention.quantized(equation, operands)
-            if not any(map(is_qarray, quantized)):
-                return self._as_written(equation, operands)[0]
-            sides = [products.Side(x, None, False) for x in quantized]
+        if weights:
+            is_quantized = any(w.quantized is not None for w in weights)
         else:
+            is_quantized = self.attention is not None and products.may_be_attention(equation)
+        if not is_quantized:
+            return self._as_written(equation, operands)[0]
+        dtype = weights[0].activations if weights else None
+        sides = [_side(x, dtype, type_of(equation.outvars[0]).dtype) for x in operands[:2]]
+        if self.attention is not None and (dtype is not None or not weights):
+            for i in (i for i in range(2) if not isinstance(operands[i], Weight)):
+                sides[i] = self.attention.side(equation, i, jnp.asarray(sides[i].value), dtype)
+        if not weights and all(side.dtype is None for side in sides):
             return self._as_written(equation, operands)[0]
         return conform(products.multiply(equation, sides, operands[2:]), equation.outvars[0])
 

@@ -15,8 +15,8 @@ from quant._autoquant.control import type_of
 from quant._autoquant.tracing import Traced
 from quant._jaxpr import AnyJaxpr, Walker
 
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "select_n", "pad"})
-"""What a weight may go through and stay one. None magnifies the rounding of its large entries."""
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "pad"})
+"""What a weight may go through and stay one."""
 
 
 class Found(NamedTuple):
@@ -37,12 +37,15 @@ class Origin(NamedTuple):
     Attributes:
         computed: Whether arithmetic was done on it, and not only layouts.
         repeated: Whether a layout has made copies of its elements.
+        uneven: The parameter's axes along which a factor of it varies. A scale that is shared along
+            one would suit the entries that the factor hides, and not those that count.
     """
 
     parameter: int
     axes: tuple[frozenset[int], ...]
     computed: bool = False
     repeated: bool = False
+    uneven: frozenset[int] = frozenset()
 
     def moved(self, axes: Sequence[Iterable[int]], repeats: bool) -> "Origin":
         """The origin of a value whose every axis is made from some `axes` of this one's."""
@@ -62,10 +65,22 @@ class Stage(IntEnum):
 
 
 class Trail(NamedTuple):
-    """A value's history. It has several `origins` if weights were joined or added."""
+    """A value's history.
+
+    Attributes:
+        origins: Several if weights were joined or added.
+        is_product: Whether it comes from a matrix product, as an adapter does.
+        tables: The parameters whose rows were looked up and are terms of it.
+    """
 
     stage: Stage
     origins: tuple[Origin, ...] = ()
+    is_product: bool = False
+    tables: frozenset[int] = frozenset()
+
+    @property
+    def is_followed(self) -> bool:
+        return bool(self.origins or self.tables)
 
 
 def find_weights(traced: Traced) -> Found:
@@ -74,11 +89,15 @@ def find_weights(traced: Traced) -> Found:
     count, finder = len(traced.paths), _Finder()
     params = [_itself(i, x, i in traced.state) for i, x in enumerate(variables[:count])]
     finder.walk(traced.jaxpr, params + [Trail(Stage.INPUT)] * (len(variables) - count))
+    tables = {i: axes for i, axes in finder.rows.items() if i not in finder.masks}
     summed = finder.only_looked_up | finder.summed
+    summed |= {i: axes | finder.summed[i] for i, axes in tables.items()}
 
     def reason(i: int) -> str:
         if i in traced.state:
             return "`fn` changes it"
+        if i in finder.masks:
+            return "its rows are added before a softmax"
         return finder.ends.get(i, "no product or lookup reads it")
 
     others = {i: reason(i) for i in range(count) if i not in summed}
@@ -107,6 +126,8 @@ class _Finder(Walker[Trail]):
         self.summed: dict[int, frozenset[int]] = defaultdict(frozenset)
         # Whole matrices that are picked by ids, as experts are. What multiplies them says more.
         self.only_looked_up: dict[int, frozenset[int]] = defaultdict(frozenset)
+        self.rows: dict[int, frozenset[int]] = defaultdict(frozenset)
+        self.masks: set[int] = set()  # The tables whose rows reach an exponential.
         self.ends: dict[int, str] = {}  # Where each parameter's trail was first lost.
 
     def constant(self, value: ArrayLike) -> Trail:
@@ -119,17 +140,17 @@ class _Finder(Walker[Trail]):
         self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Trail], line: str
     ) -> Sequence[Trail]:
         name = equation.primitive.name
-        if name not in control.ENTERED or not any(x.origins for x in operands):
+        if name not in control.ENTERED or not any(x.is_followed for x in operands):
             return self._lost(equation, operands)
         results = self.walk(callee, operands, line)
         if name in control.TRANSPARENT:
             return results
         self._end(results, f"`{name}` returns it")
-        return [Trail(x.stage) for x in results]
+        return [x._replace(origins=()) for x in results]
 
     def apply(self, equation: JaxprEqn, operands: list[Trail], line: str) -> Sequence[Trail]:
         name = equation.primitive.name
-        if not any(x.origins for x in operands):
+        if not any(x.is_followed for x in operands):
             return self._lost(equation, operands)
         if name == "optimization_barrier":
             return operands
@@ -146,14 +167,16 @@ class _Finder(Walker[Trail]):
             return [self._laid_out(equation, operands, axes)] * len(equation.outvars)
         if name in _ARITHMETIC and (trail := self._computed(equation, operands)).origins:
             return [trail]
+        after = Stage.ACTIVATION if _stage(operands) else Stage.FIXED
         if name == "gather":
-            self._note(self.summed, operands[0], row_axes(equation), operands[1])
-        elif summed := products.summed_axes(equation):
+            self._note(self.rows, operands[0], row_axes(equation), operands[1])
+            tables = operands[0].tables.union(o.parameter for o in operands[0].origins)
+            return [Trail(after, tables=tables)]
+        if summed := products.summed_axes(equation):
             self._note(self.summed, operands[0], summed[0], operands[1])
             self._note(self.summed, operands[1], summed[1], operands[0])
-        else:
-            return self._lost(equation, operands)
-        return [Trail(Stage.ACTIVATION if _stage(operands) else Stage.FIXED)]
+            return [Trail(after, is_product=True)]
+        return self._lost(equation, operands)
 
     def _laid_out(
         self, equation: JaxprEqn, operands: list[Trail], axes: Sequence[Sequence[int]]
@@ -167,19 +190,25 @@ class _Finder(Walker[Trail]):
         return Trail(_stage(moved), tuple(origins))
 
     def _computed(self, equation: JaxprEqn, operands: list[Trail]) -> Trail:
-        """The matrices that are scaled, masked or added to. Gains, biases and divisors are not."""
+        """The matrices that are scaled or added to. Gains, biases and divisors are not.
+
+        A difference may leave little but the rounding, unless what is taken away is an adapter.
+        """
         name, result = equation.primitive.name, type_of(equation.outvars[0]).shape
-        may_cancel = name == "sub" and all(x.origins for x in operands)
-        if may_cancel or _stage(operands) == Stage.ACTIVATION:
+        if _stage(operands) == Stage.ACTIVATION or (name == "sub" and not operands[1].is_product):
             return Trail(_stage(operands))
-        origins = []
-        for variable, x in zip(
-            equation.invars, operands[: 1 if name == "div" else None], strict=False
-        ):
-            shape = type_of(variable).shape
-            long = [axis for axis, size in enumerate(shape) if size != 1]
-            if len(long) > 1 and (name == "pad" or shape[long[0] :] == result[long[0] :]):
-                origins += [o._replace(computed=True) for o in x.origins if not o.repeated]
+        shapes, origins = [type_of(variable).shape for variable in equation.invars], []
+        for i, x in enumerate(operands[:1] if name == "div" else operands):
+            long = [axis for axis, size in enumerate(shapes[i]) if size != 1]
+            if len(long) < 2 or (name != "pad" and shapes[i][long[0] :] != result[long[0] :]):
+                continue
+            factor = shapes[1 - i] if name in ("mul", "div") else ()
+            varying = [axis for axis, size in enumerate(factor) if size != 1]
+            origins += [
+                origin._replace(computed=True, uneven=origin.uneven | origin.behind(varying))
+                for origin in x.origins
+                if not origin.repeated
+            ]
         return Trail(_stage(operands), tuple(dict.fromkeys(origins)))
 
     def _loop(self, equation: JaxprEqn, operands: list[Trail], line: str) -> list[Trail]:
@@ -191,7 +220,7 @@ class _Finder(Walker[Trail]):
             return [x if unchanged else Trail(Stage.ACTIVATION) for x, unchanged in pairs]
 
         def one_slice(x: Trail) -> Trail:
-            return Trail(x.stage, tuple(o._replace(axes=o.axes[1:]) for o in x.origins))
+            return x._replace(origins=tuple(o._replace(axes=o.axes[1:]) for o in x.origins))
 
         if equation.primitive.name == "scan":
             constants, carry, scanned = control.scan_parts(equation, operands)
@@ -217,12 +246,20 @@ class _Finder(Walker[Trail]):
         for origin in x.origins:
             if origin.computed and not may_be_computed:
                 self.ends.setdefault(origin.parameter, "it is combined with an input")
+            elif origin.uneven & origin.behind(axes):
+                self.ends.setdefault(origin.parameter, "a factor varies along its summed axis")
             elif behind := origin.behind(axes):
                 found[origin.parameter] |= behind
 
     def _lost(self, equation: JaxprEqn, operands: list[Trail]) -> list[Trail]:
         self._end(operands, f"it goes into `{equation.primitive.name}`")
-        return [Trail(_stage(operands))] * len(equation.outvars)
+        name, tables = equation.primitive.name, frozenset().union(*(x.tables for x in operands))
+        if name == "exp":
+            self.masks |= tables
+        is_factor = name in ("mul", "div") and all(type_of(x).ndim for x in equation.invars)
+        is_product = any(x.is_product for x in operands) or control.holds_product(equation)
+        trail = Trail(_stage(operands), (), is_product, frozenset() if is_factor else tables)
+        return [trail] * len(equation.outvars)
 
     def _end(self, trails: Iterable[Trail], reason: str) -> None:
         for origin in (origin for x in trails for origin in x.origins):

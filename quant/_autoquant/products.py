@@ -33,11 +33,13 @@ class Side(NamedTuple):
     Attributes:
         value: What it is, or with `transposed` the transpose of that, which is then a matrix.
         dtype: If it is float, the dtype to quantize its rows to, or `None`.
+        shared: The axes within which a row lies, if they are not the usual ones.
     """
 
     value: Operand
     dtype: DTypeLike | None
     transposed: bool
+    shared: Sequence[int] | None = None
 
 
 def summed_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
@@ -69,6 +71,12 @@ def may_be_attention(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "dot_general" and all(map(_is_float, equation.invars))
 
 
+def token_axes(equation: JaxprEqn) -> list[int]:
+    """The axes within which one position lies, for the input of a convolution or a ragged dot."""
+    inputs = list(summed_axes(equation)[0])
+    return inputs[-1:] if equation.primitive.name == "xops_depthwise_conv" else inputs[:1]
+
+
 def channel_axes(equation: JaxprEqn, weight: int) -> list[int]:
     """The axes of a product's result that run over the channels of one of its operands."""
     rank = type_of(equation.outvars[0]).ndim
@@ -89,8 +97,8 @@ def multiply(equation: JaxprEqn, sides: Sequence[Side], group_sizes: Sequence[Ar
     `group_sizes` holds the third operand of a ragged product, and is otherwise empty.
     """
     a, b = (
-        x if dtype is None or isinstance(x, QArray) else quantize_along(x, axes, dtype)
-        for (x, dtype, _), axes in zip(sides, _shared_axes(equation), strict=True)
+        x if dtype is None or isinstance(x, QArray) else quantize_along(x, shared or axes, dtype)
+        for (x, dtype, _, shared), axes in zip(sides, _shared_axes(equation), strict=True)
     )
     if equation.primitive.name == "dot_general":
         return _dot(equation, a, b, [side.transposed for side in sides])
@@ -112,11 +120,11 @@ def _shared_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
     Those of a convolution over one axis are tokens, which must not see masked or future ones.
     """
     inputs, kernel = summed_axes(equation)
-    if len(inputs) == 2 and equation.primitive.name == "conv_general_dilated":
-        return inputs[:1], kernel
-    if len(inputs) == 2 and equation.primitive.name == "xops_depthwise_conv":
-        return inputs[1:], kernel
-    return inputs, kernel
+    if "conv" not in equation.primitive.name:
+        return inputs, kernel
+    channels, shape = token_axes(equation), type_of(equation.invars[0]).shape
+    is_image = sum(shape[axis] != 1 for axis in inputs if axis not in channels) > 1
+    return inputs if is_image else channels, kernel
 
 
 def _is_float(variable: object) -> bool:

@@ -1,6 +1,6 @@
 """The jaxpr of `fn(params, *inputs)`, in which every parameter is a float array."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,8 @@ class Traced:
     Attributes:
         paths: That of each array of `params`.
         results: Puts the jaxpr's results together: `fn`'s own, and the places that it changed.
-        handed_on: For each of those results, the place of the argument that it is, or `None`.
+        kept: The results that hand a parameter back as it was, each with its place. The caller
+            gets its own array there, and not a rounded one.
         state: The places among the parameters of those that `fn` gives new values.
     """
 
@@ -60,18 +61,14 @@ class Traced:
     paths: list[str]
     inputs: Arrays
     results: Arrays
-    handed_on: list[int | None]
+    kept: dict[int, int]
     state: set[int]
 
-    def result(self, arrays: Sequence[Array]) -> Tree:
-        """What `fn` returns, from the jaxpr's results."""
-        return self.results.replaced(arrays)[0]
-
-    def changed(self, arrays: Sequence[Array]) -> dict[Place, Any]:
-        """What `fn` assigned in place. What it only handed on is the caller's array."""
-        arguments = self.params.arrays + self.inputs.arrays
-        pairs = zip(arrays, self.handed_on, strict=True)
-        return self.results.replaced([x if i is None else arguments[i] for x, i in pairs])[1]
+    def outcome(self, arrays: Sequence[Array]) -> tuple[Tree, dict[Place, Any]]:
+        """What `fn` returns, and what it assigned in place, from the jaxpr's results."""
+        arguments = self.params.arrays
+        kept = [arguments[self.kept[i]] if i in self.kept else x for i, x in enumerate(arrays)]
+        return self.results.replaced(kept)
 
 
 def trace(
@@ -82,7 +79,9 @@ def trace(
     keys = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_qarray)]
     paths = [jax.tree_util.keystr(keys[i]) for i in own.positions]
     returned: list[Arrays] = []
-    successors: dict[int, list[int]] = {}  # For a parameter, the results that take its place.
+    # For a parameter, the results that take its place: as state, and in a copy of the whole tree.
+    successors: dict[int, list[int]] = {}
+    in_copy: dict[int, list[int]] = {}
 
     def flat(arrays: list[Array], others: list[Array]) -> list[Array]:
         copy = own.replaced(arrays), inputs.replaced(others)
@@ -92,16 +91,38 @@ def trace(
         returned.append(Arrays.of((result, changed), Array))
         places = {id(x): i for i, x in enumerate(returned[0].arrays)}
         parameters = {id(x): i for i, x in enumerate(arrays)}
-        for old, new in [*watch.replacements(changed), *_returned_state(model, result)]:
-            if id(old) in parameters:
-                successors[parameters[id(old)]] = [places[id(x)] for x in new if id(x) in places]
+
+        def by_place(pairs: Iterable[tuple[object, list[object]]]) -> dict[int, list[int]]:
+            return {
+                parameters[id(old)]: [places[id(x)] for x in new if id(x) in places]
+                for old, new in pairs
+                if id(old) in parameters
+            }
+
+        successors.update(by_place([*watch.replacements(changed), *_returned_state(model, result)]))
+        in_copy.update(by_place(_returned_copy(model, result)))
         return returned[0].arrays
 
     types = [_real_type(op, path, x) for path, x in zip(paths, own.arrays, strict=True)]
     jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
-    same = handed_on(jaxpr)
-    state = {i for i, results in successors.items() if all(same[j] != i for j in results)}
-    return Traced(jaxpr, own, paths, inputs, returned[0].emptied(), same, state)
+    same = handed_on(jaxpr) if successors or in_copy else []
+    # A copy in which everything is new is a gradient or a step of training, and not a state.
+    if any(same[j] == i for i, results in in_copy.items() for j in results):
+        successors |= in_copy
+    kept = {j: i for i, results in successors.items() for j in results if same[j] == i}
+    state = successors.keys() - kept.values()
+    return Traced(jaxpr, own, paths, inputs, returned[0].emptied(), kept, state)
+
+
+def _returned_copy(params: Tree, result: Tree) -> list[tuple[object, list[object]]]:
+    """Each parameter and what it has become, if `result` is or holds a tree like `params`."""
+    structure: object
+    leaves, structure = jax.tree.flatten(params)
+    for part in [result, *(result if isinstance(result, tuple) else ())]:
+        returned, own = jax.tree.flatten(part)
+        if len(leaves) > 1 and structure == own:
+            return [(old, [new]) for old, new in zip(leaves, returned, strict=True)]
+    return []
 
 
 def _returned_state(variables: Tree, result: Tree) -> list[tuple[object, list[object]]]:

@@ -35,7 +35,7 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
     """`fn`, with the weights that it multiplies by in integers.
 
     A weight is an array of the first argument that reaches a `dot_general`, a convolution or a
-    lookup of rows. On the way it may be laid out, cast, scaled, masked or added to. All else runs
+    lookup of rows. On the way it may be laid out, cast, scaled or added to. All else runs
     as it is written. `sensitivity` lists the weights, and the large arrays that stay in float.
 
     The result takes float parameters, which it quantizes on every call and passes gradients to, or
@@ -72,10 +72,10 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
         choices = choose("autoquant", traced, scheme)
         values = as_weights(traced, choices, keep_originals=False)
         results = Evaluator(_attention(traced, choices)).run(traced.jaxpr, values)
-        results = [jnp.asarray(y) for y in results]
-        if changed := traced.changed(results):
+        result, changed = traced.outcome([jnp.asarray(y) for y in results])
+        if changed:
             Watch((args[0], (args[1:], kwargs))).write(changed)
-        return traced.result(results)
+        return result
 
     return cast(Function, quantized)
 

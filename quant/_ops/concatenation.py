@@ -108,7 +108,7 @@ def _check_arrays(op: str, arrays: Sequence[QArray]) -> None:
 def join(arrays: Sequence[QArray], axis: int) -> QArray:
     """Concatenate along an axis that counts from the front, keeping every real value."""
     dtype = max((x._params.dtype for x in arrays), key=lambda dtype: code_type(dtype).bits)
-    arrays = [_widen(x, dtype) for x in arrays]
+    arrays = [with_wider_codes(x, dtype) for x in arrays]
     runs = _joined_runs(arrays, axis)
     parts = []
     for x in arrays[:1] if runs[axis] == ALL else arrays:
@@ -125,7 +125,7 @@ def join(arrays: Sequence[QArray], axis: int) -> QArray:
     return assemble(values, params, carrier, arrays[0]._extras.real_dtype)
 
 
-def _widen(x: QArray, dtype: np.dtype) -> QArray:
+def with_wider_codes(x: QArray, dtype: np.dtype) -> QArray:
     """The same real values in codes that are at least as wide."""
     old = x._params
     if old.dtype == dtype:

@@ -12,6 +12,7 @@ import xops
 import xops_grad
 from quant._ops import slopes
 from quant._ops.addition import add, sub
+from quant._ops.concatenation import with_wider_codes
 from quant._ops.dense import matmul
 from quant._ops.float_functions import apply
 from quant._ops.float_matmul import float_matmul
@@ -34,6 +35,8 @@ def _install_arithmetic(name: str, on_floats: FloatOp, on_codes: IntegerOp | Non
             return NotImplemented
         if on_codes and _has_kernels(a) and _has_kernels(b):
             return on_codes(a, b)
+        if isinstance(a, QArray) and not _has_kernels(a) and _has_kernels(b):
+            a = with_wider_codes(a, b._params.dtype)  # Or the result would be int4.
         a, b = real_operand(name, "a", a), real_operand(name, "b", b)
         if name in ("mul", "truediv") and is_factor(b, a):
             return scaled(a, b, divides=name == "truediv")

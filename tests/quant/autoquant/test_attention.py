@@ -17,6 +17,7 @@ SCHEME = quant.Scheme(jnp.int8, jnp.int8, attention=True)
 # As many tokens as features in a head, so that shapes cannot tell them apart.
 PARAMS, X = draw(q=(8, 12), k=(8, 12), v=(8, 12), conv=(3, 8, 8)), draw(x=(6, 8))["x"] / 4
 CAUSAL, REAL = np.tri(6, dtype=bool), np.arange(6) < 4
+PARAMS["mixing"] = draw(mixing=(6, 6))["mixing"] * CAUSAL
 
 
 def heads(p, x):
@@ -59,6 +60,15 @@ def causal_convolution(p, x):
     return lax.conv_general_dilated(x[None], p["conv"], (1,), [(2, 0)], None, None, layout)[0]
 
 
+def causal_image_convolution(p, x):
+    images, kernel, layout = (
+        x.reshape(1, 6, 2, 4),
+        p["conv"].reshape(3, 2, 4, 8),
+        ("NHWC", "HWIO", "NHWC"),
+    )
+    return lax.conv_general_dilated(images, kernel, (1, 1), [(2, 0), (1, 0)], None, None, layout)[0]
+
+
 CASES = {
     "by hand": by_hand,
     "causal": lambda p, x: jax.nn.dot_product_attention(*heads(p, x), is_causal=True),
@@ -68,6 +78,8 @@ CASES = {
     "cached": cached,
     "one jaxpr": one_jaxpr_for_both_products,
     "convolution": causal_convolution,
+    "convolution in two dimensions": causal_image_convolution,
+    "mixed by a weight": lambda p, x: p["mixing"] @ (x @ p["v"]),
     "depthwise": lambda p, x: xops.depthwise_conv(x, p["conv"][..., :1], padding=[(2, 0)]),
 }
 

@@ -103,8 +103,8 @@ CASES = {
     "custom_jvp": (forward_tripled, (8, 5), 0),
     "convolution": (convolve, (5, 2, 3, 3), (1, 2, 3)),
     "scaled": (lambda w, x: x @ (w / 8), (8, 5), 0),
-    "masked": (lambda w, x: x @ jnp.tril(-w * np.eye(8, 5, 1)[::-1]), (8, 5), 0),
-    "adapted by inputs": (lambda w, x: x @ (w + x.T @ x[:, :5]).T.T, (8, 5), 0),
+    "scaled by channel": (lambda w, x: x @ (-w * np.logspace(-3, 0, 5)), (8, 5), 0),
+    "adapted by inputs": (lambda w, x: x @ (w - 0.5 * (x.T @ x[:, :5])).T.T, (8, 5), 0),
     "normalized": (lambda w, x: (w / jnp.linalg.norm(w, axis=1, keepdims=True)) @ x.T, (5, 8), 1),
     "padded": (lambda w, x: x @ jnp.pad(w, [(1, 1), (0, 2)]), (6, 5), 0),
     "scaled table": (lambda w, x: (w * 3)[IDS] * x, (4, 8), 1),
@@ -175,7 +175,48 @@ def test_of_a_computed_weight_only_the_matrices_are_weights():
         place=(3, 8), shift=(3, 8), gain=(8,), a=(8, 2), b=(2, 8), scales=(2, 8), **square
     )
     stored = quant.quantize_weights(f, quant.Scheme(), params, X)
-    assert {name for name, x in stored.items() if isinstance(x, quant.QArray)} == set("abvw")
+    assert {name for name, x in stored.items() if isinstance(x, quant.QArray)} == set("abw")
+
+
+@pytest.mark.parametrize(
+    "computed",
+    [
+        lambda w: w - np.eye(8),
+        lambda w: w * (1 - np.eye(8)),
+        lambda w: jnp.where(np.eye(8), 0, w),
+        lambda w: jnp.pad(w * np.logspace(-3, 0, 8)[:, None], 0),
+    ],
+)
+def test_a_matrix_whose_large_entries_may_vanish_stays_in_float(computed):
+    params = draw(w=(8, 8), other=(8, 8))
+    params["w"] = np.eye(8, dtype=np.float32) + params["w"] / 500
+    ours = quant.autoquant(lambda p, x: (x @ computed(p["w"]), x @ p["other"]))
+    np.testing.assert_allclose(ours(params, X)[0], X @ computed(params["w"]), atol=1e-6)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, -1e9])
+def test_a_mask_that_is_looked_up_is_no_table(hidden):
+    def f(p, ids):
+        x = p["table"][ids] * 2
+        return jax.nn.softmax(x @ x.T / 32 + p["mask"][ids][None] * 0.5)
+
+    params = draw(table=(3, 8), mask=(3, 3))
+    params["mask"] = jnp.where(np.tri(3), params["mask"], hidden)
+    expected = f(params | {"table": rounded(params["table"], 1)}, np.arange(3))
+    np.testing.assert_allclose(quant.autoquant(f)(params, jnp.arange(3)), expected, atol=1e-6)
+
+
+def test_state_in_a_plain_tree_is_no_weight_and_weights_come_back_as_they_were():
+    def step(p, x):
+        h = jnp.tanh(x + p["h"] @ p["w"])
+        return p | {"h": h}, h
+
+    params, xs = draw(w=(8, 8), h=(3, 8)), jnp.stack([X, -X])
+    expected = lax.scan(step, params | {"w": rounded(params["w"], 0)}, xs)[1]
+    for given in params, quant.quantize_weights(step, quant.Scheme(), params, X):
+        last, states = lax.scan(quant.autoquant(step), given, xs)
+        np.testing.assert_allclose(states, expected, atol=1e-5)
+        helpers.assert_same(last["w"], given["w"])
 
 
 def test_what_a_loop_changes_or_swaps_is_no_weight():

@@ -374,3 +374,11 @@ def test_examples_stay_apart_under_vmap_on_a_mesh_and_in_an_export(rng, name):
         compiled = f.lower(split).compile()
         helpers.assert_near(compiled(split), expected)
     assert helpers.collectives(compiled) == []
+
+
+def test_int4_beside_wider_codes_does_not_narrow_them(rng):
+    zeros = quant.quantize(np.zeros((4, 16)), axis=0, dtype=jnp.int4)
+    q = quant.quantize(rng.normal(size=(4, 16)), axis=0)
+    for total in zeros + q, q + zeros:
+        assert total.values.dtype == np.int8
+        np.testing.assert_allclose(total, q, atol=1e-5)
