@@ -13,7 +13,7 @@ from tests.quant.models import raw
 pytestmark = pytest.mark.slow
 
 FOLDER = Path(__file__).parents[1] / "data/litert"
-BATCHES = {"every_layer": 3, "uint8": 5, "images": 40, "images_xnnpack": 40, "encoder": 4}
+BATCHES = {"every_layer": 3, "uint8": 32, "images": 40, "images_xnnpack": 40, "encoder": 4}
 """Each model's batch. That of the images is large enough for a GPU to take it in bands."""
 
 

@@ -9,7 +9,7 @@ from tests.helpers import skipped_by_check_op
 from xops import extend
 from xops_grad import check_gradients, check_op
 
-pytestmark = pytest.mark.unoptimized
+pytestmark = [pytest.mark.slow, pytest.mark.unoptimized]
 
 X = np.linspace(0.1, 2, 6, dtype=np.float32).reshape(2, 3)
 
@@ -136,7 +136,6 @@ def broken(law):
     return op
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:(?s)check_op.*there is one device")
 @pytest.mark.parametrize(
     "law", ["jit", "vmap", "derivatives", "finite_differences", "meshes", "collectives", "export"]

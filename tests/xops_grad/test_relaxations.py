@@ -10,6 +10,8 @@ import xops_grad
 from tests import helpers
 from tests.table import binning, relaxations
 
+pytestmark = pytest.mark.slow
+
 
 def test_hard_has_the_values_of_digitize_and_the_soft_gradient(rng):
     x = np.float32([-np.inf, 0, 0.5, 1, 1e30, np.inf, np.nan])

@@ -14,6 +14,8 @@ from tests import helpers
 from tests.helpers import assert_same
 from tests.table.quant_tensors import calibrated, fake
 
+pytestmark = pytest.mark.slow
+
 METHODS = ["minmax", "percentile", "mse"]
 SHAPE = (8000, 4)
 
@@ -134,7 +136,6 @@ def every_method(x):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.slow
 def test_sharded_data_calibrates_as_on_one_device(data, kind):
     def f(x):
         q = quant.quantize(x)
@@ -147,7 +148,6 @@ def test_sharded_data_calibrates_as_on_one_device(data, kind):
         assert_same(jax.jit(f)(sharded), expected)
 
 
-@pytest.mark.slow
 def test_accelerator_lowerings_choose_the_same_parameters(data):
     def f(x):
         options = {"axis": 1, "symmetric": True, "method": "mse", "percentile": 99.9}

@@ -18,7 +18,7 @@ from tests.quant.convert.checking import batch, weights
 from tests.quant.models import raw
 from tests.quant.oracles import TFLITE_RUNTIMES
 
-pytestmark = pytest.mark.filterwarnings("ignore::quant.AccuracyWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::quant.AccuracyWarning")]
 
 CHILD = """
 import pickle, sys
@@ -95,7 +95,6 @@ def degenerate(x, y):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "int16"])
 @pytest.mark.parametrize(("start", "runtime"), list(enumerate(TFLITE_RUNTIMES)))
 def test_degenerate_and_random_networks_run(start, runtime, precision, tmp_path):

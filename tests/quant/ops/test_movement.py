@@ -13,6 +13,8 @@ from tests.quant.ops import live
 from tests.quant.ops.live import ALL, LITERT, TFLITE, Grid, targets
 from tests.quant.oracles import Op, build_tflite, run_onnx, run_tflite
 
+pytestmark = pytest.mark.slow
+
 GRID = Grid(0.1, 100)
 SIZES = [(12, 28), (21, 3), (1, 47)]
 FLAGS = [(False, False), (True, False), (False, True), (True, True)]

@@ -14,6 +14,8 @@ from tests.quant.ops import live
 from tests.quant.ops.live import ALL, LITERT, Grid, targets
 from tests.quant.oracles import run_onnx
 
+pytestmark = pytest.mark.slow
+
 PROBABILITIES = Grid(1 / 256, 0)
 
 
@@ -59,7 +61,6 @@ def test_softmax_is_exact(runtime, dtype, rng):
 
 
 @targets(ALL)
-@pytest.mark.slow
 def test_softmax_is_exact_on_rounding_boundaries(runtime, dtype, rng):
     """With `k` maxima and the rest a gap below, the scale puts each maximum's share on a tie."""
     x = np.where(np.arange(20) < np.arange(1, 9)[:, None], 100, 90).astype(dtype)

@@ -10,6 +10,8 @@ from jax.sharding import PartitionSpec as P
 import quant
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 
 def rounded(x, axis=-1):
     scale = abs(x).max(axis, keepdims=True) / np.float32(127)
@@ -148,7 +150,6 @@ def test_bad_updates_are_named():
 
 @pytest.mark.parametrize("spec", [P(), P("model"), P(None, "model")], ids=str)
 @pytest.mark.parametrize("options", [{"axis": 0}, {"axis": 1}, {"axis": 0, "block": 2}], ids=str)
-@pytest.mark.slow
 def test_a_placed_table_takes_split_ids(rng, spec, options):
     table = quant.quantize(rng.normal(size=(6, 8)), **options)
     ids, mesh = np.array([[5, 0], [2, 2]], np.int32), helpers.mesh(data=2, model=2)

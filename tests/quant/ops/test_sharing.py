@@ -10,6 +10,8 @@ import xops
 from quant import QArray, QParams
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 SIZES = np.array([100, 1, 1e-2, 1e-5])
 
 
@@ -119,7 +121,6 @@ def test_apply_follows_the_rows_wherever_they_go(x, f, scales):
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
-@pytest.mark.slow
 def test_a_result_keeps_the_blocks(rng, symmetric):
     q = in_blocks(rng, symmetric=symmetric)
     for result in q + jnp.zeros(q.shape), (q + q) / 2, quant.apply(jax.nn.identity, q.T).T:
@@ -128,7 +129,6 @@ def test_a_result_keeps_the_blocks(rng, symmetric):
     np.testing.assert_allclose(real(quant.apply(jnp.flip, q)), np.flip(real(q)), rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_a_product_keeps_the_columns_and_feeds_the_next_op(rng, x):
     a, w = quant.quantize(rng.normal(size=(3, 4))), quant.quantize(x.T, axis=1, symmetric=True)
     y = quant.matmul(a, w, SIZES)
@@ -148,7 +148,6 @@ def test_a_bias_is_not_held_to_the_scale_of_a_quiet_row(x):
     assert_keeps(quant.matmul(a, w, codes), expected, 1)
 
 
-@pytest.mark.slow
 def test_a_convolution_keeps_examples_and_channels(rng):
     images = quant.quantize(rng.normal(size=(4, 6, 2)) * SIZES[:, None, None], axis=0)
     kernel = quant.quantize(rng.normal(size=(2, 2, 4)) * SIZES, axis=2)
@@ -161,7 +160,6 @@ def test_a_convolution_keeps_examples_and_channels(rng):
     assert y.scale.shape == z.scale.shape == (4, 1, 4)
 
 
-@pytest.mark.slow
 def test_a_result_by_groups_has_the_float_gradient(x):
     def total(x, w):
         q = quant.quantize(x, axis=0)
@@ -184,7 +182,6 @@ def test_apply_has_a_finite_gradient_where_an_operand_rounds_to_zero(f):
     assert jax.jit(gradient)(jnp.float32([0.01, 4])).tolist() == [0, 0.25]
 
 
-@pytest.mark.slow
 def test_the_overshoot_of_a_cubic_is_not_clipped():
     edge = quant.quantize(np.float32([[0], [0], [1], [1]]))
     expected = np.float64(xops.resize(edge.dequantize(), (16,), method="cubic"))
@@ -199,7 +196,6 @@ def test_padding_is_not_clipped():
     assert padded[1].params == q[1].params
 
 
-@pytest.mark.slow
 def test_nan_does_not_turn_into_zero():
     q = quant.quantize([[1.0, -1.0], [1.0, 4.0]], axis=0)
     for result in quant.apply(jnp.sqrt, q), q.at[0].set(np.nan), q.at[0, 0].set(np.nan):
@@ -250,7 +246,6 @@ def test_equal_parameters_stay_shared_unless_each_array_is_one_row():
 @pytest.mark.parametrize(
     "options", [{"axis": 0}, {"axis": (0, 1)}, {"axis": (0, 1), "block": 2}], ids=str
 )
-@pytest.mark.slow
 def test_the_copies_of_one_beam_have_scales_of_their_own(x, options):
     beams = quant.quantize(np.zeros((1, 2, 4)), **options)[jnp.zeros(4, int)]
     assert_keeps(beams.at[:, 1].set(x)[:, 1], np.float64(x), 1)
@@ -262,7 +257,6 @@ def test_the_copies_of_one_beam_have_scales_of_their_own(x, options):
     [{}, {"axis": 1}, {"axis": 1, "symmetric": True}, {"axis": (1, 2), "block": 24}],
     ids=str,
 )
-@pytest.mark.slow
 def test_writes_under_shared_scales_come_back_and_pile_up_no_error(rng, options):
     tokens = rng.uniform(-1, 1, (1, 2, 3)) * np.geomspace(0.2, 5, 64)[:, None, None]
     tokens = np.float32(tokens * ([[1], [1e-3]] if options else 1))
@@ -357,7 +351,6 @@ BY_EXAMPLE = {
 ONES = QArray(np.ones((2, 4, 4), np.int8), QParams([1, 2, 3, 4], 0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", BY_EXAMPLE)
 def test_examples_stay_apart_under_vmap_on_a_mesh_and_in_an_export(rng, name):
     @jax.jit

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec
 import quant
 from tests import helpers
 
+pytestmark = pytest.mark.slow
+
 
 def rounded_by_blocks(x, length, highest=7):
     """Symmetric rounding of runs down the second axis from the end."""

@@ -15,6 +15,8 @@ from tests.xops.indexing.test_long_sums import PLATFORMS, TENTH, N, assert_no_dr
 from xops._indexing import crowding
 from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM
 
+pytestmark = pytest.mark.slow
+
 SLOTS = 250_000
 
 
@@ -80,7 +82,6 @@ def test_with_no_crowded_slot_the_sums_are_those_of_a_plain_scatter(width, rng):
     helpers.assert_same(totals, expected)
 
 
-@pytest.mark.slow
 @PLATFORMS
 def test_each_op_and_derivative(platform, rng):
     def f(ids, rows):
@@ -108,7 +109,6 @@ def test_each_op_and_derivative(platform, rng):
     assert_no_drift(helpers.run_lowering(f, platform, ids, rows), tenths_at(ids))
 
 
-@pytest.mark.slow
 @PLATFORMS
 def test_one_crowded_entry_of_a_vmap(platform, rng):
     ids = np.stack([rng.integers(SLOTS, size=2 * N, dtype=np.int32), half_on_one(rng)])
@@ -116,7 +116,6 @@ def test_one_crowded_entry_of_a_vmap(platform, rng):
     assert_no_drift(gradients, np.stack([tenths_at(entry) for entry in ids]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("mapped", [False, True])
 def test_split_ids(kind, mapped, rng):
@@ -148,7 +147,6 @@ def sampling_gradient(grid, mode, channels):
     return jax.grad(loss)(jnp.ones((513, 513, channels)))
 
 
-@pytest.mark.slow
 @PLATFORMS
 @pytest.mark.parametrize(("mode", "channels"), [("nearest", 1), ("linear", 4), ("cubic", 1)])
 def test_many_samples_of_one_cell(platform, mode, channels):
@@ -161,7 +159,6 @@ def test_many_samples_of_one_cell(platform, mode, channels):
     assert_no_drift(map_with_branches(f, platform, grids), expected)
 
 
-@pytest.mark.slow
 @PLATFORMS
 @pytest.mark.parametrize(("boxes", "samples"), [(N // 4, 2), (1, 511)])
 def test_many_boxes_or_samples_in_one_cell(platform, boxes, samples):

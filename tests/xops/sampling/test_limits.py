@@ -11,6 +11,8 @@ import xops
 from tests import helpers
 from tests.table import sampling as reference
 
+pytestmark = pytest.mark.slow
+
 WILD = np.float32([np.nan, -np.inf, -1e30, np.inf, 1e30, 3e38])
 
 

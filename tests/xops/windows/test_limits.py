@@ -11,6 +11,8 @@ import xops
 from tests import helpers
 from tests.table import windows as oracle
 
+pytestmark = pytest.mark.slow
+
 each_platform = pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
 
 
@@ -103,7 +105,6 @@ def average_pools(x, module=xops):
     ]
 
 
-@pytest.mark.slow
 @each_platform
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_the_mean_of_the_largest_floats_is_finite(rng, platform, dtype):
