@@ -86,7 +86,7 @@ def _in_bands(
         return product(a, b, plan)
     axis = max(free, key=lambda axis: b.shape[axis])
     width = in_whole_tiles(b.shape[axis], min(ceil(size / budget), thresholds.GPU_PRODUCT_BANDS))
-    result = lowering.zeros_for(a, b, plan)
+    result, b = lowering.zeros_for(a, b, plan), b.detach()  # A barrier could store a carrier.
     for first in range(0, b.shape[axis], width):
         band = b[(*[slice(None)] * axis, slice(first, first + width))]
         part = product(a, band, plan).astype(plan.dtype)
