@@ -10,6 +10,7 @@ from jax import Array
 
 from quant._ops.operands import kept_params
 from quant._ops.widening import holding
+from quant._tensor.code_types import code_type
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode, encode_covered, moderate
 from quant._tensor.gradient import finish
@@ -38,7 +39,8 @@ def pad(
     """`jnp.pad` of a `QArray`, with its arguments and derivative.
 
     The default padding is real zero, which is the zero point. Parameters that cannot hold a finite
-    `constant_values` or `end_values` are calibrated again. `-jnp.inf` pads with the lowest code.
+    `constant_values` or `end_values` are calibrated again. `-jnp.inf` pads with the lowest code,
+    and so does a stand-in for it such as `-1e9`, beside which every value would round to zero.
 
     Args:
         x: A `QArray` whose parameters do not vary along a padded axis.
@@ -68,6 +70,8 @@ def pad(
     try:
         if adds_values:
             real = twin(decode(x.values, params), traced)
+            is_vast = abs(real) > params.scale * float(code_type(params.dtype).span) ** 2
+            real = jnp.where(is_vast, real * jnp.inf, real)
             params = holding(real, params)
             codes = encode_covered(real, params)
         elif mode in _COPYING and not options:

@@ -75,7 +75,8 @@ def with_floats_as_inputs(data):
 def assert_matches(got, want, name):
     assert got.shape == want.shape, name
     if want.dtype.kind == "f":
-        np.testing.assert_allclose(got, want, 0, 1e-4 * abs(want).max(initial=0), err_msg=name)
+        largest = abs(want[np.isfinite(want)]).max(initial=0)
+        np.testing.assert_allclose(got, want, 0, 1e-4 * largest, err_msg=name)
     else:
         np.testing.assert_array_equal(got, want, err_msg=name)
 

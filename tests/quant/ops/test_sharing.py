@@ -194,6 +194,10 @@ def test_padding_is_not_clipped():
     padded = quant.pad(q, ((0, 0), (0, 1)), constant_values=200.0)
     assert_keeps(padded, np.float64([[1, 200], [4, 200]]), 1)
     assert padded[1].params == q[1].params
+    assert quant.pad(q, ((0, 0), (0, 1)), constant_values=-1e9).values.tolist() == [
+        [1, -128],
+        [2, -128],
+    ]
 
 
 def test_nan_does_not_turn_into_zero():
