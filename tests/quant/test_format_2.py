@@ -61,6 +61,21 @@ def test_quantized_weights(opened, expected):
         assert quant.compare(logits, expected[f"{dtype} logits"]).sqnr_db > 35
 
 
+@pytest.mark.frameworks
+def test_weights_that_are_now_stored_otherwise_restore_as_the_changelog_says():
+    ocp = pytest.importorskip("orbax.checkpoint")
+    schemes = {"['table']": quant.Scheme(block=8), "['heads']": quant.Scheme()}
+    params, ids = write.adapted_params(5), write.IDS[0]
+    template = quant.quantize_weights(write.adapted_model, schemes.get, params, ids)
+    template["mask"] = quant.quantize(params["mask"], axis=0, symmetric=True)
+    with ocp.StandardCheckpointer() as checkpointer, np.load(HERE / "adapted.npz") as saved:
+        stored = checkpointer.restore(HERE / "orbax_adapted", template)
+        assert_same({name: np.asarray(x) for name, x in stored.items()}, dict(saved))
+        expected = write.adapted_model(dict(saved), ids)
+    actual = quant.autoquant(write.adapted_model, schemes.get)(stored, ids)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 @both_ways
 def test_a_model(opened, expected):
     assert_same(np.asarray(opened("model")["model"](write.normal(0, 20, 6))), expected["model"])

@@ -1,7 +1,7 @@
 """How commit 6a0a25e wrote this folder, on JAX 0.10.2, but for `model.pickle` and `record.bin`.
 
 The files stand for what users have stored. Never write them again: later code may write a later
-format. The tests call `tensors`, `weights` and `converted` for their templates.
+format. The tests call the same functions for their templates.
 """
 
 import pickle
@@ -64,6 +64,26 @@ def weights(seed, dtype):
     return quant.quantize_weights(language_model, scheme, params, IDS)
 
 
+def adapted_model(params, ids):
+    """Its parameters are of the kinds that `quantize_weights` has come to store otherwise."""
+    x = jnp.einsum("thd,hdo->to", params["table"][ids].reshape(-1, 2, 8), params["heads"])
+    return jax.nn.softmax(x @ (params["scaled"] / 8) + params["mask"][ids])
+
+
+def adapted_params(seed):
+    shapes = {"table": (12, 16), "heads": (2, 8, 4), "scaled": (4, 5), "mask": (12, 5)}
+    return {name: jnp.asarray(normal(seed, *shape)) for name, shape in shapes.items()}
+
+
+def write_adapted():
+    import orbax.checkpoint as ocp
+
+    stored = quant.quantize_weights(adapted_model, quant.Scheme(block=8), adapted_params(0), IDS[0])
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(HERE / "orbax_adapted", stored)
+    np.savez_compressed(HERE / "adapted.npz", **{k: np.asarray(x) for k, x in stored.items()})
+
+
 def converted(seed):
     first, second = normal(seed, 6, 8), normal(seed + 1, 8, 3)
     return quant.convert(lambda x: jax.nn.relu(x @ first) @ second, [normal(seed, 20, 6)])
@@ -97,3 +117,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    write_adapted()
