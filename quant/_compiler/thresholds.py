@@ -31,9 +31,9 @@ SMALL_KERNEL = 256
 """Up to this many weights, a CPU multiplies slices faster than it gathers patches for a dot."""
 
 POINTWISE_CHANNELS = 8
-"""From this many channels, a CPU takes a 1x1 convolution's gradients as matrix products.
+"""From this many channels, a CPU takes both gradients of a 1x1 convolution as matrix products.
 
-Those of thinner matrices add their terms one after another, which drifts.
+With fewer, that of the kernel needs care against drift.
 """
 
 VECTOR_CODES = 16

@@ -15,7 +15,7 @@ from jax import Array, lax
 import xops
 import xops_grad
 from quant._compiler import thresholds
-from quant._ops.float_matmul import float_matmul, is_thin_and_long
+from quant._ops.float_matmul import float_matmul
 from quant._ops.patches import batch_shape
 from xops import extend
 from xops.extend import Window
@@ -92,7 +92,10 @@ def _by_slices(x: Array, kernel: Array, groups: int, window: Window) -> Array:
 def _pointwise(x: Array, kernel: Array, groups: int, window: Window) -> Array:
     x, window = window.pad(x)
     (tap,) = window.taps
-    return float_matmul(window.read(x, tap), kernel.reshape(kernel.shape[-2:]))
+    cells, matrix = window.read(x, tap), kernel.reshape(kernel.shape[-2:])
+    if 1 in matrix.shape:  # A product with a vector would add its terms one after another.
+        return (cells[..., None] * matrix).sum(-2)
+    return float_matmul(cells, matrix)
 
 
 def _solve(
@@ -134,7 +137,7 @@ def _solve_on_cpu(
     is_wide = min(shape[-2:]) >= thresholds.POINTWISE_CHANNELS
     is_pointwise = prod(window.shape) == groups == 1
     is_matrix_product = is_pointwise and is_wide and find != "y"
-    if is_pointwise and find == "kernel" and is_thin_and_long(prod(v.shape[:-1]), *shape[-2:]):
+    if is_pointwise and find == "kernel" and not is_wide:  # XLA's convolution would drift.
         return _solve(_pointwise, u, v, find=find, shape=shape, groups=groups, window=window)
     if find == "kernel" and not is_matrix_product:
         u = extend.materialize(u)

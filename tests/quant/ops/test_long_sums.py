@@ -37,11 +37,11 @@ def test_a_thin_product_has_the_gradients_of_any_other(rng):
     np.testing.assert_allclose(pull(jnp.asarray(cotangent))[0], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("inputs", "outputs"), [(2, 2), (3, 1), (2, 5), (4, 4)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2, 2), (2, 5), (4, 4), (1, 9), (9, 1)])
 def test_the_gradient_of_a_pointwise_kernel(inputs, outputs):
     def total(kernel, x):
         kernel = quant.quantize(kernel, quant.QParams(1.0, 0))
         return quant.conv(x, kernel, out=TENTH).dequantize().sum()
 
-    gradient = jax.jit(jax.grad(total))(jnp.ones((1, inputs, outputs)), tenths(COUNT, inputs))
-    assert_all_terms_count(gradient)
+    kernel, images = jnp.ones((1, 1, inputs, outputs)), tenths(32, 256, 256, inputs)
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(kernel, images), 0.1 * 2**21, rtol=1e-3)
