@@ -43,11 +43,12 @@ def _unshared(
 ) -> Array:
     """`body` behind a barrier, since XLA stores the sigmoids if it sees two sums share them.
 
-    It also merges barriers that are equal, so the slope goes through beside the `orders`.
+    It also merges barriers that are equal, so the slope goes through beside the `orders` and the
+    first of the `weights`.
     """
-    marked = jnp.array([slope, *params.get("orders", ())], slope.dtype)
-    x, edges, marked, weights = lax.optimization_barrier((x, edges, marked, weights))
-    return body(x, edges, marked[0], *weights, **params)
+    marks = [w[(slice(1),) * w.ndim].ravel().astype(slope.dtype) for w in weights]
+    marked = jnp.concatenate([jnp.array([slope, *params.get("orders", ())], slope.dtype), *marks])
+    return body(x, edges, lax.optimization_barrier(marked)[0], *weights, **params)
 
 
 def _in_turn(f: Callable[..., Array], *columns: Array) -> Array:
