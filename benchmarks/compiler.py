@@ -19,10 +19,11 @@ from jax import lax
 import quant
 import xops
 from benchmarks.harness import Race, measure, normal
-from quant import _ops
 from quant._arithmetic import pairs
 from quant._compiler import thresholds as quant_thresholds
 from quant._compiler import tricks as quant_tricks
+from quant._ops.elementwise import activations
+from quant._products.float_conv import float_conv_layer
 from xops._compiler import thresholds, tricks
 from xops.extend import exact_divide as divide
 from xops.extend import exact_multiply as multiply
@@ -157,7 +158,9 @@ def requantize_in_float():
 
 def logistic():
     out = quant.QParams(1 / 256, -128)
-    return lambda x: _ops.logistic(quant.QArray(x, PARAMS), out).values, codes(2048, 1024).values
+    return lambda x: activations.logistic(quant.QArray(x, PARAMS), out).values, codes(
+        2048, 1024
+    ).values
 
 
 def kernel_gradient(kernel, x):
@@ -166,7 +169,7 @@ def kernel_gradient(kernel, x):
 
 def pointwise_gradient(kernel, x):
     window = xops.extend.Window.over("conv", x.shape, (1, 1))
-    return jax.grad(lambda kernel: jnp.sum(_ops.float_conv_layer(x, kernel, window) ** 2))(kernel)
+    return jax.grad(lambda kernel: jnp.sum(float_conv_layer(x, kernel, window) ** 2))(kernel)
 
 
 def into_few_rows(x, ids):

@@ -1,32 +1,26 @@
 """Quantized tensors and models, which train in JAX and can match a deployment runtime's bits."""
 
 from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
+from quant._arrays.apply import apply
+from quant._arrays.quantize import fake_quantize, quantize
 from quant._autoquant import Scheme, autoquant, quantize_weights, sensitivity
 from quant._calibration import Observer, calibrate
-from quant._convert import AccuracyWarning, convert
+from quant._convert.accuracy.warnings import AccuracyWarning
+from quant._convert.convert import convert
 from quant._model import Model
-from quant._ops import (
-    add,
-    apply,
-    avg_pool,
-    concatenate,
-    conv,
-    depthwise_conv,
-    dot_general,
-    einsum,
-    fake_quantize,
-    matmul,
-    max_pool,
-    mean,
-    mul,
-    pad,
-    quantize,
-    requantize,
-    resize,
-    softmax,
-    stack,
-    sub,
-)
+from quant._ops.concatenate import concatenate, stack
+from quant._ops.elementwise.add import add, sub
+from quant._ops.elementwise.mul import mul
+from quant._ops.linear.conv import conv, depthwise_conv
+from quant._ops.linear.matmul import matmul
+from quant._ops.pad import pad
+from quant._ops.pooling import avg_pool, max_pool
+from quant._ops.quantize import requantize
+from quant._ops.reductions import mean
+from quant._ops.resize import resize
+from quant._ops.softmax import softmax
+from quant._products.dot_general import dot_general
+from quant._products.einsum import einsum
 from quant._tensor import QArray, QParams, assert_close, compare, dequantize
 
 __all__ = [

@@ -5,7 +5,7 @@ Both take `3 * 2**12 * x` in int32, and give 15 fractional bits.
 
 import numpy as np
 
-from quant._arithmetic.host import AnyArray, namespace
+from quant._numerics import AnyArray, namespace
 
 
 def logistic(position: AnyArray) -> AnyArray:

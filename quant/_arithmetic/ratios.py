@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.extremes import TINY
-from quant._arithmetic.host import AnyArray
 from quant._arithmetic.pairs import multiply_add
 from quant._arithmetic.words import same_rank, wide_multiply
+from quant._numerics import TINY, AnyArray
 from xops import extend
 from xops.extend import ArrayLike, materialize
 

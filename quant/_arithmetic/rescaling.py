@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.host import AnyArray
 from quant._arithmetic.ratios import Float64, Multiplier
 from quant._arithmetic.words import high_multiply, rounding_shift, same_rank, wide_multiply
 from quant._compiler import tricks
+from quant._numerics import AnyArray
 from xops import extend
 
 Factor: TypeAlias = Multiplier | Float64 | Array | np.ndarray

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.host import AnyArray
 from quant._arithmetic.words import wide_multiply
+from quant._numerics import AnyArray
 
 Integers = TypeVar("Integers", Array, AnyArray)
 

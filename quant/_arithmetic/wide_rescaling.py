@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from quant._arithmetic import wide
-from quant._arithmetic.host import AnyArray
 from quant._arithmetic.ratios import Multiplier, multiplier, ratio64
 from quant._arithmetic.rescaling import LIMIT, known_below, round_float64
 from quant._arithmetic.wide import Wide
 from quant._arithmetic.words import high_multiply, same_rank, wide_multiply
+from quant._numerics import AnyArray
 from xops import extend
 
 WideRule: TypeAlias = Callable[[Wide, AnyArray, AnyArray, AnyArray], Array]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._arithmetic.host import AnyArray
+from quant._numerics import AnyArray
 from xops.extend import ArrayLike
 
 

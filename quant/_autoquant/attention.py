@@ -17,7 +17,7 @@ from quant._autoquant import axes, products
 from quant._autoquant.control import type_of
 from quant._autoquant.facts import Facts
 from quant._autoquant.products import Side
-from quant._ops.contraction.matrices import Axes
+from quant._products.matrices import Axes
 
 Features: TypeAlias = frozenset[int]
 """The axes of a value that are known to run over features."""

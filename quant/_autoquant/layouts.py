@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from quant._arithmetic.host import AnyArray
+from quant._arrays.join import join
 from quant._autoquant.axes import ALL_GATHERS, JOINS, MARKS, RESHAPES, kept_axes
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.lookups import gather, with_whole_blocks
-from quant._ops.concatenation import join
+from quant._numerics import AnyArray
 from quant._tensor import indexing, layout, placement
 from quant._tensor.params import QParams, map_leaves, with_block, with_leaves
 from quant._tensor.qarray import QArray, assemble, without_blocks

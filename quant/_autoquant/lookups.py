@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from quant._arithmetic.host import AnyArray
 from quant._autoquant.axes import sliced_axes
 from quant._autoquant.control import bind, type_of
+from quant._numerics import AnyArray
 from quant._tensor import placement
 from quant._tensor.params import QParams, with_leaves
 from quant._tensor.qarray import QArray, assemble, without_blocks

@@ -11,13 +11,14 @@ from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 import xops_grad
-from quant._arithmetic.host import on_host
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.scheme import quantize_along
-from quant._ops.contraction import FloatProduct, dot_in_place_of
-from quant._ops.contraction.integers import scaled
-from quant._ops.contraction.matrices import MOST_TERMS
-from quant._ops.integer_conv import convolve
+from quant._numerics import on_host
+from quant._products.dot_general import dot_in_place_of
+from quant._products.integer_conv import convolve
+from quant._products.integers import scaled
+from quant._products.lowering import FloatProduct
+from quant._products.matrices import MOST_TERMS
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where
 from xops import extend

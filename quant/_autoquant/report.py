@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn
 
+from quant import _text_tables
 from quant._autoquant import products
 from quant._autoquant.evaluating import Evaluator
 from quant._autoquant.finding import find_weights
@@ -17,7 +18,6 @@ from quant._autoquant.tracing import Traced, trace
 from quant._autoquant.transforms import Choice, as_weights, choose
 from quant._autoquant.weights import Value, Weight, real
 from quant._jaxpr import AnyJaxpr
-from quant._model import tables
 from quant._tensor.dispatch import is_traced
 from quant._tensor.qarray import Tree, qarrays
 
@@ -47,7 +47,7 @@ class Float(NamedTuple):
     reason: str
 
 
-class Sensitivity(tables.Table[Effect]):
+class Sensitivity(_text_tables.Table[Effect]):
     """The `Effect` on each weight by its path, worst first. It prints as a table.
 
     Attributes:
@@ -61,19 +61,19 @@ class Sensitivity(tables.Table[Effect]):
         order = sorted(effects, key=lambda path: np.nan_to_num(effects[path].sqnr_db, nan=-np.inf))
         super().__init__({path: effects[path] for path in order})
 
-    def _rows(self) -> tables.Rows:
+    def _rows(self) -> _text_tables.Rows:
         return [["weight", "SQNR dB", "bytes", "float bytes"]] + [
             [path, f"{e.sqnr_db:.1f}", f"{e.nbytes:,}", f"{e.float_nbytes:,}"]
             for path, e in self.items()
         ]
 
     def __repr__(self) -> str:
-        return "\n\n".join([super().__repr__(), *self._of_floats(tables.as_text)])
+        return "\n\n".join([super().__repr__(), *self._of_floats(_text_tables.as_text)])
 
     def _repr_html_(self) -> str:
-        return "".join([super()._repr_html_(), *self._of_floats(tables.as_html)])
+        return "".join([super()._repr_html_(), *self._of_floats(_text_tables.as_html)])
 
-    def _of_floats(self, lay_out: Callable[[tables.Rows, int], str]) -> list[str]:
+    def _of_floats(self, lay_out: Callable[[_text_tables.Rows, int], str]) -> list[str]:
         rows = [[path, x.reason, f"{x.nbytes:,}"] for path, x in self.floats.items()]
         return [lay_out([["stays in float", "because", "bytes"], *rows], 2)] if rows else []
 

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from quant._ops import quantize
+from quant._arrays.quantize import quantize
 from quant._tensor import blocks
-from quant._tensor.code_types import code_dtype
+from quant._tensor.formats import code_dtype
 from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray, assemble
 from quant._tensor.validity import nan_where

@@ -11,12 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from quant._arithmetic.host import AnyArray
 from quant._calibration import ranges
 from quant._calibration.ranges import Axes, Options, per_channel
-from quant._tensor.code_types import code_type
+from quant._numerics import AnyArray
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode
+from quant._tensor.formats import code_type
 from quant._tensor.params import QParams, mark_calibrated
 from quant._tensor.qarray import QArray
 from xops import extend

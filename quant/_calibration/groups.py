@@ -12,8 +12,8 @@ from jax import Array
 from quant._calibration import ranges
 from quant._tensor import blocks
 from quant._tensor.gradient import without_gradient
+from quant._tensor.groups import ALL, block_of
 from quant._tensor.params import QParams, with_block, with_scale
-from quant._tensor.sharing import ALL, block_of
 from quant._tensor.validity import nan_where
 
 

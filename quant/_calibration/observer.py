@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._arithmetic.host import AnyArray
 from quant._calibration import counting, ranges
 from quant._calibration.ranges import Axes, Options
+from quant._numerics import AnyArray
 from quant._tensor import storage
 from quant._tensor.dispatch import real_operand
 from quant._tensor.gradient import without_gradient

@@ -14,12 +14,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from quant._arithmetic.extremes import TINY
-from quant._arithmetic.host import AnyArray
+from quant._numerics import TINY, AnyArray
 from quant._runtimes import RUNTIMES
 from quant._tensor import blocks, placement
-from quant._tensor.code_types import code_dtype, code_type
 from quant._tensor.encoding import count_steps
+from quant._tensor.formats import code_dtype, code_type
 from quant._tensor.gradient import without_gradient
 from quant._tensor.params import QParams, map_leaves, with_block
 from quant._tensor.qarray import QArray, real_array

@@ -1,7 +1,3 @@
-"""From a float JAX function to an int8 `Model`. `conversion` lists the stages in order."""
+"""From a float JAX function to a quantized `Model`. `convert.py` lists the stages in order."""
 
-from quant._convert import recalibrating  # noqa: F401  (It completes `Model` on import.)
-from quant._convert.conversion import convert
-from quant._convert.judging import AccuracyWarning
-
-__all__ = ["AccuracyWarning", "convert"]
+from quant._convert import recalibrate  # noqa: F401  (It completes `Model` on import.)

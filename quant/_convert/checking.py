@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from quant._convert.accuracy.simulation import simulate
 from quant._convert.building import FloatModel
-from quant._convert.simulating import simulate
 
 
 def check_against(

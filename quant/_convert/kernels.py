@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from quant._convert.building import FloatModel
 from quant._convert.errors import refusals
-from quant._convert.precisions import Plan, Precision
-from quant._convert.rules import curves
+from quant._convert.quantize.precision import Plan, Precision
+from quant._convert.recognize.rules import curves
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.rewriting import ReadOnce, rewrite, rule

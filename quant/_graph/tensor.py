@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quant._tensor.code_types import CODE_TYPES
+from quant._tensor.formats import CODE_TYPES
 
 Shape = tuple[int, ...]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant import _ops
+from quant._arrays.quantize import quantize
 from quant._graph.graph import Graph
 from quant._graph.layers import Indexing
 from quant._graph.layers.base import Result
@@ -83,7 +83,7 @@ def as_declared(graph: Graph, name: str, x: Array) -> Result:
         return as_real(graph, name, x)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return QArray(x, graph.params(name))
-    quantized = _ops.quantize(x, graph.params(name))
+    quantized = quantize(x, graph.params(name))
     return execution.with_params(graph, name, quantized.values, quantized._carrier)
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 from jax.tree_util import GetAttrKey
 
+from quant import _text_tables
 from quant._graph.graph import Graph
 from quant._graph.layers import Fusing
 from quant._graph.layers.base import Result
-from quant._model import batches, checkpoints, footprint, storage, tables, weights
+from quant._model import batches, checkpoints, footprint, storage, weights
 from quant._model import state as states
 from quant._model.evaluation import compare_with_float, evaluate, initial_state
 from quant._model.leaves import to_leaf
@@ -193,10 +194,10 @@ class Model:
         return assemble_model(self._graph, self._stored, self._carriers, scales)
 
     def __repr__(self) -> str:
-        return f"{self._heading()}\n{tables.as_text(self._rows(), labels=3)}"
+        return f"{self._heading()}\n{_text_tables.as_text(self._rows(), labels=3)}"
 
     def _repr_html_(self) -> str:
-        return f"<p>{self._heading()}</p>{tables.as_html(self._rows(), labels=3)}"
+        return f"<p>{self._heading()}</p>{_text_tables.as_html(self._rows(), labels=3)}"
 
     def __reduce__(self) -> Reduced:
         leaves = [dict(self._stored), dict(self._carriers), dict(self._scales)]
@@ -288,7 +289,7 @@ class Model:
         layers = len(self._graph.nodes)
         return f"Model: {layers} layers, {self._count(self._stored):,} weights, {self.runtime}"
 
-    def _rows(self) -> tables.Rows:
+    def _rows(self) -> _text_tables.Rows:
         def row(label: str, name: str, count: int = 0) -> list[str]:
             tensor = self._graph.tensors[name]
             scale = f"{tensor.scale[0]:.4g}" if tensor.scale else ""

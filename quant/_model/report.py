@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from quant._model import tables
+from quant import _text_tables
 from quant._tensor.comparison import Comparison
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Report(tables.Table[Comparison]):
+class Report(_text_tables.Table[Comparison]):
     """The result of `quant.compare` for each tensor of a model, by name and in running order.
 
     It prints as a table, in a notebook too.
@@ -44,7 +44,7 @@ class Report(tables.Table[Comparison]):
         ax.grid(axis="y", alpha=0.3)
         return ax
 
-    def _rows(self) -> tables.Rows:
+    def _rows(self) -> _text_tables.Rows:
         header = ["layer", "tensor", "SQNR dB", "max error", "max steps", "cosine", "clipped"]
         return [header] + [
             [

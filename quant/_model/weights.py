@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 import xops
-from quant import _ops
+from quant._arrays.quantize import fake_quantize, quantize
 from quant._graph.graph import Graph
 from quant._graph.layers import Weighted
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Tensor
 from quant._model import execution
-from quant._ops.bias import quantize_wide_bias
+from quant._ops.linear.bias import Bias, quantize_wide_bias
 from quant._tensor.gradient import graft
 from quant._tensor.params import QParams, fit
 from quant._tensor.qarray import assemble
@@ -62,8 +62,8 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
             value = _real(tensor, leaf)
             return value if carrier is None else graft(value, carrier)
         if tensor.dtype == np.int64:
-            return _ops.Bias(leaf[..., 0], carrier, leaf[..., 1])
-        return leaf if carrier is None else _ops.Bias(leaf, carrier)
+            return Bias(leaf[..., 0], carrier, leaf[..., 1])
+        return leaf if carrier is None else Bias(leaf, carrier)
 
     return {name: operand(name) for name in stored}
 
@@ -101,8 +101,8 @@ def _round(graph: Graph, tensor: Tensor, real: Array, old: Array) -> tuple[Array
     if tensor.is_quantized:
         # LiteRT's optimized kernels count on symmetric weights avoiding the lowest code.
         narrow = jnp.issubdtype(tensor.dtype, jnp.signedinteger) and not any(tensor.zero_point)
-        codes = _ops.quantize(real, graph.params(tensor.name, narrow)).values
-        return codes.astype(old.dtype), _ops.fake_quantize(real, graph.params(tensor.name))
+        codes = quantize(real, graph.params(tensor.name, narrow)).values
+        return codes.astype(old.dtype), fake_quantize(real, graph.params(tensor.name))
     if tensor.kind == "float16":
         largest = float(np.finfo(np.float16).max)
         held = jnp.where(abs(real) > largest, jnp.sign(real) * largest, real)

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 import xops
 from quant._arithmetic import libm, pairs
-from quant._arithmetic.extremes import HUGE
 from quant._arithmetic.pairs import Pair
+from quant._numerics import HUGE
 from quant._ops.heap import partial_sort
 from quant._tensor.gradient import graft
 from quant._tensor.qarray import QArray

@@ -10,14 +10,14 @@ from jax import Array
 
 import xops
 import xops_grad
-from quant._ops import slopes
-from quant._ops.addition import add, sub
-from quant._ops.concatenation import with_wider_codes
-from quant._ops.dense import matmul
-from quant._ops.float_functions import apply
-from quant._ops.float_matmul import float_matmul
-from quant._ops.multiplication import mul
-from quant._ops.scaling import is_factor, scaled
+from quant._arrays import slopes
+from quant._arrays.apply import apply
+from quant._arrays.join import with_wider_codes
+from quant._arrays.scaling import is_factor, scaled
+from quant._ops.elementwise.add import add, sub
+from quant._ops.elementwise.mul import mul
+from quant._ops.linear.matmul import matmul
+from quant._products.float_matmul import float_matmul
 from quant._tensor.dispatch import Argument, carries_gradient, real_operand, unwrapped
 from quant._tensor.qarray import QArray, real_array
 from xops import extend

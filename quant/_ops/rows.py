@@ -18,13 +18,12 @@ from quant._arithmetic import (
     rounding_shift,
     special,
 )
-from quant._ops import slopes
-from quant._ops.elementwise import Operand
-from quant._ops.lookup import tabulate
-from quant._ops.ordered_sum import ordered_sum
-from quant._ops.results import produce
-from quant._ops.rules import RuleTable
-from quant._ops.stand_ins import in_litert, with_stand_ins
+from quant._arrays import slopes
+from quant._ops.core.binary import Operand
+from quant._ops.core.ordered_sum import ordered_sum
+from quant._ops.core.results import produce
+from quant._ops.core.rules import RuleTable, in_litert, with_stand_ins
+from quant._ops.core.tables import tabulate
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

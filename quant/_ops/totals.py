@@ -17,10 +17,9 @@ from quant._arithmetic import (
     rescale,
     wide,
 )
-from quant._ops.elementwise import Operand
-from quant._ops.results import produce
-from quant._ops.rules import RuleTable
-from quant._ops.stand_ins import with_stand_ins
+from quant._ops.core.binary import Operand
+from quant._ops.core.results import produce
+from quant._ops.core.rules import RuleTable, with_stand_ins
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant._arithmetic import Multiplier, round_twice, wide
-from quant._ops.interpolated import ENTRIES, entries, interpolate
+from quant._ops.core.interpolated import ENTRIES, entries, interpolate
 from xops.extend import materialize
 
 LONGEST_ROW = 2**16

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import TypeAlias
 
-from quant._arithmetic.host import AnyArray, namespace
+from quant._numerics import AnyArray, namespace
 
 Block: TypeAlias = tuple[int, ...]
 

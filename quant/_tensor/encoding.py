@@ -8,9 +8,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 import xops
-from quant._arithmetic.extremes import HUGE, moderating_power
-from quant._arithmetic.host import AnyArray
-from quant._tensor.code_types import code_type
+from quant._numerics import HUGE, AnyArray, moderating_power
+from quant._tensor.formats import code_type
 from quant._tensor.params import QParams, with_scale
 from xops import extend
 

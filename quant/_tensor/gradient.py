@@ -9,10 +9,18 @@ from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
 import xops_grad
-from quant._arithmetic.host import AnyArray
-from quant._tensor.dispatch import carries_gradient
-from quant._tensor.params import QParams, fit, with_scale
-from quant._tensor.qarray import QArray, Tree, assemble, faults, is_qarray, qarrays, reals
+from quant._numerics import AnyArray, on_host
+from quant._tensor.dispatch import carries_gradient, is_traced
+from quant._tensor.params import QParams, fit, map_leaves, with_scale
+from quant._tensor.qarray import (
+    QArray,
+    Tree,
+    assemble,
+    faults,
+    is_qarray,
+    qarrays,
+    reals,
+)
 from quant._tensor.statics import PLAIN
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
@@ -115,3 +123,8 @@ def _carrier_jvp(
         terms.append(gate(slope, inside | saturated, scale) * dscale)
     carrier = _carrier(*operands, twin=twin, tree=tree, ends=ends)
     return carrier, sum(terms[1:], terms[0]) if terms else None
+
+
+def frozen(params: QParams) -> QParams:
+    """`params` on the host if known, and passing no gradient."""
+    return map_leaves(lambda x: lax.stop_gradient(x) if is_traced(x) else on_host(x), params)

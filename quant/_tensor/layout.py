@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from quant._arithmetic.host import AnyArray
+from quant._numerics import AnyArray
 from quant._tensor import blocks
 from quant._tensor.params import QParams, broadcast, fit, fit_blocks, map_leaves
 

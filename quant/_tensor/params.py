@@ -10,11 +10,11 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._arithmetic.host import AnyArray
+from quant._numerics import AnyArray
 from quant._runtimes import RUNTIMES
 from quant._tensor import blocks, storage
 from quant._tensor.blocks import Block
-from quant._tensor.code_types import code_dtype, code_type
+from quant._tensor.formats import code_dtype, code_type
 from quant._tensor.validity import bad_scale, bad_zero_point
 from xops import extend
 from xops.extend import ArrayLike

@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from quant._arithmetic.host import AnyArray
+from quant._numerics import AnyArray
 
 Placement: TypeAlias = NamedSharding | PartitionSpec
 

@@ -13,10 +13,10 @@ from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
 import xops_grad
-from quant._arithmetic.host import AnyArray
+from quant._numerics import AnyArray
 from quant._tensor import advice, blocks, indexing, layout, placement, statics, storage
-from quant._tensor.code_types import code_type
 from quant._tensor.encoding import decode
+from quant._tensor.formats import code_type
 from quant._tensor.params import (
     KeyedLeaves,
     Leaf,

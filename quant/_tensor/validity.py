@@ -9,9 +9,8 @@ from collections.abc import Iterable
 import jax
 import numpy as np
 
-from quant._arithmetic.extremes import TINY
-from quant._arithmetic.host import AnyArray, namespace, on_host
-from quant._tensor.code_types import code_type
+from quant._numerics import TINY, AnyArray, namespace, on_host
+from quant._tensor.formats import code_type
 
 
 def bad_scale(scale: AnyArray) -> AnyArray:

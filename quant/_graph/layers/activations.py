@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from quant import _ops
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import FLOAT
+from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
+from quant._ops.elementwise.functions import elu, gelu
+from quant._ops.elementwise.piecewise import clip_to_one, float_clip_to_one
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -25,7 +27,7 @@ class Relu(Elementwise):
         return jax.nn.relu(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.relu(x, out)
+        return relu(x, out)
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Relu6(Elementwise):
         return jax.nn.relu6(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.relu6(x, out)
+        return relu6(x, out)
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,10 @@ class ReluMinusOneToOne(Elementwise):
     kinds = _FLOAT_OR_BYTES
 
     def in_float(self, x: Array) -> Array:
-        return _ops.float_clip_to_one(x, -1)
+        return float_clip_to_one(x, -1)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.clip_to_one(x, -1, out)
+        return clip_to_one(x, -1, out)
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,10 @@ class ReluZeroToOne(Elementwise):
     kinds = _FLOAT_OR_BYTES
 
     def in_float(self, x: Array) -> Array:
-        return _ops.float_clip_to_one(x, 0)
+        return float_clip_to_one(x, 0)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.clip_to_one(x, 0, out)
+        return clip_to_one(x, 0, out)
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class LeakyRelu(Elementwise):
         return jax.nn.leaky_relu(x, self.alpha)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.leaky_relu(x, self.alpha, out)
+        return leaky_relu(x, self.alpha, out)
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Elu(Elementwise):
         return jax.nn.elu(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.elu(x, out)
+        return elu(x, out)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Gelu(Elementwise):
         return jax.nn.gelu(x, self.approximate)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.gelu(x, self.approximate, out)
+        return gelu(x, self.approximate, out)
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,7 @@ class HardSwish(Elementwise):
         return jax.nn.hard_swish(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.hard_swish(x, out)
+        return hard_swish(x, out)
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class Logistic(Elementwise):
         return jax.nn.sigmoid(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.logistic(x, out)
+        return logistic(x, out)
 
 
 @dataclass(frozen=True)
@@ -150,4 +152,4 @@ class Tanh(Elementwise):
         return jnp.tanh(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.tanh(x, out)
+        return tanh(x, out)

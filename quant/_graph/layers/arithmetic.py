@@ -10,10 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant import _ops
+from quant._arrays import slopes
 from quant._graph.layers.base import AnyArray, Fusing, Layer, relabel, require
 from quant._graph.tensor import CODES, FLOAT, INTEGERS, Shape
-from quant._ops import slopes
+from quant._ops.core.results import activate
+from quant._ops.elementwise.add import add_layer, sub_layer
+from quant._ops.elementwise.differences import squared_difference
+from quant._ops.elementwise.division import div
+from quant._ops.elementwise.mul import mul
+from quant._ops.elementwise.piecewise import float_prelu, prelu
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -54,10 +59,10 @@ class Add(Additive):
     kinds = (*FLOAT, *CODES, "int32", "int64", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.activate(jnp.add(*at_one_rank(a, b)), self.activation)
+        return activate(jnp.add(*at_one_rank(a, b)), self.activation)
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.add_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
+        return add_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,10 @@ class Subtract(Additive):
     kinds = (*FLOAT, *CODES, "int32", "int64")
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.activate(jnp.subtract(*at_one_rank(a, b)), self.activation)
+        return activate(jnp.subtract(*at_one_rank(a, b)), self.activation)
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.sub_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
+        return sub_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
 
 
 @dataclass(frozen=True)
@@ -82,10 +87,10 @@ class Multiply(Binary):
     kinds = (*FLOAT, *CODES, "int32", "int64", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.activate(jnp.multiply(*at_one_rank(a, b)), self.activation)
+        return activate(jnp.multiply(*at_one_rank(a, b)), self.activation)
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.mul(*at_one_rank(a, b), activation=self.activation, out=out)
+        return mul(*at_one_rank(a, b), activation=self.activation, out=out)
 
 
 @dataclass(frozen=True)
@@ -97,10 +102,10 @@ class Divide(Binary):
 
     def in_float(self, a: Array, b: Array) -> Array:
         divide = slopes.divide if jnp.issubdtype(a.dtype, jnp.floating) else lax.div
-        return _ops.activate(divide(*at_one_rank(a, b)), self.activation)
+        return activate(divide(*at_one_rank(a, b)), self.activation)
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.div(*at_one_rank(a, b), self.activation, out)
+        return div(*at_one_rank(a, b), self.activation, out)
 
 
 @dataclass(frozen=True)
@@ -164,7 +169,7 @@ class SquaredDifference(Broadcasting):
         return jnp.square(jnp.subtract(*at_one_rank(a, b)))
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.squared_difference(*at_one_rank(a, b), out)
+        return squared_difference(*at_one_rank(a, b), out)
 
 
 @dataclass(frozen=True)
@@ -210,10 +215,10 @@ class Prelu(Broadcasting):
         return a
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return _ops.float_prelu(*at_one_rank(a, b))
+        return float_prelu(*at_one_rank(a, b))
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
-        return _ops.prelu(*at_one_rank(a, b), out)
+        return prelu(*at_one_rank(a, b), out)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:

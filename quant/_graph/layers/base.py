@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant import _ops
 from quant._graph.tensor import CODES, FLOAT, Shape, Tensor, bias_scale
+from quant._ops.core.results import activate
+from quant._ops.linear.bias import Bias
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -19,7 +20,7 @@ from xops.extend import Window
 Result: TypeAlias = Array | QArray
 """The value of a tensor that flows between layers."""
 
-Operand: TypeAlias = Result | _ops.Bias
+Operand: TypeAlias = Result | Bias
 """The value of any tensor."""
 
 AnyArray = TypeVar("AnyArray", Array, QArray)
@@ -167,18 +168,18 @@ class Weighted(Fusing):
         return operands.get("bias", sums[0]) in sums
 
     def in_integers(
-        self, x: Result, weights: QArray, bias: Array | _ops.Bias | None = None, *, out: Any
+        self, x: Result, weights: QArray, bias: Array | Bias | None = None, *, out: Any
     ) -> Result:
         if not isinstance(x, QArray):
             offsets = None if bias is None else jnp.asarray(bias).ravel()
-            return _ops.activate(self.hybrid(x, weights, offsets), self.activation)
+            return activate(self.hybrid(x, weights, offsets), self.activation)
         if bias is None and self.bias_type and x.params.dtype == np.int16:
             zero = np.zeros(1, np.int32)
-            bias = _ops.Bias(zero, None, zero if self.bias_type == "int64" else None)
+            bias = Bias(zero, None, zero if self.bias_type == "int64" else None)
         return self.on_codes(x, weights, bias, out)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
     ) -> QArray:
         """The layer where `x` is quantized too."""
         raise NotImplementedError(f"{self.label} has no integer form")
@@ -209,7 +210,7 @@ class Weighted(Fusing):
         """Add the bias, and apply the fused activation."""
         if bias is not None:
             sums += lax.broadcast_to_rank(bias.ravel(), sums.ndim)
-        return _ops.activate(sums, self.activation)
+        return activate(sums, self.activation)
 
 
 def relabel(x: QArray, out: QParams) -> QArray:

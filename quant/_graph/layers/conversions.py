@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from quant import _ops
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import CODES, Shape
+from quant._ops.quantize import quantize_layer, requantize
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -22,7 +22,7 @@ class Quantize(Elementwise):
         return x
 
     def in_integers(self, x: Array | QArray, *, out: QParams) -> QArray:
-        return _ops.requantize(x, out) if isinstance(x, QArray) else _ops.quantize_layer(x, out)
+        return requantize(x, out) if isinstance(x, QArray) else quantize_layer(x, out)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:

@@ -8,9 +8,14 @@ from typing import ClassVar
 from jax import Array
 
 import xops
-from quant import _ops
 from quant._graph.layers.base import AnyArray, Weighted, Windowed, require
 from quant._graph.tensor import Shape
+from quant._ops.linear.bias import Bias
+from quant._ops.linear.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_transposed_conv
+from quant._ops.linear.phases import Phases
+from quant._ops.linear.transposed_conv import transposed_conv
+from quant._ops.linear.weighted import conv_layer, depthwise_conv_layer
+from quant._products.float_conv import float_conv_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import Window
@@ -35,19 +40,19 @@ class Conv(Windowed, Weighted):
         return (*self.positions(x), self.channels(weights, bias))
 
     def in_float(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        sums = _ops.float_conv_layer(x, weights.transpose(1, 2, 3, 0), self.window)
+        sums = float_conv_layer(x, weights.transpose(1, 2, 3, 0), self.window)
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
     ) -> QArray:
         # Transposed as a matrix, which XLA's dot reads as it lies.
         kernel = weights.reshape(len(weights), -1).T.reshape(*weights.shape[1:], len(weights))
-        return _ops.conv_layer(x, kernel, bias, self.window, self.activation, out, self.delegated)
+        return conv_layer(x, kernel, bias, self.window, self.activation, out, self.delegated)
 
     def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
         kernel = weights.transpose(1, 2, 3, 0)
-        return _ops.hybrid_conv(x, kernel, bias, self.window, delegated=self.delegated)
+        return hybrid_conv(x, kernel, bias, self.window, delegated=self.delegated)
 
     def scratch_bytes(self, shapes: Mapping[str, Shape]) -> int:
         """A patch of codes for each position of the window."""
@@ -83,16 +88,16 @@ class DepthwiseConv(Windowed, Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
     ) -> QArray:
         kernel = self._by_input_channel(weights, x.shape[3])
-        return _ops.depthwise_conv_layer(
+        return depthwise_conv_layer(
             x, kernel, bias, self.window, self.activation, out, self.delegated
         )
 
     def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
         kernel = weights.reshape(*self.window.shape, 1, -1)
-        return _ops.hybrid_depthwise_conv(x, kernel, bias, self.window)
+        return hybrid_depthwise_conv(x, kernel, bias, self.window)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
@@ -130,20 +135,18 @@ class TransposedConv(Weighted):
         return (x[0], *self.window.size, self.channels(weights, bias))
 
     def in_float(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
-        sums = _ops.Phases(self.window).of_floats(x, weights.transpose(1, 2, 3, 0))
+        sums = Phases(self.window).of_floats(x, weights.transpose(1, 2, 3, 0))
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
     ) -> QArray:
         kernel = weights.transpose(1, 2, 3, 0)
-        return _ops.transposed_conv(
-            x, kernel, bias, self.window, self.activation, out, self.delegated
-        )
+        return transposed_conv(x, kernel, bias, self.window, self.activation, out, self.delegated)
 
     def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
         kernel = weights.transpose(1, 2, 3, 0)
-        return _ops.hybrid_transposed_conv(x, kernel, bias, self.window, delegated=self.delegated)
+        return hybrid_transposed_conv(x, kernel, bias, self.window, delegated=self.delegated)
 
     def macs(self, shapes: Mapping[str, Shape]) -> int:
         return prod(shapes["x"][:3]) * prod(shapes["weights"])

@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant import _ops
 from quant._graph.layers.base import AnyArray, Layer, Result, Weighted, require
 from quant._graph.tensor import Shape
+from quant._ops.linear.batch_matmul import batch_matmul
+from quant._ops.linear.bias import Bias
+from quant._ops.linear.hybrid import hybrid_matmul
+from quant._ops.linear.weighted import dense_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -57,14 +60,14 @@ class Dense(Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | _ops.Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
     ) -> QArray:
         rows = x.reshape(self._rows(x.shape, weights.shape))
-        return _ops.dense_layer(rows, weights.T, bias, self.activation, out, self.delegated)
+        return dense_layer(rows, weights.T, bias, self.activation, out, self.delegated)
 
     def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
         rows = x.reshape(-1, weights.shape[1])
-        y = _ops.hybrid_matmul(
+        y = hybrid_matmul(
             rows, weights.T, bias, asymmetric=self.asymmetric, delegated=self.delegated
         )
         return y.reshape(self.shape(x.shape, weights.shape))
@@ -109,8 +112,8 @@ class BatchMatMul(Layer):
 
     def in_integers(self, a: Result, b: QArray, *, out: QParams) -> Result:
         if isinstance(a, QArray):
-            return _ops.batch_matmul(*self._factors(a, b), out=out)
-        return _ops.hybrid_matmul(*self._factors(a, b), asymmetric=self.asymmetric, delegated=True)
+            return batch_matmul(*self._factors(a, b), out=out)
+        return hybrid_matmul(*self._factors(a, b), asymmetric=self.asymmetric, delegated=True)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:

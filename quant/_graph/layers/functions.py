@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from quant import _ops
+from quant._arrays import slopes
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import FLOAT
-from quant._ops import slopes
+from quant._ops.elementwise.functions import exp, log
+from quant._ops.elementwise.piecewise import absolute, negate
+from quant._ops.elementwise.roots import rsqrt, sqrt
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -26,7 +28,7 @@ class Negate(Elementwise):
         return -x
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.negate(x, out)
+        return negate(x, out)
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Absolute(Elementwise):
         return jnp.abs(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.absolute(x, out)
+        return absolute(x, out)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Sqrt(Elementwise):
         return slopes.sqrt(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.sqrt(x, out)
+        return sqrt(x, out)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class Rsqrt(Elementwise):
         return slopes.rsqrt(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.rsqrt(x, out)
+        return rsqrt(x, out)
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,7 @@ class Exp(Elementwise):
         return slopes.exp(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.exp(x, out)
+        return exp(x, out)
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Log(Elementwise):
         return slopes.log(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.log(x, out)
+        return log(x, out)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant import _ops
 from quant._graph.layers.base import Fusing, positive_axes, require
 from quant._graph.layers.moving import Moving
 from quant._graph.tensor import COMPUTED, Shape
+from quant._ops.concatenate import concatenate
+from quant._ops.core.results import activate, clamp
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -121,11 +122,11 @@ class Concatenate(Fusing):
         return (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
 
     def in_float(self, **parts: Array) -> Array:
-        return _ops.activate(jnp.concatenate(list(parts.values()), self.axis), self.activation)
+        return activate(jnp.concatenate(list(parts.values()), self.axis), self.activation)
 
     def in_integers(self, *, out: QParams, **parts: QArray) -> QArray:
-        joined = _ops.concatenate(list(parts.values()), self.axis, out=out)
-        return _ops.clamp(joined, self.activation)
+        joined = concatenate(list(parts.values()), self.axis, out=out)
+        return clamp(joined, self.activation)
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return len(shapes) == 1 or self.axis % len(shapes[operand]) != 0

@@ -7,10 +7,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from quant import _ops
 from quant._graph.layers.arithmetic import Broadcasting, at_one_rank
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import BOOL, CODES, FLOAT
+from quant._ops.elementwise.differences import comparable
 from quant._tensor.qarray import QArray
 
 _NUMBERS = (*FLOAT, *CODES, "int32", "int64")
@@ -37,7 +37,7 @@ class Equality(Predicate):
     kinds: ClassVar[tuple[str, ...]] = _NUMBERS + BOOL
 
     def in_integers(self, a: QArray, b: QArray, *, out: None) -> Array:
-        return self.in_float(_ops.comparable(a), _ops.comparable(b))
+        return self.in_float(comparable(a), comparable(b))
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Ordering(Predicate):
     def in_integers(self, a: QArray, b: QArray, *, out: None) -> Array:
         if a.params.dtype == jnp.int16:
             return self.in_float(a.values, b.values)
-        return self.in_float(_ops.comparable(a), _ops.comparable(b))
+        return self.in_float(comparable(a), comparable(b))
 
 
 @dataclass(frozen=True)

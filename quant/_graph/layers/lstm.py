@@ -11,7 +11,7 @@ from jax import Array
 from quant._graph.layers.base import Layer, Result, require
 from quant._graph.layers.lstm_operands import check_shapes, count_macs, gather, has_kernel
 from quant._graph.tensor import Shape, Tensor, bias_scale
-from quant._ops import lstm
+from quant._ops.recurrent import lstm
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 

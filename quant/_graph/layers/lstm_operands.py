@@ -12,7 +12,7 @@ from typing import Any
 
 from quant._graph.layers.base import require
 from quant._graph.tensor import Shape
-from quant._ops import lstm
+from quant._ops.recurrent import lstm
 
 _MOST_TERMS = 2**15
 """A sum of so many products of bytes still fits int32."""

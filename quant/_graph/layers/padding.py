@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant import _ops
 from quant._graph.layers.base import Layer, relabel, require
 from quant._graph.layers.moving import Moving
 from quant._graph.tensor import COMPUTED, Shape
+from quant._ops.pad import pad
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -45,7 +45,7 @@ class Pad(Padding):
         return jnp.pad(x, self.widths)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.pad(relabel(x, out), self.widths)
+        return pad(relabel(x, out), self.widths)
 
 
 @dataclass(frozen=True)

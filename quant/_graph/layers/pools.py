@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from jax import Array
 
 import xops
-from quant import _ops
 from quant._graph.layers.base import Windowed, relabel, require
 from quant._graph.tensor import Shape
+from quant._ops.core.results import activate, clamp
+from quant._ops.pooling import avg_pool, max_pool
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -42,12 +43,12 @@ class AveragePool(Pool):
 
     def in_float(self, x: Array) -> Array:
         means = xops.avg_pool(x, *self._layout, count_include_pad=self.count_include_pad)
-        return _ops.activate(means, self.activation)
+        return activate(means, self.activation)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         x = relabel(x, out)
-        means = _ops.avg_pool(x, *self._layout, count_include_pad=self.count_include_pad)
-        return _ops.clamp(means, self.activation)
+        means = avg_pool(x, *self._layout, count_include_pad=self.count_include_pad)
+        return clamp(means, self.activation)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class MaxPool(Pool):
     label = "MAX_POOL_2D"
 
     def in_float(self, x: Array) -> Array:
-        return _ops.activate(xops.max_pool(x, *self._layout), self.activation)
+        return activate(xops.max_pool(x, *self._layout), self.activation)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.clamp(_ops.max_pool(relabel(x, out), *self._layout), self.activation)
+        return clamp(max_pool(relabel(x, out), *self._layout), self.activation)

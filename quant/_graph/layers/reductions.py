@@ -8,9 +8,10 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant import _ops
 from quant._graph.layers.base import Layer, positive_axes, relabel
 from quant._graph.tensor import BOOL, CODES, COMPUTED, FLOAT, Shape
+from quant._ops.reductions import mean
+from quant._ops.totals import product, total
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -61,7 +62,7 @@ class Mean(Reduction):
     reduce = _mean
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.mean(x, self.reduced(x.shape), keepdims=self.keep_dims, out=out)
+        return mean(x, self.reduced(x.shape), keepdims=self.keep_dims, out=out)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Sum(Reduction):
     reduce = jnp.sum
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.total(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
+        return total(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Product(Reduction):
     reduce = jnp.prod
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.product(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
+        return product(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
 
 
 @dataclass(frozen=True)

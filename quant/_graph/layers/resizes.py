@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 import xops
-from quant import _ops
 from quant._graph.layers.base import Layer, relabel, require
 from quant._graph.tensor import Shape
+from quant._ops.resize import resize_bilinear, resize_nearest
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -53,7 +53,7 @@ class ResizeBilinear(Resize):
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         x = relabel(x, out)
-        return _ops.resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
+        return resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class ResizeNearest(Resize):
     label = "RESIZE_NEAREST_NEIGHBOR"
 
     def in_float(self, x: Array) -> Array:
-        return _ops.resize_nearest(x, self.size, self.align_corners, self.half_pixel_centers)
+        return resize_nearest(x, self.size, self.align_corners, self.half_pixel_centers)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         x = relabel(x, out)
-        return _ops.resize_nearest(x, self.size, self.align_corners, self.half_pixel_centers)
+        return resize_nearest(x, self.size, self.align_corners, self.half_pixel_centers)

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant import _ops
 from quant._graph.layers.base import Fusing, Layer, Result, positive_axes, relabel, require
 from quant._graph.tensor import CODES, FLOAT, INTEGERS, Shape
+from quant._ops.core.results import activate, clamp
+from quant._ops.rows import float_l2_normalize, l2_normalize, log_softmax
+from quant._ops.softmax import softmax_layer
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -39,7 +41,7 @@ class Softmax(RowWise):
         return jax.nn.softmax(self.beta * x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.softmax_layer(x, self.beta, out)
+        return softmax_layer(x, self.beta, out)
 
     @classmethod
     def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
@@ -58,7 +60,7 @@ class LogSoftmax(RowWise):
         return jax.nn.log_softmax(x)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.log_softmax(x, out)
+        return log_softmax(x, out)
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,10 @@ class L2Normalize(RowWise, Fusing):
     kinds = (*FLOAT, "int8", "uint8")
 
     def in_float(self, x: Array) -> Array:
-        return _ops.activate(_ops.float_l2_normalize(x), self.activation)
+        return activate(float_l2_normalize(x), self.activation)
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return _ops.clamp(_ops.l2_normalize(x, out), self.activation)
+        return clamp(l2_normalize(x, out), self.activation)
 
 
 @dataclass(frozen=True)

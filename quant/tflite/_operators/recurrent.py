@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from quant._graph import layers
 from quant._graph.tensor import Shape
-from quant._ops.lstm import GATES
+from quant._ops.recurrent.lstm import GATES
 from quant.tflite._operators.spelling import Operator, Options
 
 _WEIGHTS = (

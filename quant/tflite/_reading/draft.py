@@ -9,7 +9,7 @@ import numpy as np
 
 from quant._graph.graph import Node
 from quant._graph.tensor import Shape, Tensor, byte_count
-from quant._tensor.code_types import CODE_TYPES
+from quant._tensor.formats import CODE_TYPES
 from quant.tflite import _buffers
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph

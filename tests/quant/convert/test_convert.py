@@ -12,7 +12,7 @@ from jax import nn
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import quant
-from quant._convert.rules import arithmetic
+from quant._convert.recognize.rules import arithmetic
 from tests import helpers
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 

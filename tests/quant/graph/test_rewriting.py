@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from quant._convert.recognition import recognize
-from quant._convert.rules.registry import Priority, recognizes
-from quant._convert.simplifying import simplify
-from quant._convert.tracing import Tracing
+from quant._convert.recognize.recognition import recognize
+from quant._convert.recognize.rules.registry import Priority, recognizes
+from quant._convert.recognize.simplifying import simplify
+from quant._convert.trace.primitives import Tracing
 from quant._graph import draft, layers, rewriting
 from quant._graph.rewriting import rewrite, rule
 from quant.tflite._target import LITERT

@@ -11,7 +11,7 @@ import pytest
 
 import quant
 from quant._arithmetic import libm
-from quant._ops import activations
+from quant._ops.elementwise import activations
 from tests import helpers
 from tests.quant.ops import live
 from tests.quant.ops.live import ALL, TFLITE, Grid, targets

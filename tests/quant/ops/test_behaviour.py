@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import quant
 import xops
-from quant._ops import activations
+from quant._ops.elementwise import activations
 from tests import helpers
 from tests.quant.ops import live
 

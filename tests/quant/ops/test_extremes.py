@@ -12,7 +12,7 @@ import pytest
 import quant
 from quant import QArray, QParams
 from quant._arithmetic import ratio32
-from quant._ops import patches
+from quant._products import patches
 from tests import helpers
 from tests.quant.ops import exact
 

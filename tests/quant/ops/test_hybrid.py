@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from quant import QArray, QParams, _ops
-from quant._ops import dynamic_range
+from quant import QArray, QParams
+from quant._ops.linear import dynamic_range
+from quant._ops.linear.hybrid import hybrid_matmul
 from tests.helpers import run_lowering
 from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite
 
@@ -52,7 +53,7 @@ def test_the_product_has_the_runtimes_bits_on_ties(runtime, asymmetric, rng):
     weights = QArray(codes.T, QParams(scale[None], 0, runtime=runtime))
 
     def product(x, bias):
-        return _ops.hybrid_matmul(x, weights, bias, asymmetric=asymmetric, delegated=True)
+        return hybrid_matmul(x, weights, bias, asymmetric=asymmetric, delegated=True)
 
     (expected,) = run_tflite(build_tflite([op]), [x], runtime)
     np.testing.assert_array_equal(jax.jit(product)(x, bias), expected)

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import quant
-from quant import QArray, _ops
+from quant import QArray
+from quant._ops.elementwise import activations, add
+from quant._ops.elementwise.activations import leaky_relu, relu, relu6
+from quant._ops.quantize import quantize_layer
 from tests.quant.ops.int16 import (
     EVERY_CODE,
     INT16,
@@ -56,7 +59,7 @@ def test_quantize_and_dequantize(runtime, rng):
         x = np.nextafter(x, x + np.float32(rng.integers(-1, 2, x.shape)))
         real, coded = Tensor(x.shape, np.float32), Tensor(x.shape, INT16, out.scale)
         model = build_tflite([Op("QUANTIZE", [real], [coded])])
-        q = _ops.quantize_layer(x, out)
+        q = quantize_layer(x, out)
         assert_codes(q, run_tflite(model, [x], runtime)[0])
         if runtime != "litert_xnnpack":
             assert_codes(quant.quantize(x, out), q.values)
@@ -87,7 +90,7 @@ def test_arithmetic(name, runtime, rng):
 @pytest.mark.parametrize("name", ["add", "sub"])
 def test_scales_that_are_powers_of_two(name, runtime, rng):
     x, y = random_codes(rng, (2, 1, 2000), INT16)
-    layer = getattr(_ops, f"{name}_layer")
+    layer = getattr(add, f"{name}_layer")
     for first, second in (1, 0.25), (0.5, 1), (1, 1), (1.0005, 0.4998), (1, 0.5005), (1, 2**-15):
         a, b = QArray(x, params(first / 64, runtime)), QArray(y, params(second / 64, runtime))
         out = params(1 / 64, runtime)
@@ -114,7 +117,7 @@ def test_sigmoids(name, runtime, rng):
     powers = [2.0**-n * near for n in (10, 11, 12, 13) for near in (1, 1.0006, 0.9994, 1.0008)]
     for scale in [*powers, *scales(rng, -20, 2, 12), 32767.5 / 12288 / 2**12, 1e-11, 5.0]:
         x = QArray(EVERY_CODE, params(scale, runtime))
-        assert_codes(getattr(_ops, name)(x, out), live(name.upper(), [x], out), scale)
+        assert_codes(getattr(activations, name)(x, out), live(name.upper(), [x], out), scale)
 
 
 @runtimes
@@ -122,6 +125,6 @@ def test_rectifiers(runtime, rng):
     for trial in range(8):
         x = QArray(EVERY_CODE, params(scales(rng, -13, -9), runtime))
         out = params(x.scale * (scales(rng, -2, 2) if trial % 2 else 2.0 ** (trial - 2)), runtime)
-        assert_codes(_ops.relu(x, out), live("RELU", [x], out))
-        assert_codes(_ops.relu6(x, out), live("RELU6", [x], out))
-        assert_codes(_ops.leaky_relu(x, 0.3, out), live("LEAKY_RELU", [x], out, alpha=0.3))
+        assert_codes(relu(x, out), live("RELU", [x], out))
+        assert_codes(relu6(x, out), live("RELU6", [x], out))
+        assert_codes(leaky_relu(x, 0.3, out), live("LEAKY_RELU", [x], out, alpha=0.3))

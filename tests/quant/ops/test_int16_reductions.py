@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import quant
-from quant import QArray, _ops
+from quant import QArray
+from quant._ops.resize import resize_bilinear, resize_nearest
+from quant._ops.softmax import softmax_layer
 from tests.quant.ops.int16 import (
     EVERY_CODE,
     INT16,
@@ -46,7 +48,7 @@ def test_softmax(runtime, beta, rng):
     out = params(2.0**-15, runtime)
     for scale in scales(rng, -16, -8, 6):
         x = QArray(values, params(scale, runtime))
-        y = quant.softmax(x) if beta == 1 else _ops.softmax_layer(x, beta, out)
+        y = quant.softmax(x) if beta == 1 else softmax_layer(x, beta, out)
         assert y.params == out
         assert_codes(y, live("SOFTMAX", [x], out, beta=beta))
 
@@ -66,9 +68,9 @@ def test_softmax_of_bytes_with_an_int16_result(runtime, rng):
     out = params(2.0**-16, runtime, -(2**15))
     for scale in scales(rng, -12, -2, 6):
         x = QArray(random_codes(rng, (8, 1000), np.int8), params(scale, runtime, 3, np.int8))
-        assert_codes(_ops.softmax_layer(x, 1.0, out), live("SOFTMAX", [x], out, beta=1.0))
+        assert_codes(softmax_layer(x, 1.0, out), live("SOFTMAX", [x], out, beta=1.0))
     with pytest.raises(ValueError, match="softmax: at most 4095 classes"):
-        _ops.softmax_layer(x.reshape(-1), 1.0, out)
+        softmax_layer(x.reshape(-1), 1.0, out)
 
 
 @runtimes
@@ -92,13 +94,13 @@ def test_pools_pads_and_joins(runtime, rng):
 def test_resizes(runtime, corners, centers, rng):
     x = QArray(codes(rng, (1, 14, 6, 30)), params(0.01, runtime, 11))
     size, options = (46, 12), {"alignCorners": corners, "halfPixelCenters": centers}
-    y = _ops.resize_nearest(x, size, corners, centers)
+    y = resize_nearest(x, size, corners, centers)
     assert_codes(
         y, live("RESIZE_NEAREST_NEIGHBOR", [x], x.params, y.shape, [constant(size)], **options)
     )
     if runtime in LITERT:
         size = 28, 11
-        y = _ops.resize_bilinear(x, size, corners, centers)
+        y = resize_bilinear(x, size, corners, centers)
         assert_codes(
             y, live("RESIZE_BILINEAR", [x], x.params, y.shape, [constant(size)], **options)
         )

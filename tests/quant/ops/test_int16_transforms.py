@@ -7,7 +7,7 @@ import pytest
 
 import quant
 import xops
-from quant import _ops
+from quant._ops.elementwise.activations import tanh
 from tests.helpers import assert_fits_accelerators, exported
 from tests.quant.ops.int16 import params
 
@@ -19,7 +19,7 @@ def in_integers(x, kernel, weights, bias, scale):
     x = quant.quantize(x, grid)
     kernel, weights = (quant.quantize(w, params(2.0**-7, dtype=np.int8)) for w in (kernel, weights))
     y = quant.conv(x, kernel, bias, padding="same", activation="relu", out=grid)
-    y = quant.mul(quant.add(x, y, out=grid), _ops.tanh(x, unit), out=grid)
+    y = quant.mul(quant.add(x, y, out=grid), tanh(x, unit), out=grid)
     y = quant.mean(quant.resize(y, (8,)), 0, out=grid)
     return quant.softmax(quant.matmul(y, weights, bias, out=grid)).dequantize()
 

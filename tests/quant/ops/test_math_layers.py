@@ -10,8 +10,14 @@ import jax
 import numpy as np
 import pytest
 
-from quant import _ops
 from quant._arithmetic import libm, special
+from quant._ops.elementwise.differences import comparable, squared_difference
+from quant._ops.elementwise.division import div
+from quant._ops.elementwise.functions import elu, exp, gelu, log
+from quant._ops.elementwise.piecewise import absolute, clip_to_one, prelu
+from quant._ops.elementwise.roots import rsqrt, sqrt
+from quant._ops.rows import l2_normalize, log_softmax
+from quant._ops.totals import product, total
 from tests import helpers
 from tests.quant.ops.live import LITERT, TFLITE, Grid, every_code, qarray, random_codes
 from tests.quant.ops.test_activations import needs_checked_libm
@@ -104,32 +110,32 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    "abs": Kernel("ABS", _ops.absolute, unary(8, abs), "int8 int16", "int8 int16"),
-    "sqrt": Kernel("SQRT", _ops.sqrt, unary(8, math.sqrt, True), "int8 int16"),
-    "rsqrt": Kernel("RSQRT", _ops.rsqrt, unary(8, lambda _: 6, True), "int8 int16", "int8 int16"),
-    "exp": Kernel("EXP", _ops.exp, unary(3, lambda _: 16), "int8 int16"),
-    "log": Kernel("LOG", _ops.log, unary(8, lambda _: 8), "int8 int16"),
-    "elu": Kernel("ELU", _ops.elu, unary(8, lambda size: size / 2), "int8", "int8"),
+    "abs": Kernel("ABS", absolute, unary(8, abs), "int8 int16", "int8 int16"),
+    "sqrt": Kernel("SQRT", sqrt, unary(8, math.sqrt, True), "int8 int16"),
+    "rsqrt": Kernel("RSQRT", rsqrt, unary(8, lambda _: 6, True), "int8 int16", "int8 int16"),
+    "exp": Kernel("EXP", exp, unary(3, lambda _: 16), "int8 int16"),
+    "log": Kernel("LOG", log, unary(8, lambda _: 8), "int8 int16"),
+    "elu": Kernel("ELU", elu, unary(8, lambda size: size / 2), "int8", "int8"),
     "gelu": Kernel(
-        "GELU", lambda x, out: _ops.gelu(x, False, out), unary(8, math.sqrt), "int8 uint8 int16"
+        "GELU", lambda x, out: gelu(x, False, out), unary(8, math.sqrt), "int8 uint8 int16"
     ),
     "tanh gelu": Kernel(
         "GELU",
-        lambda x, out: _ops.gelu(x, True, out),
+        lambda x, out: gelu(x, True, out),
         unary(8, math.sqrt),
         "int8 uint8 int16",
         options={"approximate": True},
     ),
     "relu_n1_to_1": Kernel(
-        "RELU_N1_TO_1", lambda x, out: _ops.clip_to_one(x, -1, out), unary(3, abs), "int8 uint8"
+        "RELU_N1_TO_1", lambda x, out: clip_to_one(x, -1, out), unary(3, abs), "int8 uint8"
     ),
     "relu_0_to_1": Kernel(
-        "RELU_0_TO_1", lambda x, out: _ops.clip_to_one(x, 0, out), unary(3, abs), "int8 uint8"
+        "RELU_0_TO_1", lambda x, out: clip_to_one(x, 0, out), unary(3, abs), "int8 uint8"
     ),
-    "prelu": Kernel("PRELU", _ops.prelu, slopes, "int8 uint8 int16", "int8 int16"),
+    "prelu": Kernel("PRELU", prelu, slopes, "int8 uint8 int16", "int8 int16"),
     "div": Kernel(
         "DIV",
-        lambda a, b, out: _ops.div(a, b, "relu6", out),
+        lambda a, b, out: div(a, b, "relu6", out),
         binary(lambda _: 16),
         "int8 uint8 int16",
         "int8",
@@ -137,14 +143,14 @@ KERNELS = {
     ),
     "squared_difference": Kernel(
         "SQUARED_DIFFERENCE",
-        _ops.squared_difference,
+        squared_difference,
         binary(lambda size: size**2),
         "int8",
         "int8 int16",
     ),
     "sum": Kernel(
         "SUM",
-        lambda x, out: _ops.total(x, (1, 3), out),
+        lambda x, out: total(x, (1, 3), out),
         reduction((1, 3, 256, 2), lambda size: 4 * size),
         "int8 uint8 int16",
         "int8 int16",
@@ -152,10 +158,10 @@ KERNELS = {
         (1, 3),
     ),
     "l2_normalization": Kernel(
-        "L2_NORMALIZATION", _ops.l2_normalize, rows(5, Grid(1 / 128, 128)), "int8 uint8", "int8"
+        "L2_NORMALIZATION", l2_normalize, rows(5, Grid(1 / 128, 128)), "int8 uint8", "int8"
     ),
     "log_softmax": Kernel(
-        "LOG_SOFTMAX", _ops.log_softmax, rows(20, Grid(1 / 16, 255)), "int8 uint8", "int8"
+        "LOG_SOFTMAX", log_softmax, rows(20, Grid(1 / 16, 255)), "int8 uint8", "int8"
     ),
 }
 
@@ -211,7 +217,7 @@ def test_rsqrt_combines_its_scales_in_float64(runtime):
     """At these scales, a float32 root or product would change a code."""
     scales = [(0.03205332, 0.011846412), (0.043439973, 0.023763973), (0.040163364, 0.012022011)]
     trials = [([(every_code("int8"), Grid(x, 0))], Grid(out, 0)) for x, out in scales]
-    assert_exact(KERNELS["rsqrt"], _ops.rsqrt, runtime, "int8", trials)
+    assert_exact(KERNELS["rsqrt"], rsqrt, runtime, "int8", trials)
 
 
 @pytest.mark.slow
@@ -219,10 +225,10 @@ def test_rsqrt_combines_its_scales_in_float64(runtime):
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 def test_products_are_those_of_the_runtime(runtime, dtype, rng):
     draw = reduction((1, 2, 512, 2), lambda size: size**4 / 16)
-    kernel = Kernel("REDUCE_PROD", _ops.product, draw, dtype, "", {"keepDims": True}, (1, 3))
+    kernel = Kernel("REDUCE_PROD", product, draw, dtype, "", {"keepDims": True}, (1, 3))
     trials = [draw(rng, dtype) for _ in range(3)]
     trials[0] = reduction((1, 1, 512, 1), abs)(rng, dtype)
-    assert_exact(kernel, lambda x, out: _ops.product(x, (1, 3), out), runtime, dtype, trials)
+    assert_exact(kernel, lambda x, out: product(x, (1, 3), out), runtime, dtype, trials)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +237,7 @@ def test_products_are_those_of_the_runtime(runtime, dtype, rng):
 )
 def test_comparisons_see_what_the_runtime_does(runtime, dtype, rng):
     name, compare = ("EQUAL", operator.eq) if dtype == "int16" else ("LESS", operator.lt)
-    function = in_haste(lambda a, b: compare(_ops.comparable(a), _ops.comparable(b)))
+    function = in_haste(lambda a, b: compare(comparable(a), comparable(b)))
     for trial in range(10):
         operands, _ = binary(abs)(rng, dtype)
         if trial < 3 and runtime in LITERT:  # TFLite Micro aborts at these scales.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quant
-from quant._ops.resizing import resize_bilinear, resize_nearest
+from quant._ops.resize import resize_bilinear, resize_nearest
 from tests import helpers
 from tests.quant.ops import live
 from tests.quant.ops.live import ALL, LITERT, TFLITE, Grid, targets

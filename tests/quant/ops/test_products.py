@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import quant
 from quant._arithmetic.pairs import multiply_add
 from quant._compiler import thresholds
-from quant._ops.bias import Bias, quantize_bias
+from quant._ops.linear.bias import Bias, quantize_bias
 from tests import helpers
 from tests.quant.ops import exact
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import quant
-from quant._ops.normalizing import softmax_layer
+from quant._ops.softmax import softmax_layer
 from tests import helpers
 from tests.quant.ops import live
 from tests.quant.ops.live import ALL, LITERT, Grid, targets

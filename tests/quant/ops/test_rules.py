@@ -9,15 +9,18 @@ import pytest
 
 import quant
 from quant import QArray, QParams, _arithmetic, _ops
-from quant._ops.rules import RuleTable, StandIn
+from quant._ops.core.results import clamp
+from quant._ops.core.rules import RuleTable, StandIn
+from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
+from quant._ops.resize import resize_nearest
 from quant._runtimes import RUNTIMES
-from quant._tensor import code_types, encoding
+from quant._tensor import encoding, formats
 
 TABLES = {
     f"{module.name}.{name}": table
-    for module in pkgutil.iter_modules(_ops.__path__)
-    for name, table in vars(importlib.import_module(f"quant._ops.{module.name}")).items()
-    if isinstance(table, RuleTable)
+    for module in pkgutil.walk_packages(_ops.__path__, "quant._ops.")
+    for name, table in vars(importlib.import_module(module.name)).items()
+    if isinstance(table, RuleTable) and "lstm" not in module.name  # It has only some dtypes.
 }
 RANGES = {"int4": (-8, 7), "int16": (-32768, 32767)}
 
@@ -41,7 +44,7 @@ def test_a_missing_entry_is_refused_by_name():
 
 
 def test_rescaling_saturates_outside_every_code_type():
-    assert max(codes.cutoff for codes in code_types.CODE_TYPES.values()) <= _arithmetic.LIMIT
+    assert max(codes.cutoff for codes in formats.CODE_TYPES.values()) <= _arithmetic.LIMIT
 
 
 @pytest.fixture(params=RANGES)
@@ -95,9 +98,11 @@ def test_every_op_is_right_at_other_widths_or_refuses_by_name(dtype):
     if dtype == "int16":
         refusals = [("add", (byte, q)), ("matmul", (byte, q)), ("hard_swish", (q, q.params))]
         refusals += [("conv", (q[:, :1], q[None, :1])), ("relu", (q, byte.params))]
+    layers = [clamp, hard_swish, leaky_relu, logistic, relu, relu6, resize_nearest, tanh]
+    ops = vars(quant) | {layer.__name__: layer for layer in layers}
     for name, args in refusals:
         with pytest.raises(TypeError, match=f"{name}: .* got .*{dtype}"):
-            getattr(_ops, name)(*args)
+            ops[name](*args)
     if dtype == "int4":
         with pytest.raises(TypeError, match=r"concatenate: .* got int4"):
             quant.concatenate([q, byte], out=q.params)

@@ -1,0 +1,222 @@
+"""`q[index]` and `q.at[index]`. Importing this module installs them on `QArray`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+import xops
+from quant._arrays.quantize import encode_array, quantize_groups
+from quant._arrays.widening import widen
+from quant._tensor import indexing, placement
+from quant._tensor.dispatch import carries_gradient, real_operand
+from quant._tensor.gradient import frozen
+from quant._tensor.groups import runs_of
+from quant._tensor.indexing import Key
+from quant._tensor.params import broadcasts_to, with_block
+from quant._tensor.placement import Placement
+from quant._tensor.qarray import (
+    QArray,
+    Tree,
+    assemble,
+    check_quantized,
+    real_array,
+)
+from xops import extend
+from xops.extend import ArrayLike
+
+
+@dataclass(frozen=True)
+class _At:
+    array: QArray
+
+    def __getitem__(self, key: Key) -> "_Region":
+        return _Region(self.array, indexing.normalize(key))
+
+
+@dataclass(frozen=True, eq=False)
+class _Region:
+    array: QArray
+    key: tuple[Key, ...]
+
+    def get(self, *, out_sharding: Placement | None = None) -> QArray:
+        """`q[index]`, split as `out_sharding` says."""
+        return _take(self.array, self.key, out_sharding)
+
+    def set(self, value: ArrayLike | QArray) -> QArray:
+        """A copy of the array with `value` in this region."""
+        return _put(self.array, self.key, real_operand("set", "value", value))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"QArray: `at[index]` has only `get` and `set`, got {name!r}. Compute on "
+            "`q[index].dequantize()`, and `set` the result."
+        )
+
+
+def _ids(key: tuple[Key, ...]) -> dict[int, Array]:
+    """The items of `key` that a mesh may split, by position. A mask must stay a constant."""
+    return {i: item for i, item in enumerate(key) if isinstance(item, Array) and item.dtype != bool}
+
+
+def _with_ids(key: tuple[Key, ...], ids: dict[int, Array]) -> tuple[Key, ...]:
+    return tuple(ids.get(i, item) for i, item in enumerate(key))
+
+
+def _take(q: QArray, key: tuple[Key, ...], out_sharding: Placement | None) -> QArray:
+    """`q[key]`. JAX cannot tell how a gather is split on an Explicit mesh, so this says."""
+    ids = _ids(key)
+    mesh = placement.mesh_of(q.values, *ids.values())
+    if not (indexing.gathers(key) and mesh.explicit_axes):
+        result = _select(q, key)
+        return result if out_sharding is None else result.place(out_sharding)
+
+    def gather(q: QArray, ids: dict[int, Array]) -> QArray:
+        return _select(q, _with_ids(key, ids))
+
+    def split_as(shardings: Tree) -> Callable[..., QArray]:
+        return jax.sharding.auto_axes(gather, axes=mesh.explicit_axes, out_sharding=shardings)
+
+    if out_sharding is None:
+        out_sharding = indexing.default_spec(q.values, key)
+    split = NamedSharding(
+        mesh, placement.resolve("get", out_sharding, q.values, *ids.values()).spec
+    )
+    result = jax.eval_shape(split_as(NamedSharding(mesh, PartitionSpec())), q, ids)
+    shardings = jax.tree.map(lambda x: placement.for_parameter(x.shape, split), result)
+    return jax.jit(split_as(shardings))(q, ids)
+
+
+def _select(q: QArray, key: tuple[Key, ...]) -> QArray:
+    try:
+        values = jnp.asarray(q.values)[key]
+    except OverflowError:  # A wide Python integer is a fault only if the axis is shorter.
+        extend.check_fits("QArray", "index", [k for k in key if isinstance(k, int)])
+        raise
+    params = indexing.index(q._params, q.shape, key, values.ndim)
+    carrier = None if q._carrier is None else _select_carrier(jnp.asarray(q._carrier), key)
+    return assemble(values, params, carrier, q._extras.real_dtype)
+
+
+def _select_carrier(carrier: Array, key: tuple[Key, ...]) -> Array:
+    """`carrier[key]`. The gradient of a lookup does not drift, however often an id repeats."""
+    if (found := indexing.lookup(key, carrier.ndim)) is None or 0 in carrier.shape:
+        return carrier[key]
+    axis, ids = found
+    sliced = carrier[tuple(slice(None) if item is ids else item for item in key)]
+    rows = xops.gather_nd(jnp.moveaxis(sliced, axis, 0), ids[..., None], mode="clip")
+    return jnp.moveaxis(rows, range(ids.ndim), range(axis, axis + ids.ndim))
+
+
+def _put(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
+    """`q` with `value` at `key`, split as it was. JAX cannot tell that on an Explicit mesh."""
+    ids = _ids(key)
+    leaves = jax.tree.leaves((q, ids, value))
+    if not any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves):
+        return _update(q, key, value)
+    mesh = placement.mesh_of(*leaves)
+
+    def scatter(q: QArray, ids: dict[int, Array], value: ArrayLike | QArray) -> QArray:
+        return _update(q, _with_ids(key, ids), value)
+
+    shardings = jax.tree.map(lambda x: NamedSharding(mesh, jax.typeof(x).sharding.spec), q)
+    split = jax.sharding.auto_axes(scatter, axes=mesh.explicit_axes, out_sharding=shardings)
+    return split(q, ids, value)
+
+
+def _update(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
+    """`q` with `value` at `key`, in the form that `q` has."""
+    check_quantized("set", "q", q)
+    old = _select(q.detach(), key)
+    if not broadcasts_to(np.shape(value), old.shape):
+        raise ValueError(
+            f"set: `value` must broadcast to the region, got shapes {np.shape(value)} and "
+            f"{old.shape}."
+        )
+    if q._carrier is None and carries_gradient(value):
+        _refuse_derivative(value._carrier if isinstance(value, QArray) else value)
+    if (own := indexing.own_parameters(q._params, q.shape, key)) is None:
+        real = _real(value, old)
+        q = _make_room(q, key, real)
+        new = encode_array(real, frozen(_select(q.detach(), key)._params), covers=True)
+        params = q._params
+    else:
+        new = _with_own_params(value, old)
+        parts = with_block(new._params, q._params.block)
+        params = jax.tree.map(lambda x, part: jnp.asarray(x).at[own].set(part), q._params, parts)
+    carrier = None if q._carrier is None else q._carrier.at[key].set(new.attach()._carrier)
+    values = jnp.asarray(q.values).at[key].set(new.values)
+    return assemble(values, params, carrier, q._extras.real_dtype)
+
+
+@jax.custom_jvp
+def _refuse_derivative(x: Array) -> Array:
+    """Raises only if `x` is really differentiated, which under `jit` or `scan` shows later."""
+    return x
+
+
+@_refuse_derivative.defjvp
+def _refuse_derivative_jvp(*_: object) -> NoReturn:
+    raise TypeError(
+        "set: a stored QArray cannot pass on the gradient of `value`, which is being "
+        "differentiated. Start from `q.attach()`, or write `jax.lax.stop_gradient(value)`."
+    )
+
+
+def _real(value: ArrayLike | QArray, like: QArray) -> Array:
+    return jnp.broadcast_to(real_array("set", value, "value").astype(jnp.float32), like.shape)
+
+
+def _with_own_params(value: ArrayLike | QArray, like: QArray) -> QArray:
+    """`value` with parameters laid out like those of `like`: its own if they are, or new ones."""
+    target = like._params
+    if isinstance(value, QArray):
+        value = value[(None,) * (like.ndim - value.ndim)] if value.ndim < like.ndim else value
+        given = value._params
+        same_codes = given.dtype == target.dtype and given.narrow >= target.narrow
+        same_blocks = given.block == target.block or given.scale.size == 1
+        if same_codes and same_blocks and broadcasts_to(given.scale.shape, target.scale.shape):
+            leaves = given.scale, given.zero_point
+            own = jax.tree.unflatten(jax.tree.structure(with_block(target, given.block)), leaves)
+            return assemble(value.values, own, value._carrier)
+    return quantize_groups(_real(value, like), runs_of(like), like, target.narrow)
+
+
+def _make_room(q: QArray, key: tuple[Key, ...], real: Array) -> QArray:
+    """`q` under parameters that also hold `real`, which is about to be written at `key`."""
+    staying = q.detach().dequantize().at[key].set(0)
+    written = jnp.zeros_like(staying).at[key].set(jax.lax.stop_gradient(real))
+    values, params = widen(q.detach(), staying, written)
+    return assemble(values, params, q._carrier, q._extras.real_dtype)
+
+
+def _at(q: QArray) -> _At:
+    """`q.at[index].get()` is `q[index]`, and `q.at[index].set(value)` is an updated copy.
+
+    `get` takes an `out_sharding`. `set` takes real values or a `QArray`. Where the region has
+    parameters of its own, as a token of a cache or a slice of whole blocks does, it gets new ones.
+    Parameters that it shares with other values are widened if it does not fit them, so nothing
+    finite is clipped. A stored array stays stored, so to differentiate through a write, start
+    from `q.attach()`.
+
+    Examples:
+        >>> cache = quant.quantize(jnp.zeros((3, 2)), axis=0, symmetric=True)
+        >>> cache.at[1].set([-254.0, 100.0]).dequantize()
+        Array([[   0.,    0.],
+               [-254.,  100.],
+               [   0.,    0.]], dtype=float32)
+    """
+    return _At(q)
+
+
+def _getitem(q: QArray, key: Key) -> QArray:
+    return _take(q, indexing.normalize(key), None)
+
+
+for _name, _member in {"at": property(_at), "__getitem__": _getitem}.items():
+    setattr(QArray, _name, _member)

@@ -1,0 +1,87 @@
+"""Joining quantized arrays so that each keeps its parameters, which loses nothing."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from quant._numerics import AnyArray, namespace
+from quant._tensor.formats import code_type
+from quant._tensor.gradient import frozen
+from quant._tensor.groups import (
+    ALL,
+    EACH,
+    block_of,
+    common_run,
+    common_runs,
+    runs_of,
+    storable,
+    subdivide,
+)
+from quant._tensor.params import QParams, common_runtime
+from quant._tensor.qarray import QArray, assemble, faults
+from quant._tensor.validity import spoil
+from xops import extend
+
+
+def join(arrays: Sequence[QArray], axis: int) -> QArray:
+    """Concatenate along an axis that counts from the front, keeping every real value."""
+    dtype = max((x._params.dtype for x in arrays), key=lambda dtype: code_type(dtype).bits)
+    arrays = [with_wider_codes(x, dtype) for x in arrays]
+    runs = _joined_runs(arrays, axis)
+    parts = []
+    for x in arrays[:1] if runs[axis] == ALL else arrays:
+        own = x._params if x._carrier is not None else frozen(x._params)
+        parts.append([subdivide(leaf, own, x.shape, runs) for leaf in (own.scale, own.zero_point)])
+    leaves = [namespace(*each).concatenate(each, axis) for each in zip(*parts, strict=True)]
+    narrow = all(x._params.narrow for x in arrays)
+    runtime = common_runtime("concatenate", *(x._params for x in arrays))
+    params = QParams.tree_unflatten((dtype, narrow, runtime, block_of(runs)), leaves)
+    carrier = None
+    if any(x._carrier is not None for x in arrays):
+        carrier = jnp.concatenate(jax.tree.leaves([x.attach()._carrier for x in arrays]), axis)
+    values = jnp.concatenate([x.values for x in arrays], axis)
+    return assemble(values, params, carrier, arrays[0]._extras.real_dtype)
+
+
+def with_wider_codes(x: QArray, dtype: np.dtype) -> QArray:
+    """The same real values in codes that are at least as wide."""
+    old = x._params
+    if old.dtype == dtype:
+        return x
+    shift = code_type(dtype).middle - code_type(old.dtype).middle
+    leaves = spoil(old.scale, [faults(x)]), old.zero_point + shift
+    params = QParams.tree_unflatten((dtype, old.narrow, old.runtime, old.block), leaves)
+    values = (x.values.astype(jnp.int32) + shift).astype(dtype)
+    return assemble(values, params, x._carrier, x._extras.real_dtype)
+
+
+def _joined_runs(arrays: Sequence[QArray], axis: int) -> tuple[int, ...]:
+    """The longest runs in which no two groups of the arrays meet."""
+    runs = list(common_runs(map(runs_of, arrays)))
+    if runs[axis] == ALL and all(same_params(x._params, arrays[0]._params) for x in arrays):
+        return storable(tuple(runs))
+    sizes = [x.shape[axis] for x in arrays]
+    has_other_blocks = any(run and run > EACH for run in runs[:axis] + runs[axis + 1 :])
+    if has_other_blocks or not all(isinstance(size, int) for size in sizes):
+        runs[axis] = EACH
+    else:  # Each array must start a block, and only the last may end in a short one.
+        runs[axis] = common_run([runs[axis], *sizes[:-1]]) or max(sizes[-1], EACH)
+    return storable(tuple(runs))
+
+
+def same_params(a: QParams, b: QParams) -> bool:
+    """Whether two sets of parameters are known to be equal."""
+
+    def equal(x: AnyArray, y: AnyArray) -> bool:
+        if x is y:
+            return True
+        first, second = extend.known(x), extend.known(y)
+        if first is None or second is None:
+            return False
+        comparable = first.shape == second.shape or first.size == second.size == 1
+        return comparable and bool((first == second).all())
+
+    alike = a.dtype == b.dtype and a.block == b.block
+    return alike and equal(a.scale, b.scale) and equal(a.zero_point, b.zero_point)

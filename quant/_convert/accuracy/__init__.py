@@ -1,0 +1,1 @@
+"""Measuring what quantizing lost, and raising precisions where it lost too much."""

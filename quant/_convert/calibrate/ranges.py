@@ -1,0 +1,143 @@
+"""The range of values that each tensor took, and the range that its readers can tell apart."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from math import inf, log
+from typing import NamedTuple
+
+import numpy as np
+
+from quant._convert.building import INT8, FloatModel
+from quant._convert.calibrate.grids import given_grids
+from quant._convert.calibrate.observation import Calibration
+from quant._graph import layers
+from quant._graph.graph import Node
+from quant._graph.layers.moving import Moving
+from quant._graph.target import Target
+
+# The least factor that is taken for that of a mask.
+MASK_FACTOR = 1e4
+
+
+class Range(NamedTuple):
+    """Some real values, among which is zero."""
+
+    low: float
+    high: float
+
+    @property
+    def width(self) -> float:
+        return self.high - self.low
+
+
+class Need(NamedTuple):
+    """Values beyond `low` and `high` give a tensor's readers what those two give.
+
+    A range is cut down to them only if that makes it `gain` times narrower.
+    """
+
+    low: float = -inf
+    high: float = inf
+    gain: float = 32
+
+    def cut(self, whole: Range) -> Range:
+        """The part of a range that is worth codes."""
+        part = Range(max(whole.low, self.low), min(whole.high, self.high))
+        return part if 0 < part.width * self.gain < whole.width else whole
+
+
+# Clamping before one of these layers gives what clamping after it does.
+_COMMUTE_WITH_CLAMPING = (
+    Moving,
+    layers.Concatenate,
+    layers.Dequantize,
+    layers.MaxPool,
+    layers.Maximum,
+    layers.Minimum,
+    layers.Quantize,
+)
+_SATURATING: dict[type[layers.Layer], Need] = {
+    layers.Logistic: Need(-8, 8),
+    layers.Tanh: Need(-4, 4),
+    layers.Relu: Need(0, inf),
+    layers.Relu6: Need(0, 6),
+}
+
+
+def hull(ranges: Iterable[Range]) -> Range:
+    """The least range that holds all of these."""
+    lows, highs = zip(Range(0, 0), *ranges, strict=True)
+    return Range(min(lows), max(highs))
+
+
+def own_ranges(model: FloatModel, calibration: Calibration, target: Target) -> dict[str, Range]:
+    """The range that each float tensor needs, were it to share parameters with no later one."""
+    ranges = {name: Range(*grid.ends) for name, grid in calibration.grids.items()}
+    for name, values in (model.constants | calibration.extremes).items():
+        if values.dtype.kind == "f":
+            ranges[name] = Range(float(values.min(initial=0)), float(values.max(initial=0)))
+    given = given_grids(model, target).items()
+    ranges |= {name: Range(*grid.ends) for name, grid in given if model.dtype(name) == INT8}
+    for node in model.graph.nodes:
+        if target.shares_params(node.layer):
+            joined = hull(ranges[name] for name in node.operands.values() if name in ranges)
+            ranges |= {name: joined for name in node.results if name in ranges}
+    return ranges
+
+
+def needs(
+    model: FloatModel, ranges: Mapping[str, Range], peaks: Mapping[str, float]
+) -> dict[str, Need]:
+    """What the readers of each tensor need of it, worked out from the outputs back."""
+    graph = model.graph
+    found = dict.fromkeys(graph.outputs, Need())
+    for node in reversed(graph.nodes):
+        after = _either(found[name] for name in node.results if name in found)
+        by_role = dict(_of_operands(model, node, after, ranges, peaks))
+        for role, name in node.operands.items():
+            need = by_role.get(role, Need())
+            found[name] = _either([need, found.get(name, need)])
+    return found
+
+
+def _either(some: Iterable[Need]) -> Need:
+    lows, highs, gains = zip(*(list(some) or [Need()]), strict=True)
+    return Need(min(lows), max(highs), max(gains))
+
+
+def _of_operands(
+    model: FloatModel,
+    node: Node,
+    after: Need,
+    ranges: Mapping[str, Range],
+    peaks: Mapping[str, float],
+) -> Iterator[tuple[str, Need]]:
+    layer, (result, *_) = node.layer, node.results
+    if result not in ranges:
+        return
+    if isinstance(layer, layers.Fusing) and layer.activation in ("relu", "relu6"):
+        after = after._replace(low=0)
+    if type(layer) in _SATURATING:
+        yield "x", _SATURATING[type(layer)]
+    elif isinstance(layer, layers.Softmax) and np.isfinite(peaks[result]):
+        # All the logits below this together get less than a quarter of the result's step.
+        floor = peaks[result] - log(1024 * model.graph.tensors[result].shape[-1])
+        yield "x", Need(min(floor, 0), inf, gain=4)
+    elif isinstance(layer, _COMMUTE_WITH_CLAMPING):
+        yield from ((role, after) for role in node.operands)
+    elif isinstance(layer, layers.Multiply):
+        factor = model.constants.get(node.operands["b"], np.zeros(0))
+        if factor.size == 1 and 0 < factor.item() < MASK_FACTOR:  # Such as a temperature.
+            yield "a", Need(after.low / factor.item(), after.high / factor.item(), after.gain)
+    elif isinstance(layer, layers.Add | layers.Subtract):
+        a, b = ranges[node.operands["a"]], ranges[node.operands["b"]]
+        if isinstance(layer, layers.Add):
+            yield from [("a", _of_term(after, b)), ("b", _of_term(after, a))]
+        else:
+            negated = _of_term(after, a)
+            yield "a", _of_term(after, Range(-b.high, -b.low))
+            yield "b", Need(-negated.high, -negated.low, after.gain)
+
+
+def _of_term(of_sum: Need, other: Range) -> Need:
+    """What a sum needs of one term, with room for the rounding of both."""
+    return Need(1.1 * (of_sum.low - other.high), 1.1 * (of_sum.high - other.low), of_sum.gain)

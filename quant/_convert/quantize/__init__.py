@@ -1,0 +1,1 @@
+"""From a calibrated float graph to a quantized one."""

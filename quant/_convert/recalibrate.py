@@ -1,0 +1,139 @@
+"""`Model.recalibrate`: a quantized model's float graph, calibrated and quantized again."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from quant._convert.accuracy.warnings import AccuracyWarning
+from quant._convert.building import FloatModel
+from quant._convert.calibrate import feedback
+from quant._convert.calibrate.observation import calibrate_activations
+from quant._convert.quantize.finishing import complaints, finish
+from quant._convert.recognize.integers import pixel_params
+from quant._convert.sampling import Sample
+from quant._convert.stream import Batch, Stream
+from quant._graph import layers
+from quant._graph.graph import Graph
+from quant._graph.tensor import Tensor
+from quant._model import batches, weights
+from quant._model.model import Model, new_model
+from quant.tflite._target import LITERT
+
+_SAMPLE_BATCH = 8
+_BIASES = {"int8": "int32", "int16": "int64", "float32": "float32"}
+
+
+def recalibrate(
+    model: Model,
+    calibration: Iterable[Any],
+    given: Mapping[str, np.ndarray],
+    fed_back: Mapping[int, int] | None,
+) -> Model:
+    """A model with the same layers and tensors, and new scales for the `given` float weights."""
+    graph = model._graph
+    if not any(tensor.scale for tensor in graph.tensors.values()):
+        raise ValueError(
+            "recalibrate: the model must have scales, got a float model. `with_weights` changes "
+            "its weights, and `convert` quantizes it."
+        )
+    if obstacle := next(_obstacles(graph, model._stored), None):
+        raise ValueError(
+            f"recalibrate: the model must compute in int8, int16 or float32 and have no state, "
+            f"got {obstacle}. `with_weights` changes its weights at the scales that it has."
+        )
+    constants = jax.device_get(weights.decode(graph, model._stored, {})) | dict(given)
+    tensors = {
+        name: replace(tensor, dtype=np.dtype(np.float32), scale=(), zero_point=())
+        for name, tensor in graph.tensors.items()
+        if tensor.is_real
+    }
+    pixels = [name for name in graph.inputs if _is_pixels(graph.tensors[name])]
+    readers = (node for node in graph.nodes if node.operands.get("x") in pixels)
+    pinned = {node.results[0]: pixel_params() for node in readers}
+    float_graph = replace(graph, tensors={**graph.tensors, **tensors})
+    if fed_back is not None:
+        float_graph = replace(float_graph, feedback=_pairs(graph, float_graph, fed_back))
+    dtypes = {name: graph.tensors[name].dtype for name in tensors}
+    floats = FloatModel(float_graph, constants, pinned, {}, {}, dtypes)
+    one_scale = {name for name in constants if len(graph.tensors[name].scale) == 1}
+
+    sample = Sample(_SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph))
+    stream = _fitting(graph, Stream("recalibrate", calibration, graph.inputs))
+    stream = sample.drawn_from(feedback.with_later_calls(floats, stream))
+    calibrated = calibrate_activations(floats, stream, "minmax", LITERT)
+    calibrated = feedback.widen_inputs(floats, calibrated, LITERT)
+    finished = finish(floats, calibrated, LITERT, one_scale)
+    for complaint in complaints(floats, calibrated, finished, sample, LITERT):
+        warnings.warn(f"recalibrate: {complaint}", AccuracyWarning, stacklevel=3)
+    return new_model(finished.graph, finished.stored)
+
+
+def _pairs(graph: Graph, floats: Graph, given: Mapping[int, int]) -> tuple[tuple[str, str], ...]:
+    """The argument `feedback`, by name."""
+    ports = ([floats.tensors[name] for name in names] for names in (graph.inputs, graph.outputs))
+    places = feedback.checked("recalibrate", given, *ports)
+    pairs = tuple((graph.inputs[i], graph.outputs[j]) for i, j in sorted(places.items()))
+    for x, y in pairs:
+        if graph.tensors[x].dtype != graph.tensors[y].dtype:
+            raise ValueError(
+                "recalibrate: an input and the output that is fed back to it must have one dtype, "
+                f"got {graph.tensors[x].dtype} in {x!r} and {graph.tensors[y].dtype} in {y!r}."
+            )
+    return pairs
+
+
+def _is_pixels(tensor: Tensor) -> bool:
+    return (tensor.kind, tensor.scale, tensor.zero_point) == ("uint8", (1.0,), (0,))
+
+
+def _fitting(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+    for batch in stream:
+        batches.check_inputs(graph, batch)
+        for name, x in zip(graph.inputs, batch, strict=True):
+            tensor = graph.tensors[name]
+            if tensor.is_real and x.dtype != np.float32 and not _is_pixels(tensor):
+                raise TypeError(
+                    f"recalibrate: calibration data must be floats, got dtype {x.dtype} for "
+                    f"{name!r}. Codes would mean other values at the new scales."
+                )
+        yield batch
+
+
+def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
+    """All that `convert` would not have written, and that so has no rule for its scales."""
+    yield from (f"the state {variable.name!r}" for variable in graph.state)
+    tensors, biases = graph.tensors, set()
+    for node in graph.nodes:
+        layer = node.layer
+        if isinstance(layer, layers.Gated | layers.Svdf | layers.Detect):
+            yield f"a layer {layer.label}"
+        read = [tensors[name] for name in (*node.operands.values(), *node.results)]
+        if isinstance(layer, layers.Cast | layers.EmbeddingLookup) and any(x.is_real for x in read):
+            yield f"a layer {layer.label}"
+        if isinstance(layer, layers.Weighted):
+            held = {role: x for role, x in node.operands.items() if role != "x"}
+            if not constants.keys() >= set(held.values()) or held.get("bias") in biases:
+                yield f"a {layer.label} whose weights are computed, or whose bias is shared"
+            biases |= {held["bias"]} if "bias" in held else set()
+        converts = isinstance(layer, layers.Quantize | layers.Dequantize)
+        for tensor in read:
+            name, is_constant = tensor.name, tensor.name in constants
+            if not tensor.is_real:
+                continue
+            if name in biases:
+                kinds = [_BIASES.get(tensors[node.operands["x"]].kind)]
+            elif isinstance(layer, layers.Weighted) and is_constant:
+                kinds = ["int8", "float32"]
+            else:
+                kinds = ["int8", "int16", "float32", *["uint8"] * (converts and not is_constant)]
+            if tensor.kind not in kinds:
+                yield f"{tensor.kind} in {name!r}"
+            if tensor.fixed or (len(tensor.scale) > 1 and not isinstance(layer, layers.Weighted)):
+                yield f"the constant {name!r} of a {layer.label}"
+
+
+Model._recalibrate = staticmethod(recalibrate)

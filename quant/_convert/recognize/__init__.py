@@ -1,0 +1,1 @@
+"""From primitives to a float graph of layers."""

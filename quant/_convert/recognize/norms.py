@@ -1,0 +1,222 @@
+"""Respelling the normalizations of a traced function, so that 8 bits can compute them.
+
+1. A sum of squares under a root becomes one primitive, `sum_of_squares`.
+2. A variance spelled `mean(x**2) - mean(x)**2`, whose terms cancel, is centred first.
+3. An array is centred once, however often the function takes its mean off.
+4. A gain multiplies the normalized values and not the inverse root, so that it can fold.
+5. A floor under a root goes inside it, so that dividing by the root is one layer.
+6. The count that a masked mean divides by gets a floor of zero, which shows it is not negative.
+7. `softmax(x, where=mask)` becomes the softmax of `where(mask, x, -inf)`.
+8. An additive mask is added last, since its size would round a constant bias away.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from quant._convert.calibrate.ranges import MASK_FACTOR
+from quant._convert.trace.primitives import Traced, reached
+from quant._graph.passes.affine import compact
+from quant._graph.tensor import Shape
+
+_KEEP_SIGN = ("add", "broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze")
+_LEAST_FLOOR = 1e-18  # The square of anything less is no normal float32.
+_BEFORE_A_ROOT = ("add", "broadcast_in_dim", "div", "max", "mul", "reshape", "squeeze")
+
+
+def respell(outputs: Sequence[Traced]) -> None:
+    """Edit the arrays that the outputs depend on. Each keeps its value."""
+    for array in reached(outputs):
+        if array.primitive == "pow":
+            _name_root(array)
+        if array.primitive in ("rsqrt", "sqrt"):
+            _respell_spread(array.operands[0])
+        elif array.primitive == "mul":
+            _apply_gain_last(array)
+        elif array.primitive == "max":
+            _floor_before_root(array)
+        elif array.primitive == "div":
+            _floor_count(array)
+        elif array.primitive == "reduce_sum":
+            _mask_logits_once(array)
+        elif array.primitive == "add":
+            _add_mask_last(array)
+    _share_centring(reached(outputs))
+
+
+def _name_root(power: Traced) -> None:
+    base, exponent = power.operands
+    name = {0.5: "sqrt", -0.5: "rsqrt"}.get(_scalar(exponent))
+    if name and base.shape == power.shape:
+        power.primitive, power.operands = name, [base]
+
+
+def _respell_spread(array: Traced) -> None:
+    while array.primitive in _BEFORE_A_ROOT and (x := _only_variable(array)):
+        array = x
+    if array.primitive == "reduce_sum" and (x := _squared(array.operands[0])):
+        array.primitive, array.operands = "sum_of_squares", [x]
+    elif array.primitive == "sub":
+        _centre(array)
+
+
+def _centre(variance: Traced) -> None:
+    first, second = variance.operands
+    mean = _squared(second)
+    squares, total = _sum_in_mean(first), mean and _sum_in_mean(mean)
+    if not squares or not total or not first.shape == second.shape == variance.shape:
+        return
+    (x,), axes = total.operands, total.params["axes"]
+    if _squared(squares.operands[0]) is not x or squares.params["axes"] != axes:
+        return
+
+    def new(primitive: str, shape: Shape, *operands: Traced, **params: object) -> Traced:
+        return replace(variance, primitive=primitive, shape=shape, operands=operands, params=params)
+
+    count = _constant(prod(x.shape) / prod(total.shape))
+    means = new("reshape", _kept_shape(total), new("div", total.shape, total, count))
+    spread = new("sum_of_squares", total.shape, new("sub", x.shape, x, means), axes=axes)
+    variance.operands = [new("div", total.shape, spread, count)]
+    variance.primitive, variance.params = "reshape", {}
+
+
+def _share_centring(arrays: Sequence[Traced]) -> None:
+    firsts: dict[tuple[Traced, Shape], Traced] = {}
+    same: dict[Traced, Traced] = {}
+    for array in arrays:
+        if array.primitive == "sub" and (total := _sum_in_mean(array.operands[1])):
+            x, means = array.operands
+            if total.operands[0] is x and means.shape == _kept_shape(total):
+                same[array] = firsts.setdefault((x, means.shape), array)
+    for array in arrays:
+        array.operands = [same.get(x, x) for x in array.operands]
+
+
+def _kept_shape(total: Traced) -> Shape:
+    """The shape of a sum that keeps its axes."""
+    return tuple(
+        1 if i in total.params["axes"] else n for i, n in enumerate(total.operands[0].shape)
+    )
+
+
+def _sum_in_mean(array: Traced) -> Traced | None:
+    """The `reduce_sum` that an array is the mean of, perhaps with more unit axes."""
+    size, divisor = prod(array.shape), 1.0
+    while array.primitive in ("broadcast_in_dim", "div", "reshape"):
+        if array.primitive == "div":
+            if not array.operands[1].is_constant or array.operands[1].ndim:
+                return None
+            divisor *= float(np.asarray(array.operands[1].value))
+        array = array.operands[0]
+    if array.primitive != "reduce_sum" or prod(array.shape) != size:
+        return None
+    return array if divisor * size == prod(array.operands[0].shape) else None
+
+
+def _apply_gain_last(product: Traced) -> None:
+    for x, factor in product.operands, product.operands[::-1]:
+        root = _only_variable(factor) if factor.primitive == "mul" else None
+        if root is None or root.primitive != "rsqrt" or x.is_constant or x.shape != product.shape:
+            continue
+        if gains := [operand for operand in factor.operands if operand.is_constant]:
+            product.operands = [replace(product, operands=[x, root]), *gains]
+            return
+
+
+def _floor_before_root(array: Traced) -> None:
+    for root, floor in array.operands, array.operands[::-1]:
+        least = _scalar(floor)
+        if root.primitive == "sqrt" and _LEAST_FLOOR <= least <= 1:
+            floored = replace(array, operands=[root.operands[0], _constant(least**2)])
+            array.primitive, array.operands = "sqrt", [floored]
+            return
+
+
+def _floor_count(quotient: Traced) -> None:
+    total, count = quotient.operands
+    if not count.is_constant and count.dtype.kind == "f" and _is_count(count):
+        floored = replace(count, primitive="max", operands=[count, _constant(0)], params={})
+        quotient.operands = [total, floored]
+
+
+def _is_count(array: Traced) -> bool:
+    """Whether an array sums the whole numbers of an input, which are never negative."""
+    while array.primitive in _KEEP_SIGN and (x := _only_variable(array)):
+        if not all(_scalar(term) >= 0 for term in array.operands if term.is_constant):
+            return False
+        array = x
+    return "bound" in array.params
+
+
+def _mask_logits_once(total: Traced) -> None:
+    """JAX masks the logits for their maximum, for their exponentials, and again for the sum."""
+    (terms,) = total.operands
+    if terms.primitive != "select_n" or _scalar(terms.operands[1]) != 0:
+        return
+    mask, _, powers, *_ = terms.operands
+    if powers.primitive != "exp" or powers.operands[0].primitive != "sub":
+        return
+    logits, shift = powers.operands[0].operands
+    if logits.primitive != "select_n" or _scalar(logits.operands[1]) != -np.inf:
+        return
+    if _are_same(mask, logits.operands[0]):
+        total.operands = [powers]
+        while shift.primitive in _BEFORE_A_ROOT and (x := _only_variable(shift)):
+            shift = x
+        if shift.primitive == "reduce_max" and _are_same(shift.operands[0], logits):
+            shift.operands = [logits]
+
+
+def _are_same(a: Traced, b: Traced) -> bool:
+    """Whether two arrays are one, or are made alike by `jnp.where`."""
+    if a.is_constant and b.is_constant:
+        return np.array_equal(np.asarray(a.value), np.asarray(b.value))
+    if a is b or a.primitive not in ("broadcast_in_dim", "select_n"):
+        return a is b
+    alike = (a.primitive, a.shape, a.params) == (b.primitive, b.shape, b.params)
+    return alike and all(map(_are_same, a.operands, b.operands))
+
+
+def _add_mask_last(total: Traced) -> None:
+    for logits, both in total.operands, total.operands[::-1]:
+        mask = _only_variable(both) if both.primitive == "add" else None
+        if mask is None or logits.is_constant or logits.shape != total.shape:
+            continue
+        if biases := [x for x in both.operands if x.is_constant and _is_additive_mask(mask)]:
+            total.operands = [replace(total, operands=[logits, *biases]), mask]
+            return
+
+
+def _is_additive_mask(array: Traced) -> bool:
+    while array.primitive in ("broadcast_in_dim", "reshape"):
+        array = array.operands[0]
+    is_huge = any(abs(_scalar(x)) >= MASK_FACTOR for x in array.operands)
+    return array.primitive in ("mul", "select_n") and is_huge
+
+
+def _constant(number: float) -> Traced:
+    return Traced("constant", (), np.dtype(np.float32), value=np.float32(number))
+
+
+def _scalar(array: Traced) -> float:
+    """The one number that fills an array, or NaN."""
+    if not array.is_constant or (values := compact(np.asarray(array.value))).size != 1:
+        return np.nan
+    return float(values.item())
+
+
+def _squared(array: Traced) -> Traced | None:
+    """`x`, if the array is its square."""
+    name = array.primitive
+    is_power = name == "square" or (name == "integer_pow" and array.params["y"] == 2)
+    is_power |= name == "pow" and _scalar(array.operands[1]) == 2
+    is_product = name == "mul" and array.operands[0] is array.operands[1]
+    is_square = (is_power or is_product) and array.operands[0].shape == array.shape
+    return array.operands[0] if is_square else None
+
+
+def _only_variable(array: Traced) -> Traced | None:
+    variables = [x for x in array.operands if not x.is_constant]
+    return variables[0] if len(variables) == 1 else None

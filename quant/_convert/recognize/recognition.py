@@ -1,0 +1,131 @@
+"""From a traced function to a draft of float layers."""
+
+from collections.abc import Callable, Sequence
+
+from quant._convert.errors import Unsupported, refusals
+from quant._convert.recognize import integers, norms
+from quant._convert.recognize.rules import ViewOf, rules_for
+from quant._convert.recognize.views import View
+from quant._convert.trace.primitives import LONGEST_SCAN, Traced
+from quant._graph.draft import Operation, Value, in_order, mark_line
+from quant._graph.layers import Layer
+
+_HINTS = {
+    "cond": "Choose the branch outside `fn`",
+    **dict.fromkeys(
+        ["scatter", "scatter-add", "scatter-mul", "scatter-sub"],
+        "An update by `.at` converts if its indices are constant, and pick one block without gaps",
+    ),
+    "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
+    "while": "Give the loop a fixed number of steps, as `lax.scan` does",
+    "xops_surrogate_product": "For `quant.einsum` or `quant.dot_general`, write the product of "
+    "floats, with `q.dequantize()` for a weight",
+}
+
+
+class _Needs(Exception):
+    """A rule asked for an array that has no view yet. Networks are too deep to recurse into."""
+
+    def __init__(self, array: Traced):
+        self.array = array
+
+
+class _Lost(Exception):
+    """A rule asked for an array that has no layer, and no batch axis to stand in by."""
+
+
+def recognize(
+    inputs: Sequence[Traced], outputs: Sequence[Traced], objection: Callable[[Layer], str | None]
+) -> tuple[list[Value], list[Value]]:
+    """The draft's values for a traced function's inputs and outputs.
+
+    This works back from the outputs, so an array that a rule reads past needs no rule of its own.
+    `objection` says why a type of layer cannot be had, if it cannot.
+    """
+    if any(array.is_constant for array in outputs):
+        raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
+    if any(array.dtype.kind in "ub" for array in outputs):
+        raise ValueError(
+            "convert: every output of `fn` must be floats or indices, got bool or uint."
+        )
+    integers.mark_ids(inputs, outputs)
+    norms.respell(outputs)
+    entered = {x: integers.enter(x) for x in inputs}
+    views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}
+
+    # Why each array has no layer. There is no reason if the fault is an operand's.
+    missing: dict[Traced, str] = {}
+    lost: set[Traced] = set()
+    spelled: dict[Traced, Traced] = {}
+    judged: set[Operation] = set()
+
+    def view_of(array: Traced) -> View:
+        if array in lost:
+            raise _Lost
+        if array.is_constant:
+            raise Unsupported("a constant operand cannot follow the batch size here")
+        if array not in views:
+            raise _Needs(array)
+        return views[array]
+
+    stack = list(outputs)
+    while stack:
+        array = stack.pop()
+        if array in views or array in lost:
+            continue
+        if array in missing:  # Go on, to find what else is missing.
+            operands = [x for x in array.operands if not x.is_constant and x not in lost]
+            if unseen := [x for x in operands if x not in views]:
+                stack += [array, *unseen]
+            elif view := _stand_in(array, [views[x] for x in operands]):
+                views[array] = view
+            else:
+                lost.add(array)
+            continue
+        try:
+            found = spelled.get(array) or _match(array, view_of)
+            if isinstance(found, Traced):
+                spelled[array] = found
+                found = view_of(found)
+            views[array] = found
+            mark_line(found.value, array.line)
+            judged.update(added := in_order([found.value], judged))
+            if reasons := [reason for step in added if (reason := objection(step.layer))]:
+                missing[array] = ". ".join(dict.fromkeys(reasons))
+        except _Needs as needs:
+            stack += [array, needs.array]
+        except (Unsupported, _Lost) as reason:
+            missing[array] = str(reason)
+            stack.append(array)
+    if missing:
+        written = [(x.part_of or x, reason) for x, reason in missing.items() if reason]
+        written.sort(key=lambda entry: entry[0].order)
+        raise refusals((x.primitive, x.line, reason) for x, reason in written)
+    return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
+
+
+def _match(array: Traced, view_of: ViewOf) -> View | Traced:
+    for rule in rules_for(array.primitive):
+        if (view := rule(array, view_of)) is not None:
+            return view
+    hint = f". {_HINTS[array.primitive]}" if array.primitive in _HINTS else ""
+    raise Unsupported(f"no layer computes it{hint}")
+
+
+def _stand_in(array: Traced, operands: Sequence[View]) -> View | None:
+    """A view for an array that has no layer, if it seems to have its operands' batch."""
+    for x in operands:
+        if axes := [axis for axis, size in enumerate(array.shape) if size == x.shape[x.batch]]:
+            batch = x.batch if x.batch in axes else axes[0]
+            others = [axis for axis in range(array.ndim) if axis != batch]
+            shape = x.value.shape[0], *(array.shape[axis] for axis in others)
+            return View(Value(shape), [batch, *others], array.shape)
+    return None
+
+
+def _output(view: View) -> Value:
+    if view.batch != 0:
+        raise ValueError(
+            f"convert: every output of `fn` must have the batch first, got it on axis {view.batch}."
+        )
+    return view.dense().arranged(range(len(view.shape)))

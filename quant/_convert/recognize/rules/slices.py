@@ -1,0 +1,163 @@
+"""Rules for primitives that pick cells: slices, splits, flips and mirrored padding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quant._convert.errors import Unsupported
+from quant._convert.recognize import cutting
+from quant._convert.recognize.rules import lookups
+from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
+from quant._convert.recognize.views import View, pick
+from quant._convert.trace.primitives import Traced
+from quant._graph import draft, layers
+
+_MOST_RUNS = 32
+_MOST_MIRRORED_AXES = 4
+# JAX mirrors an edge by a slice, a flip and a concatenation, and then the other edge.
+_MIRROR_DEPTH = 6
+
+
+def take(x: View, cells: Mapping[int, range]) -> View:
+    """Some cells along some axes of an array, and the whole of the others."""
+    cells = {axis: kept for axis, kept in cells.items() if kept != range(x.shape[axis])}
+    x.refuse_batch_in(cells, "slices")
+    if not all(cells.values()):
+        raise Unsupported("its result is empty")
+    shape = tuple(len(cells[i]) if i in cells else size for i, size in enumerate(x.shape))
+    held = {x.order.index(axis): kept for axis, kept in cells.items() if x.size(axis) > 1}
+    return View(cutting.cut(x.value, held), x.order, shape)
+
+
+@recognizes("slice", "rev", "split", "dynamic_slice")
+def _slice(array: Traced, view_of: ViewOf) -> View:
+    if (cells := _cells(array)) is None:
+        raise Unsupported("where it starts depends on the input")
+    return take(view_of(array.operands[0]), dict(enumerate(cells)))
+
+
+@recognizes("unstack")
+def _unstack(array: Traced, view_of: ViewOf) -> View:
+    axis, cell = array.params["axis"], range(array.index, array.index + 1)
+    return take(view_of(array.operands[0]), {axis: cell}).without([axis])
+
+
+@recognizes("gather")
+def _gather(array: Traced, view_of: ViewOf) -> View | None:
+    """Constant indices along one axis, as in `x[:, [2, 0, 1]]`, or ids into a table."""
+    (operand, indices), numbers = array.operands, array.params["dimension_numbers"]
+    if operand.is_constant:
+        return lookups.embedding(array, view_of)
+    if not indices.is_constant or indices.ndim > 2 or len(numbers.start_index_map) != 1:
+        return None
+    (axis,), listed = numbers.start_index_map, np.asarray(indices.value).ravel()
+    one_cell = (*operand.shape[:axis], 1, *operand.shape[axis + 1 :])
+    if tuple(array.params["slice_sizes"]) != one_cell or numbers.collapsed_slice_dims != (axis,):
+        return None
+    if not listed.size or listed.min() < 0 or listed.max() >= operand.shape[axis]:
+        raise Unsupported("its indices are not all within the axis")
+    if len(runs := _runs(listed.tolist())) > _MOST_RUNS:
+        raise Unsupported(f"its indices need more than {_MOST_RUNS} slices")
+    x = view_of(operand).dense()
+    x.refuse_batch_in([axis], "indexes")
+    order = x.order_with([axis])
+    whole, join = x.arranged(order), layers.Concatenate(order.index(axis))
+    parts = [cutting.cut(whole, {join.axis: run}) for run in runs]
+    taken = draft.apply(join, **join.operands(parts)) if len(parts) > 1 else parts[0]
+    others = [i for i in range(operand.ndim) if i != axis]
+    places = dict(zip(others, numbers.offset_dims, strict=True))
+    if indices.ndim == 2:  # One index leaves no axis.
+        (places[axis],) = set(range(array.ndim)) - set(numbers.offset_dims)
+    return View(taken, order, x.shape).renamed(places, array.shape)
+
+
+@recognizes("concatenate", priority=Priority.IDIOM)
+def _mirror(array: Traced, view_of: ViewOf) -> View | None:
+    """An array between flipped slices of itself, which is how `jnp.pad` reflects."""
+    axis = array.params["dimension"]
+    joined = [x for x in array.operands if x.primitive == "concatenate"]
+    for source in [*(x for inner in joined for x in inner.operands), *array.operands]:
+        if source.is_constant or (cells := _cells_of(array, source, axis, _MIRROR_DEPTH)) is None:
+            continue
+        if (found := _as_mirror(cells, source.shape[axis])) is None:
+            continue
+        x = view_of(source).dense()
+        if axis == x.batch or len(x.order) > _MOST_MIRRORED_AXES:
+            return None
+        mode, width = found
+        widths = pick([width if i == axis else (0, 0) for i in range(array.ndim)], x.order, (0, 0))
+        value, earlier = x.value, x.value.made_by(layers.MirrorPad)
+        if earlier and earlier.layer.mode == mode:
+            pairs = list(zip(widths, earlier.layer.widths, strict=True))
+            if not any(any(new) and any(old) for new, old in pairs):
+                value, widths = earlier.x, tuple(max(pair) for pair in pairs)
+        padded = draft.apply(layers.MirrorPad(widths, mode), x=value)
+        return replace(x, value=padded, shape=array.shape)
+    return None
+
+
+def _cells(array: Traced) -> list[range] | None:
+    """The cells of its operand that a slicing primitive keeps, along each axis."""
+    x, *starts = array.operands
+    params, cells = array.params, [range(size) for size in x.shape]
+    if array.primitive == "slice":
+        steps = params["strides"] or (1,) * x.ndim
+        return list(map(range, params["start_indices"], params["limit_indices"], steps))
+    if array.primitive == "rev":
+        return [kept[::-1] if i in params["dimensions"] else kept for i, kept in enumerate(cells)]
+    if array.primitive == "split":
+        start = sum(params["sizes"][: array.index])
+        cells[params["axis"]] = range(start, start + params["sizes"][array.index])
+        return cells
+    if array.primitive != "dynamic_slice" or not all(start.is_constant for start in starts):
+        return None
+    wanted = [np.asarray(start.value) for start in starts]
+    firsts = np.clip(wanted, 0, np.subtract(x.shape, array.shape))
+    return list(map(range, firsts, firsts + array.shape))
+
+
+def _cells_of(array: Traced, source: Traced, axis: int, depth: int) -> np.ndarray | None:
+    """Which cell of `source` each cell of an array is, if the two differ along `axis` only."""
+    if array is source:
+        return np.arange(source.shape[axis])
+    if not depth or not array.operands:
+        return None
+    if array.primitive == "concatenate" and array.params["dimension"] == axis:
+        parts = [_cells_of(x, source, axis, depth - 1) for x in array.operands]
+        found = [part for part in parts if part is not None]
+        return np.concatenate(found) if len(found) == len(parts) else None
+    x, cells = array.operands[0], _cells(array)
+    if cells is None or any(i != axis and c != range(x.shape[i]) for i, c in enumerate(cells)):
+        return None
+    earlier = _cells_of(x, source, axis, depth - 1)
+    return None if earlier is None else earlier[list(cells[axis])]
+
+
+def _as_mirror(cells: np.ndarray, size: int) -> tuple[str, tuple[int, int]] | None:
+    """The mode and the widths of the mirrored padding that gives these cells."""
+    extra = len(cells) - size
+    if size < 2 or extra < 1:
+        return None
+    for mode, most, before in (
+        ("reflect", size - 1, int(cells[0])),
+        ("symmetric", size, int(cells[0]) + 1),
+        ("symmetric", size, 0),
+    ):
+        widths = before, extra - before
+        fits = min(widths) >= 0 and max(widths) <= most
+        if fits and np.array_equal(cells, np.pad(np.arange(size), widths, mode)):  # type: ignore[call-overload]
+            return mode, widths
+    return None
+
+
+def _runs(cells: Sequence[int]) -> list[range]:
+    """The cells as few evenly spaced runs."""
+    runs: list[range] = []
+    for cell in cells:
+        step = cell - runs[-1][-1] if runs else 0
+        if step and (len(runs[-1]) == 1 or step == runs[-1].step):
+            runs[-1] = range(runs[-1].start, cell + step, step)
+        else:
+            runs.append(range(cell, cell + 1))
+    return runs

@@ -1,0 +1,1 @@
+"""From a function to a flat graph of primitives."""

@@ -1,0 +1,261 @@
+"""A function as a flat graph of primitives: calls inlined, scans unrolled, constants folded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.typing import ArrayLike
+
+from quant._convert.trace import formulas
+from quant._graph.tensor import Shape
+from quant._jaxpr import AnyJaxpr, Walker
+from xops import extend
+
+# Primitives whose value is their first operand.
+_TRANSPARENT = {
+    "copy",
+    "device_put",
+    "name",
+    "reshard",
+    "sharding_constraint",
+    "stop_gradient",
+    "xops_surrogate",
+}
+LONGEST_SCAN = 256
+_LAYOUT = {"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"}
+
+
+@dataclass(eq=False)
+class Traced:
+    """One array of the traced function.
+
+    Attributes:
+        primitive: The name of the primitive that makes it, or "input" or "constant".
+        shape: With the batch that the function was traced on.
+        dtype: Its dtype.
+        operands: Those of the primitive.
+        params: Those of the primitive.
+        index: Which of the primitive's results it is.
+        vmaps: For one of xops's primitives, as in `extend.Call`.
+        line: The user's line that calls the primitive.
+        order: Larger than that of every array that it depends on.
+        value: A constant's value.
+        learned_scale: For a constant from `fake_quantize`, the scale of each element, or NaN if
+            its zero point rules out symmetric weights.
+        part_of: The array that the user wrote, if this one only helps to `spell` it.
+    """
+
+    primitive: str
+    shape: Shape
+    dtype: np.dtype
+    operands: Sequence["Traced"] = field(default=(), repr=False)
+    params: Mapping[str, Any] = field(default_factory=dict)
+    index: int = 0
+    vmaps: tuple[tuple[bool, ...], ...] = ()
+    line: str = ""
+    order: int = 0
+    value: ArrayLike | None = None
+    learned_scale: np.ndarray | None = None
+    part_of: "Traced | None" = field(default=None, repr=False)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is known without the function's inputs."""
+        return self.primitive == "constant"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+class Tracing(Walker[Traced]):
+    """The arrays of a closed jaxpr.
+
+    Attributes:
+        inputs: The function's inputs.
+        outputs: Its outputs, from which everything else can be reached.
+        lossy: Whether anything in it rounds more coarsely than float32 does.
+    """
+
+    def __init__(self, closed: core.ClosedJaxpr):
+        self._count = self._loops = 0
+        self.lossy = False
+        self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
+        self.outputs = self.walk(closed, self.inputs)
+
+    def constant(self, value: ArrayLike, learned_scale: np.ndarray | None = None) -> Traced:
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                "convert: `fn` closes over a traced value. Convert outside jit and grad."
+            )
+        aval = jax.typeof(value)
+        return Traced("constant", aval.shape, aval.dtype, value=value, learned_scale=learned_scale)
+
+    def apply(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> Sequence[Traced]:
+        name = equation.primitive.name
+        avals: list[Any] = [variable.aval for variable in equation.outvars]
+        if name == "cond" and operands[0].is_constant:
+            branch = equation.params["branches"][int(np.asarray(operands[0].value))]
+            return self.walk(branch, operands[1:], line)
+        if name == "optimization_barrier":
+            return operands
+        if name in _TRANSPARENT and len(avals) == 1:
+            return operands[:1]
+        if all(operand.is_constant for operand in operands) and not equation.effects:
+            return self._fold(equation, operands)
+        if (truth := _for_finite(name, operands)) is not None:
+            return [self.constant(np.full(avals[0].shape, truth))]
+        if name == "select_n" and operands[0].is_constant:
+            which = np.unique(np.asarray(operands[0].value))
+            if len(which) == 1:
+                return [operands[1 + int(which[0])]]
+        if name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN:
+            return self._unroll(equation, operands, line)
+        if name == "mul" and self._loops and any(map(_is_zero, operands)):  # A first state.
+            return [self.constant(np.zeros(avals[0].shape, avals[0].dtype))]
+
+        floats = [aval.dtype for aval in avals if jnp.issubdtype(aval.dtype, jnp.floating)]
+        self.lossy |= name == "xops_fake_quantize" or any(dtype.itemsize < 4 for dtype in floats)
+        if name == "convert_element_type" and floats and _is_float(operands[0]):
+            return operands
+        call = extend.Call.of(equation)
+        params, vmaps = (call.params, call.vmaps) if call else (equation.params, ())
+        self._count += 1
+        return [
+            Traced(name, aval.shape, aval.dtype, operands, params, index, vmaps, line, self._count)
+            for index, aval in enumerate(avals)
+        ]
+
+    def call(
+        self, equation: core.JaxprEqn, callee: AnyJaxpr, operands: list[Traced], line: str
+    ) -> Sequence[Traced]:
+        is_folded = all(operand.is_constant for operand in operands)
+        return self.walk(callee if is_folded else formulas.plain(equation, callee), operands, line)
+
+    def _unroll(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> list[Traced]:
+        """The results of a `scan`, from a copy of its body for each step."""
+        params = equation.params
+        fixed, carried = _scan_counts(equation)
+        constants, sequences = operands[:fixed], operands[fixed + carried :]
+        carry, steps = operands[fixed : fixed + carried], range(params["length"])
+        emitted = {}
+        self._loops += 1
+        for step in reversed(steps) if params["reverse"] else steps:
+            items = [self._item(x, step, line) for x in sequences]
+            results = self.walk(params["jaxpr"], [*constants, *carry, *items], line)
+            carry, emitted[step] = results[:carried], results[carried:]
+        self._loops -= 1
+        by_result = zip(*(emitted[step] for step in steps), strict=True)
+        return [*carry, *(self._stack(items, line) for items in by_result)]
+
+    def _item(self, x: Traced, index: int, line: str) -> Traced:
+        if x.is_constant:
+            scale = None if x.learned_scale is None else x.learned_scale[index]
+            return self.constant(np.asarray(x.value)[index], scale)
+        if x.primitive == "stack" and x.params["axis"] == 0:
+            return x.operands[index]
+        self._count += 1
+        return Traced(
+            "unstack", x.shape[1:], x.dtype, [x], {"axis": 0}, index, (), line, self._count
+        )
+
+    def _stack(self, items: Sequence[Traced], line: str) -> Traced:
+        if all(x.is_constant for x in items):
+            return self.constant(np.stack([np.asarray(x.value) for x in items]))
+        self._count += 1
+        shape, dtype = (len(items), *items[0].shape), items[0].dtype
+        return Traced("stack", shape, dtype, items, {"axis": 0}, 0, (), line, self._count)
+
+    def _fold(self, equation: core.JaxprEqn, operands: Sequence[Traced]) -> list[Traced]:
+        """Compute an equation whose operands are all constants."""
+        primitive = equation.primitive
+        results = primitive.bind(*[operand.value for operand in operands], **equation.params)
+        if primitive.multiple_results:
+            return [self.constant(value) for value in results]
+        return [self.constant(results, _learned_scale(equation, operands, results.shape))]
+
+
+class _Spelling(Tracing):
+    """Walks a function whose arguments are arrays of an earlier tracing."""
+
+    def __init__(self, whole: Traced):
+        self._count, self._loops, self.lossy = whole.order, 0, False
+        self._whole = whole.part_of or whole
+
+    def apply(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> Sequence[Traced]:
+        before = self._count
+        results = super().apply(equation, operands, line)
+        for array in results:
+            if array.order > before:
+                array.part_of = self._whole
+        return results
+
+
+def spell(whole: Traced, fn: Callable[..., jax.Array], *arguments: Traced) -> Traced:
+    """`fn` of some earlier arrays, which gives the same as `whole` by other primitives."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        closed = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
+    (result,) = _Spelling(whole).walk(closed, arguments, whole.line)
+    return result
+
+
+def reached(outputs: Sequence[Traced]) -> list[Traced]:
+    """The arrays that some outputs depend on, and those outputs, in running order."""
+    seen, stack = dict.fromkeys(outputs), list(outputs)
+    while stack:
+        unseen = dict.fromkeys(x for x in stack.pop().operands if x not in seen)
+        seen |= unseen
+        stack += unseen
+    return sorted(seen, key=lambda x: x.order)
+
+
+def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are the same at every step, and how many are carried."""
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()  # Newer JAX groups the operands.
+    return len(constants), len(carry)
+
+
+def _for_finite(name: str, operands: Sequence[Traced]) -> bool | None:
+    """What a test for infinity or NaN gives on finite values. No code stands for any other."""
+    if name == "is_finite":
+        return True
+    if name not in ("eq", "ne"):
+        return None
+    a, b = operands
+    if a is b:
+        return name == "eq"
+    return name == "ne" if b.is_constant and np.isinf(np.asarray(b.value)).all() else None
+
+
+def _is_zero(x: Traced) -> bool:
+    return x.is_constant and not np.asarray(x.value).any()
+
+
+def _learned_scale(
+    equation: core.JaxprEqn, operands: Sequence[Traced], shape: Shape
+) -> np.ndarray | None:
+    """The scale of each element of a folded result, if that is a rearranged `fake_quantize`."""
+    name, call = equation.primitive.name, extend.Call.of(equation)
+    if call and call.name == "fake_quantize" and not call.vmaps:
+        _, scale, zero_point = (np.asarray(operand.value) for operand in operands)
+        limits = jnp.iinfo(call.params["dtype"])
+        if limits.bits > 8:  # At such a scale, int8 weights would nearly all be clipped.
+            return None
+        symmetric = zero_point == (limits.min + limits.max + 1) // 2
+        return np.broadcast_to(np.where(symmetric, scale, np.float32("nan")), shape)
+    if name == "convert_element_type":
+        return operands[0].learned_scale
+    if name in _LAYOUT and operands[0].learned_scale is not None:
+        return np.asarray(equation.primitive.bind(operands[0].learned_scale, **equation.params))
+    return None
+
+
+def _is_float(x: Traced) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)

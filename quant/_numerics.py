@@ -1,0 +1,61 @@
+"""Plain-array arithmetic that every part of `quant` needs.
+
+Known values stay in NumPy, so that what is computed from them adds nothing to a graph. Float32
+intermediates stay in range by a power of two, which changes no rounding and is 1 for ordinary
+scales.
+"""
+
+from types import ModuleType
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from xops import extend
+from xops.extend import ArrayLike, exact_multiply
+
+AnyArray: TypeAlias = Array | np.ndarray
+"""A NumPy array where the value is known, and otherwise a JAX array."""
+
+
+def on_host(x: AnyArray) -> AnyArray:
+    """`x` as a NumPy array if it is known, and otherwise as it is."""
+    value = x if type(x) is np.ndarray else extend.known(x)
+    return x if value is None else value
+
+
+def namespace(*arrays: object) -> ModuleType:
+    """NumPy if these are all on the host, and otherwise `jax.numpy`."""
+    return jnp if any(isinstance(x, Array) for x in arrays) else np
+
+
+def at_rank(x: AnyArray, rank: int) -> AnyArray:
+    """`x` with leading axes of size 1, on the host if it was."""
+    return x[(None,) * (rank - x.ndim)]
+
+
+TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
+"""The least and the greatest normal float32. XLA reads anything below `TINY` as zero."""
+
+_UP, _DOWN, _ONE = np.float32(2.0**64), np.float32(2.0**-64), np.float32(1)
+
+
+def moderating_power(scale: AnyArray) -> AnyArray:
+    """The power of two that brings `scale` between `2**-64` and `2**64`."""
+    xp = namespace(scale)
+    return xp.where(scale > _UP, _DOWN, xp.where(scale < _DOWN, _UP, _ONE))
+
+
+def lifted_product(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
+    """`a * b * lift` and `lift`, a power of two that keeps the product from underflowing."""
+    lift = jnp.where(exact_multiply(a, b) < TINY, _UP, _ONE)
+    return exact_multiply(exact_multiply(a, lift), b), lift
+
+
+def saturate(x: Array) -> Array:
+    """Replace each infinity by the nearest finite float32."""
+    return jnp.clip(x, -HUGE, HUGE)
+
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1

@@ -1,0 +1,1 @@
+"""What the ops share: their rules, operands, results and lookup tables."""

@@ -1,0 +1,1 @@
+"""The ops that compute each element by itself."""

@@ -1,0 +1,213 @@
+"""The activation layers of a `.tflite` model. Each has its float function's derivative."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from quant._arithmetic import (
+    Multiplier,
+    gemmlowp,
+    libm,
+    multiplier,
+    nearest_away,
+    nearest_even,
+    ratio32,
+    rescale,
+    round_twice,
+    rounding_shift,
+)
+from quant._numerics import AnyArray
+from quant._ops.core.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
+from quant._ops.core.tables import CodeRule
+from quant._ops.core.unary import round_then_shift, shift_then_round, through_float, unary
+from quant._ops.elementwise.sigmoids import LOGISTIC, TANH
+from quant._tensor.dispatch import public
+from quant._tensor.encoding import decode, encode, steps
+from quant._tensor.formats import code_type
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
+from xops.extend import ArrayLike, exact_divide, exact_multiply
+
+
+@public("x", "out", sees_constants=True)
+def logistic(x: QArray, out: QParams) -> QArray:
+    """LOGISTIC. TFLite Micro and int16 assume that `out` spans `[0, 1)`."""
+    return unary("logistic", _LOGISTIC_RULES, jax.nn.sigmoid, x, out)
+
+
+@public("x", "out", sees_constants=True)
+def tanh(x: QArray, out: QParams) -> QArray:
+    """TANH. TFLite Micro and int16 assume that `out` spans `[-1, 1)`."""
+    return unary("tanh", _TANH_RULES, jnp.tanh, x, out)
+
+
+@public("x", "out", sees_constants=True)
+def hard_swish(x: QArray, out: QParams) -> QArray:
+    """HARD_SWISH: `x * relu6(x + 3) / 6`."""
+    return unary("hard_swish", _HARD_SWISH_RULES, jax.nn.hard_swish, x, out)
+
+
+@public("x", "out", sees_constants=True)
+def leaky_relu(x: QArray, alpha: float, out: QParams) -> QArray:
+    """LEAKY_RELU: `x`, or `alpha * x` below zero."""
+    if not math.isfinite(alpha):
+        raise ValueError(f"leaky_relu: `alpha` must be finite, got {alpha}.")
+    twin = partial(jax.nn.leaky_relu, negative_slope=alpha)
+    return unary("leaky_relu", _LEAKY_RELU_RULES, twin, x, out, np.float32(alpha))
+
+
+@public("x", "out", sees_constants=True)
+def relu(x: QArray, out: QParams) -> QArray:
+    """RELU as a layer of its own, which rescales to `out`."""
+    return unary("relu", _RELU_RULES, jax.nn.relu, x, out)
+
+
+@public("x", "out", sees_constants=True)
+def relu6(x: QArray, out: QParams) -> QArray:
+    """RELU6 as a layer of its own. TFLite Micro assumes that `out` is the parameters of `x`."""
+    return unary("relu6", _RELU6_RULES, jax.nn.relu6, x, out)
+
+
+def _logistic32(x: Array) -> Array:
+    return exact_divide(1.0, 1 + libm.expf(-x))
+
+
+def _in_fixed_point(f: Callable[[Array, int], Array], lowest: int) -> CodeRule:
+    """Run `f` with four integer bits, and spread its range `[lowest, 1)` over the codes.
+
+    An input that needs more bits saturates.
+    """
+
+    def rule(codes: Array, params: QParams, out: QParams) -> Array:
+        x, by = steps(codes, params), multiplier(params.scale, 2.0**27, 1.0)
+        result = code_type(out.dtype)
+        shift = 31 - result.bits - lowest  # A range twice as wide leaves a bit fewer.
+        level = rounding_shift(f(round_twice(x, by), 4), shift) - lowest * result.levels // 2
+        radius = gemmlowp.radius(by, 4)
+        return jnp.select([x <= -radius, x >= radius], [0, result.levels], level) + result.lowest
+
+    return rule
+
+
+_LOGISTIC_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(through_float(_logistic32, round_then_shift)),
+    litert_xnnpack=eight_bit(through_float(libm.logistic, shift_then_round)),
+    tflite_micro=int8_only(_in_fixed_point(gemmlowp.logistic, lowest=0)),
+    onnxruntime=eight_bit(through_float(libm.rational_logistic, encode)),
+    int16=sixteen_bit(LOGISTIC.reference, litert_xnnpack=LOGISTIC.optimized),
+)
+_reference_tanh = through_float(libm.tanhf, round_then_shift)
+_TANH_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_reference_tanh),
+    litert_xnnpack=eight_bit(through_float(libm.tanhf, shift_then_round)),
+    tflite_micro=int8_only(_in_fixed_point(gemmlowp.tanh, lowest=-1)),
+    onnxruntime=no_kernel(_reference_tanh, "ONNX Runtime has no TANH kernel: use the reference's."),
+    int16=sixteen_bit(TANH.reference, litert_xnnpack=TANH.optimized),
+)
+
+
+def _relu(codes: Array, params: QParams, out: QParams) -> Array:
+    by = multiplier(params.scale, 1.0, out.scale)
+    return rescale(jnp.maximum(steps(codes, params), 0), by) + out.zero_point
+
+
+def _six(params: QParams) -> Array:
+    return nearest_away(exact_divide(6.0, params.scale)) + params.zero_point
+
+
+def _relu6_rescaled(codes: Array, params: QParams, out: QParams) -> Array:
+    return jnp.minimum(_relu(codes, params, out), _six(out))
+
+
+def _relu6_clamped(codes: Array, params: QParams, out: QParams) -> Array:
+    return jnp.clip(codes, params.zero_point, _six(params))
+
+
+_RELU_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_relu),
+    litert_xnnpack=eight_bit(_relu),
+    tflite_micro=int8_only(_relu),
+    onnxruntime=no_kernel(_relu, "ONNX Runtime has no RELU kernel: use the reference's."),
+    int16=sixteen_bit(_relu),
+)
+_RELU6_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_relu6_rescaled),
+    litert_xnnpack=eight_bit(_relu6_rescaled),
+    tflite_micro=int8_only(_relu6_clamped),
+    onnxruntime=no_kernel(
+        _relu6_rescaled, "ONNX Runtime has no RELU6 kernel: use the reference's."
+    ),
+    int16=sixteen_bit(_relu6_rescaled, tflite_micro=_relu6_clamped),
+)
+
+
+def _leaky_fixed_point(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
+    x = steps(codes, params)
+    below = rescale(x, multiplier(params.scale, abs(alpha), out.scale)) * int(np.sign(alpha))
+    return jnp.where(x < 0, below + out.zero_point, _relu(codes, params, out))
+
+
+def _leaky_8_bit_slopes(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
+    """Slopes that do not fit 16 bits, 8 of them fractional, are left to LiteRT's own kernel."""
+    x, above = steps(codes, params), 256 * exact_divide(params.scale, out.scale)
+    below = exact_multiply(above, alpha)
+    fits = (jnp.minimum(above, abs(below)) >= 1) & (jnp.maximum(above, below) <= 2**15)
+    result = ((x * nearest_even(jnp.where(x < 0, below, above)) + 128) >> 8) + out.zero_point
+    return jnp.where(
+        fits & (below >= -32767), result, _leaky_fixed_point(codes, params, out, alpha)
+    )
+
+
+def _leaky_float32(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
+    x = decode(codes, params)
+    return encode(jnp.where(x < 0, exact_multiply(x, alpha), x), out)
+
+
+_LEAKY_RELU_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_leaky_fixed_point),
+    litert_xnnpack=eight_bit(_leaky_8_bit_slopes),
+    tflite_micro=int8_only(_leaky_fixed_point),
+    onnxruntime=eight_bit(_leaky_float32),
+    int16=sixteen_bit(_leaky_fixed_point),
+)
+
+
+def _hard_swish(
+    codes: Array, params: QParams, out: QParams, ratio: Callable[..., Multiplier]
+) -> Array:
+    """The product of the rescaled input and a gate in `[0, 1]`, all in 16-bit fixed point."""
+
+    def times(x: Array, by: Multiplier) -> Array:
+        return (x * jnp.minimum(((by.mantissa >> 15) + 1) >> 1, 2**15 - 1) + 2**14) >> 15
+
+    def shift(x: Array, left: AnyArray) -> Array:
+        x = jnp.clip(x << jnp.clip(left, 0, 15), -(2**15), 2**15 - 1)
+        return rounding_shift(x, jnp.maximum(-left, 0))
+
+    x = steps(codes, params) << 7
+    to_out = ratio(params.scale, 2.0**-7, out.scale)
+    to_gate = ratio(params.scale, 2.0**-7, 3 * 2.0**-15)
+    early = jnp.maximum(to_gate.exponent - 1, 0)
+    gate = (shift(times(shift(x, early), to_gate), to_gate.exponent - early) + 2**15) >> 1
+    product = lax.div(gate * times(x, to_out), jnp.int32(2**15))
+    return shift(product, to_out.exponent) + out.zero_point
+
+
+def _float32_multiplier(a: ArrayLike, b: float, c: ArrayLike) -> Multiplier:
+    return multiplier(ratio32(a, b, c), 1.0, 1.0)
+
+
+_reference_swish = partial(_hard_swish, ratio=_float32_multiplier)
+_HARD_SWISH_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_reference_swish),
+    litert_xnnpack=eight_bit(_reference_swish),
+    tflite_micro=int8_only(partial(_hard_swish, ratio=multiplier)),
+    onnxruntime=no_kernel(
+        _reference_swish, "ONNX Runtime has no HARD_SWISH kernel: use the reference's."
+    ),
+)

@@ -1,0 +1,82 @@
+"""Elementwise products of tensors."""
+
+import operator
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from quant._arithmetic import (
+    LIMIT,
+    multiplier,
+    nearest_even,
+    ratio32,
+    rescale,
+    wide,
+)
+from quant._arithmetic.wide_rescaling import rounded_twice
+from quant._ops.core.binary import Operand, binary, binary_by_groups
+from quant._ops.core.operands import check_types
+from quant._ops.core.results import keeps_groups
+from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._products.integer_matmul import is_zero
+from quant._tensor.dispatch import public
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
+from xops import extend
+
+
+def mul(
+    a: QArray, b: QArray, *, activation: str | None = None, out: QParams | None = None
+) -> QArray:
+    """`activation(a * b)`, with the arguments of `add` and the float product's derivative.
+
+    Examples:
+        >>> a = quant.quantize([1.0, -3.0], quant.QParams(0.5, 3))
+        >>> quant.mul(a, a, activation="relu6", out=a.params).dequantize()
+        Array([1., 6.], dtype=float32)
+    """
+    check_types("mul", out, a=a, b=b)
+    if keeps_groups(out, a, b):
+        return binary_by_groups("mul", operator.mul, a, b, activation)
+    return _mul(a, b, out, activation)
+
+
+@public("a", "b", "out", sees_constants=True)
+def _mul(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
+    rule = _RULES.find("mul", a._params, b._params, out)
+    return binary("mul", rule, operator.mul, a, b, activation, out)
+
+
+def _rounded_twice(a: Operand, b: Operand, out: QParams) -> Array:
+    """By a 31-bit multiplier, rounding the product and then the shift after it."""
+    return rescale(a.steps * b.steps, multiplier(a.scale, b.scale, out.scale)) + out.zero_point
+
+
+def _wide_rounded_twice(a: Operand, b: Operand, out: QParams) -> Array:
+    """`_rounded_twice` for int16, whose product can outgrow int32 unless the zero points are 0."""
+    if is_zero(a.zero_point) and is_zero(b.zero_point):
+        return _rounded_twice(a, b, out)
+    product = wide.multiply(wide.widen(a.steps * jnp.sign(b.steps)), abs(b.steps))
+    return rounded_twice(product, a.scale, b.scale, out.scale) + out.zero_point
+
+
+def _round_then_shift(a: Operand, b: Operand, out: QParams) -> Array:
+    """In float32, with ties to even."""
+    return rescale(a.steps * b.steps, ratio32(a.scale, b.scale, out.scale)) + out.zero_point
+
+
+def _shift_then_round(a: Operand, b: Operand, out: QParams) -> Array:
+    """In float32, with the zero point added before rounding."""
+    factor = jnp.minimum(ratio32(a.scale, b.scale, out.scale), LIMIT)
+    steps = extend.exact_multiply((a.steps * b.steps).astype(jnp.float32), factor)
+    return nearest_even(steps + out.zero_point.astype(jnp.float32))
+
+
+_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = RuleTable(
+    litert_reference=eight_bit(_rounded_twice),
+    litert_xnnpack=eight_bit(_round_then_shift),
+    tflite_micro=int8_only(_rounded_twice),
+    onnxruntime=eight_bit(_shift_then_round),
+    int16=sixteen_bit(_wide_rounded_twice),
+)

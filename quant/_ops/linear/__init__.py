@@ -1,0 +1,1 @@
+"""The ops that sum products with weights, and rescale the sums."""

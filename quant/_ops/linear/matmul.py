@@ -1,0 +1,216 @@
+"""The quantized matrix product."""
+
+from functools import partial
+from math import prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import xops_grad
+from quant._arithmetic import multiplier, ratio32, ratio64
+from quant._arithmetic.wide_rescaling import (
+    by_short_multiplier,
+    in_float64,
+    rounded_twice,
+    rounded_twice_up,
+)
+from quant._numerics import AnyArray, at_rank, on_host
+from quant._ops.core import operands
+from quant._ops.core.results import keeps_groups, produce_by_groups
+from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.linear.accumulator import (
+    Accumulator,
+    ByBias,
+    Rule,
+    check_length,
+    find_rule,
+    rescale,
+    sum_products,
+    takes_int64,
+)
+from quant._ops.linear.bias import Bias, add_real_bias, split_bias
+from quant._ops.linear.dense_bands import in_bands
+from quant._products.einsum import einsum
+from quant._products.float_matmul import float_matmul
+from quant._products.integer_matmul import multiply
+from quant._tensor.dispatch import public
+from quant._tensor.groups import common_runs, runs_of
+from quant._tensor.params import QParams, common_runtime, fit
+from quant._tensor.placement import may_be_split
+from quant._tensor.qarray import QArray, assemble, reals
+from xops.extend import ArrayLike
+
+
+def matmul(
+    a: QArray,
+    b: QArray,
+    bias: ArrayLike | None = None,
+    *,
+    activation: str | None = None,
+    out: QParams | None = None,
+) -> QArray:
+    """`activation(a @ b + bias)`, summed exactly and rescaled as the runtime's dense layer is.
+
+    Batch axes broadcast and vectors work as in `jnp.matmul`. With `out`, parameters may vary along
+    any axis but the summed one. A sum long enough to overflow raises: past 33,025 terms, or more
+    where known zero points bound the products. The derivative is the float op's, and zero where
+    the result was clipped.
+
+    Without `out`, the result keeps the rows of `a` and the columns of `b` that have parameters of
+    their own. No runtime does that, so such a product is that of `quant.einsum`, quantized.
+
+    If `a` is int16 then so is the result, and `b` may have either width. The bias may then be
+    int64 too, as floats become. Its dtype picks the runtime's kernel, and so the rounding.
+
+    Args:
+        a: Shape `(..., m, k)` or `(k,)`.
+        b: Shape `(..., k, n)` or `(k,)`.
+        bias: Real values as floats, or integer codes at the scale `a.scale * b.scale`. It
+            broadcasts to the result. The codes, and their sum with the products, saturate.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, in the dtype of `a`.
+
+    Examples:
+        >>> a = quant.quantize([[1.0, 2.0]], quant.QParams(0.5, 3))
+        >>> b = quant.quantize([[1.0, -1.0], [0.5, 0.25]], quant.QParams(0.25, 0))
+        >>> out = quant.QParams(0.25, 0)
+        >>> quant.matmul(a, b, [0.5, 0.0], activation="relu", out=out).dequantize()
+        Array([[2.5, 0. ]], dtype=float32)
+    """
+    operands.check_types("matmul", out, a=a, b=b)
+    parts = split_bias("matmul", bias, takes_int64(a))
+    if keeps_groups(out, a, b):
+        return _matmul_by_groups(a, b, *parts, activation)
+    check_length("matmul", prod(a.shape[-1:]), a, b)
+    return _matmul(a, b, *parts, out, activation, terms_last=b._swapped)
+
+
+@public("a", "b", "codes", "real", "high", takes_blocks=True)
+def _matmul_by_groups(
+    a: QArray,
+    b: QArray,
+    codes: AnyArray | None,
+    real: AnyArray | None,
+    high: AnyArray | None,
+    activation: str | None,
+) -> QArray:
+    _check_matrices(a.shape, b.shape)
+    common_runtime("matmul", a._params, b._params)
+
+    def step() -> Array:
+        return float_matmul(*(jnp.asarray(params.scale) for params in _summed_alike(a, b)))
+
+    product = xops_grad.surrogate(_exact_product, lambda *sides: float_matmul(*reals(sides)))(a, b)
+    total = add_real_bias("matmul", product, Bias(codes, real, high), step)
+    left, right = runs_of(a), runs_of(b)
+    runs = (*common_runs([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:])
+    return produce_by_groups("matmul", total, runs, a, activation)
+
+
+def _exact_product(a: QArray, b: QArray) -> Array:
+    """`a @ b` in float32, from sums of integers wherever the parameters allow."""
+    rows, columns = "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    subscripts = f"...{rows}k,...k{columns}->...{rows}{columns}"
+    return einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
+
+
+def _summed_alike(a: QArray, b: QArray) -> tuple[QParams, QParams]:
+    """The parameters of both sides, which must not vary along the summed axis."""
+    pa = operands.shared_params("matmul", "a", a, [a.ndim - 1])
+    return pa, operands.shared_params("matmul", "b", b, [max(b.ndim - 2, 0)])
+
+
+@public("a", "b", "codes", "real", "high", "out", sees_constants=True)
+def _matmul(
+    a: QArray,
+    b: QArray,
+    codes: AnyArray | None,
+    real: AnyArray | None,
+    high: AnyArray | None,
+    out: QParams | None,
+    activation: str | None,
+    terms_last: bool,
+) -> QArray:
+    bias = Bias(codes, real, high)
+    in_order = not terms_last and not may_be_split(a.values, b.values)
+    result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out, in_order)
+    if out is None:
+        return result
+    by_row = a.detach(), bias, fit("matmul", out, result.shape)
+    values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
+    return assemble(values, result._params, result._carrier, a._extras.real_dtype)
+
+
+def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
+    """How the runtime's dense layer rescales the sums of these codes."""
+    rule = find_rule("matmul", _RULES, a, b, out)
+    return _INT16_WEIGHTS if b._params.dtype == np.int16 else rule
+
+
+def _product(
+    by_row: tuple[QArray, Bias, QParams | None], b: QArray, activation: str | None
+) -> QArray:
+    a, bias, out = by_row
+    return matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
+
+
+def matmul_by_rule(
+    rule: Rule,
+    a: QArray,
+    b: QArray,
+    bias: Bias,
+    activation: str | None,
+    out: QParams | None,
+    in_order: bool = False,
+) -> QArray:
+    """`matmul`, rescaled by any rule. `in_order` is as for `multiply`."""
+    _check_matrices(a.shape, b.shape)
+    pa, pb = _summed_alike(a, b)
+    rank = max(a.ndim, b.ndim, 2)
+
+    def lift_a(x: AnyArray) -> AnyArray:
+        return at_rank(x, rank)
+
+    def lift_b(x: AnyArray) -> AnyArray:
+        return at_rank(x[:, None] if b.ndim == 1 else x, rank)
+
+    def drop(x: AnyArray) -> AnyArray:
+        """Remove the axes that made a vector a matrix."""
+        return x.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+
+    left = lift_a(a.values), lift_a(pa.zero_point)
+    right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
+    total = jax.tree.map(drop, sum_products(partial(multiply, in_order=in_order), *left, *right))
+    sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
+    return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
+
+
+def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
+    if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
+        raise ValueError(
+            f"matmul: `a` and `b` must have shapes (..., m, k) and (..., k, n), or (k,), got {a} "
+            f"and {b}."
+        )
+    if any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
+        raise ValueError(f"matmul: the batch axes must broadcast together, got shapes {a} and {b}.")
+
+
+# How each runtime's dense layer holds the ratio of scales. `rescaling.rescale` rounds to match.
+_RULES: RuleTable[Rule] = RuleTable(
+    litert_reference=eight_bit(ratio64),
+    litert_xnnpack=eight_bit(ratio32),
+    tflite_micro=int8_only(multiplier),
+    onnxruntime=eight_bit(ratio32),
+    int16=sixteen_bit(
+        ByBias.always(in_float64),
+        litert_xnnpack=ByBias(int32=rounded_twice_up, int64=in_float64, absent=rounded_twice_up),
+        tflite_micro=ByBias(
+            int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier
+        ),
+    ),
+)
+
+# LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
+_INT16_WEIGHTS = ByBias.always(by_short_multiplier)

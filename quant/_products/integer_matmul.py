@@ -1,0 +1,115 @@
+"""Exact matrix products of 8-bit codes.
+
+Zero points stay out of the dot, which then runs on int8:
+`(a - za) @ (b - zb) = a @ b - za * sum(b) - zb * sum(a - za)`. A term may wrap around in int32,
+which leaves a total that fits unchanged.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.sharding import PartitionSpec
+
+from quant._compiler import thresholds
+from quant._numerics import AnyArray, on_host
+from quant._tensor.formats import code_type
+from xops import extend
+
+Dot = Callable[[Array, Array], Array]
+
+
+def signed(codes: AnyArray, zero_point: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """int8 codes and a zero point with the same difference."""
+    if codes.dtype == np.int8:
+        return codes, zero_point
+    half = code_type(codes.dtype).levels // 2
+    return (codes ^ half).view(np.int8), zero_point - half
+
+
+def is_zero(x: AnyArray) -> bool:
+    """Whether `x` is known to be all zeros."""
+    return isinstance(x, np.ndarray) and not x.any()
+
+
+def multiply(
+    a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray, *, in_order: bool = False
+) -> Array:
+    """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2.
+
+    `in_order` is a hint for speed: that `b` lies on one device, a row after another.
+    """
+    (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(on_host(b), b_zero)
+    product = partial(matmul_op, in_order=in_order)
+    if isinstance(b, np.ndarray):
+        sums = b.sum(-2, np.int32, keepdims=True) - b.shape[-2] * b_zero
+        total = product(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
+        return total - a_zero * sums
+    return product(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
+
+
+def dot(a: Array, b: Array) -> Array:
+    """The int32 product of int8 matrices."""
+    return jnp.matmul(a, b, preferred_element_type=jnp.int32)
+
+
+def count_rows(a: Array, b: Array) -> int:
+    """How many rows of `a` meet each matrix of `b`."""
+    return prod(a.shape[:-1]) if prod(b.shape[:-2]) == 1 else a.shape[-2]
+
+
+def expand(
+    dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool], **_: bool
+) -> Array:
+    """`(a - za) @ (b - zb)` from int8 dots. `offset` says which zero points may be nonzero."""
+    terms, rows = b.shape[-2], count_rows(a, b)
+    if not offset[0]:
+        total = dot(a, b)
+    elif isinstance(rows, int) and rows <= thresholds.FEW_ROWS:
+        # One pass over `b` serves both terms. A new axis is never a split one.
+        pair = jnp.stack(jnp.broadcast_arrays(a, za.astype(jnp.int8)))
+        both = dot(lax.optimization_barrier(pair), b)
+        total = both[0] - both[1]
+    elif isinstance(b.size, int) and b.size <= thresholds.FEW_WEIGHTS:
+        total = dot(a, b) - za * b.sum(-2, jnp.int32, keepdims=True)
+    else:
+        total = dot(a, b) - za * dot(jnp.ones((1, terms), jnp.int8), b)
+    if offset[1]:
+        total -= zb * (dot(a, jnp.ones((terms, 1), jnp.int8)) - terms * za)
+    return total
+
+
+matmul_op = extend.Op("integer_matmul", partial(expand, dot))
+
+
+@matmul_op.def_shape
+def _matmul_shape(a: Array, b: Array, *_: Array, **__: object) -> Array:
+    return dot(a, b)
+
+
+@matmul_op.def_batch
+def _matmul_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: object) -> Array:
+    a, b, za, zb = (x if m else x[None] for x, m in zip(operands, mapped, strict=True))
+    if not any(mapped[:2]):
+        a = jnp.broadcast_to(a, (*(za if mapped[2] else zb).shape[:1], *a.shape[1:]))
+    return matmul_op(a, b, za, zb, **params)
+
+
+@matmul_op.def_sharding
+def _matmul_sharding(
+    a: ShapedArray, b: ShapedArray, *_: ShapedArray, **__: object
+) -> PartitionSpec:
+    """Split like the axes that are not summed, with `a` first in a clash."""
+    spec: list[str | tuple[str, ...] | None] = [None] * a.ndim
+    used: set[str] = set()
+    for operand, summed in ((a, a.ndim - 1), (b, a.ndim - 2)):
+        for axis, entry in enumerate(operand.sharding.spec):
+            names = entry if isinstance(entry, tuple) else (entry,)
+            if entry and axis != summed and spec[axis] is None and used.isdisjoint(names):
+                spec[axis] = entry
+                used.update(names)
+    return PartitionSpec(*spec)

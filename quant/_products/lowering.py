@@ -1,0 +1,180 @@
+"""What every lowering of the primitive does, and which kernel a CPU multiplies with."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import PyTreeDef
+
+from quant._compiler import thresholds
+from quant._products import floats, integers, matrices, streaming
+from quant._products.float_matmul import is_thin_and_long
+from quant._products.matrices import Axes
+from quant._tensor.qarray import QArray
+
+Operand: TypeAlias = Array | QArray
+
+
+class FloatProduct(NamedTuple):
+    """The float product that a quantized one stands for: its operands' dtype, and its precision."""
+
+    dtype: np.dtype
+    precision: lax.PrecisionLike
+
+
+class Plan(NamedTuple):
+    """The parameters of the primitive, whose operands are the leaves of both sides.
+
+    Attributes:
+        tree: Puts the leaves together as the two sides.
+        axes: Those of each side.
+        offsets: Whether each side may have a zero point other than 0.
+        dtype: The result's.
+        floats: How an accelerator multiplies floats.
+        on_mesh: Whether an axis may be split, so that a loop must not slice it.
+    """
+
+    tree: PyTreeDef
+    axes: tuple[Axes, Axes]
+    offsets: tuple[bool, bool]
+    dtype: np.dtype
+    floats: FloatProduct
+    on_mesh: bool
+
+
+Multiply: TypeAlias = Callable[[Operand, QArray, Plan], Array]
+"""A product whose second side is quantized, in the result's dtype or a wider one."""
+
+
+def float_product(a: Array, b: Array, plan: Plan) -> Array:
+    """The product of two float arrays, in the result's dtype or a wider one."""
+    wide = matrices.wide(plan.floats.dtype)
+    (a_axes, b_axes), rank = plan.axes, len(plan.axes[0].batch)
+    rows, columns = free_shape(a, a_axes), free_shape(b, b_axes)
+    runs = [a.shape[axis] for axis in a_axes.summed]
+    if is_thin_and_long(prod(rows), prod(runs), prod(columns)):
+        left = matrices.arrange(a.astype(wide), a_axes, runs).squeeze(rank)
+        right = matrices.arrange(b.astype(wide), b_axes, runs).squeeze(rank)
+        left = jnp.expand_dims(left, range(-len(columns) - 1, -1))
+        return (left * jnp.expand_dims(right, range(rank, rank + len(rows)))).sum(-1)
+    if plan.floats.dtype == wide:
+        return native_product(a, b, plan)
+
+    def on_cpu(a: Array, b: Array) -> Array:
+        return dot(a.astype(wide), b.astype(wide), plan.axes, lax.Precision.HIGHEST, wide)
+
+    def elsewhere(a: Array, b: Array) -> Array:
+        return native_product(a, b, plan).astype(wide)
+
+    return lax.platform_dependent(a, b, cpu=on_cpu, default=elsewhere)
+
+
+def native_product(a: Array, b: Array, plan: Plan) -> Array:
+    """The product of two float arrays, as `lax.dot_general` takes it on an accelerator."""
+    dtype, precision = plan.floats
+    result = dtype if dtype == plan.dtype else matrices.wide(dtype)
+    return dot(a.astype(dtype), b.astype(dtype), plan.axes, precision, result)
+
+
+def dot(
+    a: Array, b: Array, axes: tuple[Axes, Axes], precision: lax.PrecisionLike, dtype: np.dtype
+) -> Array:
+    """`lax.dot_general` over these axes."""
+    numbers = (axes[0].summed, axes[1].summed), (axes[0].batch, axes[1].batch)
+    return lax.dot_general(a, b, numbers, precision, dtype)
+
+
+def free_shape(x: Operand, axes: Axes) -> list[int]:
+    """The sizes of the axes that go to the result, but for the batch."""
+    return [x.shape[axis] for axis in axes.free(x.ndim)]
+
+
+def zeros(*leaves: Array, plan: Plan) -> Array:
+    """Zeros of the result's type."""
+    a, b = plan.tree.unflatten(leaves)
+    return zeros_for(a, b, plan)
+
+
+def zeros_for(a: Operand, b: Operand, plan: Plan) -> Array:
+    """Zeros of the type of the product of these sides."""
+    a_axes, b_axes = plan.axes
+    batch = [a.shape[axis] for axis in a_axes.batch]
+    return jnp.zeros([*batch, *free_shape(a, a_axes), *free_shape(b, b_axes)], plan.dtype)
+
+
+def body(multiply: Multiply, *leaves: Array, plan: Plan) -> Array:
+    """The product of any two sides."""
+    a, b = plan.tree.unflatten(leaves)
+    if a.size == 0 or b.size == 0:
+        return zeros(*leaves, plan=plan)
+    if not isinstance(a, QArray) and not isinstance(b, QArray):
+        return float_product(a, b, plan).astype(plan.dtype)
+
+    # The kernels want the codes, or else the side with many free elements, on the right.
+    rows, columns = (free_shape(x, own) for x, own in zip((a, b), plan.axes, strict=True))
+    sized = isinstance(prod(rows) * prod(columns), int)
+    thin = sized and prod(columns) <= thresholds.FEW_ROWS < prod(rows)
+    if isinstance(b, QArray) and not (isinstance(a, QArray) and thin):
+        return multiply(a, b, plan).astype(plan.dtype)
+    swapped = plan._replace(axes=plan.axes[::-1], offsets=plan.offsets[::-1])
+    result, rank = multiply(b, a, swapped), len(plan.axes[0].batch)
+    moved = jnp.moveaxis(result, range(rank, rank + len(columns)), range(-len(columns), 0))
+    return moved.astype(plan.dtype)
+
+
+def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
+    """A `Multiply` for a CPU, on which floats meet the two halves of int4's bytes in turn."""
+    (a_axes, b_axes), last = plan.axes, b.ndim - 1
+    halves = (
+        None
+        if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch
+        else streaming.nibbles(b)
+    )
+    if halves is None:
+        return as_matrices(
+            integers.multiply_codes_on_cpu, floats.multiply_floats_on_cpu, a, b, plan
+        )
+    if last in b_axes.summed:
+        before = (slice(None),) * a_axes.summed[b_axes.summed.index(last)]
+        even, odd = (
+            multiply_on_cpu(a[(*before, slice(i, None, 2))], halves[i], plan) for i in range(2)
+        )
+        return even + odd
+    columns = jnp.stack([multiply_on_cpu(a, half, plan) for half in halves], -1)
+    return columns.reshape(*columns.shape[:-2], b.shape[-1])
+
+
+def as_matrices(
+    multiply_codes: Callable[..., Array],
+    multiply_floats: Callable[..., Array],
+    a: Operand,
+    b: QArray,
+    plan: Plan,
+) -> Array:
+    """The product by one of two kernels, which take stacks of matrices."""
+    a_axes, b_axes = plan.axes
+    rank, runs = len(a_axes.batch), matrices.shared_runs(a, b, a_axes.summed, b_axes.summed)
+    if isinstance(a, QArray):
+        runs = matrices.within_int32([a.shape[axis] for axis in a_axes.summed], runs)
+    right = matrices.merge_free(matrices.arrange_codes(b, b_axes, runs), rank)
+    if not plan.offsets[1]:
+        right = right._replace(zero_point=jnp.zeros([1] * right.values.ndim, jnp.int32))
+    hints = {"terms_last": b.ndim - 1 in b_axes.summed, "on_mesh": plan.on_mesh}
+    if isinstance(a, QArray):
+        result = multiply_codes(_left_codes(a, a_axes, runs), right, plan.offsets, **hints)
+    else:
+        result = multiply_floats(matrices.arrange(a, a_axes, runs), right, **hints)
+    return result.reshape(*result.shape[:rank], *free_shape(a, a_axes), *free_shape(b, b_axes))
+
+
+def _left_codes(q: QArray, axes: Axes, runs: Sequence[int]) -> matrices.Codes:
+    """`q` arranged with at least one axis of rows, and with real zeros filling its last groups."""
+    codes = matrices.arrange_codes(q, axes, runs)
+    if codes.values.size != q.size:
+        held = matrices.arrange(jnp.ones(q.shape, bool), axes, runs)
+        filled = jnp.where(held, codes.values, codes.zero_point.astype(codes.values.dtype))
+        codes = codes._replace(values=filled)
+    return codes if axes.free(q.ndim) else matrices.Codes(*(x[..., None, :] for x in codes))
