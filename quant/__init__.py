@@ -3,7 +3,9 @@
 from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
 from quant._arrays.apply import apply
 from quant._arrays.quantize import fake_quantize, quantize
-from quant._autoquant import Scheme, autoquant, quantize_weights, sensitivity
+from quant._autoquant.autoquant import autoquant, quantize_weights
+from quant._autoquant.scheme import Scheme
+from quant._autoquant.sensitivity import sensitivity
 from quant._calibration import Observer, calibrate
 from quant._convert.accuracy.warnings import AccuracyWarning
 from quant._convert.convert import convert

@@ -14,9 +14,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import DTypeLike
 
 from quant._autoquant import axes, products
-from quant._autoquant.control import type_of
 from quant._autoquant.facts import Facts
 from quant._autoquant.products import Side
+from quant._jaxpr.equations import type_of
 from quant._products.matrices import Axes
 
 Features: TypeAlias = frozenset[int]

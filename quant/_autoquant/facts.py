@@ -8,8 +8,7 @@ from typing import TypeVar
 from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
-from quant._autoquant import control
-from quant._jaxpr import AnyJaxpr, Walker
+from quant._jaxpr import AnyJaxpr, Walker, equations
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ class Facts(Walker[T]):
     def call(
         self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[T], line: str
     ) -> Sequence[T]:
-        if equation.primitive.name in control.ENTERED:
+        if equation.primitive.name in equations.ENTERED:
             return self.walk(callee, operands, line)
         return [self.nothing] * len(equation.outvars)
 
@@ -60,12 +59,12 @@ class Facts(Walker[T]):
             results = [self.walk(branch, operands[1:], line) for branch in params["branches"]]
             return [reduce(self.common, facts) for facts in zip(*results, strict=True)]
         if name == "scan":
-            constants, carry, scanned = control.scan_parts(equation, operands)
+            constants, carry, scanned = equations.scan_parts(equation, operands)
             slices = list(map(self.sliced, scanned))
             carry, rest = self._loop(params["jaxpr"], constants, carry, slices, line)
             return [*carry, *map(self.stacked, rest)]
         if name == "while":
-            tested, used, carry = control.while_parts(equation, operands)
+            tested, used, carry = equations.while_parts(equation, operands)
             carry, _ = self._loop(params["body_jaxpr"], used, carry, [], line)
             self.walk(params["cond_jaxpr"], [*tested, *carry], line)
             return carry

@@ -10,10 +10,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
-from quant._autoquant import control
-from quant._autoquant.control import type_of
 from quant._autoquant.weights import Value, Weight, real, settled
-from quant._jaxpr import AnyJaxpr
+from quant._jaxpr import AnyJaxpr, equations
+from quant._jaxpr.equations import type_of
 from quant._tensor import placement
 from quant._tensor.qarray import is_qarray, without_blocks
 
@@ -29,7 +28,7 @@ class _Carry:
     """
 
     def __init__(self, loop: JaxprEqn, values: Sequence[Value]):
-        unchanged = control.unchanged_carry(loop)
+        unchanged = equations.unchanged_carry(loop)
         self._held = {i: x for i, x in enumerate(values) if unchanged[i] and isinstance(x, Weight)}
         self._length = len(values)
         self.start = {i: real(x, loop.outvars[i]) for i, x in self.changing(values).items()}
@@ -46,7 +45,7 @@ class _Carry:
 
 def scan(run: Run, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     """A `scan`, which slices the scales of stacked weights along with their codes."""
-    constants, first, scanned = control.scan_parts(equation, operands)
+    constants, first, scanned = equations.scan_parts(equation, operands)
     carry = _Carry(equation, first)
 
     def step(state: dict[int, Value], slices: list[Value]) -> tuple[dict[int, Value], list[Value]]:
@@ -64,7 +63,7 @@ def scan(run: Run, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
 def while_loop(run: Run, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     """A `while`, whose condition under `vmap` is one for each example."""
     test, body = equation.params["cond_jaxpr"], equation.params["body_jaxpr"]
-    tested, used, first = control.while_parts(equation, operands)
+    tested, used, first = equations.while_parts(equation, operands)
     carry = _Carry(equation, first)
 
     def goes_on(state: dict[int, Value]) -> Array:

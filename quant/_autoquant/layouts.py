@@ -1,7 +1,8 @@
-"""Laying out a quantized array as a primitive would lay out its real values."""
+"""Layouts and gathers of a quantized array, which move its codes and scales as its real values."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from math import copysign, isnan
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,8 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
 from quant._arrays.join import join
-from quant._autoquant.axes import ALL_GATHERS, JOINS, MARKS, RESHAPES, kept_axes
-from quant._autoquant.control import bind, type_of
-from quant._autoquant.lookups import gather, with_whole_blocks
+from quant._autoquant.axes import ALL_GATHERS, JOINS, MARKS, RESHAPES, kept_axes, sliced_axes
+from quant._jaxpr.equations import bind, type_of
 from quant._numerics import AnyArray
 from quant._tensor import indexing, layout, placement
 from quant._tensor.params import QParams, map_leaves, with_block, with_leaves
@@ -28,7 +28,7 @@ def move(equation: JaxprEqn, weights: Sequence[QArray], others: Sequence[Array])
         new_axis = (slice(None),) * axis + (None,)
         return [join([w[new_axis] for w in weights] if name == "stack" else weights, axis)]
     if name == "gather":
-        return [gather(equation, q, others[0])]
+        return [_gather(equation, q, others[0])]
     if name == "select_n":
         return [_select(others[0], weights)]
     values = bind(equation, q.values, *others)
@@ -77,7 +77,7 @@ def _keys(equation: JaxprEqn, shape: Sequence[int]) -> list[tuple[slice | int, .
 
 
 def _dynamic_slice(q: QArray, starts: Sequence[Array], sizes: Sequence[int]) -> QParams:
-    params = with_whole_blocks(q, sizes)
+    params = _with_whole_blocks(q, sizes)
 
     def cut(leaf: AnyArray) -> AnyArray:
         for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
@@ -95,7 +95,7 @@ def _tile(q: QArray, repeats: Sequence[int], shape: Sequence[int]) -> QParams:
         own = [1 if n == 1 else times for n, times in zip(leaf.shape, repeats, strict=True)]
         return np.tile(leaf, own) if isinstance(leaf, np.ndarray) else jnp.tile(leaf, own)
 
-    return map_leaves(tile, with_whole_blocks(q, shape))
+    return map_leaves(tile, _with_whole_blocks(q, shape))
 
 
 def _all_gather(equation: JaxprEqn, q: QArray) -> QParams:
@@ -147,3 +147,50 @@ def _resharding(sharding: NamedSharding) -> Callable[[AnyArray], Array]:
 
 def _with_new_axes(added: Sequence[int], rank: int) -> tuple[slice | None, ...]:
     return tuple(None if axis in added else slice(None) for axis in range(rank))
+
+
+def _gather(equation: JaxprEqn, q: QArray, ids: Array) -> QArray:
+    """The codes and the parameters at `ids`. Out of range, they stand for the gather's filler."""
+    params = _with_whole_blocks(q, equation.params["slice_sizes"])
+    filler_code, filler_scale = _as_code_and_scale(equation.params["fill_value"])
+    codes = _take(equation, q.values, ids, filler_code)
+    scale = _take(equation, params.scale, ids, filler_scale)
+    zero_point = _take(equation, params.zero_point, ids, 0)
+    carrier = None if q._carrier is None else _take(equation, q._carrier, ids, 0.0)
+    return assemble(codes, with_leaves(params, scale, zero_point), carrier)
+
+
+def _with_whole_blocks(q: QArray, sizes: Sequence[int]) -> QParams:
+    """The parameters, by blocks only if slices of these sizes take the whole of their axis."""
+    block = q._params.block or (1,) * q.ndim
+    whole = all(
+        length == 1 or size == n for length, size, n in zip(block, sizes, q.shape, strict=True)
+    )
+    return (q if whole else without_blocks("autoquant", q))._params
+
+
+def _as_code_and_scale(filler: float | None) -> tuple[int, float]:
+    """A code and a scale whose product is a gather's filler, which is NaN by default."""
+    value = float("nan") if filler is None else float(filler)
+    if isnan(value):
+        return 0, value
+    return (0, 1.0) if value == 0 else (int(copysign(1, value)), abs(value))
+
+
+def _take(equation: JaxprEqn, leaf: AnyArray, ids: Array, filler: float) -> Array:
+    """The gather of a leaf, which may be shorter than the operand where parameters are shared."""
+    numbers, whole = equation.params["dimension_numbers"], type_of(equation.invars[0]).shape
+    shape, sizes = list(leaf.shape), []
+    for axis, size in enumerate(equation.params["slice_sizes"]):
+        is_indexed = axis in numbers.start_index_map and size != whole[axis]
+        if is_indexed or axis in numbers.operand_batching_dims:
+            shape[axis] = whole[axis]  # Every id must find an entry.
+        sizes.append(shape[axis] if size == whole[axis] else min(size, shape[axis]))
+
+    changes: dict[str, object] = {"slice_sizes": tuple(sizes), "fill_value": filler}
+    if (sharding := equation.params.get("out_sharding")) is not None:
+        result = list(type_of(equation.outvars[0]).shape)
+        for axis, source in sliced_axes(equation).items():
+            result[axis] = sizes[source]
+        changes["out_sharding"] = placement.for_parameter(result, sharding)
+    return bind(equation, jnp.broadcast_to(leaf, shape), ids, **changes)[0]

@@ -11,8 +11,8 @@ from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 import xops_grad
-from quant._autoquant.control import bind, type_of
 from quant._autoquant.scheme import quantize_along
+from quant._jaxpr.equations import bind, type_of
 from quant._numerics import on_host
 from quant._products.dot_general import dot_in_place_of
 from quant._products.integer_conv import convolve

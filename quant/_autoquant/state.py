@@ -13,8 +13,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from quant._autoquant.axes import MARKS
-from quant._autoquant.control import type_of
 from quant._autoquant.facts import Facts
+from quant._jaxpr.equations import type_of
 from quant._tensor.qarray import Tree, is_qarray
 
 Place: TypeAlias = tuple[int, str]

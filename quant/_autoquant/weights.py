@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from quant._autoquant import layouts
-from quant._autoquant.control import bind, type_of
+from quant._jaxpr.equations import bind, type_of
 from quant._tensor.qarray import QArray
 
 

@@ -11,11 +11,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from quant._autoquant.attention import Attention
-from quant._autoquant.evaluating import Evaluator
-from quant._autoquant.finding import find_weights
+from quant._autoquant.evaluator import Evaluator
 from quant._autoquant.scheme import Scheme, Schemes, check_schemes, quantize_along, scheme_for
 from quant._autoquant.state import Watch, shared_as
-from quant._autoquant.tracing import Traced, trace
+from quant._autoquant.traced_call import Traced, trace
+from quant._autoquant.weight_finder import find_weights
 from quant._autoquant.weights import Value, Weight
 from quant._tensor.qarray import QArray, Tree, assemble
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
-from quant._autoquant import control, products
+from quant._autoquant import products
 from quant._autoquant.axes import laid_out, row_axes, sources
-from quant._autoquant.control import type_of
-from quant._autoquant.tracing import Traced
-from quant._jaxpr import AnyJaxpr, Walker
+from quant._autoquant.traced_call import Traced
+from quant._jaxpr import AnyJaxpr, Walker, equations
+from quant._jaxpr.equations import type_of
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "pad"})
 """What a weight may go through and stay one."""
@@ -140,10 +140,10 @@ class _Finder(Walker[Trail]):
         self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Trail], line: str
     ) -> Sequence[Trail]:
         name = equation.primitive.name
-        if name not in control.ENTERED or not any(x.is_followed for x in operands):
+        if name not in equations.ENTERED or not any(x.is_followed for x in operands):
             return self._lost(equation, operands)
         results = self.walk(callee, operands, line)
-        if name in control.TRANSPARENT:
+        if name in equations.TRANSPARENT:
             return results
         self._end(results, f"`{name}` returns it")
         return [x._replace(origins=()) for x in results]
@@ -215,7 +215,7 @@ class _Finder(Walker[Trail]):
         """Look into a loop, and give the trails of its carry. What it changes is no weight."""
 
         def if_unchanged(carry: list[Trail]) -> list[Trail]:
-            pairs = list(zip(carry, control.unchanged_carry(equation), strict=True))
+            pairs = list(zip(carry, equations.unchanged_carry(equation), strict=True))
             self._end([x for x, unchanged in pairs if not unchanged], "a loop changes it")
             return [x if unchanged else Trail(Stage.ACTIVATION) for x, unchanged in pairs]
 
@@ -223,13 +223,13 @@ class _Finder(Walker[Trail]):
             return x._replace(origins=tuple(o._replace(axes=o.axes[1:]) for o in x.origins))
 
         if equation.primitive.name == "scan":
-            constants, carry, scanned = control.scan_parts(equation, operands)
+            constants, carry, scanned = equations.scan_parts(equation, operands)
             carry = if_unchanged(carry)
             self.walk(
                 equation.params["jaxpr"], [*constants, *carry, *map(one_slice, scanned)], line
             )
         else:
-            tested, used, carry = control.while_parts(equation, operands)
+            tested, used, carry = equations.while_parts(equation, operands)
             carry = if_unchanged(carry)
             self.walk(equation.params["cond_jaxpr"], [*tested, *carry], line)
             self.walk(equation.params["body_jaxpr"], [*used, *carry], line)
@@ -257,7 +257,7 @@ class _Finder(Walker[Trail]):
         if name == "exp":
             self.masks |= tables
         is_factor = name in ("mul", "div") and all(type_of(x).ndim for x in equation.invars)
-        is_product = any(x.is_product for x in operands) or control.holds_product(equation)
+        is_product = any(x.is_product for x in operands) or equations.holds_product(equation)
         trail = Trail(_stage(operands), (), is_product, frozenset() if is_factor else tables)
         return [trail] * len(equation.outvars)
 

@@ -11,11 +11,11 @@ from jax.extend.core import JaxprEqn
 
 from quant import _text_tables
 from quant._autoquant import products
-from quant._autoquant.evaluating import Evaluator
-from quant._autoquant.finding import find_weights
+from quant._autoquant.autoquant import Choice, as_weights, choose
+from quant._autoquant.evaluator import Evaluator
 from quant._autoquant.scheme import Schemes, check_schemes
-from quant._autoquant.tracing import Traced, trace
-from quant._autoquant.transforms import Choice, as_weights, choose
+from quant._autoquant.traced_call import Traced, trace
+from quant._autoquant.weight_finder import find_weights
 from quant._autoquant.weights import Value, Weight, real
 from quant._jaxpr import AnyJaxpr
 from quant._tensor.dispatch import is_traced

@@ -9,11 +9,11 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike, DTypeLike
 
 import xops_grad
-from quant._autoquant import axes, control, flow, products
+from quant._autoquant import axes, flow, products
 from quant._autoquant.attention import Attention
-from quant._autoquant.control import bind, type_of
 from quant._autoquant.weights import Value, Weight, are_alike, conform, move, real, reals
-from quant._jaxpr import AnyJaxpr, Walker
+from quant._jaxpr import AnyJaxpr, Walker, equations
+from quant._jaxpr.equations import bind, type_of
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.qarray import is_qarray
 
@@ -45,9 +45,9 @@ class Evaluator(Walker[Value]):
     ) -> Sequence[Value]:
         name = equation.primitive.name
         with equation.ctx.manager:
-            if name not in control.ENTERED or not self._concerns(equation, operands):
+            if name not in equations.ENTERED or not self._concerns(equation, operands):
                 return self._as_written(equation, operands)
-            if name in control.INLINED:
+            if name in equations.INLINED:
                 results = zip(self.walk(callee, operands, line), equation.outvars, strict=True)
                 return [conform(x, v) if isinstance(x, Array) else x for x, v in results]
             if name == "shard_map":
@@ -120,7 +120,7 @@ class Evaluator(Walker[Value]):
     def _concerns(self, equation: JaxprEqn, operands: Sequence[Value]) -> bool:
         if any(isinstance(x, Weight) for x in operands):
             return True
-        return self.attention is not None and control.holds_product(equation)
+        return self.attention is not None and equations.holds_product(equation)
 
     def _as_written(self, equation: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
         return bind(equation, *reals(operands, equation.invars))
