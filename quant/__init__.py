@@ -7,7 +7,7 @@ from quant._autoquant import Scheme, autoquant, quantize_weights, sensitivity
 from quant._calibration import Observer, calibrate
 from quant._convert.accuracy.warnings import AccuracyWarning
 from quant._convert.convert import convert
-from quant._model import Model
+from quant._model.model import Model
 from quant._ops.concatenate import concatenate, stack
 from quant._ops.elementwise.add import add, sub
 from quant._ops.elementwise.mul import mul

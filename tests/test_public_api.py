@@ -124,23 +124,32 @@ QUANT_ORDER = [
     "_arithmetic",
     "_ops",
     "_graph",
+    "tflite._target",
     "_model",
-    "tflite",
     "_convert",
+    "_model.model",  # `Model.recalibrate` runs the stages of a conversion.
+    "_convert.convert",
+    "tflite",
     "_compat",
     "__init__",
 ]
 
 
+def part_of(name):
+    """The most specific entry of `QUANT_ORDER` that holds a module or a name of quant."""
+    inside = f"{name}.__init__.".removeprefix("quant.")
+    return max((part for part in QUANT_ORDER if inside.startswith(f"{part}.")), key=len)
+
+
 def test_each_part_of_quant_imports_only_earlier_ones():
     for path in (ROOT / "quant").rglob("*.py"):
-        own = path.relative_to(ROOT / "quant").parts[0].removesuffix(".py")
+        own = part_of(".".join(path.relative_to(ROOT).with_suffix("").parts))
         allowed = QUANT_ORDER[: QUANT_ORDER.index(own) + 1]
         names = imported_names(path)
         assert not [name for name in names if name.startswith("importlib") and own != "tflite"], (
             path
         )
-        parts = {f"{name}.__init__".split(".")[1] for name in names if name.startswith("quant")}
+        parts = {part_of(name) for name in names if name.startswith("quant")}
         assert parts <= set(allowed), path
 
 

@@ -20,7 +20,6 @@ from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.tensor import Tensor
 from quant._model import batches, weights
-from quant._model.model import Model, new_model
 from quant.tflite._target import LITERT
 
 _SAMPLE_BATCH = 8
@@ -28,24 +27,24 @@ _BIASES = {"int8": "int32", "int16": "int64", "float32": "float32"}
 
 
 def recalibrate(
-    model: Model,
+    graph: Graph,
+    stored: weights.Arrays,
     calibration: Iterable[Any],
     given: Mapping[str, np.ndarray],
     fed_back: Mapping[int, int] | None,
-) -> Model:
-    """A model with the same layers and tensors, and new scales for the `given` float weights."""
-    graph = model._graph
+) -> tuple[Graph, dict[str, np.ndarray]]:
+    """The same graph and its constants, with new scales for the `given` float weights."""
     if not any(tensor.scale for tensor in graph.tensors.values()):
         raise ValueError(
             "recalibrate: the model must have scales, got a float model. `with_weights` changes "
             "its weights, and `convert` quantizes it."
         )
-    if obstacle := next(_obstacles(graph, model._stored), None):
+    if obstacle := next(_obstacles(graph, stored), None):
         raise ValueError(
             f"recalibrate: the model must compute in int8, int16 or float32 and have no state, "
             f"got {obstacle}. `with_weights` changes its weights at the scales that it has."
         )
-    constants = jax.device_get(weights.decode(graph, model._stored, {})) | dict(given)
+    constants = jax.device_get(weights.decode(graph, stored, {})) | dict(given)
     tensors = {
         name: replace(tensor, dtype=np.dtype(np.float32), scale=(), zero_point=())
         for name, tensor in graph.tensors.items()
@@ -69,7 +68,7 @@ def recalibrate(
     finished = finish(floats, calibrated, LITERT, one_scale)
     for complaint in complaints(floats, calibrated, finished, sample, LITERT):
         warnings.warn(f"recalibrate: {complaint}", AccuracyWarning, stacklevel=3)
-    return new_model(finished.graph, finished.stored)
+    return finished.graph, finished.stored
 
 
 def _pairs(graph: Graph, floats: Graph, given: Mapping[int, int]) -> tuple[tuple[str, str], ...]:
@@ -134,6 +133,3 @@ def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
                 yield f"{tensor.kind} in {name!r}"
             if tensor.fixed or (len(tensor.scale) > 1 and not isinstance(layer, layers.Weighted)):
                 yield f"the constant {name!r} of a {layer.label}"
-
-
-Model._recalibrate = staticmethod(recalibrate)

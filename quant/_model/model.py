@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from quant import _text_tables
+from quant._convert.recalibrate import recalibrate
 from quant._graph.graph import Graph
 from quant._graph.layers import Fusing
 from quant._graph.layers.base import Result
@@ -62,8 +63,6 @@ class Model:
     _carriers: Arrays
     _scales: Arrays  # See `checkpoints`. It is empty in a float model, and in format version 1.
     _latest: tuple[Graph, object]  # The graph, and the record whose scales it is known to have.
-    # Calibration needs a format's limits, so `quant._convert` supplies this.
-    _recalibrate: ClassVar[Callable[..., "Model"]]
 
     def __init__(self) -> None:
         raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
@@ -180,7 +179,7 @@ class Model:
                     "recalibrate: the weights must be known. Call it outside jit and grad."
                 )
             known[name] = value.astype(np.float32)
-        return Model._recalibrate(self, calibration, known, feedback)
+        return new_model(*recalibrate(self._graph, self._stored, calibration, known, feedback))
 
     def in_format(self, version: int) -> "Model":
         """The same model, with the leaves that checkpoints of a format version hold.

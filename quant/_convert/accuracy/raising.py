@@ -9,10 +9,12 @@ from jax import Array
 
 from quant._convert.accuracy import scores
 from quant._convert.accuracy.search import Search
-from quant._convert.quantize.finishing import Job
+from quant._convert.quantize.finishing import Finished, Job
 from quant._convert.quantize.precision import Plan
 from quant._convert.sampling import Sample
-from quant._model.model import Model, new_model
+from quant._model.batches import check_inputs
+from quant._model.evaluation import evaluate
+from quant._model.leaves import to_leaf
 from quant._tensor.qarray import QArray
 
 # The first leaves some room for inputs that are not in the sample.
@@ -28,8 +30,7 @@ def raised(
 
     def worst_output(plan: Plan) -> tuple[float, str]:
         _, finished = job.follow(plan)
-        model = new_model(finished.graph, finished.stored)
-        actual = _joined(_real_outputs(model, batch) for batch in batches)
+        actual = _joined(_real_outputs(finished, batch) for batch in batches)
         triples = zip(actual, expected, outputs, strict=True)
         ratios = [(scores.sqnr_db(a, b), name) for a, b, name in triples if a.dtype.kind == "f"]
         return min(ratios, default=(np.inf, ""))
@@ -55,8 +56,12 @@ def _rounds_ends(job: Job) -> bool:
     return any(dtype.kind != "f" for y, dtype in job.ends.items() if y in job.model.graph.outputs)
 
 
-def _real_outputs(model: Model, inputs: Sequence[np.ndarray]) -> list[Array]:
-    outputs = jax.tree.leaves(model(*inputs), lambda y: isinstance(y, QArray))
+def _real_outputs(finished: Finished, inputs: Sequence[np.ndarray]) -> list[Array]:
+    graph = finished.graph
+    stored = jax.device_put({x: to_leaf(graph.tensors[x], v) for x, v in finished.stored.items()})
+    _, outputs = evaluate(
+        graph, stored, {}, None, check_inputs(graph, inputs), graph.outputs, False
+    )
     return [y.dequantize() if isinstance(y, QArray) else y for y in outputs]
 
 
