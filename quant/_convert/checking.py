@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from quant._convert.accuracy.simulation import simulate
-from quant._convert.building import FloatModel
+from quant._convert.float_model import FloatModel
 
 
 def check_against(

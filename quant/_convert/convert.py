@@ -11,24 +11,24 @@ import numpy as np
 from jax import Array
 
 from quant._convert import ends
-from quant._convert.accuracy.raising import raised
 from quant._convert.accuracy.warnings import AccuracyWarning
-from quant._convert.building import INT8, build
 from quant._convert.calibrate import feedback as feeding
+from quant._convert.calibrate.calibration import calibrate_activations
 from quant._convert.calibrate.equalization import equalize
-from quant._convert.calibrate.observation import calibrate_activations
 from quant._convert.calibrate.repairs import subtract_before_scaling, unshare
 from quant._convert.checking import check_against
+from quant._convert.data import Batch, Sample, Stream, on_host
+from quant._convert.float_model import INT8
 from quant._convert.kernels import Kernels, rectify_operand
-from quant._convert.quantize import precision as precisions
-from quant._convert.quantize.finishing import Job, complaints
-from quant._convert.quantize.precision import Precision
+from quant._convert.precision.choice import raised
+from quant._convert.quantize import plan as precisions
+from quant._convert.quantize.plan import Precision
+from quant._convert.quantize.quantization import Job, complaints
 from quant._convert.recognize import integers
+from quant._convert.recognize.float_graph import build
 from quant._convert.recognize.pinning import pin
 from quant._convert.recognize.recognition import recognize
 from quant._convert.recognize.simplifying import simplify
-from quant._convert.sampling import Sample, on_host
-from quant._convert.stream import Batch, Stream
 from quant._convert.trace.primitives import Tracing
 from quant._convert.trace.state import stateless
 from quant._graph.rewriting import rewrite

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from quant._convert.building import INT8, UINT8, FloatModel
+from quant._convert.float_model import INT8, UINT8, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph
 

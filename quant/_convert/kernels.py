@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from quant._convert.building import FloatModel
-from quant._convert.errors import refusals
-from quant._convert.quantize.precision import Plan, Precision
+from quant._convert.float_model import FloatModel
+from quant._convert.quantize.plan import Plan, Precision
+from quant._convert.recognize.errors import refusals
 from quant._convert.recognize.rules import curves
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value

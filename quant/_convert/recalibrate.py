@@ -9,13 +9,12 @@ import jax
 import numpy as np
 
 from quant._convert.accuracy.warnings import AccuracyWarning
-from quant._convert.building import FloatModel
 from quant._convert.calibrate import feedback
-from quant._convert.calibrate.observation import calibrate_activations
-from quant._convert.quantize.finishing import complaints, finish
+from quant._convert.calibrate.calibration import calibrate_activations
+from quant._convert.data import Batch, Sample, Stream
+from quant._convert.float_model import FloatModel
+from quant._convert.quantize.quantization import complaints, finish
 from quant._convert.recognize.integers import pixel_params
-from quant._convert.sampling import Sample
-from quant._convert.stream import Batch, Stream
 from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.tensor import Tensor

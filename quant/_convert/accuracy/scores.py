@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from quant._convert.accuracy.simulation import parts_of
-from quant._convert.building import FloatModel
 from quant._convert.calibrate.grids import fixed_grids, leaders_of
+from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.target import Target
 

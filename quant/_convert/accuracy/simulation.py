@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from quant._arrays.quantize import fake_quantize
-from quant._convert.building import FloatModel
 from quant._convert.calibrate.grids import Grid
+from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._model import runs

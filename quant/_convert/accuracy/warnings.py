@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from quant._convert.accuracy import scores, simulation
-from quant._convert.building import FLOAT32, INT8, FloatModel
+from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid, leaders_of
-from quant._convert.calibrate.observation import Calibration
 from quant._convert.calibrate.ranges import own_ranges
 from quant._convert.calibrate.repairs import CROWDED
-from quant._convert.quantize.precision import flat_softmaxes
+from quant._convert.float_model import FLOAT32, INT8, FloatModel
+from quant._convert.quantize.plan import flat_softmaxes
 from quant._convert.quantize.weights import too_fine
 from quant._graph import layers
 from quant._graph.graph import Node

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.building import FloatModel
+from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid, leaders_of
-from quant._convert.calibrate.observation import Calibration
+from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target

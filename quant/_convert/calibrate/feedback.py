@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from quant._convert.accuracy.simulation import simulate
-from quant._convert.building import FloatModel
-from quant._convert.calibrate.observation import Calibration, in_parts
+from quant._convert.calibrate.calibration import Calibration, in_parts
 from quant._convert.calibrate.ranges import hull, own_ranges
-from quant._convert.sampling import on_host
-from quant._convert.stream import Batch
+from quant._convert.data import Batch, on_host
+from quant._convert.float_model import FloatModel
 from quant._convert.trace.primitives import Traced
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.building import INT16, FloatModel
+from quant._convert.float_model import INT16, FloatModel
 from quant._graph.target import Target
 from quant._tensor.params import QParams
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.building import INT8, FloatModel
+from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import given_grids
-from quant._convert.calibrate.observation import Calibration
+from quant._convert.float_model import INT8, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.layers.moving import Moving

@@ -9,10 +9,10 @@ from itertools import count
 
 import numpy as np
 
-from quant._convert.building import FLOAT32, INT16, FloatModel
+from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid, free_groups
-from quant._convert.calibrate.observation import Calibration
 from quant._convert.calibrate.ranges import MASK_FACTOR, hull, needs, own_ranges
+from quant._convert.float_model import FLOAT32, INT16, FloatModel
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Node

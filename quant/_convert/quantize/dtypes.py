@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.building import FLOAT32, INT8, INT16, UINT8, FloatModel
+from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
-from quant._convert.calibrate.observation import Calibration
 from quant._convert.calibrate.ranges import Range, hull, needs, own_ranges
-from quant._convert.quantize import precision
-from quant._convert.quantize.precision import Plan
+from quant._convert.float_model import FLOAT32, INT8, INT16, UINT8, FloatModel
+from quant._convert.quantize import plan as precision
+from quant._convert.quantize.plan import Plan
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.target import Target

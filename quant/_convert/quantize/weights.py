@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from quant._calibration import calibrate
-from quant._convert.building import FLOAT32, INT8, INT16, UINT8, FloatModel
 from quant._convert.calibrate.grids import PEAK_CODE, Grid, free_groups
+from quant._convert.float_model import FLOAT32, INT8, INT16, UINT8, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from quant._convert.data import Batch
 from quant._convert.recognize.pinning import Pinned
-from quant._convert.stream import Batch
 from quant._convert.trace.primitives import Traced, reached
 from quant._graph import draft, layers
 from quant._graph.draft import Value

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from quant._convert.errors import Unsupported, refusals
 from quant._convert.recognize import integers, norms
+from quant._convert.recognize.errors import Unsupported, refusals
 from quant._convert.recognize.rules import ViewOf, rules_for
 from quant._convert.recognize.views import View
 from quant._convert.trace.primitives import LONGEST_SCAN, Traced

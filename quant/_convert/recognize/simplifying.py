@@ -1,7 +1,7 @@
 """The order in which a recognized draft is simplified, and made legal for a format."""
 
-from quant._convert.errors import refusal
 from quant._convert.recognize import phases, resampling
+from quant._convert.recognize.errors import refusal
 from quant._graph.draft import Value
 from quant._graph.passes import affine, folding, fusing, merging
 from quant._graph.rewriting import rewrite

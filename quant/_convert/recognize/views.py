@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._graph import draft, layers
 from quant._graph.draft import Value
 from quant._graph.tensor import Shape

@@ -9,7 +9,7 @@ from jax import lax, nn
 
 import quant
 import xops
-from quant._convert.sampling import Sample
+from quant._convert.data import Sample
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.pinning import Pinned
 from quant._convert.recognize.rules import bounds, clips, functions
 from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import bounds, curves
 from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.recognize.views import View, constant_in

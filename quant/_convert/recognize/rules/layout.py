@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import slices
 from quant._convert.recognize.rules.registry import ViewOf, recognizes
 from quant._convert.recognize.views import View, constant_in, pick

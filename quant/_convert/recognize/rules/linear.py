@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import idioms, products, sliding
 from quant._convert.recognize.rules.registry import ViewOf, recognizes
 from quant._convert.recognize.views import View, image_order, pick

@@ -5,8 +5,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from quant._convert.errors import Unsupported
 from quant._convert.recognize import integers
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import arithmetic
 from quant._convert.recognize.rules.registry import ViewOf, recognizes, rules_for
 from quant._convert.recognize.views import View

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules.registry import ViewOf
 from quant._convert.recognize.views import View, constant_in, pick
 from quant._convert.trace.primitives import Traced

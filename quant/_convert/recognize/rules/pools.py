@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 from numpy.typing import ArrayLike
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import sliding
 from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.recognize.views import View, constant_in

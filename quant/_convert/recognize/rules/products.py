@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import lookups
 from quant._convert.recognize.rules.registry import ViewOf, recognizes
 from quant._convert.recognize.views import View

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import xops
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.resampling import Resample, resizes_with
 from quant._convert.recognize.rules import idioms, sliding
 from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes

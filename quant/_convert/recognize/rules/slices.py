@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from quant._convert.errors import Unsupported
 from quant._convert.recognize import cutting
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import lookups
 from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.recognize.views import View, pick

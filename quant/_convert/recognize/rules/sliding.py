@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.views import Order, pick
 from quant._convert.trace.primitives import Traced
 from quant._graph.draft import Value

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._convert.errors import Unsupported
+from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
 from quant._convert.trace.primitives import Traced, spell
 

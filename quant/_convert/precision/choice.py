@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from quant._convert.accuracy import scores
-from quant._convert.accuracy.search import Search
-from quant._convert.quantize.finishing import Finished, Job
-from quant._convert.quantize.precision import Plan
-from quant._convert.sampling import Sample
+from quant._convert.data import Sample
+from quant._convert.precision.search import Search
+from quant._convert.quantize.plan import Plan
+from quant._convert.quantize.quantization import Finished, Job
 from quant._model.batches import check_inputs
 from quant._model.evaluation import evaluate
 from quant._model.leaves import to_leaf

@@ -7,14 +7,14 @@ import numpy as np
 
 from quant._convert import ends
 from quant._convert.accuracy.warnings import Judge
-from quant._convert.building import FLOAT32, FloatModel
 from quant._convert.calibrate import repairs
+from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid
-from quant._convert.calibrate.observation import Calibration
+from quant._convert.data import Sample
+from quant._convert.float_model import FLOAT32, FloatModel
 from quant._convert.quantize import weights
 from quant._convert.quantize.dtypes import Placement, place
-from quant._convert.quantize.precision import Plan
-from quant._convert.sampling import Sample
+from quant._convert.quantize.plan import Plan
 from quant._graph.graph import Graph
 from quant._graph.target import Target
 

@@ -2,49 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.errors import refusal
+from quant._convert.float_model import FloatModel
+from quant._convert.recognize.errors import refusal
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor
 from quant._tensor.params import QParams
-
-INT8, UINT8, INT16, FLOAT32 = map(np.dtype, ["int8", "uint8", "int16", "float32"])
-
-
-class FloatModel(NamedTuple):
-    """A float graph with its constants, and what `fake_quantize` learned.
-
-    Attributes:
-        graph: The graph.
-        constants: The value of each constant.
-        pinned: The learned parameters of some activations.
-        learned_scales: The learned scales of some weights, one for each output channel.
-        lines: The user's line that each result of a layer came from.
-        dtypes: What real tensors are to be held in, where that is settled. The default is int8.
-    """
-
-    graph: Graph
-    constants: dict[str, np.ndarray]
-    pinned: dict[str, QParams]
-    learned_scales: dict[str, np.ndarray]
-    lines: dict[str, str]
-    dtypes: Mapping[str, np.dtype] = MappingProxyType({})
-
-    @property
-    def feedback(self) -> dict[str, str]:
-        """From some inputs to the outputs that are fed back to them."""
-        return dict(self.graph.feedback)
-
-    def dtype(self, name: str) -> np.dtype:
-        """What a real tensor is to be held in."""
-        return self.dtypes.get(name, INT8)
 
 
 def build(

@@ -18,8 +18,8 @@ from jax import Array
 from quant._convert.accuracy import scores, simulation
 from quant._convert.calibrate.grids import Grid
 from quant._convert.quantize import weights as quantizing
-from quant._convert.quantize.finishing import Job
-from quant._convert.quantize.precision import Plan
+from quant._convert.quantize.plan import Plan
+from quant._convert.quantize.quantization import Job
 from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._model import runs

@@ -12,9 +12,9 @@ from jax import Array
 
 from quant._arrays.quantize import fake_quantize
 from quant._calibration import Observer
-from quant._convert.building import FloatModel
 from quant._convert.calibrate.grids import Grid, given_grids, leaders_of
-from quant._convert.stream import Batch
+from quant._convert.data import Batch
+from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.target import Target

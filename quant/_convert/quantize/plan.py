@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from quant._convert.building import FLOAT32, INT8, INT16, FloatModel
-from quant._convert.calibrate.observation import Calibration
+from quant._convert.calibrate.calibration import Calibration
+from quant._convert.float_model import FLOAT32, INT8, INT16, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.target import Target

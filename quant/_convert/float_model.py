@@ -1,0 +1,41 @@
+"""`FloatModel`: the float graph that each stage of a conversion hands to the next."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from quant._graph.graph import Graph
+from quant._tensor.params import QParams
+
+INT8, UINT8, INT16, FLOAT32 = map(np.dtype, ["int8", "uint8", "int16", "float32"])
+
+
+class FloatModel(NamedTuple):
+    """A float graph with its constants, and what `fake_quantize` learned.
+
+    Attributes:
+        graph: The graph.
+        constants: The value of each constant.
+        pinned: The learned parameters of some activations.
+        learned_scales: The learned scales of some weights, one for each output channel.
+        lines: The user's line that each result of a layer came from.
+        dtypes: What real tensors are to be held in, where that is settled. The default is int8.
+    """
+
+    graph: Graph
+    constants: dict[str, np.ndarray]
+    pinned: dict[str, QParams]
+    learned_scales: dict[str, np.ndarray]
+    lines: dict[str, str]
+    dtypes: Mapping[str, np.dtype] = MappingProxyType({})
+
+    @property
+    def feedback(self) -> dict[str, str]:
+        """From some inputs to the outputs that are fed back to them."""
+        return dict(self.graph.feedback)
+
+    def dtype(self, name: str) -> np.dtype:
+        """What a real tensor is to be held in."""
+        return self.dtypes.get(name, INT8)
