@@ -2,9 +2,10 @@
 
 from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
 from quant._arrays.apply import apply
-from quant._arrays.quantize import fake_quantize, quantize
+from quant._arrays.quantize import dequantize, fake_quantize, quantize
 from quant._autoquant import Scheme, autoquant, quantize_weights, sensitivity
-from quant._calibration import Observer, calibrate
+from quant._calibration.calibrate import calibrate
+from quant._calibration.observer import Observer
 from quant._convert.accuracy.warnings import AccuracyWarning
 from quant._convert.convert import convert
 from quant._model import Model
@@ -21,7 +22,9 @@ from quant._ops.resize import resize
 from quant._ops.softmax import softmax
 from quant._products.dot_general import dot_general
 from quant._products.einsum import einsum
-from quant._tensor import QArray, QParams, assert_close, compare, dequantize
+from quant._tensor.comparison import assert_close, compare
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
 
 __all__ = [
     "AccuracyWarning",

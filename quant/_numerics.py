@@ -5,6 +5,7 @@ intermediates stay in range by a power of two, which changes no rounding and is 
 scales.
 """
 
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TypeAlias
 
@@ -59,3 +60,18 @@ def saturate(x: Array) -> Array:
 
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+
+def broadcasts_to(own: Sequence[int], shape: Sequence[int]) -> bool:
+    """Whether an array of shape `own` broadcasts to `shape`."""
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    return len(own) <= len(shape) and all(m in (1, n) for m, n in pairs)
+
+
+def broadcast(x: AnyArray, shape: Sequence[int]) -> AnyArray:
+    """`x` at `shape`, still a NumPy array if it can be."""
+    if x.shape == tuple(shape):
+        return x
+    if isinstance(x, np.ndarray) and all(isinstance(n, int) for n in shape):
+        return np.broadcast_to(x, shape).copy()
+    return jnp.broadcast_to(x, shape)

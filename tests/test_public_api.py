@@ -111,7 +111,6 @@ def test_imports_run_one_way_and_use_public_names(package, forbidden):
 
 # quant's parts, each of which may import only those before it.
 QUANT_ORDER = [
-    "_runtimes",
     "_compiler",
     "_numerics",
     "_text_tables",

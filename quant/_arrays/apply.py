@@ -13,10 +13,10 @@ from quant._arrays import axis_tracking
 from quant._arrays.quantize import quantize, quantize_groups
 from quant._arrays.slopes import with_finite_gradient_at_zero
 from quant._numerics import namespace
-from quant._tensor.dispatch import unwrapped
-from quant._tensor.groups import ALL, EACH, Runs, is_per_tensor, runs_of
+from quant._tensor.arguments import Tree, is_qarray, qarrays, reals, unwrapped
+from quant._tensor.blocks import ALL, EACH, Runs, is_per_tensor, runs_of
 from quant._tensor.params import QParams, check_params, common_runtime, with_scale
-from quant._tensor.qarray import QArray, Tree, assemble, faults, is_qarray, qarrays, reals
+from quant._tensor.qarray import QArray, assemble, faults
 from quant._tensor.validity import known_false, spoil
 from xops import extend
 from xops.extend import ArrayLike

@@ -12,21 +12,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import xops
 from quant._arrays.quantize import encode_array, quantize_groups
-from quant._arrays.widening import widen
+from quant._calibration.groups import widen
+from quant._numerics import broadcasts_to
 from quant._tensor import indexing, placement
-from quant._tensor.dispatch import carries_gradient, real_operand
+from quant._tensor.arguments import Tree, carries_gradient, real_array, real_operand
+from quant._tensor.blocks import runs_of
 from quant._tensor.gradient import frozen
-from quant._tensor.groups import runs_of
 from quant._tensor.indexing import Key
-from quant._tensor.params import broadcasts_to, with_block
+from quant._tensor.params import with_block
 from quant._tensor.placement import Placement
-from quant._tensor.qarray import (
-    QArray,
-    Tree,
-    assemble,
-    check_quantized,
-    real_array,
-)
+from quant._tensor.qarray import QArray, assemble, check_quantized
 from xops import extend
 from xops.extend import ArrayLike
 

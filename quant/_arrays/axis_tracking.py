@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from quant._tensor.groups import ALL, EACH, Run, Runs, common_run, common_runs
+from quant._tensor.blocks import ALL, EACH, Run, Runs, common_run, common_runs
 from quant._tensor.layout import unchanged_ends
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}

@@ -8,30 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._calibration.arrays import calibrate
+from quant._calibration.calibrate import calibrate
 from quant._calibration.groups import calibrate_groups
 from quant._calibration.ranges import Options
 from quant._numerics import AnyArray
-from quant._tensor.dispatch import is_traced, public
+from quant._tensor.arguments import is_traced, public, qarrays, real_array
+from quant._tensor.blocks import Runs, storable
 from quant._tensor.encoding import decode, encode, encode_covered
 from quant._tensor.gradient import finish, gate, step_size_slope
-from quant._tensor.groups import Runs, storable
+from quant._tensor.layout import check_fit, fit, fit_blocks, for_each_element
 from quant._tensor.params import (
     QParams,
-    check_fit,
-    fit,
-    fit_blocks,
     mark_calibrated,
     with_scale,
 )
-from quant._tensor.qarray import (
-    QArray,
-    assemble,
-    faults,
-    for_each_element,
-    qarrays,
-    real_array,
-)
+from quant._tensor.qarray import QArray, _dequantize, assemble, check_quantized, faults
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 from xops.extend import ArrayLike
@@ -181,3 +172,17 @@ def _fake_quantize_jvp(
         term = (dscale * nan_where(bad_scale(scale), slope)).astype(wide)
         tangent = term if tangent is None else tangent + term
     return _fake_quantize(*operands, dtype=dtype, narrow=narrow, runtime=runtime), tangent
+
+
+def dequantize(q: QArray) -> Array:
+    """The real values of `q`: `float32(values - zero_point) * scale`, rounded once.
+
+    A product past the largest float32 saturates. The gradient goes to whatever `q` was computed
+    from. A stored `QArray` gets none.
+
+    Examples:
+        >>> quant.dequantize(quant.QArray([-1, 0, 3], quant.QParams(0.5, -1)))
+        Array([0. , 0.5, 2. ], dtype=float32)
+    """
+    check_quantized("dequantize", "q", q)
+    return _dequantize(q, np.dtype(np.float32))

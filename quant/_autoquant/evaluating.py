@@ -14,8 +14,7 @@ from quant._autoquant.attention import Attention
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.weights import Value, Weight, are_alike, conform, move, real, reals
 from quant._jaxpr import AnyJaxpr, Walker
-from quant._tensor.dispatch import carries_gradient
-from quant._tensor.qarray import is_qarray
+from quant._tensor.arguments import carries_gradient, is_qarray
 
 _CONTROL_FLOW = {"scan": flow.scan, "while": flow.while_loop, "cond": flow.cond}
 

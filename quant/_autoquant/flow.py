@@ -15,7 +15,8 @@ from quant._autoquant.control import type_of
 from quant._autoquant.weights import Value, Weight, real, settled
 from quant._jaxpr import AnyJaxpr
 from quant._tensor import placement
-from quant._tensor.qarray import is_qarray, without_blocks
+from quant._tensor.arguments import is_qarray
+from quant._tensor.qarray import without_blocks
 
 Run: TypeAlias = Callable[[AnyJaxpr, Sequence[Value]], list[Value]]
 """Gives the real results of a jaxpr for these arguments."""

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from quant._arrays.join import join
+from quant._arrays.lossless import join
 from quant._autoquant.axes import ALL_GATHERS, JOINS, MARKS, RESHAPES, kept_axes
 from quant._autoquant.control import bind, type_of
 from quant._autoquant.lookups import gather, with_whole_blocks

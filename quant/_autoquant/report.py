@@ -18,8 +18,7 @@ from quant._autoquant.tracing import Traced, trace
 from quant._autoquant.transforms import Choice, as_weights, choose
 from quant._autoquant.weights import Value, Weight, real
 from quant._jaxpr import AnyJaxpr
-from quant._tensor.dispatch import is_traced
-from quant._tensor.qarray import Tree, qarrays
+from quant._tensor.arguments import Tree, is_traced, qarrays
 
 _LARGE = 1024
 

@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from quant._autoquant.axes import MARKS
 from quant._autoquant.control import type_of
 from quant._autoquant.facts import Facts
-from quant._tensor.qarray import Tree, is_qarray
+from quant._tensor.arguments import Tree, is_qarray
 
 Place: TypeAlias = tuple[int, str]
 """A node by its number, and the name of an attribute of it. A variable has only the name ""."""

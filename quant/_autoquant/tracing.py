@@ -11,7 +11,8 @@ from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
 from quant._autoquant.state import Place, Watch, handed_on, shared_as
-from quant._tensor.qarray import QArray, Tree, check_quantized, is_qarray
+from quant._tensor.arguments import Tree, is_qarray
+from quant._tensor.qarray import QArray, check_quantized
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from quant._autoquant.scheme import Scheme, Schemes, check_schemes, quantize_alo
 from quant._autoquant.state import Watch, shared_as
 from quant._autoquant.tracing import Traced, trace
 from quant._autoquant.weights import Value, Weight
-from quant._tensor.qarray import QArray, Tree, assemble
+from quant._tensor.arguments import Tree
+from quant._tensor.qarray import QArray, assemble
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -15,17 +15,45 @@ from jax.sharding import PartitionSpec
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._calibration import counting, ranges
+from quant._calibration import ranges
 from quant._calibration.ranges import Axes, Options
 from quant._numerics import AnyArray
 from quant._tensor import storage
-from quant._tensor.dispatch import real_operand
+from quant._tensor.arguments import real_operand
 from quant._tensor.gradient import without_gradient
 from quant._tensor.params import KeyedLeaves, Leaf, QParams, with_scale
 from quant._tensor.qarray import QArray
 from quant._tensor.validity import nan_where
 from xops import extend
 from xops.extend import ArrayLike
+
+_SWEEP = 5184445 / 2**23
+"""The golden ratio's fraction, with few enough bits that adding it never rounds."""
+
+
+def _split_counts(histogram: Array) -> tuple[Array, Array]:
+    """The whole counts in a stored histogram, and its threshold."""
+    counts = jnp.floor(histogram)
+    return counts, histogram[..., :1] - counts[..., :1]
+
+
+def _add_counts(counts: Array, new: Array, threshold: Array) -> Array:
+    """The histogram to store, from float32 `counts` and `new` ones, negative bins first."""
+    slot = lax.broadcasted_iota(jnp.int32, new.shape, new.ndim - 1)
+    counts, threshold = (lax.broadcast_to_rank(x, new.ndim) for x in (counts, threshold))
+    new += jnp.where(slot == new.shape[-1] // 2, counts[..., :1] + new[..., :1], 0)
+    unit = _unit(counts + new)
+    whole = jnp.floor(new / unit)
+    rounded = (whole + (new / unit - whole > threshold).astype(jnp.float32)) * unit
+    threshold = jnp.where(unit.max(-1, keepdims=True) > 1, (threshold + _SWEEP) % 1, threshold)
+    return jnp.where(slot == 0, threshold, counts + rounded)
+
+
+def _unit(count: Array) -> Array:
+    """The distance from `count` to the next whole number that float32 holds."""
+    exponent = lax.bitcast_convert_type(count, jnp.int32) & 0x7F800000
+    return jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32) * 2.0**-23, 1)
+
 
 # Bins for each sign. A tensor has every octave. A channel has the 32 below its largest magnitude,
 # and its first bin takes all that is smaller.
@@ -165,7 +193,7 @@ def _observe(x: Array, low: Array, high: Array, *histogram: Array, axis: Axes) -
     ends = jnp.minimum(low, least), jnp.maximum(high, greatest)
     if not histogram:
         return ends
-    counts, threshold = counting.split(*histogram)
+    counts, threshold = _split_counts(*histogram)
     shape, bins = least.shape, counts.shape[-1] // 2
     first: Array | int = 0
     if axis is not None:
@@ -173,7 +201,7 @@ def _observe(x: Array, low: Array, high: Array, *histogram: Array, axis: Axes) -
         counts = _slide(counts, first - _first_key(low, high, bins))
     slots = jnp.maximum(_key(x) - first, 0) + jnp.where(x < 0, 0, jnp.int32(bins))
     new = ranges.tally(slots, jnp.isfinite(x), shape, 2 * bins).astype(jnp.float32)
-    return *ends, counting.add(counts, new, threshold)
+    return *ends, _add_counts(counts, new, threshold)
 
 
 _observe.def_sharding(lambda x, *state, axis: (PartitionSpec(),) * len(state))
@@ -214,7 +242,7 @@ def _params(observer: Observer) -> QParams:
 def _find_range(
     low: Array, high: Array, counts: Array, *, options: Options, loop: bool
 ) -> tuple[Array, Array]:
-    counts, _ = counting.split(counts)
+    counts, _ = _split_counts(counts)
     bins = counts.shape[-1] // 2
     place = lax.iota(jnp.int32, bins)
     key = jnp.minimum(_first_key(low, high, bins)[..., None] + place, 0x7F7F)

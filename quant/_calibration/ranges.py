@@ -15,13 +15,13 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from quant._numerics import TINY, AnyArray
-from quant._runtimes import RUNTIMES
 from quant._tensor import blocks, placement
+from quant._tensor.arguments import real_array
 from quant._tensor.encoding import count_steps
 from quant._tensor.formats import code_dtype, code_type
 from quant._tensor.gradient import without_gradient
-from quant._tensor.params import QParams, map_leaves, with_block
-from quant._tensor.qarray import QArray, real_array
+from quant._tensor.params import RUNTIMES, QParams, map_leaves, with_block
+from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
 

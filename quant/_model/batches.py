@@ -14,7 +14,7 @@ from quant._graph.layers import Indexing
 from quant._graph.layers.base import Result
 from quant._graph.tensor import Tensor
 from quant._model import execution
-from quant._tensor.dispatch import unwrapped
+from quant._tensor.arguments import unwrapped
 from quant._tensor.params import common_runtime
 from quant._tensor.qarray import QArray
 from xops import extend

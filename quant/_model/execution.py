@@ -9,7 +9,7 @@ from jax import Array
 from quant._compiler import thresholds
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import Operand, Result
-from quant._tensor.params import fit
+from quant._tensor.layout import fit
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import materialize
 

@@ -21,7 +21,7 @@ from quant._model.evaluation import compare_with_float, evaluate, initial_state
 from quant._model.leaves import to_leaf
 from quant._model.report import Report
 from quant._model.weights import Arrays
-from quant._tensor.dispatch import carries_gradient
+from quant._tensor.arguments import carries_gradient
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from quant._tensor.storage import (

@@ -18,7 +18,8 @@ from quant._graph.tensor import Tensor
 from quant._model import execution
 from quant._ops.linear.bias import Bias, quantize_wide_bias
 from quant._tensor.gradient import graft
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import assemble
 from xops import extend
 

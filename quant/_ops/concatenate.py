@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from quant._arithmetic import nearest_away
-from quant._arrays.join import join, same_params
+from quant._arrays.lossless import join, same_params
 from quant._ops.core.operands import axis_index
 from quant._ops.core.results import fit_output
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit
 from quant._ops.core.tables import CodeRule, look_up
 from quant._ops.quantize import requantize
-from quant._runtimes import RUNTIMES
-from quant._tensor.dispatch import public, static_value
+from quant._tensor.arguments import public, static_value
 from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, check_params, check_shared, common_runtime
+from quant._tensor.layout import check_shared
+from quant._tensor.params import RUNTIMES, QParams, check_params, common_runtime
 from quant._tensor.qarray import QArray, check_quantized
 from xops.extend import exact_divide, exact_multiply
 

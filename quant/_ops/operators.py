@@ -12,14 +12,13 @@ import xops
 import xops_grad
 from quant._arrays import slopes
 from quant._arrays.apply import apply
-from quant._arrays.join import with_wider_codes
-from quant._arrays.scaling import is_factor, scaled
+from quant._arrays.lossless import is_factor, scaled, with_wider_codes
 from quant._ops.elementwise.add import add, sub
 from quant._ops.elementwise.mul import mul
 from quant._ops.linear.matmul import matmul
 from quant._products.float_matmul import float_matmul
-from quant._tensor.dispatch import Argument, carries_gradient, real_operand, unwrapped
-from quant._tensor.qarray import QArray, real_array
+from quant._tensor.arguments import Argument, carries_gradient, real_array, real_operand, unwrapped
+from quant._tensor.qarray import QArray
 from xops import extend
 
 FloatOp: TypeAlias = Callable[..., Array]

@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._arrays.widening import holding
+from quant._calibration.groups import holding
 from quant._ops.core.operands import kept_params
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import Tree, public
 from quant._tensor.encoding import decode, encode, encode_covered, moderate
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, check_shared
-from quant._tensor.qarray import QArray, Tree
+from quant._tensor.layout import check_shared
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
 

@@ -22,15 +22,12 @@ from quant._ops.core.binary import Operand, delegate
 from quant._ops.core.operands import check_types
 from quant._ops.core.results import keeps_groups, produce, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
+from quant._tensor.blocks import runs_of
 from quant._tensor.encoding import count_steps, encode
 from quant._tensor.gradient import finish
-from quant._tensor.groups import runs_of
-from quant._tensor.params import (
-    QParams,
-    common_runtime,
-    fit,
-)
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import (
     QArray,
 )

@@ -17,11 +17,12 @@ from quant._numerics import INT32_MAX, moderating_power
 from quant._ops.core.operands import axis_index, kept_params
 from quant._ops.core.results import calibrate_like, fit_output, keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
+from quant._tensor.blocks import runs_of
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import finish
-from quant._tensor.groups import runs_of
-from quant._tensor.params import QParams, check_shared, map_leaves
+from quant._tensor.layout import check_shared
+from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray, check_quantized, faults, without_blocks
 from xops.extend import exact_divide, exact_multiply, materialize
 

@@ -24,7 +24,7 @@ from quant._ops.core.ordered_sum import ordered_sum
 from quant._ops.core.results import produce
 from quant._ops.core.rules import RuleTable, in_litert, with_stand_ins
 from quant._ops.core.tables import tabulate
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import Window, exact_divide, exact_multiply, materialize

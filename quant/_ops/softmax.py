@@ -22,17 +22,19 @@ from quant._arithmetic import (
     round_twice,
     rounding_shift,
 )
+from quant._numerics import broadcasts_to
 from quant._ops import wide_softmax
 from quant._ops.core.operands import axis_index, check_positions, kept_params
 from quant._ops.core.ordered_sum import ordered_sum
 from quant._ops.core.results import fit_output
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.core.tables import tabulate
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import encode
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, broadcasts_to, check_shared
+from quant._tensor.layout import check_shared
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike, Window, exact_divide, exact_multiply, materialize

@@ -20,7 +20,7 @@ from quant._arithmetic import (
 from quant._ops.core.binary import Operand
 from quant._ops.core.results import produce
 from quant._ops.core.rules import RuleTable, with_stand_ins
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide, exact_multiply

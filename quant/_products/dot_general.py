@@ -19,17 +19,10 @@ from quant._products.integer_matmul import is_zero
 from quant._products.lowering import FloatProduct, Operand, Plan
 from quant._products.matrices import Axes
 from quant._tensor import blocks, placement
-from quant._tensor.dispatch import public
-from quant._tensor.params import fit_blocks
+from quant._tensor.arguments import public, real_array, reals
+from quant._tensor.layout import fit_blocks
 from quant._tensor.placement import Placement
-from quant._tensor.qarray import (
-    QArray,
-    assemble,
-    check_quantized,
-    real_array,
-    reals,
-    without_blocks,
-)
+from quant._tensor.qarray import QArray, assemble, check_quantized, without_blocks
 from xops import extend
 from xops.extend import ArrayLike
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from quant._products.dot_general import contract, float_product_of, operand, placed, result_dtype
 from quant._products.lowering import Operand
 from quant._products.matrices import Axes
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.placement import Placement
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from quant._tensor import storage
-from quant._tensor.dispatch import public, real_operand
+from quant._tensor.arguments import public, real_array, real_operand
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import without_gradient
-from quant._tensor.qarray import QArray, real_array, without_blocks
+from quant._tensor.qarray import QArray, without_blocks
 from xops import extend
 from xops.extend import ArrayLike
 

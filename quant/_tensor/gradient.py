@@ -10,17 +10,10 @@ from jax.tree_util import PyTreeDef
 
 import xops_grad
 from quant._numerics import AnyArray, on_host
-from quant._tensor.dispatch import carries_gradient, is_traced
-from quant._tensor.params import QParams, fit, map_leaves, with_scale
-from quant._tensor.qarray import (
-    QArray,
-    Tree,
-    assemble,
-    faults,
-    is_qarray,
-    qarrays,
-    reals,
-)
+from quant._tensor.arguments import Tree, carries_gradient, is_qarray, is_traced, qarrays, reals
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams, map_leaves, with_scale
+from quant._tensor.qarray import QArray, assemble, faults
 from quant._tensor.statics import PLAIN
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend

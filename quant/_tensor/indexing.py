@@ -11,7 +11,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from quant._tensor import blocks, placement
-from quant._tensor.params import QParams, fit, fit_blocks, map_leaves
+from quant._tensor.layout import fit, fit_blocks
+from quant._tensor.params import QParams, map_leaves
 from xops import extend
 
 Key: TypeAlias = Any

@@ -10,14 +10,19 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._numerics import AnyArray
-from quant._runtimes import RUNTIMES
+from quant._numerics import AnyArray, broadcast
 from quant._tensor import blocks, storage
 from quant._tensor.blocks import Block
 from quant._tensor.formats import code_dtype, code_type
-from quant._tensor.validity import bad_scale, bad_zero_point
+from quant._tensor.validity import (
+    checked_scale,
+    checked_zero_point,
+)
 from xops import extend
 from xops.extend import ArrayLike
+
+RUNTIMES = ("litert_reference", "litert_xnnpack", "tflite_micro", "onnxruntime")
+
 
 Static: TypeAlias = tuple[Any, ...]
 """The fields that are not leaves: `dtype`, `narrow`, `runtime`, and `block` if there is one."""
@@ -80,7 +85,7 @@ class QParams:
         extend.check_choice("QParams", "runtime", runtime, RUNTIMES)
         vars(self).update(dtype=dtype, narrow=bool(narrow), runtime=runtime)
         vars(self).update(block=blocks.checked_block("QParams", block))
-        scale, zero_point = _scale(scale), _zero_point(zero_point, dtype)
+        scale, zero_point = checked_scale(scale), checked_zero_point(zero_point, dtype)
         try:
             shape = jnp.broadcast_shapes(scale.shape, zero_point.shape)
         except ValueError:
@@ -199,73 +204,6 @@ def kind(x: object) -> str:
     return "a plain array or number" if isinstance(x, jax.Array | np.ndarray) else type(x).__name__
 
 
-def check_fit(op: str, params: QParams, shape: Sequence[int]) -> None:
-    """Raise unless `params` broadcast to `shape`."""
-    check_params(op, "params", params)
-    if params.block is not None:
-        _check_blocks_fit(op, params, params.block, shape)
-        return
-    for own in map(np.shape, (params.scale, params.zero_point)):
-        if not broadcasts_to(own, shape):
-            raise ValueError(
-                f"{op}: the parameters must broadcast to the shape of the values, got shapes "
-                f"{own} and {tuple(shape)}. Give them size 1 on every axis but the channels'."
-            )
-
-
-def _check_blocks_fit(op: str, params: QParams, block: Block, shape: Sequence[int]) -> None:
-    owns = [np.shape(params.scale), np.shape(params.zero_point)]
-    if len(block) > len(shape) or not all(
-        broadcasts_to(own, blocks.grid(shape, block)) for own in owns
-    ):
-        raise ValueError(
-            f"{op}: the parameters must have an entry for each block of the values, got shapes "
-            f"{owns[0]} and {tuple(shape)} with block={block}. A mesh may split the axis of the "
-            "blocks only into whole ones."
-        )
-
-
-def broadcasts_to(own: Sequence[int], shape: Sequence[int]) -> bool:
-    """Whether an array of shape `own` broadcasts to `shape`."""
-    pairs = zip(reversed(own), reversed(shape), strict=False)
-    return len(own) <= len(shape) and all(m in (1, n) for m, n in pairs)
-
-
-def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x") -> None:
-    """Refuse parameters, at the rank of `name`, that vary along an axis that the op combines."""
-    for axis in axes:
-        if params.scale.shape[axis] != 1:
-            raise ValueError(
-                f"{op}: the parameters of `{name}` must not vary along axis {axis}, got shape "
-                f"{params.scale.shape}. Quantize per tensor or along another axis, give `out` to "
-                "the op that made it, or use `quant.requantize` first."
-            )
-
-
-def fit(op: str, params: QParams, shape: Sequence[int]) -> QParams:
-    """`params` at the rank of `shape`, with those of a block repeated for each of its elements."""
-    params = fit_blocks(op, params, shape)
-    if params.block is None:
-        return params
-    axis, length = blocks.axis_of(params.block), max(params.block)
-    spread = map_leaves(lambda leaf: blocks.spread(leaf, axis, length, shape[axis]), params)
-    return with_block(spread, None)
-
-
-def fit_blocks(op: str, params: QParams, shape: Sequence[int]) -> QParams:
-    """`params` at the rank of `shape`, to whose elements or blocks they must broadcast."""
-    check_fit(op, params, shape)
-
-    def lift(leaf: AnyArray) -> AnyArray:
-        missing = len(shape) - np.ndim(leaf)
-        return np.reshape(leaf, (1,) * missing + np.shape(leaf)) if missing else leaf
-
-    lifted = map_leaves(lift, params)
-    if params.block is None:
-        return lifted
-    return with_block(lifted, blocks.find(lifted.scale.shape, shape, max(params.block)))
-
-
 def map_leaves(f: Callable[[AnyArray], AnyArray], params: QParams) -> QParams:
     """`params` with `f`, which changes no value, applied to the scale and to the zero point."""
     return _replace(params, scale=f(params.scale), zero_point=f(params.zero_point))
@@ -302,15 +240,6 @@ def _replace(params: QParams, **changes: object) -> QParams:
     return changed
 
 
-def broadcast(x: AnyArray, shape: Sequence[int]) -> AnyArray:
-    """`x` at `shape`, still a NumPy array if it can be."""
-    if x.shape == tuple(shape):
-        return x
-    if isinstance(x, np.ndarray) and all(isinstance(n, int) for n in shape):
-        return np.broadcast_to(x, shape).copy()
-    return jnp.broadcast_to(x, shape)
-
-
 def describe(params: QParams) -> str:
     """The fields of `params` as keyword arguments, without the defaults."""
     fields = [f"scale={show(params.scale)}", f"zero_point={show(params.zero_point)}"]
@@ -330,58 +259,3 @@ def show(leaf: Leaf) -> str:
         return str(value[()])
     text = np.array2string(value, separator=", ", threshold=8, edgeitems=2, formatter={"all": str})
     return " ".join(text.split())
-
-
-def checked_array(op: str, name: str, x: ArrayLike) -> AnyArray:
-    """`x` in NumPy if it is known. Otherwise in JAX, which must not wrap an integer of a list."""
-    if (value := extend.known(x)) is not None:
-        if value.dtype == object:  # Which is how NumPy holds an integer past 64 bits.
-            extend.check_fits(op, name, x)
-        return value
-    for item in jax.tree.leaves(x):
-        extend.check_fits(op, name, item)
-    return jnp.asarray(x)
-
-
-def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
-    """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
-    if not isinstance(zero_point, np.ndarray):
-        return
-    codes = code_type(dtype)
-    if zero_point.size == 1 and codes.lowest <= zero_point.item() <= codes.highest:
-        return  # Every eager op checks its parameters, and Python compares one number faster.
-    if (bad := bad_zero_point(zero_point, dtype)).any():
-        raise ValueError(
-            f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
-            f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."
-        )
-
-
-def _numbers(name: str, x: ArrayLike) -> AnyArray:
-    array = checked_array("QParams", name, x)
-    if not any(jnp.issubdtype(array.dtype, base) for base in (jnp.integer, jnp.floating)):
-        raise TypeError(f"QParams: `{name}` must hold real numbers, got dtype {array.dtype}.")
-    return array
-
-
-def _scale(scale: ArrayLike) -> AnyArray:
-    given = _numbers("scale", scale)
-    with np.errstate(over="ignore"):
-        scale32 = given.astype(np.float32)
-    if isinstance(given, np.ndarray) and (bad := bad_scale(scale32)).any():
-        raise ValueError(
-            f"QParams: `scale` must be positive and finite in float32, got {given[bad][0]!s}. "
-            "For a tensor of zeros, use 1."
-        )
-    return scale32
-
-
-def _zero_point(zero_point: ArrayLike, dtype: np.dtype) -> AnyArray:
-    given = _numbers("zero_point", zero_point)
-    if not jnp.issubdtype(given.dtype, jnp.integer):
-        raise TypeError(
-            f"QParams: `zero_point` must be an integer, got dtype {given.dtype}. Round it and "
-            "convert it to int32."
-        )
-    check_zero_point("QParams", given, dtype)
-    return given.astype(np.int32)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +14,15 @@ from jax.typing import DTypeLike
 
 import xops_grad
 from quant._numerics import AnyArray
-from quant._tensor import advice, blocks, indexing, layout, placement, statics, storage
+from quant._tensor import blocks, indexing, layout, placement, statics, storage
 from quant._tensor.encoding import decode
 from quant._tensor.formats import code_type
+from quant._tensor.layout import fit, fit_blocks, for_each_element
 from quant._tensor.params import (
     KeyedLeaves,
     Leaf,
     QParams,
-    checked_array,
     describe,
-    fit,
-    fit_blocks,
     from_fields,
     kind,
     map_leaves,
@@ -34,12 +32,27 @@ from quant._tensor.params import (
 )
 from quant._tensor.placement import Placement
 from quant._tensor.statics import PLAIN, Extras, Static
-from quant._tensor.validity import bad_scale, bad_zero_point, nan_where
+from quant._tensor.validity import bad_scale, bad_zero_point, checked_array, nan_where
 from xops import extend
 from xops.extend import ArrayLike
 
-Tree: TypeAlias = Any
-"""A pytree, in which a `QArray` counts as one leaf."""
+_SPECIFIC = {
+    "dtype": "Its codes have `q.values.dtype`, and it stands for floats of `q.real_dtype`.",
+    "astype": "Use `q.dequantize(dtype)` for floats, or `quant.quantize` for other codes.",
+    "sharding": "Read `q.values.sharding`, and move it with `q.place(sharding)`.",
+    "dot": "Use `quant.einsum` or `quant.dot_general`.",
+    "mean": "Use `quant.mean(q)`, or `q.dequantize().mean()` for a float result.",
+}
+
+
+def missing_attribute(name: str) -> AttributeError:
+    """The error for an attribute that a `QArray` lacks."""
+    message = f"'QArray' object has no attribute {name!r}"
+    if name in _SPECIFIC:
+        return AttributeError(f"{message}. {_SPECIFIC[name]}")
+    if not name.startswith("_") and hasattr(np.ndarray, name):
+        return AttributeError(f"{message}. Use `q.dequantize().{name}` on its real values.")
+    return AttributeError(message)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -228,7 +241,7 @@ class QArray:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            raise advice.missing_attribute(name)
+            raise missing_attribute(name)
 
     if TYPE_CHECKING:  # `quant._ops` installs these, since the ops need this class.
 
@@ -289,7 +302,9 @@ class QArray:
     def __reduce__(self) -> storage.Reduced:
         carrier = None if _is_tensor(self) else self._carrier
         fields = {"values": self._values, "carrier": carrier, **to_fields(self._params)}
-        return storage.reduce_to(QArray, {**fields, **statics.to_fields(self._static)})
+        return storage.reduce_to(
+            QArray, {**fields, **statics.qarray_static_to_fields(self._static)}
+        )
 
     def __setstate__(self, fields: storage.Fields) -> None:
         storage.check_format("QArray", fields)
@@ -328,21 +343,9 @@ class QArray:
 
 QArray.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 _VALUES, _CARRIER = GetAttrKey("values"), GetAttrKey("carrier")
-storage.register_for_export(QArray, statics.to_fields, statics.from_fields)
-
-
-def dequantize(q: QArray) -> Array:
-    """The real values of `q`: `float32(values - zero_point) * scale`, rounded once.
-
-    A product past the largest float32 saturates. The gradient goes to whatever `q` was computed
-    from. A stored `QArray` gets none.
-
-    Examples:
-        >>> quant.dequantize(quant.QArray([-1, 0, 3], quant.QParams(0.5, -1)))
-        Array([0. , 0.5, 2. ], dtype=float32)
-    """
-    check_quantized("dequantize", "q", q)
-    return _dequantize(q, np.dtype(np.float32))
+storage.register_for_export(
+    QArray, statics.qarray_static_to_fields, statics.qarray_static_from_fields
+)
 
 
 def assemble(
@@ -376,16 +379,6 @@ def without_blocks(op: str, q: QArray) -> QArray:
     return q._rearrange(lambda x: x, for_each_element(op, q._params, q._values))
 
 
-def for_each_element(op: str, params: QParams, values: Array) -> QParams:
-    """`fit`, with the repeated parameters of blocks split over a mesh as the values are."""
-    return map_leaves(partial(placement.beside, values), fit(op, params, values.shape))
-
-
-def is_qarray(x: object) -> bool:
-    """Whether `x` is a `QArray`, for the `is_leaf` of `jax.tree`."""
-    return isinstance(x, QArray)
-
-
 def check_quantized(op: str, name: str, x: object) -> None:
     """Raise a `TypeError` unless the argument `name` is a `QArray` with codes of its dtype."""
     if not isinstance(x, QArray):
@@ -398,25 +391,6 @@ def check_quantized(op: str, name: str, x: object) -> None:
             f"{op}: the codes of `{name}` must have its parameters' dtype, {x._params.dtype}, got "
             f"{x._values.dtype}. Restore a checkpoint into a template of the dtype that was saved."
         )
-
-
-def real_array(op: str, x: ArrayLike | QArray, name: str = "x") -> Array:
-    """`x` as an array of real numbers. A `QArray` is dequantized."""
-    if x is None or isinstance(x, QParams):
-        raise TypeError(f"{op}: `{name}` must be an array, got {type(x).__name__}.")
-    x = jnp.asarray(x)
-    extend.check_real(op, name, x)
-    return x
-
-
-def reals(tree: Tree) -> Tree:
-    """`tree` with every `QArray` dequantized."""
-    return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
-
-
-def qarrays(tree: Tree) -> list[QArray]:
-    """Every `QArray` in `tree`."""
-    return [x for x in jax.tree.leaves(tree, is_leaf=is_qarray) if is_qarray(x)]
 
 
 def faults(q: QArray) -> AnyArray:

@@ -49,13 +49,13 @@ def recover_block(extras: Extras, scale: Leaf, values: Leaf) -> Block | None:
     return block
 
 
-def to_fields(static: Static) -> storage.Fields:
+def qarray_static_to_fields(static: Static) -> storage.Fields:
     """`static` as plain values."""
     fields = dict(params.static_to_fields(static[:3]))
     return fields | {"extras": list(static[3])} if static[3:] else fields
 
 
-def from_fields(fields: storage.Fields) -> Static:
+def qarray_static_from_fields(fields: storage.Fields) -> Static:
     """The inverse of `to_fields`."""
     extras = (Extras(*fields["extras"]),) if "extras" in fields else ()
     return (*params.static_from_fields(fields)[:3], *extras)

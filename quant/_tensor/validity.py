@@ -7,10 +7,13 @@ cannot be NaN, so an op passes the fault on in the scale of its result.
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from quant._numerics import TINY, AnyArray, namespace, on_host
 from quant._tensor.formats import code_type
+from xops import extend
+from xops.extend import ArrayLike
 
 
 def bad_scale(scale: AnyArray) -> AnyArray:
@@ -51,3 +54,58 @@ def spoil(scale: AnyArray, faults: Iterable[AnyArray]) -> AnyArray:
             bad = namespace(bad).any(bad, axes, keepdims=True)
         scale = nan_where(bad, scale)
     return scale
+
+
+def checked_array(op: str, name: str, x: ArrayLike) -> AnyArray:
+    """`x` in NumPy if it is known. Otherwise in JAX, which must not wrap an integer of a list."""
+    if (value := extend.known(x)) is not None:
+        if value.dtype == object:  # Which is how NumPy holds an integer past 64 bits.
+            extend.check_fits(op, name, x)
+        return value
+    for item in jax.tree.leaves(x):
+        extend.check_fits(op, name, item)
+    return jnp.asarray(x)
+
+
+def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
+    """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
+    if not isinstance(zero_point, np.ndarray):
+        return
+    codes = code_type(dtype)
+    if zero_point.size == 1 and codes.lowest <= zero_point.item() <= codes.highest:
+        return  # Every eager op checks its parameters, and Python compares one number faster.
+    if (bad := bad_zero_point(zero_point, dtype)).any():
+        raise ValueError(
+            f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
+            f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."
+        )
+
+
+def _numbers(name: str, x: ArrayLike) -> AnyArray:
+    array = checked_array("QParams", name, x)
+    if not any(jnp.issubdtype(array.dtype, base) for base in (jnp.integer, jnp.floating)):
+        raise TypeError(f"QParams: `{name}` must hold real numbers, got dtype {array.dtype}.")
+    return array
+
+
+def checked_scale(scale: ArrayLike) -> AnyArray:
+    given = _numbers("scale", scale)
+    with np.errstate(over="ignore"):
+        scale32 = given.astype(np.float32)
+    if isinstance(given, np.ndarray) and (bad := bad_scale(scale32)).any():
+        raise ValueError(
+            f"QParams: `scale` must be positive and finite in float32, got {given[bad][0]!s}. "
+            "For a tensor of zeros, use 1."
+        )
+    return scale32
+
+
+def checked_zero_point(zero_point: ArrayLike, dtype: np.dtype) -> AnyArray:
+    given = _numbers("zero_point", zero_point)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(
+            f"QParams: `zero_point` must be an integer, got dtype {given.dtype}. Round it and "
+            "convert it to int32."
+        )
+    check_zero_point("QParams", given, dtype)
+    return given.astype(np.int32)

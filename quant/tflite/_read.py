@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from quant._model.model import Model, new_model
-from quant._runtimes import RUNTIMES
+from quant._tensor.params import RUNTIMES
 from quant.tflite import _container
 from quant.tflite._reading import read_graph
 from quant.tflite._schema import Table, text

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from quant._arrays.quantize import fake_quantize
-from quant._calibration import Observer
+from quant._calibration.observer import Observer
 from quant._convert.building import FloatModel
 from quant._convert.calibrate.grids import Grid, given_grids, leaders_of
 from quant._convert.stream import Batch

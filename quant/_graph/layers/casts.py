@@ -10,7 +10,8 @@ from jax import Array
 import xops_grad
 from quant._graph.layers.base import Elementwise, Result
 from quant._graph.tensor import COMPUTED
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 
 _round = xops_grad.surrogate(jnp.round, lambda x: x)

@@ -10,7 +10,8 @@ from jax import Array
 from quant._graph.layers.base import Layer, Result, require
 from quant._graph.tensor import Shape
 from quant._ops import detection
-from quant._tensor.qarray import QArray, reals
+from quant._tensor.arguments import reals
+from quant._tensor.qarray import QArray
 
 _MOST_ROWS = 2**20
 

@@ -18,7 +18,8 @@ import xops
 from quant._graph.layers.base import Result, positive_axes, require
 from quant._graph.layers.moving import Moving, require_sizes
 from quant._graph.tensor import BOOL, CODES, Shape
-from quant._tensor.params import fit, with_leaves
+from quant._tensor.layout import fit
+from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import ArrayLike
 

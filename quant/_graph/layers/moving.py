@@ -8,7 +8,8 @@ import numpy as np
 
 from quant._graph.layers.base import Layer, Result, relabel, require
 from quant._graph.tensor import COMPUTED, Shape
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 
 

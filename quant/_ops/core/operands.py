@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 from quant._numerics import INT32_MAX
 from quant._tensor.gradient import frozen, without_gradient
-from quant._tensor.params import QParams, check_params, check_shared, fit, map_leaves
+from quant._tensor.layout import check_shared, fit
+from quant._tensor.params import QParams, check_params, map_leaves
 from quant._tensor.qarray import QArray, check_quantized
 from xops.extend import Window
 

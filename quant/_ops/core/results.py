@@ -9,15 +9,17 @@ from jax import Array
 
 from quant._arithmetic import ratio32
 from quant._arrays.apply import quantize_result
-from quant._calibration.arrays import calibrate
+from quant._calibration.calibrate import calibrate
 from quant._numerics import AnyArray, namespace, on_host, saturate
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
+from quant._tensor.arguments import Tree, reals
+from quant._tensor.blocks import Runs, is_per_tensor
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import frozen
-from quant._tensor.groups import Runs, is_per_tensor
-from quant._tensor.params import QParams, check_params, common_runtime, fit, map_leaves
-from quant._tensor.qarray import QArray, Tree, reals
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams, check_params, common_runtime, map_leaves
+from quant._tensor.qarray import QArray
 from xops import extend
 
 ACTIVATIONS = {

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from quant._runtimes import RUNTIMES
-from quant._tensor.params import QParams, common_runtime
+from quant._tensor.params import RUNTIMES, QParams, common_runtime
 
 Rule = TypeVar("Rule")
 

@@ -13,7 +13,8 @@ from jax.tree_util import PyTreeDef
 
 from quant._compiler import tricks
 from quant._tensor.formats import CodeType, code_type
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import materialize

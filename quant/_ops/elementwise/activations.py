@@ -26,7 +26,7 @@ from quant._ops.core.rules import RuleTable, eight_bit, int8_only, no_kernel, si
 from quant._ops.core.tables import CodeRule
 from quant._ops.core.unary import round_then_shift, shift_then_round, through_float, unary
 from quant._ops.elementwise.sigmoids import LOGISTIC, TANH
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import decode, encode, steps
 from quant._tensor.formats import code_type
 from quant._tensor.params import QParams

@@ -10,7 +10,7 @@ from quant._arithmetic import high_multiply, multiplier, rescale, round_twice, u
 from quant._numerics import namespace
 from quant._ops.core.binary import Operand, binary
 from quant._ops.core.rules import RuleTable, in_litert
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 

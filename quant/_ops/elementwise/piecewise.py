@@ -11,7 +11,7 @@ from quant._ops.core.binary import Operand, binary
 from quant._ops.core.rules import RuleTable, in_litert
 from quant._ops.core.tables import CodeRule
 from quant._ops.core.unary import unary
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import steps
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams

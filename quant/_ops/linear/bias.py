@@ -16,13 +16,14 @@ from quant._numerics import (
     INT32_MIN,
     AnyArray,
     at_rank,
+    broadcasts_to,
     lifted_product,
     namespace,
     on_host,
 )
 from quant._tensor.encoding import QUANTIZERS
-from quant._tensor.params import broadcasts_to, checked_array
 from quant._tensor.qarray import QArray
+from quant._tensor.validity import checked_array
 from xops import extend
 from xops.extend import ArrayLike, materialize
 

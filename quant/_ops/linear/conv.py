@@ -25,8 +25,8 @@ from quant._ops.linear.accumulator import (
 from quant._ops.linear.bias import Bias, add_real_bias, split_bias
 from quant._products.float_conv import float_conv
 from quant._products.integer_conv import convolve
-from quant._tensor.dispatch import public
-from quant._tensor.groups import common_run, runs_of
+from quant._tensor.arguments import public
+from quant._tensor.blocks import common_run, runs_of
 from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, Window

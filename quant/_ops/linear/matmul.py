@@ -35,11 +35,12 @@ from quant._ops.linear.dense_bands import in_bands
 from quant._products.einsum import einsum
 from quant._products.float_matmul import float_matmul
 from quant._products.integer_matmul import multiply
-from quant._tensor.dispatch import public
-from quant._tensor.groups import common_runs, runs_of
-from quant._tensor.params import QParams, common_runtime, fit
+from quant._tensor.arguments import public, reals
+from quant._tensor.blocks import common_runs, runs_of
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams, common_runtime
 from quant._tensor.placement import may_be_split
-from quant._tensor.qarray import QArray, assemble, reals
+from quant._tensor.qarray import QArray, assemble
 from xops.extend import ArrayLike
 
 

@@ -17,9 +17,10 @@ from quant._ops.core.operands import frozen_params
 from quant._ops.linear.bias import Bias, split_bias
 from quant._ops.recurrent.float_dense import float_dense
 from quant._products.integer_matmul import multiply
+from quant._tensor.arguments import reals
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray, assemble, reals
+from quant._tensor.qarray import QArray, assemble
 
 
 def float_svdf(

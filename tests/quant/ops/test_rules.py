@@ -13,8 +13,8 @@ from quant._ops.core.results import clamp
 from quant._ops.core.rules import RuleTable, StandIn
 from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
 from quant._ops.resize import resize_nearest
-from quant._runtimes import RUNTIMES
 from quant._tensor import encoding, formats
+from quant._tensor.params import RUNTIMES
 
 TABLES = {
     f"{module.name}.{name}": table

@@ -9,7 +9,7 @@ from jax import lax
 import quant
 import xops_grad
 from quant import QParams
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.gradient import finish
 from tests.helpers import assert_near, assert_same
 from tests.table.quant_tensors import learned_step

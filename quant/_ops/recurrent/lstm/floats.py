@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from quant._ops.recurrent.float_dense import ACTIVATIONS, float_dense
 from quant._ops.recurrent.lstm.parts import Options, State, Weights, over_time
+from quant._tensor.arguments import reals
 from quant._tensor.gradient import graft
-from quant._tensor.qarray import reals
 
 
 class Pin(NamedTuple):

@@ -17,10 +17,11 @@ from quant._ops.recurrent.lstm.kernels import KERNELS, Kernel
 from quant._ops.recurrent.lstm.layer_norm import layer_norm
 from quant._ops.recurrent.lstm.parts import Gate, Options, State, Weights, over_time
 from quant._ops.recurrent.lstm.twin import float_twin, pin
-from quant._tensor.dispatch import carries_gradient
+from quant._tensor.arguments import carries_gradient, is_qarray
 from quant._tensor.gradient import graft
-from quant._tensor.params import QParams, fit
-from quant._tensor.qarray import QArray, assemble, is_qarray
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray, assemble
 from xops import extend
 
 _GATE_BITS = 3

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._tensor.qarray import Tree
+from quant._tensor.arguments import Tree
 
 GATES = ("input", "forget", "cell", "output")
 

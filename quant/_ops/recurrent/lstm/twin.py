@@ -11,8 +11,9 @@ from quant._ops.recurrent.lstm.floats import Pin, float_lstm
 from quant._ops.recurrent.lstm.grids import Grid, scale_of
 from quant._ops.recurrent.lstm.layer_norm import NORMALIZED_SCALE
 from quant._ops.recurrent.lstm.parts import Gate, Options, State, Weights
+from quant._tensor.arguments import reals
 from quant._tensor.gradient import graft
-from quant._tensor.qarray import QArray, reals
+from quant._tensor.qarray import QArray
 
 
 def pin(codes: Array, grid: Grid, read_as: Grid) -> Pin:

@@ -11,11 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
-from quant._tensor.params import QParams, check_zero_point
-from quant._tensor.qarray import QArray, Tree, is_qarray, without_blocks
+from quant._tensor.params import (
+    QParams,
+)
+from quant._tensor.qarray import QArray, without_blocks
+from quant._tensor.validity import (
+    check_zero_point,
+)
 from xops import extend
+from xops.extend import ArrayLike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+Tree: TypeAlias = Any
+"""A pytree, in which a `QArray` counts as one leaf."""
+
 
 Argument: TypeAlias = Any
 """A `QArray`, a list of them, a `QParams`, `None`, or anything like an array."""
@@ -165,3 +175,27 @@ def static_value(op: str, name: str, value: object) -> object:
     if isinstance(value, np.generic | np.ndarray | Array):
         return static_value(op, name, value.tolist())
     return value
+
+
+def is_qarray(x: object) -> bool:
+    """Whether `x` is a `QArray`, for the `is_leaf` of `jax.tree`."""
+    return isinstance(x, QArray)
+
+
+def real_array(op: str, x: ArrayLike | QArray, name: str = "x") -> Array:
+    """`x` as an array of real numbers. A `QArray` is dequantized."""
+    if x is None or isinstance(x, QParams):
+        raise TypeError(f"{op}: `{name}` must be an array, got {type(x).__name__}.")
+    x = jnp.asarray(x)
+    extend.check_real(op, name, x)
+    return x
+
+
+def reals(tree: Tree) -> Tree:
+    """`tree` with every `QArray` dequantized."""
+    return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
+
+
+def qarrays(tree: Tree) -> list[QArray]:
+    """Every `QArray` in `tree`."""
+    return [x for x in jax.tree.leaves(tree, is_leaf=is_qarray) if is_qarray(x)]

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from quant._calibration import ranges
 from quant._calibration.ranges import Axes, Options, per_channel
 from quant._numerics import AnyArray
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import decode, encode
 from quant._tensor.formats import code_type
 from quant._tensor.params import QParams, mark_calibrated
