@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from quant._calibration import calibrate
 from quant._calibration.calibrate import calibrate
 from quant._convert.calibrate.grids import PEAK_CODE, Grid, free_groups
 from quant._convert.float_model import FLOAT32, INT8, INT16, UINT8, FloatModel
