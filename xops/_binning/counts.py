@@ -126,9 +126,8 @@ def _count(x: Array, bins: Array) -> Array:
         return lax.fori_loop(0, chunks, add, at_once(flat[:rest]))
 
     size = thresholds.HISTOGRAM_CHUNK
-    on_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(x).sharding.mesh.empty)
     if (
-        on_mesh
+        not extend.mesh_of(x).empty
         or not isinstance(x.size * bins.size, int)
         or x.size <= 2 * size
         or bins.size > size // 8

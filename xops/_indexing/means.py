@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from xops import extend
 from xops._indexing import kernels, sums
-from xops._indexing.sharding import may_be_split
 from xops._indexing.slices import put
+from xops.extend import may_be_split
 from xops.extend._precision import accumulator, widen
 
 SHRINK = 2.0**32  # There are fewer than 2**31 terms, so terms this much smaller cannot overflow.

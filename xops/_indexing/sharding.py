@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from xops import extend
 from xops._indexing.indices import indexed_sizes
 
 OutSharding: TypeAlias = P | NamedSharding | None
@@ -63,9 +64,7 @@ class Placement:
         default: Split,
         out_sharding: OutSharding = None,
     ):
-        meshes = [jax.typeof(x).sharding.mesh for x in operands]
-        meshes = [jax.sharding.get_abstract_mesh(), *meshes]
-        self._mesh: Any = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+        self._mesh: Any = extend.mesh_of(*operands)
         self._requested: Split | None = None
         self.split = default
         if isinstance(out_sharding, NamedSharding):
@@ -167,22 +166,10 @@ def update_by_shard(
     return _on_shards(local, batch_dims, split, split, x, indices, updates)
 
 
-def auto_mesh(x: Array) -> AbstractMesh | None:
-    """The mesh of the context, or else of `x`, if the compiler may split arrays over it."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
-    return next((mesh for mesh in meshes if mesh.auto_axes), None)
-
-
-def may_be_split(x: Array) -> bool:
-    """Whether the compiler has more than one device to split `x` over."""
-    mesh = auto_mesh(x)
-    return mesh is not None and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
-
-
 def _whole_coordinates(indices: Array) -> Array:
     """Keep each index on one device, since XLA can fail to partition a gather otherwise."""
-    mesh = auto_mesh(indices)
-    if mesh is None or indices.shape[-1] == 1:
+    mesh = extend.mesh_of(indices)
+    if not mesh.auto_axes or indices.shape[-1] == 1:
         return indices
     spec = P(*[P.UNCONSTRAINED] * (indices.ndim - 1), None)
     return lax.with_sharding_constraint(indices, NamedSharding(mesh, spec))

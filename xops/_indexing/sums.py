@@ -17,8 +17,8 @@ from jax import Array, export, lax
 from xops._compiler import thresholds, tricks
 from xops._indexing import crowding
 from xops._indexing.indices import HIGHEST, in_range, indexed_sizes, slice_shape
-from xops._indexing.sharding import may_be_split
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
+from xops.extend import may_be_split
 from xops.extend._precision import LONG_SUM, widen
 from xops.extend._sharding import vary_together
 

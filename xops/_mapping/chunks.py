@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.sharding import PartitionSpec
 
+from xops import extend
 from xops.extend._precision import LONG_SUM, is_narrow_float
 
 
@@ -32,8 +33,7 @@ def count_shards(xs: Sequence[Array]) -> int:
     sharding = jax.typeof(xs[0]).sharding
     names = jax.tree.leaves(sharding.spec[0])
     explicit = prod(sharding.mesh.shape[name] for name in names)
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in xs)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    mesh = extend.mesh_of(*xs)
     auto = prod(mesh.shape[name] for name in mesh.auto_axes)
     divisors = (explicit * n for n in range(auto, 1, -1) if auto % n == 0)
     return next((n for n in divisors if xs[0].shape[0] % n == 0), explicit)

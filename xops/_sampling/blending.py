@@ -25,7 +25,6 @@ from xops import extend
 from xops._compiler import thresholds
 from xops._indexing import sums
 from xops._indexing.primitives import map_all
-from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import put, take
 from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM
 
@@ -111,7 +110,8 @@ def _splat_on_cpu(values: Array, cells: Array, weights: Array, *, shape: tuple[i
     """A part at a time, since a CPU stores all that it scatters."""
     table, axis = jnp.zeros(shape, values.dtype), len(shape) - 2
     is_small = all(isinstance(n, int) and 0 < n < 2**31 for n in (table.size, values.size))
-    in_parts = _splat_in_chunks if is_small and auto_mesh(cells) is None else _splat_by_taps
+    on_mesh = extend.mesh_of(cells).auto_axes
+    in_parts = _splat_in_chunks if is_small and not on_mesh else _splat_by_taps
 
     def add_at(table: Array, indices: Array) -> Array:
         return in_parts(table, values, jnp.moveaxis(indices[..., 0], axis, 0), weights)

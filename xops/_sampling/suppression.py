@@ -15,7 +15,6 @@ from jax.sharding import PartitionSpec
 from xops import extend
 from xops._compiler import thresholds
 from xops._indexing.arguments import check_count, check_size
-from xops._indexing.sharding import auto_mesh
 from xops._indexing.slices import running_sum
 from xops._sampling import arguments
 from xops.extend import ArrayLike
@@ -131,7 +130,7 @@ def _choose(boxes: Array, scores: Array, eligible: Array, *, limit: Array, max_c
     first, second = jnp.split(boxes[order].T, 2)
     boxes = jnp.concatenate([jnp.minimum(first, second), jnp.maximum(first, second)])
     # To agree on when a loop ends, devices would communicate.
-    keep = _by_blocks if auto_mesh(scores) is None else _one_at_a_time
+    keep = _one_at_a_time if extend.mesh_of(scores).auto_axes else _by_blocks
     places = keep(boxes, eligible[order], limit, max_count)
     return jnp.where(places >= 0, order[places], -1)
 

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
+from xops import extend
 from xops._compiler import tricks
-from xops._indexing.sharding import auto_mesh
 
 Linear: TypeAlias = Callable[[Array], Array]
 Guard: TypeAlias = Callable[[Linear, Array, float], Array]
@@ -28,7 +28,7 @@ def sum_twice(linear: Linear, x: Array, gain: float) -> Array:
 
 def sum_again_if_needed(linear: Linear, x: Array, gain: float) -> Array:
     """`sum_twice` for a CPU, where it costs little to look at the first sums and then branch."""
-    if auto_mesh(x) is not None:  # To agree on the branch, devices would communicate.
+    if extend.mesh_of(x).auto_axes:  # To agree on the branch, devices would communicate.
         return sum_twice(linear, x, gain)
 
     def is_needed(state: tuple[Array, Array]) -> Array:

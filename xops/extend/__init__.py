@@ -1,11 +1,19 @@
 """Tools for defining an op that obeys the laws of every xops op."""
 
-from xops.extend._arguments import ArrayLike, check_choice, check_real, promote, public
+from xops.extend._arguments import (
+    ArrayLike,
+    check_choice,
+    check_real,
+    promote,
+    public,
+    static_value,
+)
 from xops.extend._call import Call
 from xops.extend._exact import exact_divide, exact_multiply
 from xops.extend._host import check_fits, known, unwrap
 from xops.extend._materialize import materialize
 from xops.extend._op import Op, op
+from xops.extend._sharding import may_be_split, mesh_of
 from xops.extend._window import Window
 
 __all__ = [
@@ -20,8 +28,11 @@ __all__ = [
     "exact_multiply",
     "known",
     "materialize",
+    "may_be_split",
+    "mesh_of",
     "op",
     "promote",
     "public",
+    "static_value",
     "unwrap",
 ]

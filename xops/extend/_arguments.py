@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,13 @@ from jax import Array
 
 from xops.extend._host import check_fits, check_promotes, unwrap
 
-ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
-"""An array, a scalar, or nested lists of them."""
+
+class _HasArray(Protocol):
+    def __jax_array__(self) -> Array: ...
+
+
+ArrayLike: TypeAlias = jax.typing.ArrayLike | _HasArray | Sequence[Any]
+"""An array, a scalar, anything with `__jax_array__` such as a `QArray`, or nested lists of them."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,7 +55,9 @@ def public(*arrays: str) -> Callable[[Function], Function]:
             )
         jitted = jax.jit(f, static_argnames=[n for n in names if n not in arrays], inline=True)
         op = f.__name__.lstrip("_")
-        convert = {n: functools.partial(_array if n in arrays else _static, op, n) for n in names}
+        convert = {
+            n: functools.partial(_array if n in arrays else static_value, op, n) for n in names
+        }
         by_position = list(convert.values())
 
         @functools.wraps(f)
@@ -82,21 +89,35 @@ def _array(op: str, name: str, x: object) -> object:
         ) from None
 
 
-def _static(op: str, name: str, value: object) -> object:
+def static_value(op: str, name: str, value: object) -> Any:
+    """Return a static argument in a form that `jit` can hash, as `public` does for each one.
+
+    Lists and arrays become tuples, and NumPy scalars become Python's. A traced value raises a
+    `TypeError`.
+
+    Args:
+        op: The op's name, for the error.
+        name: The argument's name, for the error.
+        value: The argument.
+
+    Examples:
+        >>> xops.extend.static_value("tile", "repeats", [np.int64(2), 3])
+        (2, 3)
+    """
     if type(value) in _PLAIN:
         return value
     if type(value) is tuple and _PLAIN.issuperset(map(type, value)):
         return value
     value = unwrap(value)
     if isinstance(value, list | tuple):
-        return tuple(_static(op, name, item) for item in value)
+        return tuple(static_value(op, name, item) for item in value)
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{op}: `{name}` must be known when the function is traced, got a traced value. "
             "Pass a Python value, or name it in jit's `static_argnames`."
         )
     if isinstance(value, np.generic | np.ndarray | Array):
-        return _static(op, name, value.tolist())
+        return static_value(op, name, value.tolist())
     return value
 
 

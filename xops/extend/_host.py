@@ -16,20 +16,30 @@ Result = TypeVar("Result")
 _ON_HOST = int, list, tuple, np.ndarray, np.generic
 
 
-def unwrap(x: Any) -> Any:
-    """`x`, with its array in place of an object that has `__jax_array__`, also within lists.
+def unwrap(x: Any, *, keep: type | tuple[type, ...] = ()) -> Any:
+    """Replace an object that has `__jax_array__` with its array, also within lists and tuples.
 
     Keras and NNX variables and `QArray`s are such objects. Anything else comes back as it is.
 
+    Args:
+        x: Any argument.
+        keep: Classes whose instances stay as they are, also if a variable holds one.
+
     Examples:
-        >>> xops.extend.unwrap(quant.quantize([0.0, 255.0]))
+        >>> q = quant.quantize([0.0, 255.0])
+        >>> xops.extend.unwrap(q)
         Array([  0., 255.], dtype=float32)
+        >>> xops.extend.unwrap(q, keep=quant.QArray) is q
+        True
     """
     if type(x) in (list, tuple):
-        return x if {int, float}.issuperset(map(type, x)) else type(x)(map(unwrap, x))
-    if isinstance(x, Array | type) or getattr(x, "__jax_array__", None) is None:
+        is_plain = {int, float}.issuperset(map(type, x))
+        return x if is_plain else type(x)(unwrap(item, keep=keep) for item in x)
+    if isinstance(x, (Array, type, keep)) or getattr(x, "__jax_array__", None) is None:
         return x
-    return x if export.is_symbolic_dim(x) else unwrap(x.__jax_array__())  # A size stays a size.
+    if export.is_symbolic_dim(x):  # A size stays a size.
+        return x
+    return unwrap(x.__jax_array__(), keep=keep)
 
 
 def known(x: object) -> np.ndarray | None:

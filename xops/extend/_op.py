@@ -15,8 +15,8 @@ from xops.extend._host import check_fits, unwrap
 from xops.extend._linearity import vanishes_with
 from xops.extend._precision import widen
 from xops.extend._sharding import (
-    explicit_mesh,
     follow_operands,
+    mesh_of,
     unvarying,
     vary_like,
     vary_together,
@@ -80,8 +80,8 @@ class Op:
         for i, x in enumerate(operands):
             check_fits(self._name, f"operands[{i}]", x)
         operands = tuple(jnp.asarray(x) for x in operands)
-        mesh = explicit_mesh(operands)
-        if mesh is None:
+        mesh = mesh_of(*operands)
+        if not mesh.explicit_axes:
             return self._bind(operands, params)
 
         # Fix the result's type here, so that the primitive and its rules run on Auto axes.

@@ -7,13 +7,41 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
+from jax.typing import ArrayLike
 
 
-def explicit_mesh(operands: Sequence[Array]) -> AbstractMesh | None:
-    """The mesh of the context, or else of the operands, if it has Explicit axes."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    return mesh if mesh is not None and mesh.explicit_axes else None
+def mesh_of(*arrays: ArrayLike) -> AbstractMesh:
+    """Return the mesh of the context, or else of the first array that has one. It may be empty.
+
+    Args:
+        arrays: JAX or NumPy arrays, traced or not.
+
+    Examples:
+        >>> xops.extend.mesh_of(jnp.ones(3)).empty
+        True
+    """
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def may_be_split(*arrays: ArrayLike) -> bool:
+    """Return whether the compiler may spread work on these arrays over several devices.
+
+    It may if their mesh has an Auto or Explicit axis longer than 1. Ask before choosing a loop
+    or a branch that would make the devices communicate.
+
+    Args:
+        arrays: JAX or NumPy arrays, traced or not.
+
+    Examples:
+        >>> xops.extend.may_be_split(jnp.ones(3))
+        False
+        >>> with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((2,), ("data",))):
+        ...     xops.extend.may_be_split()
+        True
+    """
+    mesh = mesh_of(*arrays)
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def follow_operands(operands: Sequence[Array], result: Any) -> PartitionSpec:
