@@ -190,7 +190,7 @@ def _is_float(leaf: object) -> bool:
     return isinstance(leaf, float | complex)
 
 
-def _floats(tree: PyTree) -> list[ArrayLike]:
+def _floats(tree: PyTree) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if _is_float(leaf)]
 
 

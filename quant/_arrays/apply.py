@@ -110,7 +110,7 @@ def _call(f: Callable[..., Tree], args: Tree) -> Tree:
         raise
 
 
-def _quantize_evenly(run: int, like: QArray, symmetric: bool, real: ArrayLike | QArray) -> QArray:
+def _quantize_evenly(run: int, like: QArray, symmetric: bool, real: Array | QArray) -> QArray:
     return quantize_groups(real, (run,) * np.ndim(real), like, symmetric)
 
 

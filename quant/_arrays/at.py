@@ -133,10 +133,10 @@ def _update(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArra
     """`q` with `value` at `key`, in the form that `q` has."""
     check_quantized("set", "q", q)
     old = _select(q.detach(), key)
-    if not broadcasts_to(np.shape(value), old.shape):
+    shape = np.shape(value)  # type: ignore[arg-type]  # NumPy reads any `.shape`.
+    if not broadcasts_to(shape, old.shape):
         raise ValueError(
-            f"set: `value` must broadcast to the region, got shapes {np.shape(value)} and "
-            f"{old.shape}."
+            f"set: `value` must broadcast to the region, got shapes {shape} and {old.shape}."
         )
     if q._carrier is None and carries_gradient(value):
         _refuse_derivative(value._carrier if isinstance(value, QArray) else value)

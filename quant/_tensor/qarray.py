@@ -82,7 +82,7 @@ class QArray:
     __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
 
     def __init__(self, values: ArrayLike, params: QParams, dtype: DTypeLike = jnp.float32):
-        self._params = fit_blocks("QArray", params, np.shape(values))
+        self._params = fit_blocks("QArray", params, np.shape(values))  # type: ignore[arg-type]
         self._values = _codes(values, params.dtype)
         self._carrier, self._swapped = None, False
         real_dtype = _float_dtype("QArray", dtype, "That of the codes is `params.dtype`.").name
