@@ -2,14 +2,15 @@
 
 from quant import _compat, tflite  # noqa: F401  (`_compat` acts on import.)
 from quant._arrays.apply import apply
-from quant._arrays.quantize import fake_quantize, quantize
+from quant._arrays.quantize import dequantize, fake_quantize, quantize
 from quant._autoquant.autoquant import autoquant, quantize_weights
 from quant._autoquant.scheme import Scheme
 from quant._autoquant.sensitivity import sensitivity
-from quant._calibration import Observer, calibrate
+from quant._calibration.calibrate import calibrate
+from quant._calibration.observer import Observer
 from quant._convert.accuracy.warnings import AccuracyWarning
 from quant._convert.convert import convert
-from quant._model import Model
+from quant._model.model import Model
 from quant._ops.concatenate import concatenate, stack
 from quant._ops.elementwise.add import add, sub
 from quant._ops.elementwise.mul import mul
@@ -23,7 +24,9 @@ from quant._ops.resize import resize
 from quant._ops.softmax import softmax
 from quant._products.dot_general import dot_general
 from quant._products.einsum import einsum
-from quant._tensor import QArray, QParams, assert_close, compare, dequantize
+from quant._tensor.comparison import assert_close, compare
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
 
 __all__ = [
     "AccuracyWarning",

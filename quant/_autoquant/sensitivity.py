@@ -18,8 +18,7 @@ from quant._autoquant.traced_call import Traced, trace
 from quant._autoquant.weight_finder import find_weights
 from quant._autoquant.weights import Value, Weight, real
 from quant._jaxpr import AnyJaxpr
-from quant._tensor.dispatch import is_traced
-from quant._tensor.qarray import Tree, qarrays
+from quant._tensor.arguments import Tree, is_traced, qarrays
 
 _LARGE = 1024
 
