@@ -40,14 +40,15 @@ class Attention(NamedTuple):
     def side(self, equation: JaxprEqn, i: int, x: Array, dtype: DTypeLike | None) -> Side:
         """An activation that is operand `i` of a product, with scales that no tokens share.
 
-        `dtype` is that which a weight asks for. Without one the operand may stay in float.
+        `dtype` is the one that the product's weight asks for, if it has a weight. An operand with
+        no known features stays in float, since any of its axes may run over tokens.
         """
-        shared = self._shared_axes(equation, i, x.shape)
-        if dtype is not None:
-            return Side(x, dtype, False, shared or None)
-        return Side(x, self.dtype if shared else None, False, shared)
+        if shared := self._feature_axes(equation, i, x.shape):
+            return Side(x, self.dtype if dtype is None else dtype, False, shared)
+        return Side(x, None, False)
 
-    def _shared_axes(self, equation: JaxprEqn, i: int, shape: Sequence[int]) -> list[int]:
+    def _feature_axes(self, equation: JaxprEqn, i: int, shape: Sequence[int]) -> list[int]:
+        """The axes of operand `i` that may share a scale: the summed ones if they are features."""
         if equation.primitive.name != "dot_general":
             return products.token_axes(equation) if i == 0 else []
         summed, batch = equation.params["dimension_numbers"]
@@ -99,7 +100,8 @@ class _FeatureFinder(Facts[Features]):
         found = [i in operands[0] and j in operands[1] for i, j in zip(*batch, strict=True)]
         for i, variable in enumerate(equation.invars):
             free = Axes(summed[i], batch[i]).free(type_of(variable).ndim)
-            found += [axis in operands[i] for axis in free]
+            mixes = _mixes_tokens(equation, i, operands)
+            found += [axis in operands[i] and not mixes for axis in free]
         return frozenset(axis for axis, is_feature in enumerate(found) if is_feature)
 
     def _in_place(
@@ -113,3 +115,18 @@ class _FeatureFinder(Facts[Features]):
             for axis in features
             if len(own) == len(shape) and own[axis] == shape[axis]
         )
+
+
+def _mixes_tokens(equation: JaxprEqn, i: int, operands: Sequence[Features]) -> bool:
+    """Whether operand `i` of a `dot_general` is a weight whose channels may be tokens.
+
+    They are if it sums over no features of the other operand. Where that has no known features, as
+    a plain input has none, only a weight that sums over its last axis is trusted.
+    """
+    summed, batch = equation.params["dimension_numbers"]
+    other, features = Axes(summed[1 - i], batch[1 - i]), operands[1 - i]
+    if operands[i].isdisjoint(summed[i]) or not features.isdisjoint(other.summed):
+        return False
+    shape = type_of(equation.invars[1 - i]).shape
+    free = [axis for axis in other.free(len(shape)) if shape[axis] != 1]
+    return any(axis in features or axis > max(other.summed) for axis in free)

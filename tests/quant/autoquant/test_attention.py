@@ -80,6 +80,11 @@ CASES = {
     "convolution": causal_convolution,
     "convolution in two dimensions": causal_image_convolution,
     "mixed by a weight": lambda p, x: p["mixing"] @ (x @ p["v"]),
+    "input mixed by a weight": lambda p, x: p["mixing"] @ x,
+    "input mixed from the right": lambda p, x: (x.T @ p["mixing"].T).T,
+    "input mixed and projected": lambda p, x: (p["mixing"] @ x) @ p["v"],
+    "input mixed twice": lambda p, x: p["mixing"] @ (p["mixing"] @ x),
+    "mixed twice": lambda p, x: p["mixing"] @ (p["mixing"] @ (x @ p["v"])),
     "depthwise": lambda p, x: xops.depthwise_conv(x, p["conv"][..., :1], padding=[(2, 0)]),
 }
 
@@ -94,9 +99,7 @@ def test_masked_and_future_tokens_change_nothing(name):
 
 def test_queries_keys_and_values_have_a_scale_for_each_token_and_head():
     def expected(p, x):
-        q, k, v = (
-            rounded(y, 2) for y in heads({n: rounded(p[n], 0) for n in "qkv"}, rounded(x, 1))
-        )
+        q, k, v = (rounded(y, 2) for y in heads({n: rounded(p[n], 0) for n in "qkv"}, x))
         weights = jax.nn.softmax(jnp.einsum("qhd,khd->hqk", q, k), where=CAUSAL)
         return jnp.einsum("hqk,khd->qhd", weights, v)
 
@@ -106,6 +109,11 @@ def test_queries_keys_and_values_have_a_scale_for_each_token_and_head():
     results = with_gradient(quant.autoquant(by_hand, SCHEME))(X), with_gradient(expected)(X)
     for got, want in zip(*results, strict=True):
         np.testing.assert_allclose(got, want, atol=1e-4 * abs(want).max())
+
+
+def test_a_plain_input_stays_in_float():
+    mixed = quant.autoquant(CASES["input mixed by a weight"], SCHEME)(PARAMS, X)
+    np.testing.assert_allclose(mixed, rounded(PARAMS["mixing"], 1) @ X, atol=1e-5)
 
 
 def test_a_symbolic_batch_is_quantized_alike():
