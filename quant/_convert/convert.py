@@ -31,11 +31,11 @@ from quant._convert.sampling import Sample, on_host
 from quant._convert.stream import Batch, Stream
 from quant._convert.trace.primitives import Tracing
 from quant._convert.trace.state import stateless
-from quant._graph.rewriting import rewrite
+from quant._graph.rewriter import rewrite
 from quant._model.model import Model, new_model
 from quant._runtimes import RUNTIMES
 from quant._tensor.qarray import QArray
-from quant.tflite._target import LITERT
+from quant.tflite._limits.target import LITERT
 from xops import extend
 
 

@@ -8,7 +8,7 @@ from quant._convert.quantize.precision import Plan, Precision
 from quant._convert.recognize.rules import curves
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
-from quant._graph.rewriting import ReadOnce, rewrite, rule
+from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Limits
 
 _DIVISOR = (

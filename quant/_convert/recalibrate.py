@@ -21,7 +21,7 @@ from quant._graph.graph import Graph
 from quant._graph.tensor import Tensor
 from quant._model import batches, weights
 from quant._model.model import Model, new_model
-from quant.tflite._target import LITERT
+from quant.tflite._limits.target import LITERT
 
 _SAMPLE_BATCH = 8
 _BIASES = {"int8": "int32", "int16": "int64", "float32": "float32"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from quant._graph.draft import Operation, Value, in_order
 from quant._graph.graph import Graph, Node
 from quant._graph.layers import Layer
-from quant._graph.rewriting import Rule, rewrite
+from quant._graph.rewriter import Rule, rewrite
 from quant._graph.tensor import Tensor
 from xops.extend import Window
 

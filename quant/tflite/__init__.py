@@ -1,6 +1,6 @@
 """Reading and writing `.tflite` files, without TensorFlow. Needs the `tflite` extra."""
 
-from quant.tflite._read import load
-from quant.tflite._write import save
+from quant.tflite._read.load import load
+from quant.tflite._write.save import save
 
 __all__ = ["load", "save"]

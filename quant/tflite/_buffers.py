@@ -4,9 +4,9 @@ from math import prod
 
 import numpy as np
 
-from quant._graph.tensor import byte_count
-from quant.tflite import _sparsity
-from quant.tflite._schema import Table
+from quant._graph.layers.base import require
+from quant._graph.tensor import Shape, byte_count
+from quant.tflite._schema import Table, freeze, schema
 from quant.tflite._subgraph import Subgraph
 
 _INT4 = np.dtype("int4")
@@ -22,7 +22,7 @@ def read(subgraph: Subgraph, tensor: int) -> np.ndarray:
     if len(shape) > 8 or min(shape, default=0) < 0:
         raise misfit
     try:
-        places = None if sparsity is None else _sparsity.stored_places(sparsity, shape)
+        places = None if sparsity is None else stored_places(sparsity, shape)
     except ValueError as error:
         raise ValueError(f"in the sparse tensor {name!r}, {error}") from None
     count = prod(shape) if places is None else len(places)
@@ -44,11 +44,11 @@ def write(entry: Table, value: np.ndarray, stays_sparse: bool = False) -> np.nda
     """
     values = value.ravel()
     if entry.sparsity is not None:
-        kept = values[_sparsity.stored_places(entry.sparsity, value.shape)]
+        kept = values[stored_places(entry.sparsity, value.shape)]
         if np.count_nonzero(kept) == np.count_nonzero(values):
             values = kept
         else:
-            entry.sparsity = _sparsity.storing_everything(value.shape) if stays_sparse else None
+            entry.sparsity = storing_everything(value.shape) if stays_sparse else None
     return _to_bytes(values)
 
 
@@ -64,3 +64,53 @@ def _to_bytes(values: np.ndarray) -> np.ndarray:
         halves = np.pad(values.astype(np.int8), (0, len(values) % 2)).view(np.uint8) & 15
         return halves[::2] | halves[1::2] << 4
     return np.frombuffer(values.tobytes(), np.uint8)
+
+
+def stored_places(sparsity: Table, shape: Shape) -> np.ndarray:
+    """Where each stored value lies in the flat dense tensor, or a `ValueError`."""
+    places = np.zeros(1, np.int64)
+    for level, size, stride in _levels(sparsity, shape):
+        if level.format == schema().DimensionType.DENSE:
+            require(
+                level.denseSize == size, f"a dense level must have size {size}", level.denseSize
+            )
+            places = np.add.outer(places, stride * np.arange(size)).ravel()
+            continue
+        ends, indices = _vector(level.arraySegments), _vector(level.arrayIndices)
+        fits = len(ends) == len(places) + 1 and ends[0] == 0 and ends[-1] == len(indices)
+        require(fits and np.all(np.diff(ends) >= 0), "the segments must cut up the indices", ends)
+        require(
+            np.all((indices >= 0) & (indices < size)), f"an index must be below {size}", indices
+        )
+        places = np.repeat(places, np.diff(ends)) + stride * indices
+        require(len(np.unique(places)) == len(places), "an index must not repeat", indices)
+    return places
+
+
+def storing_everything(shape: Shape) -> Table:
+    """The sparsity of a tensor whose values are all stored, in order."""
+    levels = [schema().DimensionMetadataT(schema().DimensionType.DENSE, size) for size in shape]
+    return schema().SparsityParametersT(list(range(len(shape))), [], levels)
+
+
+def _levels(sparsity: Table, shape: Shape) -> list[tuple[Table, int, int]]:
+    """Each level from the root, with its size and the distance between its indices."""
+    order, blocked = freeze(sparsity.traversalOrder), freeze(sparsity.blockMap)
+    rank, levels = len(shape), sparsity.dimMetadata or []
+    whole = sorted(order) == list(range(rank + len(blocked))) and len(levels) == len(order)
+    require(whole, "the levels must name each axis once", order)
+    distinct = len(set(blocked)) == len(blocked) and set(blocked) <= set(range(rank))
+    require(distinct, "the blocks must lie along its axes", blocked)
+
+    axes = [(size, prod(shape[axis + 1 :])) for axis, size in enumerate(shape)]
+    for axis in blocked:
+        (size, stride), block = axes[axis], levels[order.index(len(axes))].denseSize
+        require(block > 0 and size % block == 0, f"a block must divide {size}", block)
+        axes[axis] = size // block, stride * block
+        axes.append((block, stride))
+    return [(level, *axes[axis]) for level, axis in zip(levels, order, strict=True)]
+
+
+def _vector(table: Table) -> np.ndarray:
+    values = getattr(table, "values", None)
+    return np.asarray([] if values is None else values, np.int64)

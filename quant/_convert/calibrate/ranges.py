@@ -11,7 +11,7 @@ from quant._convert.calibrate.grids import given_grids
 from quant._convert.calibrate.observation import Calibration
 from quant._graph import layers
 from quant._graph.graph import Node
-from quant._graph.layers.moving import Moving
+from quant._graph.layers.base import Moving
 from quant._graph.target import Target
 
 # The least factor that is taken for that of a mask.

@@ -16,7 +16,7 @@ from quant._convert.calibrate.ranges import MASK_FACTOR, hull, needs, own_ranges
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Node
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 from quant._graph.target import Target
 
 # A tensor whose range is so many times narrower than the one it shares is worth a layer.

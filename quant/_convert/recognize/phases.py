@@ -11,7 +11,7 @@ from quant._convert.recognize.cutting import cut
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.passes.weights import Weights, weighted, weights_of
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 from xops.extend import Window
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from quant._graph import layers
 from quant._graph.draft import Operation, Value, in_order
-from quant._graph.rewriting import ReadOnce, rewrite, rule
+from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._tensor.params import QParams
 

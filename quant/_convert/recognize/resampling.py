@@ -7,7 +7,7 @@ import numpy as np
 
 from quant._graph import layers
 from quant._graph.draft import Operation, Value
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 from quant._graph.tensor import Shape
 from quant._ops.sampling import Axis
 

@@ -4,7 +4,7 @@ from quant._convert.errors import refusal
 from quant._convert.recognize import phases, resampling
 from quant._graph.draft import Value
 from quant._graph.passes import affine, folding, fusing, merging
-from quant._graph.rewriting import rewrite
+from quant._graph.rewriter import rewrite
 from quant._graph.target import Illegal, Target
 
 

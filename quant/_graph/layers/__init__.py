@@ -8,10 +8,12 @@ from quant._graph.layers.activations import (
     HardSwish,
     LeakyRelu,
     Logistic,
+    LogSoftmax,
     Relu,
     Relu6,
     ReluMinusOneToOne,
     ReluZeroToOne,
+    Softmax,
     Tanh,
 )
 from quant._graph.layers.arithmetic import (
@@ -31,9 +33,8 @@ from quant._graph.layers.arithmetic import (
     SquaredDifference,
     Subtract,
 )
-from quant._graph.layers.base import Fusing, Layer, Weighted, Windowed
-from quant._graph.layers.casts import Cast
-from quant._graph.layers.conversions import Dequantize, Quantize
+from quant._graph.layers.base import Fusing, Layer, Moving, Weighted, Windowed
+from quant._graph.layers.casts import Cast, Dequantize, Quantize
 from quant._graph.layers.convolutions import Conv, DepthwiseConv, TransposedConv
 from quant._graph.layers.dense import BatchMatMul, Dense
 from quant._graph.layers.detection import Detect
@@ -52,6 +53,17 @@ from quant._graph.layers.functions import (
     Sqrt,
     Square,
 )
+from quant._graph.layers.images import (
+    AveragePool,
+    BatchToSpace,
+    DepthToSpace,
+    MaxPool,
+    Pool,
+    ResizeBilinear,
+    ResizeNearest,
+    SpaceToBatch,
+    SpaceToDepth,
+)
 from quant._graph.layers.indexing import (
     EmbeddingLookup,
     Gather,
@@ -63,12 +75,19 @@ from quant._graph.layers.indexing import (
     SelectRows,
 )
 from quant._graph.layers.layout import (
+    BroadcastTo,
     Concatenate,
     ExpandDims,
+    Fill,
+    MirrorPad,
     Pack,
+    Pad,
+    Padding,
+    PadWith,
     Reshape,
     Reverse,
     Squeeze,
+    Tile,
     Transpose,
 )
 from quant._graph.layers.logic import (
@@ -84,29 +103,24 @@ from quant._graph.layers.logic import (
     Ordering,
     Predicate,
 )
-from quant._graph.layers.lstm import BidirectionalLstm, Gated, Lstm, LstmStep
-from quant._graph.layers.moving import Moving
-from quant._graph.layers.padding import MirrorPad, Pad, Padding, PadWith
-from quant._graph.layers.pools import AveragePool, MaxPool, Pool
+from quant._graph.layers.recurrent import BidirectionalLstm, Gated, Lstm, LstmStep, Svdf
 from quant._graph.layers.reductions import (
     AllTrue,
     AnyTrue,
     ArgMax,
     ArgMin,
+    CumulativeSum,
     Extreme,
+    L2Normalize,
     Max,
     Mean,
     Min,
     Product,
     Reduction,
     Sum,
+    TopK,
 )
-from quant._graph.layers.repeats import BroadcastTo, Fill, Tile
-from quant._graph.layers.resizes import ResizeBilinear, ResizeNearest
-from quant._graph.layers.rows import CumulativeSum, L2Normalize, LogSoftmax, Softmax, TopK
-from quant._graph.layers.slicing import Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack
-from quant._graph.layers.svdf import Svdf
-from quant._graph.layers.tiles import BatchToSpace, DepthToSpace, SpaceToBatch, SpaceToDepth
+from quant._graph.layers.slices import Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack
 
 LAYERS: dict[str, type[Layer]] = {
     layer.label: layer for layer in list(globals().values()) if hasattr(layer, "label")

@@ -1,16 +1,22 @@
 """Activations as layers of their own."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from quant._graph.layers.base import Elementwise
-from quant._graph.tensor import FLOAT
+from quant._graph.layers.base import (
+    Elementwise,
+    RowWise,
+)
+from quant._graph.tensor import CODES, FLOAT
 from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
 from quant._ops.elementwise.functions import elu, gelu
 from quant._ops.elementwise.piecewise import clip_to_one, float_clip_to_one
+from quant._ops.rows import log_softmax
+from quant._ops.softmax import softmax_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -153,3 +159,37 @@ class Tanh(Elementwise):
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         return tanh(x, out)
+
+
+@dataclass(frozen=True)
+class Softmax(RowWise):
+    """The softmax of `beta * x`. That of 8-bit codes may have 16 bits."""
+
+    label = "SOFTMAX"
+
+    beta: float = 1.0
+
+    def in_float(self, x: Array) -> Array:
+        return jax.nn.softmax(self.beta * x)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return softmax_layer(x, self.beta, out)
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        widens = operands["x"] in CODES and results[0] == "int16"
+        return widens or super().accepts(operands, results)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(RowWise):
+    """`x - log(sum(exp(x)))`."""
+
+    label = "LOG_SOFTMAX"
+    kinds = (*FLOAT, "int8", "uint8")
+
+    def in_float(self, x: Array) -> Array:
+        return jax.nn.log_softmax(x)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return log_softmax(x, out)

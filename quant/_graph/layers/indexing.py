@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._graph.layers.base import Result, positive_axes, require
-from quant._graph.layers.moving import Moving, require_sizes
+from quant._graph.layers.base import Moving, Result, positive_axes, require, require_sizes
 from quant._graph.tensor import BOOL, CODES, Shape
 from quant._tensor.params import fit, with_leaves
 from quant._tensor.qarray import QArray, assemble

@@ -7,13 +7,21 @@ from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from quant._graph.layers.base import Fusing, positive_axes, require
-from quant._graph.layers.moving import Moving
+from quant._graph.layers.base import (
+    Fusing,
+    Layer,
+    Moving,
+    positive_axes,
+    relabel,
+    require,
+    require_sizes,
+)
 from quant._graph.tensor import COMPUTED, Shape
 from quant._ops.concatenate import concatenate
 from quant._ops.core.results import activate, clamp
+from quant._ops.pad import pad
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -170,3 +178,130 @@ class Reverse(Moving):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return 0 not in positive_axes(self.axes, len(shapes["x"]))
+
+
+@dataclass(frozen=True)
+class Fill(Moving):
+    """A tensor of `new_shape` that holds the one number `x` everywhere."""
+
+    label = "FILL"
+
+    new_shape: Shape
+
+    def shape(self, x: Shape) -> Shape:
+        require_sizes("the shape", self.new_shape)
+        require(prod(x) == 1, "the value must be one number", x)
+        return self.new_shape
+
+    def in_float(self, x: Array) -> Array:
+        return lax.broadcast(x.reshape(()), self.new_shape)
+
+
+@dataclass(frozen=True)
+class BroadcastTo(Moving):
+    """Broadcast to `new_shape`."""
+
+    label = "BROADCAST_TO"
+
+    new_shape: Shape
+
+    def shape(self, x: Shape) -> Shape:
+        require_sizes("the shape", self.new_shape)
+        fits = np.broadcast_shapes(x, self.new_shape) == self.new_shape
+        require(fits, "the input must broadcast to the shape", x, self.new_shape)
+        return self.new_shape
+
+    def in_float(self, x: Array) -> Array:
+        return jnp.broadcast_to(x, self.new_shape)
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return len(shapes["x"]) == len(self.new_shape)
+
+
+@dataclass(frozen=True)
+class Tile(Moving):
+    """Repeat the whole of each axis, as often as `multiples` says."""
+
+    label = "TILE"
+
+    multiples: Shape
+
+    def shape(self, x: Shape) -> Shape:
+        require_sizes("the multiples", self.multiples, len(x))
+        return tuple(n * times for n, times in zip(x, self.multiples, strict=True))
+
+    def in_float(self, x: Array) -> Array:
+        return jnp.tile(x, self.multiples)
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return self.multiples[:1] == (1,)
+
+
+Widths = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Padding(Layer):
+    """A layer that pads `x` by `widths`: the cells before and after each axis."""
+
+    keeps_params = True
+    kinds = COMPUTED
+
+    widths: Widths
+
+    def shape(self, x: Shape, value: Shape = ()) -> Shape:
+        require(prod(value) == 1, "the value must be one number", value)
+        return padded_shape(x, self.widths)
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return operand == "x" and not any(self.widths[0])
+
+
+@dataclass(frozen=True)
+class Pad(Padding):
+    """Pad with real zeros."""
+
+    label = "PAD"
+
+    def in_float(self, x: Array) -> Array:
+        return jnp.pad(x, self.widths)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return pad(relabel(x, out), self.widths)
+
+
+@dataclass(frozen=True)
+class PadWith(Padding, Moving):
+    """Pad with `value`."""
+
+    label = "PADV2"
+
+    def in_float(self, x: Array, value: Array) -> Array:
+        # `lax.pad` cannot be transposed in its value alone.
+        inside = jnp.pad(jnp.ones(x.shape, bool), self.widths)
+        return jnp.where(inside, jnp.pad(x, self.widths), value.reshape(()))
+
+
+@dataclass(frozen=True)
+class MirrorPad(Padding, Moving):
+    """Pad with a mirror image. It repeats the edge if `mode` is "symmetric" and not "reflect"."""
+
+    label = "MIRROR_PAD"
+
+    mode: str = "reflect"
+
+    def shape(self, x: Shape, value: Shape = ()) -> Shape:
+        shape, skipped = padded_shape(x, self.widths), int(self.mode == "reflect")
+        fits = all(max(pair) <= max(n - skipped, 0) for n, pair in zip(x, self.widths, strict=True))
+        require(fits, "the widths must fit in the mirrored axes", x, self.widths)
+        return shape
+
+    def in_float(self, x: Array) -> Array:
+        return jnp.pad(x, self.widths, self.mode)
+
+
+def padded_shape(x: Shape, widths: Widths) -> Shape:
+    """`x` with `widths` added, or a `ValueError` if they do not fit it."""
+    fits = np.shape(widths) == (len(x), 2) and np.min(widths) >= 0
+    require(fits, "needs two non-negative widths for each axis", x, widths)
+    return tuple(size + sum(pair) for size, pair in zip(x, widths, strict=True))

@@ -10,7 +10,7 @@ from quant._graph import draft
 from quant._graph.draft import Operation, Value
 from quant._graph.layers import Add, DepthwiseConv, Layer, Multiply
 from quant._graph.passes.weights import Weights, weighted
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 from quant._graph.tensor import Shape
 from xops.extend import Window
 

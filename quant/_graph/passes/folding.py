@@ -22,7 +22,7 @@ from quant._graph.layers import (
 )
 from quant._graph.passes.affine import Affine, affine, broadcasts, compact, has_outliers, is_one
 from quant._graph.passes.weights import Weights, weighted, weights_of
-from quant._graph.rewriting import ReadOnce, Rule, rule
+from quant._graph.rewriter import ReadOnce, Rule, rule
 from xops.extend import Window
 
 Terms = tuple[np.ndarray, np.ndarray]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from quant._graph.draft import Operation, Value
 from quant._graph.layers import Binary, MaxPool, Quantize, Relu, Relu6, Reshape, Transpose, Weighted
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 
 
 @rule(Relu, Relu6)

@@ -20,7 +20,7 @@ from quant._graph.layers import (
 )
 from quant._graph.passes.affine import Affine, affine, is_one
 from quant._graph.passes.weights import weighted, weights_of
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 from xops.extend import Window
 
 

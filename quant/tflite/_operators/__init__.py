@@ -1,25 +1,16 @@
-"""How each LiteRT operator spells a layer. Reading and writing both go by this table."""
+"""The LiteRT operator for each type of layer. Reading and writing both go by this table."""
 
 from quant._graph.layers import Layer
-from quant.tflite._operators import (
-    detection,
-    elementwise,
-    indexing,
-    layout,
-    products,
-    recurrent,
-    slicing,
-    windows,
-)
-from quant.tflite._operators.spelling import Operator, Options
+from quant.tflite._operators import detection, elementwise, layout, products, recurrent
+from quant.tflite._operators.base import Operator, Options
 
 OPERATORS: dict[str, Operator] = {
-    **products.OPERATORS,
+    **products.PRODUCTS,
     **elementwise.OPERATORS,
-    **windows.OPERATORS,
+    **products.OPERATORS,
     **layout.OPERATORS,
-    **slicing.OPERATORS,
-    **indexing.OPERATORS,
+    **layout.SLICES,
+    **layout.LOOKUPS,
     **recurrent.OPERATORS,
     **detection.OPERATORS,
 }

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from quant._graph import layers
 from quant._graph.tensor import Tensor
-from quant.tflite._operators.spelling import Operator, with_settings
+from quant.tflite._operators.base import Operator, with_settings
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from quant._graph import layers
 from quant._graph.tensor import Shape
 from quant._ops.recurrent.lstm import GATES
-from quant.tflite._operators.spelling import Operator, Options
+from quant.tflite._operators.base import Operator, Options
 
 _WEIGHTS = (
     *(f"{gate}_weights" for gate in GATES),

@@ -8,9 +8,9 @@ from quant._convert.recognize.recognition import recognize
 from quant._convert.recognize.rules.registry import Priority, recognizes
 from quant._convert.recognize.simplifying import simplify
 from quant._convert.trace.primitives import Tracing
-from quant._graph import draft, layers, rewriting
-from quant._graph.rewriting import rewrite, rule
-from quant.tflite._target import LITERT
+from quant._graph import draft, layers, rewriter
+from quant._graph.rewriter import rewrite, rule
+from quant.tflite._limits.target import LITERT
 
 
 def chain(x, *types):
@@ -51,8 +51,8 @@ def test_a_rule_is_tried_again_once_another_reader_is_gone():
 
 
 def test_simplifying_tries_each_layer_a_bounded_number_of_times(monkeypatch):
-    original, tries = rewriting._Rewriter._try, []
-    monkeypatch.setattr(rewriting._Rewriter, "_try", lambda *a: tries.append(original(*a)))
+    original, tries = rewriter._Rewriter._try, []
+    monkeypatch.setattr(rewriter._Rewriter, "_try", lambda *a: tries.append(original(*a)))
 
     def count_tries(depth):
         def network(x):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import quant
-from quant.tflite._reading import SUPPORTED
+from quant.tflite._read.support import SUPPORTED
 from tests.quant.models import Builder, every_layer, random_inputs, raw, small_network
 from tests.quant.oracles import Tensor, constant, run_tflite
 from tests.quant.tflite.editing import edited, with_labels

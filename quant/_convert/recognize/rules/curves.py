@@ -9,7 +9,7 @@ import numpy as np
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.passes.affine import affine
-from quant._graph.rewriting import ReadOnce, rule
+from quant._graph.rewriter import ReadOnce, rule
 
 erfc = np.vectorize(math.erfc, otypes=[float])
 

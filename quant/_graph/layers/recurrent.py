@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,11 +10,104 @@ import numpy as np
 from jax import Array
 
 from quant._graph.layers.base import Layer, Result, require
-from quant._graph.layers.lstm_operands import check_shapes, count_macs, gather, has_kernel
 from quant._graph.tensor import Shape, Tensor, bias_scale
 from quant._ops.recurrent import lstm
+from quant._ops.recurrent.float_dense import ACTIVATIONS
+from quant._ops.recurrent.svdf import float_svdf, integer_svdf
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
+
+_MOST_TERMS = 2**15
+"""A sum of so many products of bytes still fits int32."""
+
+_MATRICES = ("weights", "recurrent", "aux", "projection")
+
+# The kinds that an operand may have, by the last word of its name. The default is float32.
+_HYBRID = dict.fromkeys((*_MATRICES, "peephole"), ("int8",)) | {"recurrent": ("int8", "float32")}
+_INT8 = {
+    **dict.fromkeys(("x", "hidden", *_MATRICES), ("int8",)),
+    **dict.fromkeys(("cell", "peephole", "norm"), ("int16",)),
+    "bias": ("int32",),
+}
+_INT16 = _INT8 | {"x": ("int16",), "hidden": ("int16",), "bias": ("int64",)}
+
+
+def has_kernel(kinds: Mapping[str, str]) -> bool:
+    """Whether operands of these kinds make a float, a hybrid, an int8 or an int16 LSTM."""
+    return any(
+        all(kind in table.get(_part(role), ["float32"]) for role, kind in kinds.items())
+        for table in (_HYBRID if "int8" in kinds.values() else {}, _INT8, _INT16)
+    )
+
+
+def check_shapes(batch: int, inputs: int, shapes: Mapping[str, Shape], aux: int = 0) -> int:
+    """The size of the output, or a `ValueError` if the weights and the state do not fit.
+
+    Args:
+        batch: How many sequences there are.
+        inputs: The size of the input at one step.
+        shapes: Of every operand but the inputs.
+        aux: The size of the second input, if the gates read one.
+    """
+    _check_roles(shapes)
+    matrices = shapes["output_weights"], shapes["output_recurrent"]
+    require(all(matrices), "the weights must not be scalars", *matrices)
+    cells, outputs = matrices[0][0], matrices[1][-1]
+    sizes = inputs, aux, cells, outputs
+    require(max(sizes) <= _MOST_TERMS, f"its sizes must be at most {_MOST_TERMS}", max(sizes))
+    fits = "projection" in shapes or outputs == cells
+    require(fits, "without a projection it must have an output for each cell", outputs, cells)
+
+    allowed: dict[str, list[Shape]] = {
+        "weights": [(cells, inputs)],
+        "aux": [(cells, aux)],
+        "recurrent": [(cells, outputs), (cells,)] if outputs == cells else [(cells, outputs)],
+        "projection": [(outputs, cells)],
+    }
+    states = {"hidden": outputs, "cell": cells}
+    for role, shape in shapes.items():
+        if role in states:
+            fits = prod(shape) == batch * states[role]
+            require(fits, f"its {role} state must be {batch} x {states[role]}", shape)
+        else:
+            vector = (outputs,) if role == "projection_bias" else (cells,)
+            choices = allowed.get(_part(role), [vector])
+            require(shape in choices, f"its {role} must have shape {choices[0]}", shape)
+    return outputs
+
+
+def count_macs(shapes: Mapping[str, Shape]) -> int:
+    """How many products the weights take part in, over all the steps of `x`."""
+    factors = (*_MATRICES, "peephole")
+    each_step = sum(prod(shape) for role, shape in shapes.items() if _part(role) in factors)
+    return prod(shapes["x"][:-1]) * each_step
+
+
+def gather(operands: Mapping[str, Any]) -> tuple[lstm.State, lstm.Weights]:
+    """The state, and the weights gate by gate."""
+    gates = {
+        name: lstm.Gate(*(operands.get(f"{name}_{part}") for part in lstm.Gate._fields))
+        for name in lstm.GATES
+        if f"{name}_weights" in operands
+    }
+    weights = lstm.Weights(gates, operands.get("projection"), operands.get("projection_bias"))
+    return lstm.State(operands["hidden"], operands["cell"]), weights
+
+
+def _part(role: str) -> str:
+    return role.split("_")[-1]
+
+
+def _check_roles(shapes: Mapping[str, Shape]) -> None:
+    """Each optional part must be there for every gate that can have it, or for none."""
+    gates = lstm.GATES if "input_weights" in shapes else lstm.GATES[1:]
+    parts = ["weights", "recurrent", "bias"]
+    parts += [part for part in ("peephole", "norm", "aux") if f"forget_{part}" in shapes]
+    roles = {f"{gate}_{part}" for gate in gates for part in parts} - {"cell_peephole"}
+    if "projection" in shapes:
+        roles |= {"projection", "projection_bias"} & shapes.keys()
+    odd = sorted({*roles, "hidden", "cell"} ^ shapes.keys())
+    require(not odd, "its optional operands must come in whole sets", f"a lack or excess of {odd}")
 
 
 @dataclass(frozen=True)
@@ -191,3 +285,80 @@ def _directions(operands: Mapping[str, Any]) -> list[dict[str, Any]]:
         {role.removeprefix(way): x for role, x in operands.items() if role.startswith(way)}
         for way in ("forward_", "backward_")
     ]
+
+
+_ROLES = ("x", "weights", "time_weights", "bias", "memory")
+_KINDS = (
+    ("float32", "float32", "float32", "float32", "float32"),
+    ("float32", "int8", "int8", "float32", "float32"),
+    ("int8", "int8", "int16", "int32", "int16"),
+    ("int8", "int8", "int8", "int32", "int8"),
+)
+
+
+@dataclass(frozen=True)
+class Svdf(Layer):
+    """A dense layer, a `memory` of its last results, and a filter over those.
+
+    Attributes:
+        rank: How many filters each output sums.
+        activation: Of the outputs. The kernels on codes apply none.
+        asymmetric: Whether hybrid weights meet inputs that have zero points.
+    """
+
+    label = "SVDF"
+    variables = ("memory",)
+
+    rank: int = 1
+    activation: str | None = None
+    asymmetric: bool = False
+
+    @classmethod
+    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
+        kernels = (dict(zip(_ROLES, kinds, strict=True)).items() for kinds in _KINDS)
+        return results[0] == operands["x"] and any(operands.items() <= known for known in kernels)
+
+    def shape(
+        self,
+        x: Shape,
+        weights: Shape,
+        time_weights: Shape,
+        memory: Shape,
+        bias: Shape | None = None,
+    ) -> list[Shape]:
+        matrices = x, weights, time_weights
+        require({*map(len, matrices)} == {2}, "the input and the weights need 2 axes", *matrices)
+        fits = x[1] == weights[1] and weights[0] == time_weights[0]
+        require(fits, "the input and the weights must fit each other", *matrices)
+        fits = self.rank > 0 and weights[0] % self.rank == 0
+        require(fits, f"its rank must divide its {weights[0]} filters", self.rank)
+        kept, units = (x[0], prod(time_weights)), weights[0] // self.rank
+        require(memory == kept, f"its state must have shape {kept}", memory)
+        require(bias in (None, (units,)), f"the bias must have size {units}", bias)
+        return [(x[0], units), memory]
+
+    def in_float(
+        self, x: Array, weights: Result, time_weights: Result, memory: Array, bias: Any = None
+    ) -> list[Result]:
+        sums, memory = float_svdf(
+            x, weights, time_weights, bias, memory, self.rank, self.asymmetric
+        )
+        return [ACTIVATIONS[self.activation](sums), memory]
+
+    def in_integers(
+        self, x: Result, bias: Any = None, *, out: Sequence[QParams], **others: Any
+    ) -> list[Result]:
+        if isinstance(x, QArray):
+            return [*integer_svdf(x, bias=bias, rank=self.rank, out=out, **others)]
+        return self.in_float(x, bias=bias, **others)
+
+    def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
+        if "bias" not in tensors or not tensors["x"].is_quantized:
+            return {}
+        return {"bias": bias_scale(tensors["memory"], tensors["time_weights"])}
+
+    def macs(self, shapes: Mapping[str, Shape]) -> int:
+        return shapes["x"][0] * (prod(shapes["weights"]) + prod(shapes["time_weights"]))
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return operand in ("x", "memory")

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._graph.layers.base import Result, positive_axes, require
-from quant._graph.layers.moving import Moving, require_sizes
+from quant._graph.layers.base import Moving, Result, positive_axes, require, require_sizes
 from quant._graph.tensor import Shape
 
 

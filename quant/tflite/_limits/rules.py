@@ -1,82 +1,95 @@
-"""What LiteRT and TFLite Micro demand of a graph, and the rules that make it so."""
+"""How many axes each kernel takes, and the rules that bring a file's layers within that."""
 
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
-from math import inf, prod
+from math import prod
 
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
-from quant._graph.rewriting import ReadOnce, rule
-from quant._graph.target import Illegal, Limits, Target
+from quant._graph.graph import Graph, Node
+from quant._graph.rewriter import ReadOnce, Rule, rule
+from quant._graph.target import Illegal
 from xops.extend import Window
+
+# Under CMSIS-NN, a transpose of five axes silently writes nothing.
+_MOST_AXES = 4
+
+# For each runtime, the most axes that the kernels of some other layers take.
+_MOST_AXES_IN = {
+    "litert_reference": {"BATCH_MATMUL": 5},
+    "litert_xnnpack": dict.fromkeys(
+        ["BATCH_MATMUL", "CONCATENATION", "MEAN", "SUM", "REDUCE_MAX"], 6
+    ),
+    "tflite_micro": {"BATCH_MATMUL": 5, "CONCATENATION": 6, "SLICE": 5, "STRIDED_SLICE": 4},
+}
+
+
+def rank_rules(runtime: str) -> list[Rule]:
+    """Rules that split the layers with too many axes, and refuse those that cannot be split."""
+    limits = _MOST_AXES_IN.get(runtime, {})
+
+    @rule(layers.Layer)
+    def refuse(operation: Operation, _: ReadOnce) -> None:
+        rank = max((len(x.shape) for x in operation.operands.values()), default=0)
+        if rank > (most := limits.get(operation.layer.label, rank)):
+            reason = f"{runtime} takes at most {most} axes, got {rank}. Reshape to fewer first"
+            raise Illegal(operation, reason)
+
+    return [_swap_blocks, _pad_by_axis, refuse]
+
+
+@rule(layers.Transpose)
+def _swap_blocks(operation: Operation[layers.Transpose], _: ReadOnce) -> Value | None:
+    """Bring the axes into place a run at a time, each by a swap of two blocks of axes."""
+    x, wanted = operation.x, [axis % len(operation.x.shape) for axis in operation.layer.permutation]
+    if len(wanted) <= _MOST_AXES:
+        return None
+    order = sorted(wanted)
+    for place in range(len(wanted)):
+        if (start := order.index(wanted[place])) == place:
+            continue
+        stop = start + 1
+        while stop < len(order) and order[stop] == wanted[place + stop - start]:
+            stop += 1
+        before, passed, moved, after = (
+            order[:place],
+            order[place:start],
+            order[start:stop],
+            order[stop:],
+        )
+        sizes = [
+            prod(operation.x.shape[i] for i in axes) for axes in (before, passed, moved, after)
+        ]
+        x = draft.apply(layers.Transpose((0, 2, 1, 3)), x=draft.reshape(x, sizes))
+        order = before + moved + passed + after
+    return _reshaped(x, operation)
+
+
+@rule(layers.Pad)
+def _pad_by_axis(operation: Operation[layers.Pad], _: ReadOnce) -> Value | None:
+    """Pad one axis at a time, with those before it as one, and those after it as one."""
+    x, shape = operation.x, list(operation.x.shape)
+    if len(shape) <= _MOST_AXES:
+        return None
+    for axis, widths in enumerate(operation.layer.widths):
+        if any(widths):
+            rows = draft.reshape(x, (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
+            x = operation.but(layers.Pad(((0, 0), widths, (0, 0))), x=rows)
+            shape[axis] += sum(widths)
+    return _reshaped(x, operation)
+
+
+def _reshaped(x: Value, operation: Operation) -> Value:
+    """`x` at the shape of an operation's result, from a layer of its own."""
+    return draft.apply(layers.Reshape((-1, *operation.result.shape[1:])), x=x)
+
 
 # TFLite Micro's limits.
 _MOST_TRANSPOSED_AXES = 5
+
+
 _MOST_JOINED_TENSORS = 10
-
-# DIV has kernels for codes, but a code of zero makes them fail.
-_ONLY_FLOATS = (
-    *(layers.Atan2, layers.Cos, layers.Divide, layers.Power, layers.Sin),
-    *(layers.Ceil, layers.Floor, layers.Round, layers.Sign),
-)
-_ONLY_FLOATS_IN_MICRO = (*_ONLY_FLOATS, layers.Exp, layers.Log, layers.Sqrt)
-_WITHOUT_INT16 = (
-    *_ONLY_FLOATS,
-    layers.ArgMax,
-    layers.ArgMin,
-    layers.DepthToSpace,
-    layers.Elu,
-    layers.HardSwish,
-    layers.L2Normalize,
-    layers.LogSoftmax,
-)
-
-# These kernels abort on a sum at a ratio of 2**19. The others shift left within 32 bits.
-_REFERENCE = Limits(
-    ratios={
-        **dict.fromkeys([layers.Add, layers.Subtract], 2**18),
-        **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**22),
-        **dict.fromkeys([layers.Multiply, layers.BatchMatMul, layers.Mean], 255),
-    },
-    int16_ratios={
-        **dict.fromkeys([layers.Add, layers.Subtract, layers.Mean], 2**13),
-        **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**14),
-        **dict.fromkeys([layers.BatchMatMul, layers.Conv, layers.Dense, layers.DepthwiseConv], 32),
-        layers.Multiply: 1,
-    },
-    logit_scale=2**-25,
-    softmax_sum=512,
-    without_int8=_ONLY_FLOATS,
-    # The table of an int16 RSQRT has 512 even steps, which miss the small variances of a norm.
-    without_int16=(*_WITHOUT_INT16, layers.Rsqrt),
-)
-_XNNPACK = replace(
-    _REFERENCE,
-    ratios={**_REFERENCE.ratios, layers.Add: 255, layers.Subtract: 255},
-    softmax_sum=inf,
-)
-_MICRO = replace(
-    _REFERENCE,
-    without_int8=_ONLY_FLOATS_IN_MICRO,
-    without_int16=(
-        *_WITHOUT_INT16,
-        *_ONLY_FLOATS_IN_MICRO,
-        *(layers.Extreme, layers.MirrorPad, layers.ResizeBilinear),
-    ),
-    absent=(layers.Atan2, layers.Gelu, layers.Power, layers.Sign),
-    has_hybrids=False,
-)
-_LIMITS = {"litert_xnnpack": _XNNPACK, "tflite_micro": _MICRO}
-
-
-def _in_precision(layer: layers.Layer, precision: str) -> layers.Layer:
-    """XNNPACK takes no int16 layer and no hybrid depthwise one. Hybrid rows get zero points."""
-    is_hybrid_depthwise = precision == "dynamic" and isinstance(layer, layers.DepthwiseConv)
-    if isinstance(layer, layers.Weighted) and (precision == "int16" or is_hybrid_depthwise):
-        return replace(layer, delegated=False)
-    if isinstance(layer, layers.Dense) and precision == "dynamic":
-        return replace(layer, asymmetric=True)
-    return layer
 
 
 @rule(layers.Transpose)
@@ -183,19 +196,32 @@ def _is_non_negative(x: Value) -> bool:
     return True
 
 
-LITERT = Target(
-    size_rules=(_join_axes, _join_in_stages),
-    padding_rules=(_name_padding,),
-    can_skip_padding=_can_skip_padding,
-    fixed_params={
-        layers.Softmax: (1 / 256, -128),
-        layers.LogSoftmax: (1 / 16, 127),
-        layers.Logistic: (1 / 256, -128),
-        layers.Tanh: (1 / 128, 0),
-        layers.L2Normalize: (1 / 128, 0),
-    },
-    # TFLite Micro's kernel only clamps, whatever the result's parameters are.
-    shared_params=(layers.Relu6,),
-    limits=lambda runtime: _LIMITS.get(runtime, _REFERENCE),
-    in_precision=_in_precision,
-)
+_SHARING = layers.Reshape, layers.Squeeze, layers.ExpandDims
+_OVERWRITING = layers.Add, layers.Subtract, layers.Multiply, layers.Divide, layers.Softmax
+
+
+def with_copies(graph: Graph) -> Graph:
+    """The graph, with a copy of each operand whose memory must not be written over."""
+    if graph.runtime != "litert_reference":  # The others plan their memory in their own ways.
+        return graph
+    readers = Counter(name for node in graph.nodes for name in node.operands.values())
+    readers.update(graph.outputs)
+    tensors, nodes = dict(graph.tensors), []
+    borrowing: set[str] = set()  # The tensors that may lie in an earlier one's memory.
+    at_risk: set[str] = set()  # Those that may lie in memory with readers that LiteRT misses.
+    for node in graph.nodes:
+        operands, (result, *_) = dict(node.operands), node.results
+        if isinstance(node.layer, _SHARING):
+            x = operands["x"]
+            if x in at_risk or (x in borrowing and readers[x] > 1):
+                at_risk.add(result)
+        for role, x in node.operands.items() if isinstance(node.layer, _OVERWRITING) else ():
+            fits = prod(tensors[x].shape) == prod(tensors[result].shape)
+            if x in at_risk and readers[x] == 1 and fits:
+                operands[role] = copy = f"{x}/copy"
+                tensors[copy] = replace(tensors[x], name=copy)
+                nodes.append(Node(layers.Concatenate(0), layers.Concatenate.operands([x]), (copy,)))
+        if isinstance(node.layer, _SHARING + _OVERWRITING):
+            borrowing.add(result)
+        nodes.append(replace(node, operands=operands))
+    return replace(graph, tensors=tensors, nodes=tuple(nodes))

@@ -1,29 +1,79 @@
 """From a `Model` to a `.tflite` file."""
 
+import contextlib
 import os
+import shutil
+import stat
+import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from jax import Array
-from numpy.typing import ArrayLike
 
-from quant._graph.graph import Graph, Node
+from quant._graph.graph import Graph
 from quant._graph.target import Illegal, legalize
 from quant._graph.tensor import Tensor
 from quant._model import leaves, weights
 from quant._model.model import Model
 from quant.tflite import _buffers, _container
-from quant.tflite._aliasing import with_copies
-from quant.tflite._files import replace_file
-from quant.tflite._operators import NAMES, OPERATORS
-from quant.tflite._ranks import rank_rules
-from quant.tflite._schema import Table, freeze, schema, write_options
+from quant.tflite._limits.rules import rank_rules, with_copies
+from quant.tflite._limits.target import LITERT
+from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
-from quant.tflite._target import LITERT
-from quant.tflite._versions import version
+from quant.tflite._write.builder import (
+    _add_buffer,
+    _build,
+    _quantization,
+)
 from xops import extend
+
+
+def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
+    """Write beside the target and rename, keeping its permissions and any symbolic link to it.
+
+    Errors name `path`, and never the temporary file.
+    """
+    shown = os.fspath(path)
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"save: the folder {str(target.parent)!r} does not exist.")
+    _check_replaceable(shown)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"save: {error.strerror}", shown) from None
+    finally:
+        with contextlib.suppress(OSError):  # It has been renamed, or could not be made.
+            partial.unlink()
+
+
+def _check_replaceable(path: str) -> None:
+    """Refuse what a rename would replace, but opening it for writing would not."""
+    if path.endswith(("/", os.sep)) or os.path.isdir(path):
+        raise IsADirectoryError(f"save: {path!r} names a folder. Give the path of a file in it.")
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return
+    if not stat.S_ISREG(mode):
+        raise OSError(f"save: {path!r} is a pipe, socket or device. Give the path of a file.")
+    # The system lets root write anything, so the file's own bits count too.
+    if not mode & 0o222 or not os.access(path, os.W_OK):
+        raise PermissionError(
+            f"save: {path!r} is read-only. Make it writable, or save under another name."
+        )
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -111,78 +161,3 @@ def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) ->
             file.buffers[entry.buffer].data = data
         if entry.quantization and entry.quantization.quantizedDimension >= constants[name].ndim:
             entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.
-
-
-def _build(graph: Graph) -> Table:
-    """The schema's objects for a legal graph, without the values of its constants."""
-    s = schema()
-    index = {name: i for i, name in enumerate(graph.tensors)}
-    main = s.SubGraphT(name="main")
-    main.tensors = [_tensor(tensor) for tensor in graph.tensors.values()]
-    main.inputs = [index[name] for name in graph.inputs]
-    main.outputs = [index[name] for name in graph.outputs]
-    file = s.ModelT(version=3, description="xops", subgraphs=[main], buffers=[s.BufferT()])
-
-    versions: dict[str, int] = {}
-    for node in graph.nodes:
-        name = NAMES[type(node.layer)]
-        versions[name] = max(version(graph, node), versions.get(name, 1))
-    names = list(versions)
-    file.operatorCodes = [_operator_code(*entry) for entry in versions.items()]
-
-    def operator(node: Node) -> Table:
-        name = NAMES[type(node.layer)]
-        entry = OPERATORS[name]
-        options = entry.from_layer(node.layer, graph.operand_shapes(node))
-        named = {role: index[operand] for role, operand in node.operands.items()}
-        for setting in entry.settings:
-            named[setting] = _add_setting(file, f"{node.results[0]}/{setting}", options[setting])
-        inputs = [named.get(role, -1) for role in entry.inputs or named]
-        table = s.OperatorT(names.index(name), inputs, [index[y] for y in node.results])
-        table.builtinOptionsType, table.builtinOptions = write_options(name, options)
-        if hasattr(table.builtinOptions, "outputType"):
-            table.builtinOptions.outputType = main.tensors[index[node.results[0]]].type
-        return table
-
-    main.operators = [operator(node) for node in graph.nodes]
-    inputs = [s.TensorMapT(name, index[name]) for name in graph.inputs]
-    outputs = [s.TensorMapT(name, index[name]) for name in graph.outputs]
-    file.signatureDefs = [s.SignatureDefT(inputs, outputs, signatureKey="serving_default")]
-    return file
-
-
-def _add_setting(file: Table, name: str, setting: ArrayLike) -> int:
-    """Add a constant tensor of integers, and return its index."""
-    value, tensors = np.array(setting, np.int32), file.subgraphs[0].tensors
-    tensors.append(_tensor(Tensor(name, value.shape, value.dtype, batched=False)))
-    tensors[-1].buffer = _add_buffer(file, _buffers.write(tensors[-1], value))
-    return len(tensors) - 1
-
-
-def _tensor(tensor: Tensor) -> Table:
-    s = schema()
-    entry = s.TensorT(list(tensor.shape), name=tensor.name.encode(), hasRank=True)
-    entry.type = getattr(s.TensorType, tensor.dtype.name.upper())
-    if tensor.batched:
-        entry.shapeSignature = [-1, *tensor.shape[1:]]
-    if tensor.scale:
-        entry.quantization = _quantization(tensor)
-    return entry
-
-
-def _quantization(tensor: Tensor) -> Table:
-    return schema().QuantizationParametersT(
-        scale=np.array(tensor.scale, np.float32),
-        zeroPoint=np.array(tensor.zero_point, np.int64),
-        quantizedDimension=tensor.axis,
-    )
-
-
-def _operator_code(name: str, version: int) -> Table:
-    number = getattr(schema().BuiltinOperator, name)
-    return schema().OperatorCodeT(min(number, 127), None, version, number)
-
-
-def _add_buffer(file: Table, data: np.ndarray) -> int:
-    file.buffers.append(schema().BufferT(data))
-    return len(file.buffers) - 1

@@ -14,7 +14,7 @@ from quant._graph import layers
 from quant._graph.graph import Node, Variable
 from quant._graph.layers.base import require
 from quant._graph.tensor import Tensor
-from quant.tflite._reading.draft import Draft, check_per_tensor
+from quant.tflite._read.draft import Draft, check_per_tensor
 from quant.tflite._schema import Table, schema
 from quant.tflite._subgraph import ports_of
 

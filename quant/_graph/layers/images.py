@@ -1,4 +1,4 @@
-"""Layers that move blocks of an image into its channels or into the batch, and back."""
+"""Pools over images."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,10 +8,130 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from quant._graph.layers.base import Result, relabel, require
-from quant._graph.layers.moving import Moving, require_sizes
-from quant._graph.layers.padding import Pad, Widths, padded_shape
+import xops
+from quant._graph.layers.base import (
+    Layer,
+    Moving,
+    Result,
+    Windowed,
+    relabel,
+    require,
+    require_sizes,
+)
+from quant._graph.layers.layout import Pad, Widths, padded_shape
 from quant._graph.tensor import Shape
+from quant._ops.core.results import activate, clamp
+from quant._ops.pooling import avg_pool, max_pool
+from quant._ops.resize import resize_bilinear, resize_nearest
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray
+
+
+@dataclass(frozen=True)
+class Pool(Windowed):
+    """A layer that reduces each window of each channel to one value."""
+
+    keeps_params = True
+
+    def shape(self, x: Shape) -> Shape:
+        require(self.window.dilation == (1, 1), "the window must not be dilated", self.window)
+        return (*self.positions(x), x[3])
+
+    @property
+    def _layout(self) -> tuple[Shape, Shape, tuple[tuple[int, int], ...]]:
+        """The `window`, `strides` and `padding` of the pooling ops."""
+        return self.window.shape, self.window.strides, self.window.padding
+
+
+@dataclass(frozen=True)
+class AveragePool(Pool):
+    """The mean of each window.
+
+    Attributes:
+        count_include_pad: Whether padding counts as cells of zero. Otherwise it is skipped.
+    """
+
+    label = "AVERAGE_POOL_2D"
+
+    count_include_pad: bool = False
+
+    def in_float(self, x: Array) -> Array:
+        means = xops.avg_pool(x, *self._layout, count_include_pad=self.count_include_pad)
+        return activate(means, self.activation)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        x = relabel(x, out)
+        means = avg_pool(x, *self._layout, count_include_pad=self.count_include_pad)
+        return clamp(means, self.activation)
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    """The maximum of each window. Padding is skipped."""
+
+    label = "MAX_POOL_2D"
+
+    def in_float(self, x: Array) -> Array:
+        return activate(xops.max_pool(x, *self._layout), self.activation)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return clamp(max_pool(relabel(x, out), *self._layout), self.activation)
+
+
+@dataclass(frozen=True)
+class Resize(Layer):
+    """A layer that gives images `x` another height and width.
+
+    Attributes:
+        size: The new height and width.
+        align_corners: Whether the corner cells of the two images lie on one another.
+        half_pixel_centers: Whether a cell lies at its middle. Otherwise it lies at its start.
+    """
+
+    keeps_params = True
+
+    size: tuple[int, ...]
+    align_corners: bool = False
+    half_pixel_centers: bool = False
+
+    def shape(self, x: Shape) -> Shape:
+        require(
+            len(x) == 4 and np.shape(self.size) == (2,), "needs 4 axes and 2 sizes", x, self.size
+        )
+        return (x[0], *self.size, x[3])
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class ResizeBilinear(Resize):
+    """Interpolate between the four nearest cells."""
+
+    label = "RESIZE_BILINEAR"
+
+    def in_float(self, x: Array) -> Array:
+        unaligned = "half_pixel" if self.half_pixel_centers else "asymmetric"
+        coordinates = "align_corners" if self.align_corners else unaligned
+        return xops.resize(x, self.size, coordinates=coordinates)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        x = relabel(x, out)
+        return resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
+
+
+@dataclass(frozen=True)
+class ResizeNearest(Resize):
+    """Copy the nearest cell."""
+
+    label = "RESIZE_NEAREST_NEIGHBOR"
+
+    def in_float(self, x: Array) -> Array:
+        return resize_nearest(x, self.size, self.align_corners, self.half_pixel_centers)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        x = relabel(x, out)
+        return resize_nearest(x, self.size, self.align_corners, self.half_pixel_centers)
 
 
 @dataclass(frozen=True)

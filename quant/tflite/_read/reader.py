@@ -9,14 +9,13 @@ from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import require
 from quant._graph.tensor import Tensor
-from quant.tflite._contradictions import contradictions
-from quant.tflite._delegation import with_delegation
+from quant.tflite._limits.contradictions import contradictions
+from quant.tflite._limits.target import with_delegation
 from quant.tflite._operators import OPERATORS, Options
-from quant.tflite._reading import support
-from quant.tflite._reading.draft import Allowance, Draft, check_per_tensor
-from quant.tflite._reading.folding import Folder
-from quant.tflite._reading.known import KNOWN
-from quant.tflite._reading.variables import Variables
+from quant.tflite._read import support
+from quant.tflite._read.constants import KNOWN, Folder
+from quant.tflite._read.draft import Allowance, Draft, check_per_tensor
+from quant.tflite._read.variables import Variables
 from quant.tflite._schema import Table, freeze, read_options, schema
 from quant.tflite._subgraph import Subgraph, inputs_of
 

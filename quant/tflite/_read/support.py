@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from quant._graph.tensor import COMPUTED
 from quant.tflite._operators import OPERATORS
-from quant.tflite._reading import known, variables
+from quant.tflite._read import variables
+from quant.tflite._read.constants import FROM_SHAPES, KNOWN
 from quant.tflite._schema import Table, freeze, read_options
 from quant.tflite._subgraph import Subgraph, inputs_of
 
-SUPPORTED = (*OPERATORS, *known.KNOWN, *variables.OPERATORS)
+SUPPORTED = (*OPERATORS, *KNOWN, *variables.OPERATORS)
 """The name of every operator that a file may use."""
 
 _ONLY_STORED = ("float16", "int4")
@@ -46,12 +47,12 @@ def _in_subgraph(subgraph: Subgraph) -> Iterator[str]:
     for operator in subgraph.operators:
         name, outputs = subgraph.operator_name(operator), freeze(operator.outputs)
         inputs = [index for index in inputs_of(operator) if index is not None]
-        varies = not varying.isdisjoint(inputs) and name not in known.FROM_SHAPES
+        varies = not varying.isdisjoint(inputs) and name not in FROM_SHAPES
         if name in OPERATORS:
             yield from _in_layer(subgraph, operator, varying)
         elif name not in SUPPORTED:
             yield name
-        elif name in known.KNOWN and varies:
+        elif name in KNOWN and varies:
             yield f"{name} of computed values"
 
         handles = {"VAR_HANDLE": outputs, "READ_VARIABLE": inputs, "ASSIGN_VARIABLE": inputs[:1]}

@@ -6,7 +6,7 @@ from pathlib import Path
 from quant._model.model import Model, new_model
 from quant._runtimes import RUNTIMES
 from quant.tflite import _container
-from quant.tflite._reading import read_graph
+from quant.tflite._read.reader import read_graph
 from quant.tflite._schema import Table, text
 from quant.tflite._subgraph import Subgraph
 from xops import extend

@@ -1,0 +1,1 @@
+"""What LiteRT and TFLite Micro can run. `target.py` gathers it as the `Target` named `LITERT`."""

@@ -1,0 +1,137 @@
+"""What LiteRT and TFLite Micro demand of a graph, and the rules that make it so."""
+
+import operator
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from math import inf
+
+from quant._graph import layers
+from quant._graph.target import Limits, Target
+from quant._graph.tensor import Tensor
+from quant.tflite._limits.rules import _can_skip_padding, _join_axes, _join_in_stages, _name_padding
+from quant.tflite._operators import Options
+from quant.tflite._schema import Table, schema
+
+# DIV has kernels for codes, but a code of zero makes them fail.
+_ONLY_FLOATS = (
+    *(layers.Atan2, layers.Cos, layers.Divide, layers.Power, layers.Sin),
+    *(layers.Ceil, layers.Floor, layers.Round, layers.Sign),
+)
+_ONLY_FLOATS_IN_MICRO = (*_ONLY_FLOATS, layers.Exp, layers.Log, layers.Sqrt)
+_WITHOUT_INT16 = (
+    *_ONLY_FLOATS,
+    layers.ArgMax,
+    layers.ArgMin,
+    layers.DepthToSpace,
+    layers.Elu,
+    layers.HardSwish,
+    layers.L2Normalize,
+    layers.LogSoftmax,
+)
+
+# These kernels abort on a sum at a ratio of 2**19. The others shift left within 32 bits.
+_REFERENCE = Limits(
+    ratios={
+        **dict.fromkeys([layers.Add, layers.Subtract], 2**18),
+        **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**22),
+        **dict.fromkeys([layers.Multiply, layers.BatchMatMul, layers.Mean], 255),
+    },
+    int16_ratios={
+        **dict.fromkeys([layers.Add, layers.Subtract, layers.Mean], 2**13),
+        **dict.fromkeys([layers.Relu, layers.LeakyRelu, layers.Quantize], 2**14),
+        **dict.fromkeys([layers.BatchMatMul, layers.Conv, layers.Dense, layers.DepthwiseConv], 32),
+        layers.Multiply: 1,
+    },
+    logit_scale=2**-25,
+    softmax_sum=512,
+    without_int8=_ONLY_FLOATS,
+    # The table of an int16 RSQRT has 512 even steps, which miss the small variances of a norm.
+    without_int16=(*_WITHOUT_INT16, layers.Rsqrt),
+)
+_XNNPACK = replace(
+    _REFERENCE,
+    ratios={**_REFERENCE.ratios, layers.Add: 255, layers.Subtract: 255},
+    softmax_sum=inf,
+)
+_MICRO = replace(
+    _REFERENCE,
+    without_int8=_ONLY_FLOATS_IN_MICRO,
+    without_int16=(
+        *_WITHOUT_INT16,
+        *_ONLY_FLOATS_IN_MICRO,
+        *(layers.Extreme, layers.MirrorPad, layers.ResizeBilinear),
+    ),
+    absent=(layers.Atan2, layers.Gelu, layers.Power, layers.Sign),
+    has_hybrids=False,
+)
+_LIMITS = {"litert_xnnpack": _XNNPACK, "tflite_micro": _MICRO}
+
+
+def _in_precision(layer: layers.Layer, precision: str) -> layers.Layer:
+    """XNNPACK takes no int16 layer and no hybrid depthwise one. Hybrid rows get zero points."""
+    is_hybrid_depthwise = precision == "dynamic" and isinstance(layer, layers.DepthwiseConv)
+    if isinstance(layer, layers.Weighted) and (precision == "int16" or is_hybrid_depthwise):
+        return replace(layer, delegated=False)
+    if isinstance(layer, layers.Dense) and precision == "dynamic":
+        return replace(layer, asymmetric=True)
+    return layer
+
+
+LITERT = Target(
+    size_rules=(_join_axes, _join_in_stages),
+    padding_rules=(_name_padding,),
+    can_skip_padding=_can_skip_padding,
+    fixed_params={
+        layers.Softmax: (1 / 256, -128),
+        layers.LogSoftmax: (1 / 16, 127),
+        layers.Logistic: (1 / 256, -128),
+        layers.Tanh: (1 / 128, 0),
+        layers.L2Normalize: (1 / 128, 0),
+    },
+    # TFLite Micro's kernel only clamps, whatever the result's parameters are.
+    shared_params=(layers.Relu6,),
+    limits=lambda runtime: _LIMITS.get(runtime, _REFERENCE),
+    in_precision=_in_precision,
+)
+
+
+def with_delegation(
+    layer: layers.Weighted,
+    operands: Mapping[str, Tensor],
+    options: Options,
+    computed: Collection[str],
+    entry: Table,
+) -> layers.Weighted:
+    """The layer, told whether XNNPACK takes it.
+
+    Args:
+        layer: A layer whose shapes fit.
+        operands: Its operands.
+        options: Its options, as the file has them.
+        computed: The names of its inputs that are not constants.
+        entry: The file's table for its weights.
+    """
+    x, weights = operands["x"], operands["weights"]
+    if not weights.is_quantized:
+        return layer
+    if weights.kind == "int4":
+        takes_weights = isinstance(layer, layers.Dense) and weights.shape[1] % 2 == 0
+        if takes_weights and "bias" in computed and not x.is_quantized:
+            # LiteRT then has a kernel of its own for 4 bits, which quantizes in another way.
+            raise NotImplementedError(f"{layer.label} with hybrid int4 weights and a computed bias")
+    elif weights.kind == "uint8":
+        takes_weights = entry.quantization.quantizedDimension == 0
+    else:
+        takes_weights = entry.type == schema().TensorType.INT8 and not any(weights.zero_point)
+    is_static = all(role == "x" for role in computed)
+    return replace(layer, delegated=takes_weights and is_static and _has_kernel(layer, x, options))
+
+
+def _has_kernel(layer: layers.Weighted, x: Tensor, options: Options) -> bool:
+    if x.kind == "int16":
+        return False
+    if isinstance(layer, layers.DepthwiseConv):
+        return x.is_quantized
+    if isinstance(layer, layers.TransposedConv) and options["padding"] == "same":
+        return all(map(operator.ge, layer.window.shape, layer.window.strides))
+    return True

@@ -1,0 +1,4 @@
+"""Reading a file into a `Model`. Start at `load.py`.
+
+Below `load`, a damaged file raises `ValueError`, and an unsupported one `NotImplementedError`.
+"""

@@ -1,0 +1,1 @@
+"""Writing a `Model` to a file. Start at `save.py`."""
