@@ -13,7 +13,8 @@ from quant._graph.tensor import CODES, COMPUTED, FLOAT, Shape, Tensor, bias_scal
 from quant._ops.core.results import activate
 from quant._ops.linear.bias import Bias
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import Window
 

@@ -11,7 +11,8 @@ import xops_grad
 from quant._graph.layers.base import Elementwise, Result
 from quant._graph.tensor import CODES, COMPUTED, Shape
 from quant._ops.quantize import quantize_layer, requantize
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 
 _round = xops_grad.surrogate(jnp.round, lambda x: x)

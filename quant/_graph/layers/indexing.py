@@ -17,7 +17,8 @@ from jax import Array, lax
 import xops
 from quant._graph.layers.base import Moving, Result, positive_axes, require, require_sizes
 from quant._graph.tensor import BOOL, CODES, Shape
-from quant._tensor.params import fit, with_leaves
+from quant._tensor.layout import fit
+from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import ArrayLike
 
