@@ -15,6 +15,7 @@ from quant._calibration.observer import Observer
 from quant._calibration.ranges import Options
 from quant._graph.graph import Graph, Node
 from quant._graph.tensor import Shape, Tensor
+from quant._model.report import Footprint
 from quant.tflite._operators import OPERATORS
 
 
@@ -65,6 +66,7 @@ class _Graph:
 
 
 _OLD_MODULES: dict[str, dict[str, type]] = {
+    "quant._model.footprint": {"Footprint": Footprint},
     "quant._model.graph": {"Graph": _Graph, "Layer": _Layer, "Tensor": _Tensor},
     "quant._tensor.observer": {"Observer": Observer},
     "quant._tensor.ranges": {"Options": Options},

@@ -26,9 +26,8 @@ from quant._convert.quantize.plan import Precision
 from quant._convert.quantize.quantization import Job, complaints
 from quant._convert.recognize import integers
 from quant._convert.recognize.float_graph import build
-from quant._convert.recognize.pinning import pin
-from quant._convert.recognize.recognition import recognize
-from quant._convert.recognize.simplifying import simplify
+from quant._convert.recognize.recognition import recognize, simplify
+from quant._convert.recognize.rules.fake_quantize import pin
 from quant._convert.trace.primitives import Tracing
 from quant._convert.trace.state import stateless
 from quant._graph.rewriter import rewrite

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from quant._convert.float_model import FloatModel
 from quant._convert.quantize.plan import Plan, Precision
 from quant._convert.recognize.errors import refusals
-from quant._convert.recognize.rules import curves
+from quant._convert.recognize.rules import activations
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.rewriter import ReadOnce, rewrite, rule
@@ -35,7 +35,9 @@ class Kernels:
 
     def respelled(self, outputs: list[Value]) -> list[Value]:
         """A draft without the absent layers that others can stand for."""
-        return rewrite(outputs, [curves.without_gelu] if layers.Gelu in self.limits.absent else [])
+        return rewrite(
+            outputs, [activations.without_gelu] if layers.Gelu in self.limits.absent else []
+        )
 
     def feasible(self, model: FloatModel, plan: Plan) -> Plan:
         """A plan that asks no layer for an int8 kernel that it lacks."""

@@ -1,24 +1,33 @@
-"""From the batches that users pass to runs of a graph, and back."""
+"""Checking the batches that users pass, splitting them into runs, and joining the results.
 
-from collections.abc import Mapping, Sequence
-from typing import cast
+A run is one pass through the graph at its declared shapes, which usually hold one example.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import ceil, prod
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from quant._arrays.quantize import quantize
-from quant._graph.graph import Graph
+from quant._compiler import thresholds, tricks
+from quant._graph.graph import Graph, Node
 from quant._graph.layers import Indexing
 from quant._graph.layers.base import Result
 from quant._graph.tensor import Tensor
-from quant._model import execution
+from quant._model.weights import with_params
 from quant._tensor.arguments import unwrapped
 from quant._tensor.params import common_runtime
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
+
+Inputs = TypeVar("Inputs")
+Outputs = TypeVar("Outputs")
 
 
 def check_inputs(graph: Graph, inputs: Sequence[ArrayLike | QArray]) -> list[Result]:
@@ -60,7 +69,7 @@ def is_resizable(graph: Graph) -> bool:
 
 
 def split(graph: Graph, inputs: Sequence[Result]) -> dict[str, Array]:
-    """The inputs as `runs.for_each` takes them.
+    """The inputs as `execution.for_each` takes them.
 
     The last run is filled up with its last example, since zeros could make a gradient NaN.
     """
@@ -84,7 +93,7 @@ def as_declared(graph: Graph, name: str, x: Array) -> Result:
     if jnp.issubdtype(x.dtype, jnp.integer):
         return QArray(x, graph.params(name))
     quantized = quantize(x, graph.params(name))
-    return execution.with_params(graph, name, quantized.values, quantized._carrier)
+    return with_params(graph, name, quantized.values, quantized._carrier)
 
 
 def as_real(graph: Graph, name: str, x: Array) -> Array:
@@ -108,6 +117,61 @@ def join(graph: Graph, name: str, runs: Result, inputs: Sequence[Result]) -> Res
         return runs
     whole = runs.reshape(count * tensor.shape[0], *tensor.shape[1:])
     return whole if own == 1 else whole[:given]
+
+
+def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
+    """`run(inputs)`, for pytrees whose arrays all start with an axis of runs of the graph.
+
+    Float models are left whole, so that `convert` can read them, and so are runs on a mesh.
+    """
+    first = jax.tree.leaves(inputs)[0]
+    largest = max((_working_bytes(graph, node) for node in graph.nodes), default=1)
+    count, most = first.shape[0], max(thresholds.CHUNK_BYTES // max(largest, 1), 1)
+    on_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(first).sharding.mesh.empty)
+    quantized = any(graph.tensors[name].is_quantized for name in (*graph.inputs, *graph.computed))
+    if on_mesh or not quantized or not isinstance(count, int) or count <= most:
+        return run(inputs)
+    fewest = ceil(count / most)
+    chunks = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
+    size = ceil(count / chunks)
+
+    def split(x: Array) -> Array:
+        if spare := chunks * size - count:  # Zeros could make a gradient NaN.
+            x = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), "edge")
+        return tricks.as_flat_rows(x.reshape(chunks, size, *x.shape[1:]))
+
+    def one_chunk(flat: Inputs) -> Outputs:
+        return run(jax.tree.map(lambda x, like: x.reshape(size, *like.shape[1:]), flat, inputs))
+
+    def chunked(inputs: Inputs) -> Outputs:
+        results = lax.map(one_chunk, jax.tree.map(split, inputs))
+        return jax.tree.map(lambda y: y.reshape(chunks * size, *y.shape[2:])[:count], results)
+
+    return lax.platform_dependent(inputs, cpu=chunked, default=run)
+
+
+def call_on_mesh(f: Callable[..., Outputs], inputs: Sequence[Result], *others: Any) -> Outputs:
+    """`f(inputs, *others)`, with the batch of its results split as that of the inputs is.
+
+    Within, XLA chooses the shardings. Many layers reshape, join or look up in ways for which JAX
+    has no rule, although they all keep examples apart.
+    """
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((inputs, others))]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return f(inputs, *others)
+    types = map(jax.typeof, jax.tree.leaves(inputs))
+    splits = {x.shape[:1]: x.sharding.spec[:1] for x in types if any(x.sharding.spec[:1])}
+
+    def sharding(shape: tuple[int, ...]) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec(*splits.get(shape[:1], ())))
+
+    def automatic(out: Any) -> Callable[..., Outputs]:
+        return jax.sharding.auto_axes(traced_once, axes=mesh.explicit_axes, out_sharding=out)
+
+    traced_once = jax.jit(f)
+    results = jax.eval_shape(automatic(sharding(())), inputs, *others)
+    return automatic(jax.tree.map(lambda y: sharding(y.shape), results))(inputs, *others)
 
 
 def _as_input(graph: Graph, tensor: Tensor, given: ArrayLike | QArray) -> Result:
@@ -178,3 +242,10 @@ def _keeps_examples_apart(graph: Graph, size: int) -> bool:
         if roles and any(graph.tensors[name].shape[:1] != (size,) for name in node.results):
             return False
     return flowing.issuperset(graph.outputs)
+
+
+def _working_bytes(graph: Graph, node: Node) -> int:
+    """What one run of a node holds at once: its largest activation in int32, and its scratch."""
+    operands = [name for role, name in node.operands.items() if role not in ("weights", "bias")]
+    largest = max(prod(graph.tensors[name].shape) for name in (*operands, *node.results))
+    return 4 * largest + node.layer.scratch_bytes(graph.operand_shapes(node))

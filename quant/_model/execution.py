@@ -1,19 +1,156 @@
-"""Running a graph once, on tensors of the shapes that it declares."""
+"""Running a graph, in integers or in float: on a batch, and once at its declared shapes.
+
+A batch of any size is many runs under one `vmap`.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from quant._compiler import thresholds
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import Operand, Result
-from quant._tensor.layout import fit
-from quant._tensor.qarray import QArray, assemble
+from quant._model import batches, weights
+from quant._model import state as states
+from quant._model.batches import call_on_mesh
+from quant._model.state import State
+from quant._model.weights import Arrays, with_params
+from quant._tensor.qarray import QArray
 from xops.extend import materialize
 
 After = Callable[[str, Array], Array]
+
+
+@partial(jax.jit, static_argnames=["graph", "names", "differentiable"])
+def evaluate(
+    graph: Graph,
+    stored: Arrays,
+    carriers: Arrays,
+    state: State | None,
+    inputs: Sequence[Result],
+    names: tuple[str, ...],
+    differentiable: bool,
+) -> tuple[State, list[Result]]:
+    """The next state and some tensors, for a batch.
+
+    A `state` of `None` stands for the first, and then no next one is worked out.
+    """
+    f = partial(_evaluate, graph=graph, names=names, differentiable=differentiable)
+    return call_on_mesh(f, inputs, state, stored, carriers)
+
+
+def _evaluate(
+    inputs: Sequence[Result],
+    state: State | None,
+    stored: Arrays,
+    carriers: Arrays,
+    *,
+    graph: Graph,
+    names: tuple[str, ...],
+    differentiable: bool,
+) -> tuple[State, list[Result]]:
+    constants, size = weights.operands(graph, stored, carriers), batches.size(inputs)
+
+    def run_once(given: Mapping[str, Result]) -> Mapping[str, Operand]:
+        values = run(graph, {**constants, **given})
+        if differentiable:
+            return values
+        return {name: y.detach() if isinstance(y, QArray) else y for name, y in values.items()}
+
+    current = states.from_stored(graph, stored, size) if state is None else state
+    given = batches.split(graph, inputs) | states.split(graph, current, size)
+    fed = {name: batches.as_declared(graph, name, x) for name, x in given.items()}
+    finals = [variable.final for variable in graph.state] if state else []
+    inferring = names == graph.outputs and not carriers
+    results = for_each(graph, run_once, fed, [*names, *finals], in_chunks=inferring)
+    following = states.join(graph, results[len(names) :], size) if state else {}
+    pairs = zip(names, results[: len(names)], strict=True)
+    return following, [batches.join(graph, name, y, inputs) for name, y in pairs]
+
+
+def in_float(
+    graph: Graph,
+    constants: Mapping[str, Array],
+    inputs: Sequence[Result],
+    wanted: Sequence[str],
+    after: After = lambda name, value: value,
+) -> list[Array]:
+    """Some tensors of a graph that is run on real values, for a batch and its first state.
+
+    `after(name, value)` takes each input and each result, and returns what layers read.
+    """
+
+    def run_once(given: Mapping[str, Result]) -> Mapping[str, Array]:
+        reals = {name: after(name, jnp.asarray(x)) for name, x in given.items()}
+        return run_in_float(graph, {**constants, **reals}, after)
+
+    size = batches.size(inputs)
+    fed = batches.split(graph, inputs) | states.split(
+        graph, states.initial(graph, constants, size), size
+    )
+    reals = {name: batches.as_real(graph, name, x) for name, x in fed.items()}
+    results = for_each(graph, run_once, reals, wanted)
+    return [
+        jnp.asarray(batches.join(graph, name, y, inputs))
+        for name, y in zip(wanted, results, strict=True)
+    ]
+
+
+class _Codes(NamedTuple):
+    """The parts of a `QArray` that differ between runs. Its parameters stay with the graph."""
+
+    values: Array
+    carrier: Array | None
+
+
+_Stripped: TypeAlias = Array | _Codes
+
+
+def for_each(
+    graph: Graph,
+    run_once: Callable[[Mapping[str, Result]], Mapping[str, Operand]],
+    inputs: Mapping[str, Result],
+    wanted: Sequence[str],
+    *,
+    in_chunks: bool = False,
+) -> list[Result]:
+    """Run a graph on each of a stack of inputs.
+
+    Args:
+        graph: The graph.
+        run_once: Gives every tensor from the inputs of one run.
+        inputs: Each has a leading axis of runs, or its declared shape if all runs share it.
+        wanted: The names of the tensors to return.
+        in_chunks: Whether a CPU may take a few runs at a time.
+
+    Returns:
+        The wanted tensors after an axis of runs, which has size 1 if all runs share the tensor.
+    """
+    stacked = {name: x for name, x in inputs.items() if x.ndim > len(graph.tensors[name].shape)}
+    varying = graph.downstream(stacked)
+
+    def one_run(own: Mapping[str, _Stripped]) -> list[_Stripped]:
+        values = run_once({**inputs, **{name: _restore(graph, name, x) for name, x in own.items()}})
+        return [_strip(values[name]) for name in wanted]
+
+    all_runs = jax.vmap(one_run, out_axes=[0 if name in varying else None for name in wanted])
+    stripped = {name: _strip(x) for name, x in stacked.items()}
+    if not stacked:
+        results = one_run({})
+    elif in_chunks and varying.issuperset(wanted):
+        results = batches.map_in_chunks(graph, all_runs, stripped)
+    else:
+        results = all_runs(stripped)
+
+    def with_axis_of_runs(name: str, y: _Stripped) -> Result:
+        return _restore(graph, name, y if name in varying else jax.tree.map(lambda v: v[None], y))
+
+    return list(map(with_axis_of_runs, wanted, results))
 
 
 def run(graph: Graph, given: Mapping[str, Operand]) -> dict[str, Operand]:
@@ -48,12 +185,15 @@ def run_in_float(graph: Graph, given: Mapping[str, Array], after: After) -> dict
     return values
 
 
-def with_params(graph: Graph, name: str, codes: Array, carrier: Array | None) -> QArray:
-    """Codes as the value of a tensor, with the graph's own parameters.
+def _strip(value: Operand) -> _Stripped:
+    if isinstance(value, QArray):
+        return _Codes(value.values, value._carrier)
+    assert isinstance(value, Array)
+    return value
 
-    Those are on the host, where multipliers can be worked out while tracing.
-    """
-    return assemble(codes, fit("Model", graph.params(name), codes.shape), carrier)
+
+def _restore(graph: Graph, name: str, value: _Stripped) -> Result:
+    return with_params(graph, name, *value) if isinstance(value, _Codes) else value
 
 
 def _named(node: Node, results: Result | list[Result]) -> dict[str, Result]:

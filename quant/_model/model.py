@@ -16,12 +16,11 @@ from quant._convert.recalibrate import recalibrate
 from quant._graph.graph import Graph
 from quant._graph.layers import Fusing
 from quant._graph.layers.base import Result
-from quant._model import batches, checkpoints, footprint, storage, weights
+from quant._model import batches, storage, weights
 from quant._model import state as states
-from quant._model.evaluation import compare_with_float, evaluate, initial_state
-from quant._model.leaves import to_leaf
-from quant._model.report import Report
-from quant._model.weights import Arrays
+from quant._model.execution import evaluate
+from quant._model.report import Footprint, Report, compare_with_float, measure_footprint
+from quant._model.weights import Arrays, to_leaf
 from quant._tensor.arguments import carries_gradient
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -61,7 +60,7 @@ class Model:
 
     _stored: Arrays
     _carriers: Arrays
-    _scales: Arrays  # See `checkpoints`. It is empty in a float model, and in format version 1.
+    _scales: Arrays  # See `storage`. It is empty in a float model, and in format version 1.
     _latest: tuple[Graph, object]  # The graph, and the record whose scales it is known to have.
 
     def __init__(self) -> None:
@@ -72,7 +71,7 @@ class Model:
         """The graph with the recorded scales. Flax NNX restores a record by writing it in place."""
         (graph, known), record = self._latest, _record_in(self._scales)
         if record is not known:
-            self._latest = checkpoints.with_recorded_scales(graph, record), record
+            self._latest = storage.with_recorded_scales(graph, record), record
         return self._latest[0]
 
     @property
@@ -104,7 +103,7 @@ class Model:
             raise TypeError(f"init_state: `batch_size` must be an integer, got {batch_size!r}.")
         if batch_size < 0:
             raise ValueError(f"init_state: `batch_size` must not be negative, got {batch_size}.")
-        return initial_state(self._graph, self._stored, int(batch_size))
+        return states.from_stored(self._graph, self._stored, int(batch_size))
 
     def step(
         self, state: Mapping[str, Array], *inputs: ArrayLike | QArray
@@ -121,9 +120,9 @@ class Model:
         names = (*self._graph.fed, *self._graph.computed)
         return dict(zip(names, self._evaluate(inputs, names)[1], strict=True))
 
-    def footprint(self) -> footprint.Footprint:
+    def footprint(self) -> Footprint:
         """The `weight_bytes`, `macs` and `peak_activation_bytes` of one example."""
-        return footprint.measure(self._graph)
+        return measure_footprint(self._graph)
 
     def report(self, *inputs: ArrayLike | QArray) -> Report:
         """`quant.compare` of each layer's output against the same graph run in float.
@@ -189,7 +188,7 @@ class Model:
         template has the scales of the model that was saved.
         """
         extend.check_choice("in_format", "version", version, [1, 2])
-        scales = {} if version == 1 else checkpoints.new_leaves(self._graph)
+        scales = {} if version == 1 else storage.new_leaves(self._graph)
         return assemble_model(self._graph, self._stored, self._carriers, scales)
 
     def __repr__(self) -> str:
@@ -222,7 +221,7 @@ class Model:
     def tree_unflatten(cls, static: "_Static", children: Iterable[Any]) -> "Model":
         stored, carriers, *rest = children
         scales = rest[0] if rest else {}
-        graph = checkpoints.with_recorded_scales(static.graph, _record_in(scales))
+        graph = storage.with_recorded_scales(static.graph, _record_in(scales))
         return assemble_model(graph, stored, carriers, scales)
 
     @classmethod
@@ -329,7 +328,7 @@ def assemble_model(graph: Graph, stored: Arrays, carriers: Arrays, scales: Array
         graph: Its layers and scales.
         stored: Its constants, as codes where they are quantized.
         carriers: What carries the gradients of some of those.
-        scales: The record of the graph's scales, from `checkpoints.new_leaves`.
+        scales: The record of the graph's scales, from `storage.new_leaves`.
     """
     model = object.__new__(Model)
     model._stored, model._carriers, model._scales = stored, carriers, scales
@@ -341,7 +340,7 @@ def new_model(graph: Graph, constants: Mapping[str, np.ndarray]) -> Model:
     """A model from a graph and its constants on the host."""
     stored = {name: to_leaf(graph.tensors[name], value) for name, value in constants.items()}
     with jax.ensure_compile_time_eval():
-        return assemble_model(graph, jax.device_put(stored), {}, checkpoints.new_leaves(graph))
+        return assemble_model(graph, jax.device_put(stored), {}, storage.new_leaves(graph))
 
 
 def _record_in(scales: object) -> object:

@@ -1,10 +1,20 @@
-"""`Report`: where error enters a model."""
+"""Reports on a model: where its error enters, and what it needs of a small device."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
 
 from quant import _text_tables
-from quant._tensor.comparison import Comparison
+from quant._graph.graph import Graph
+from quant._graph.layers.base import Result
+from quant._graph.tensor import byte_count
+from quant._model import batches, execution, weights
+from quant._model.batches import call_on_mesh
+from quant._model.weights import Arrays
+from quant._tensor.comparison import Comparison, compare
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -58,3 +68,58 @@ class Report(_text_tables.Table[Comparison]):
             ]
             for name, c in self.items()
         ]
+
+
+@partial(jax.jit, static_argnames="graph")
+def compare_with_float(
+    graph: Graph, stored: Arrays, carriers: Arrays, inputs: Sequence[Result]
+) -> list[Comparison]:
+    """Compare each result of a layer with that of the same graph run in float."""
+
+    def in_float(inputs: Sequence[Result], constants: Arrays) -> list[jax.Array]:
+        return execution.in_float(graph, constants, inputs, graph.computed)
+
+    expected = call_on_mesh(in_float, inputs, weights.decode(graph, stored, carriers))
+    _, actual = execution.evaluate(graph, stored, carriers, None, inputs, graph.computed, False)
+    return list(map(compare, actual, expected))
+
+
+class Footprint(NamedTuple):
+    """The cost of one example.
+
+    Attributes:
+        weight_bytes: Of all constants, in their stored dtypes. Sparse ones count as dense.
+        macs: The products that convolutions, dense layers and other matrix products sum.
+        peak_activation_bytes: The most that inputs, state and results hold at once, if layers run
+            in order and each tensor is freed after its last reader.
+    """
+
+    weight_bytes: int
+    macs: int
+    peak_activation_bytes: int
+
+
+def measure_footprint(graph: Graph) -> Footprint:
+    """The footprint of a graph. What it computes from constants alone is not counted."""
+    sizes = {name: byte_count(t.shape, t.dtype) for name, t in graph.tensors.items()}
+    constants = sizes.keys() - {*graph.fed, *graph.computed}
+    flowing = graph.downstream(graph.fed)
+    nodes = [node for node in graph.nodes if flowing.issuperset(node.results)]
+
+    first = dict.fromkeys(graph.fed, 0)
+    last = dict(first)
+    for position, node in enumerate(nodes):
+        written = node.results[: len(node.results) - len(node.layer.variables)]  # Not in place.
+        first |= dict.fromkeys(written, position)
+        last |= dict.fromkeys([*node.operands.values(), *written], position)
+    kept = [*graph.outputs, *(variable.name for variable in graph.state)]
+    last |= dict.fromkeys(kept, len(nodes))
+    changes = [0] * (len(nodes) + 2)
+    for name, position in first.items():
+        changes[position] += sizes[name]
+        changes[last[name] + 1] -= sizes[name]
+
+    examples = batches.own_size(graph) if batches.is_resizable(graph) else 1
+    macs = sum(node.layer.macs(graph.operand_shapes(node)) for node in nodes)
+    weight_bytes = sum(sizes[name] for name in constants)
+    return Footprint(weight_bytes, macs // examples, max(accumulate(changes)) // examples)

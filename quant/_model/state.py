@@ -14,7 +14,7 @@ from jax import Array
 from quant._graph.graph import Graph
 from quant._graph.layers.base import Result, relabel
 from quant._graph.tensor import Shape
-from quant._model import batches
+from quant._model import batches, weights
 from quant._tensor.qarray import QArray
 
 State = dict[str, Array]
@@ -35,6 +35,12 @@ def initial(graph: Graph, constants: Mapping[str, Array], batch_size: int) -> St
         runs = jnp.full((_runs(graph, batch_size), *declared), value, _dtype(graph, name))
         state[name] = runs.reshape(_shape(graph, name, batch_size))
     return state
+
+
+def from_stored(graph: Graph, stored: weights.Arrays, batch_size: int) -> State:
+    """The state before the first step, from the constants as a model stores them."""
+    held = {v.initial: stored[v.initial] for v in graph.state if v.initial is not None}
+    return initial(graph, weights.decode(graph, held, {}) if held else {}, batch_size)
 
 
 def check_keys(graph: Graph, state: object) -> None:
@@ -62,7 +68,7 @@ def as_arrays(graph: Graph, state: Mapping[str, Array], batch_size: int) -> Stat
 
 
 def split(graph: Graph, state: State, batch_size: int) -> State:
-    """The state as `runs.for_each` takes it."""
+    """The state as `execution.for_each` takes it."""
     count = _runs(graph, batch_size)
     leading = () if count == 1 else (count,)
     return {name: x.reshape(leading + graph.tensors[name].shape) for name, x in state.items()}

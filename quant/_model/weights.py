@@ -1,4 +1,9 @@
-"""Between the constants that a model stores and the float weights that train."""
+"""A model's constants in their three forms: a runtime's, the pytree's leaves, and float weights.
+
+A leaf differs from the runtime's constant for int64, which JAX usually lacks: plain integers are
+held as int32, and a bias as pairs of int32 words, the low one first. It also differs for int4,
+which NumPy's files cannot hold: those codes are held as int8.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -14,19 +19,43 @@ from quant._arrays.quantize import fake_quantize, quantize
 from quant._graph.graph import Graph
 from quant._graph.layers import Weighted
 from quant._graph.layers.base import Operand
-from quant._graph.tensor import Tensor
-from quant._model import execution
+from quant._graph.tensor import Shape, Tensor
 from quant._ops.linear.bias import Bias, quantize_wide_bias
 from quant._tensor.gradient import graft
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams
-from quant._tensor.qarray import assemble
+from quant._tensor.qarray import QArray, assemble
 from xops import extend
 
 Arrays = Mapping[str, Array]
 
 BIAS_LIMIT = 2**30
 """A new bias's codes stay below this, which leaves half of int32 to the sum of products."""
+
+
+def leaf_type(tensor: Tensor) -> tuple[Shape, np.dtype]:
+    """The shape and dtype of a constant's leaf."""
+    if tensor.dtype != np.int64:
+        return tensor.shape, np.dtype(np.int8) if tensor.kind == "int4" else tensor.dtype
+    return (*tensor.shape, 2) if tensor.scale else tensor.shape, np.dtype(np.int32)
+
+
+def to_leaf(tensor: Tensor, value: np.ndarray) -> np.ndarray:
+    """The leaf for a constant, or a `NotImplementedError` if it cannot hold it."""
+    if tensor.dtype != np.int64:
+        return value.astype(np.int8) if tensor.kind == "int4" else value
+    if tensor.scale:
+        return np.stack([value, value >> 32], axis=-1).astype(np.int32)
+    if (value.astype(np.int32) != value).any():
+        raise NotImplementedError(f"integers beyond int32, in tensor {tensor.name!r}")
+    return value.astype(np.int32)
+
+
+def from_leaf(tensor: Tensor, leaf: np.ndarray) -> np.ndarray:
+    """The constant that `to_leaf` was given."""
+    if tensor.dtype == np.int64 and tensor.scale:
+        return leaf[..., 1].astype(np.int64) << 32 | leaf[..., 0].astype(np.uint32)
+    return leaf.astype(tensor.dtype, copy=False)
 
 
 def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
@@ -48,6 +77,14 @@ def written_scalars(graph: Graph) -> set[str]:
     return {name for name in names if prod(graph.tensors[name].shape) == 1}
 
 
+def with_params(graph: Graph, name: str, codes: Array, carrier: Array | None) -> QArray:
+    """Codes as the value of a tensor, with the graph's own parameters.
+
+    Those are on the host, where multipliers can be worked out while tracing.
+    """
+    return assemble(codes, fit("Model", graph.params(name), codes.shape), carrier)
+
+
 def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operand]:
     """The constants as layers take them. A carrier's tangent is that of its real values."""
 
@@ -58,7 +95,7 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
             params = QParams(_scale(tensor), zero_point, np.int8, runtime=graph.runtime)
             return assemble(leaf, fit("Model", params, leaf.shape), carrier)
         if tensor.is_quantized:
-            return execution.with_params(graph, name, leaf, carrier)
+            return with_params(graph, name, leaf, carrier)
         if not tensor.scale:
             value = _real(tensor, leaf)
             return value if carrier is None else graft(value, carrier)

@@ -15,7 +15,7 @@ from quant._convert.calibrate.grids import Grid
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
-from quant._model import runs
+from quant._model import execution
 from quant._tensor.params import QParams
 
 _JOINS = layers.Concatenate, layers.Pack
@@ -112,7 +112,7 @@ def _run(
             return jnp.where(table[rows[name], 0] > 0, _round_by_row(value, is_dense[name]), value)
         return _round(value, table, np.int32(rows[name]))
 
-    return runs.in_float(graph, constants, inputs, wanted, after)
+    return execution.in_float(graph, constants, inputs, wanted, after)
 
 
 @jax.jit

@@ -18,7 +18,7 @@ from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.target import Target
-from quant._model import runs
+from quant._model import execution
 from quant._tensor.params import QParams
 
 # Larger batches are run in parts, so that a deep network's activations stay within about 1 GB.
@@ -92,7 +92,9 @@ def _observe(
     softmaxes = [node for node in graph.nodes if isinstance(node.layer, layers.Softmax)]
     wanted = [name for name, _ in watched if name not in constants]
     wanted += [node.operands["x"] for node in softmaxes]
-    values = dict(zip(wanted, runs.in_float(graph, constants, inputs, wanted, after), strict=True))
+    values = dict(
+        zip(wanted, execution.in_float(graph, constants, inputs, wanted, after), strict=True)
+    )
     values |= constants
     updated, ends = dict(observers), {}
     for name, leader in watched:

@@ -13,8 +13,8 @@ from quant._convert.precision.search import Search
 from quant._convert.quantize.plan import Plan
 from quant._convert.quantize.quantization import Finished, Job
 from quant._model.batches import check_inputs
-from quant._model.evaluation import evaluate
-from quant._model.leaves import to_leaf
+from quant._model.execution import evaluate
+from quant._model.weights import to_leaf
 from quant._tensor.qarray import QArray
 
 # The first leaves some room for inputs that are not in the sample.

@@ -22,7 +22,7 @@ from quant._convert.quantize.plan import Plan
 from quant._convert.quantize.quantization import Job
 from quant._graph import layers
 from quant._graph.graph import Graph
-from quant._model import runs
+from quant._model import execution
 
 # Dropping steps ends after so many trials, or after trials with so many products in all.
 _MOST_TRIALS = 200
@@ -211,7 +211,7 @@ def _squared_gradients(
         def after(name: str, value: Array) -> Array:
             return value + nudges[name] if name in nudges else value
 
-        results = runs.in_float(graph, constants, inputs, list(mix), after)
+        results = execution.in_float(graph, constants, inputs, list(mix), after)
         return jnp.sum(jnp.array(list(map(jnp.vdot, results, mix.values()))))
 
     activations = (graph.tensors[name] for name in (*graph.inputs, *graph.computed))

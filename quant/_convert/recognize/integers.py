@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from quant._convert.data import Batch
-from quant._convert.recognize.pinning import Pinned
+from quant._convert.recognize.rules.fake_quantize import Pinned
 from quant._convert.trace.primitives import Traced, reached
 from quant._graph import draft, layers
 from quant._graph.draft import Value

@@ -7,7 +7,7 @@ from math import ceil
 
 import numpy as np
 
-from quant._convert.recognize.cutting import cut
+from quant._convert.recognize.rules.slices import cut
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.passes.weights import Weights, weighted, weights_of

@@ -1,14 +1,35 @@
-"""From a traced function to a draft of float layers."""
+"""From a traced function to a draft of float layers, and then to as few layers as will do."""
 
 from collections.abc import Callable, Sequence
 
-from quant._convert.recognize import integers, norms
-from quant._convert.recognize.errors import Unsupported, refusals
-from quant._convert.recognize.rules import ViewOf, rules_for
+from quant._convert.recognize import integers, norms, phases
+from quant._convert.recognize.errors import Unsupported, refusal, refusals
+from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family registers it.)
+    ViewOf,
+    activations,
+    arithmetic,
+    conv,
+    fake_quantize,
+    layout,
+    lookups,
+    math,
+    matmul,
+    piecewise,
+    pooling,
+    reductions,
+    resize,
+    rules_for,
+    slices,
+    softmax,
+)
+from quant._convert.recognize.rules.resize import choose_resize_layer, merge_resizes
 from quant._convert.recognize.views import View
 from quant._convert.trace.primitives import LONGEST_SCAN, Traced
 from quant._graph.draft import Operation, Value, in_order, mark_line
 from quant._graph.layers import Layer
+from quant._graph.passes import affine, fusion, weights
+from quant._graph.rewriter import rewrite
+from quant._graph.target import Illegal, Target
 
 _HINTS = {
     "cond": "Choose the branch outside `fn`",
@@ -102,6 +123,32 @@ def recognize(
         written.sort(key=lambda entry: entry[0].order)
         raise refusals((x.primitive, x.line, reason) for x, reason in written)
     return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
+
+
+def simplify(outputs: list[Value], target: Target) -> list[Value]:
+    """The same function in few layers, which a file can hold just as they are.
+
+    `save` would make them legal too. Doing it here lets a model's `trace` and `report` show every
+    tensor that its file has.
+    """
+    outputs = rewrite(
+        outputs,
+        [fusion.drop_identity],
+        [*fusion.MERGE_NEIGHBOURS, merge_resizes],
+        [fusion.absorb_pad],
+        [weights.fold_into_earlier],
+        [affine.skip_padding(target.can_skip_padding)],
+        [affine.sink_affine],
+        [weights.fold_into_later],
+        [fusion.absorb_layout],
+        target.size_rules,  # Here, so that the reshapes they add merge with their neighbours.
+    )
+    outputs = rewrite(outputs, [weights.lower_affine], [fusion.fuse_relu], [fusion.hoist_relu])
+    outputs = rewrite(outputs, [phases.lower])
+    try:
+        return rewrite(outputs, [choose_resize_layer], target.padding_rules, [fusion.drop_identity])
+    except Illegal as error:
+        raise refusal("max pool", error.operation.line, str(error)) from None
 
 
 def _match(array: Traced, view_of: ViewOf) -> View | Traced:

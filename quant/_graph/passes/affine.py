@@ -1,6 +1,7 @@
-"""`x * scale + offset` for constants, while it looks for a layer to fold into."""
+"""The layer `x * scale + offset`, and the rules that move it toward weights that can absorb it."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -8,16 +9,28 @@ from numpy.typing import ArrayLike
 
 from quant._graph import draft
 from quant._graph.draft import Operation, Value
-from quant._graph.layers import Add, DepthwiseConv, Layer, Multiply
-from quant._graph.passes.weights import Weights, weighted
-from quant._graph.rewriter import ReadOnce, rule
+from quant._graph.layers import (
+    AveragePool,
+    Layer,
+    MaxPool,
+    Mean,
+    Pool,
+    Reshape,
+    Transpose,
+    TransposedConv,
+    Windowed,
+)
+from quant._graph.rewriter import ReadOnce, Rule, rule
 from quant._graph.tensor import Shape
 from xops.extend import Window
+
+Terms = tuple[np.ndarray, np.ndarray]
+"""The scale and the offset of an affine layer."""
 
 
 @dataclass(frozen=True, eq=False)
 class Affine(Layer):
-    """`x * scale + offset`. Only drafts have this layer: `lower` turns it into a model's.
+    """`x * scale + offset`. Only drafts have this layer: `lower_affine` replaces it.
 
     Both terms are float64 at the rank of `x`, with size 1 on each axis along which they are equal.
     """
@@ -63,41 +76,71 @@ def is_one(scale: np.ndarray) -> bool:
     return np.allclose(scale, 1, rtol=0, atol=2e-7)
 
 
-def has_outliers(values: np.ndarray) -> bool:
-    """Whether the largest would leave most of the others few bits of a shared scale."""
-    sizes = abs(values[values != 0])
-    return bool(sizes.size) and sizes.max() > 8 * np.quantile(sizes, 0.5, method="lower")
+@rule(Reshape, Transpose, Mean, Pool)
+def sink_affine(operation: Operation, read_once: ReadOnce) -> Value | None:
+    """Move an affine layer past the next one, toward a layer that can fold it."""
+    earlier = operation.x.made_by(Affine)
+    if earlier is None or broadcasts(earlier) or not read_once(operation.x):
+        return None
+    terms = _after(operation, earlier.layer)
+    return None if terms is None else affine(operation.but(x=earlier.x), *terms)
 
 
-@rule(Affine)
-def lower(operation: Operation[Affine], _: ReadOnce) -> Value:
-    """Compute what could not be folded, as a depthwise convolution or as a product and a sum.
+def skip_padding(can_skip: Callable[[Window], bool]) -> Rule:
+    """The rule that finds averages whose divisor is the count of cells inside the image.
 
-    The convolution is one layer for two, and each of its channels has a scale of its own. The
-    constant of a product has one scale for all, which outliers would swamp.
+    Args:
+        can_skip: Whether the format has a pool that skips a window's padding.
     """
-    x, scale, offset = operation.x, operation.layer.scale, operation.layer.offset
-    scales, shifts = not is_one(scale), offset.any()
-    by_channel = operation.layer.varies_only_by_channel
-    if scales and not broadcasts(operation):
-        if by_channel and len(x.shape) == 4 and (shifts or scale.size > 1):
-            return _depthwise(x, scale, offset)
-        if has_outliers(scale):
-            channels = x.shape[-1:] if by_channel else x.shape[1:]
-            width = prod(x.shape[1:]) // prod(channels)
-            images = draft.reshape(x, (x.shape[0], 1, width, prod(channels)))
-            ones = np.ones(channels)
-            return draft.reshape(_depthwise(images, scale * ones, offset * ones), x.shape)
-    if scales:
-        x = draft.apply(Multiply(), a=x, b=draft.constant(scale))
-    if shifts:
-        x = draft.apply(Add(), a=x, b=draft.constant(offset))
-    return x
+
+    @rule(Affine)
+    def skip(operation: Operation[Affine], read_once: ReadOnce) -> Value | None:
+        pool, scale = operation.x.made_by(AveragePool), operation.layer.scale
+        if pool is None or not pool.layer.count_include_pad or not read_once(operation.x):
+            return None
+        if not _varies_in_space(scale):
+            return None
+        window = pool.layer.window
+        share_inside = window.counts() / prod(window.shape)
+        scale = compact(scale * share_inside[None, :, :, None], rtol=1e-6)
+        if _varies_in_space(scale) or not can_skip(window):
+            return None
+        skipping = pool.but(replace(pool.layer, count_include_pad=False))
+        return affine(skipping, scale, operation.layer.offset)
+
+    return skip
 
 
-def _depthwise(images: Value, scale: np.ndarray, offset: np.ndarray) -> Value:
-    channels = images.shape[3:]
-    kernel = np.broadcast_to(scale.ravel(), channels)[:, None, None, None]
-    bias = np.broadcast_to(offset.ravel(), channels)
-    layer = DepthwiseConv(Window.over("convert", images.shape, (1, 1)))
-    return weighted(layer, images, Weights(kernel, bias))
+def is_padded(layer: Layer) -> bool:
+    """Whether a layer reads zeros beside the cells of its input."""
+    if isinstance(layer, TransposedConv):  # It has zeros between its input's cells.
+        return True
+    return isinstance(layer, Windowed) and bool(np.any(layer.window.padding))
+
+
+def _after(operation: Operation, before: Affine) -> Terms | None:
+    """The terms that do after an operation what an affine layer does before it, if any do."""
+    layer, scale, offset = operation.layer, before.scale, before.offset
+    if isinstance(layer, Transpose):
+        return scale.transpose(layer.permutation), offset.transpose(layer.permutation)
+    if isinstance(layer, Reshape):
+        scale, offset = _reshaped(scale, operation), _reshaped(offset, operation)
+        along_batch = any(term.ndim and len(term) > 1 for term in (scale, offset))
+        return None if along_batch else (scale, offset)
+
+    axes = layer.axes if isinstance(layer, Mean) else (1, 2)
+    if any(term.shape[axis] > 1 for term in (scale, offset) for axis in axes):
+        return None
+    if isinstance(layer, MaxPool) and (scale < 0).any():
+        return None
+    return None if is_padded(layer) and offset.any() else (scale, offset)
+
+
+def _reshaped(term: np.ndarray, reshape: Operation) -> np.ndarray:
+    if term.size == 1:
+        return term.reshape(())
+    return compact(np.broadcast_to(term, reshape.x.shape).reshape(reshape.result.shape))
+
+
+def _varies_in_space(term: np.ndarray) -> bool:
+    return prod(term.shape[1:3]) > 1

@@ -12,7 +12,7 @@ from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import Operand, require
 from quant._model import execution, weights
-from quant._model.leaves import to_leaf
+from quant._model.weights import to_leaf
 from quant._tensor.qarray import QArray
 from quant.tflite._read.draft import Draft
 from quant.tflite._schema import Table

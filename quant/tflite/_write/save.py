@@ -16,7 +16,7 @@ from jax import Array
 from quant._graph.graph import Graph
 from quant._graph.target import Illegal, legalize
 from quant._graph.tensor import Tensor
-from quant._model import leaves, weights
+from quant._model import weights
 from quant._model.model import Model
 from quant.tflite import _buffers, _container
 from quant.tflite._limits.rules import rank_rules, with_copies
@@ -105,12 +105,12 @@ def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
     value = extend.known(leaf)
     if value is None:
         raise TypeError("save: the weights must be known, got traced ones. Save outside jit.")
-    if (value.shape, value.dtype) != leaves.leaf_type(tensor):
+    if (value.shape, value.dtype) != weights.leaf_type(tensor):
         raise ValueError(
             f"save: {tensor.name!r} must be {tensor}, got {value.dtype}{list(value.shape)}. "
             "Change weights through `with_weights`."
         )
-    return leaves.from_leaf(tensor, value)
+    return weights.from_leaf(tensor, value)
 
 
 def _legal(graph: Graph) -> Graph:

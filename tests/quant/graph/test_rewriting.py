@@ -4,9 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from quant._convert.recognize.recognition import recognize
-from quant._convert.recognize.rules.registry import Priority, recognizes
-from quant._convert.recognize.simplifying import simplify
+from quant._convert.recognize.recognition import recognize, simplify
+from quant._convert.recognize.rules import Priority, recognizes
 from quant._convert.trace.primitives import Tracing
 from quant._graph import draft, layers, rewriter
 from quant._graph.rewriter import rewrite, rule

@@ -1,38 +1,58 @@
-"""The rules that turn traced primitives into layers. Importing a family registers its rules."""
+"""The rules that turn traced primitives into layers: a file for each family of operations.
 
-from quant._convert.recognize.rules import (
-    activations,
-    arithmetic,
-    functions,
-    layout,
-    linear,
-    lookups,
-    pieces,
-    pools,
-    products,
-    reductions,
-    resizes,
-    slices,
-    spellings,
-    updates,
-)
-from quant._convert.recognize.rules.registry import ViewOf, rules_for
+This file holds their registry. A family registers its rules when `recognition` imports it.
+"""
 
-__all__ = [
-    "ViewOf",
-    "activations",
-    "arithmetic",
-    "functions",
-    "layout",
-    "linear",
-    "lookups",
-    "pieces",
-    "pools",
-    "products",
-    "reductions",
-    "resizes",
-    "rules_for",
-    "slices",
-    "spellings",
-    "updates",
-]
+from collections.abc import Callable
+from enum import IntEnum
+from typing import TypeAlias
+
+from quant._convert.recognize.views import View
+from quant._convert.trace.primitives import Traced
+
+ViewOf: TypeAlias = Callable[[Traced], View]
+"""Gives the view of any array that depends on the function's inputs."""
+
+Rule: TypeAlias = Callable[[Traced, ViewOf], View | Traced | None]
+"""Gives the view of an array, or an equal array of other primitives, or `None` to leave it to the
+next rule, or raises `Unsupported`."""
+
+
+class Priority(IntEnum):
+    """The more of the function a rule reads, the sooner it is tried."""
+
+    CURVE = 0
+    """A run of elementwise primitives that is one activation."""
+
+    IDIOM = 1
+    """A few primitives that together spell one layer, such as a softmax."""
+
+    PIECES = 2
+    """A function of one number that comparisons put together from several."""
+
+    PRIMITIVE = 3
+    """The primitive alone."""
+
+    SPELLING = 4
+    """The primitive by way of others."""
+
+
+_rules: dict[str, dict[Priority, Rule]] = {}
+
+
+def recognizes(*primitives: str, priority: Priority = Priority.PRIMITIVE) -> Callable[[Rule], Rule]:
+    """Decorate a rule to register it. A primitive has at most one rule of each priority."""
+
+    def register(rule: Rule) -> Rule:
+        for primitive in primitives:
+            if _rules.setdefault(primitive, {}).setdefault(priority, rule) is not rule:
+                raise ValueError(f"`{primitive}` already has a rule of priority {priority.name}.")
+        return rule
+
+    return register
+
+
+def rules_for(primitive: str) -> list[Rule]:
+    """The rules for a primitive, in the order in which to try them."""
+    by_priority = _rules.get(primitive, {})
+    return [by_priority[priority] for priority in sorted(by_priority)]

@@ -1,40 +1,53 @@
-"""Recognizing activations by what they compute, however they are spelled.
+"""Rules for activations: relus and clips, sigmoid, tanh, GELU, ELU, softplus and PReLU.
 
-A run of elementwise primitives is evaluated on a grid and compared with each activation.
+An activation is recognized by its values, however it is spelled: a run of elementwise primitives
+is evaluated on a grid, and compared with each known curve.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from quant._convert.recognize.rules import clips, curves, runs
-from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import View
+from quant._convert.recognize.errors import Unsupported
+from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules.piecewise import NUMPY_FUNCTIONS, erfc, runs_ending_in, sigmoid
+from quant._convert.recognize.views import View, constant_in
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
-from quant._graph.draft import Value
+from quant._graph.draft import Operation, Value
+from quant._graph.passes.affine import affine, compact
+from quant._graph.rewriter import ReadOnce, rule
 
 _LONGEST_RUN = 12
 _LARGEST_GUARD = 1e-5
 _CURVES: dict[layers.Layer, Callable[[np.ndarray], np.ndarray]] = {
-    layers.Logistic(): curves.sigmoid,
+    layers.Logistic(): sigmoid,
     layers.Tanh(): np.tanh,
     layers.HardSwish(): lambda x: x * np.clip(x + 3, 0, 6) / 6,
 }
+_MOST_PRELU_AXES = 4
+
+# A relu's codes start at its bound. From a farther one, they might all be spent on the way.
+_FARTHEST_ORIGIN = 8
+
+# `erf(x)` is within 8e-5 of `tanh(x * p(min(x**2, 6)))`, for the `p` with these coefficients.
+_ERF = 1.12857351, 0.10310903, -0.00143026
 
 
-@recognizes(*(runs.PRIMITIVES.keys() - {"convert_element_type"}), priority=Priority.CURVE)
+@recognizes(*(NUMPY_FUNCTIONS.keys() - {"convert_element_type"}), priority=Priority.CURVE)
 def _activation(array: Traced, view_of: ViewOf) -> View | None:
-    for run in reversed(list(runs.ending_in(array, _LONGEST_RUN))):
+    for run in reversed(list(runs_ending_in(array, _LONGEST_RUN))):
         grid = run.grid()
         values = run.at(grid)
         with np.errstate(all="ignore"):
-            build = _straight(grid, values)
+            build = _as_clip_or_relu(grid, values)
             # A guard, as in `log(sigmoid(x) + 1e-8)`, is too small to show anywhere but in a tail.
             if not any(0 < abs(end) < _LARGEST_GUARD for end in values[[0, -1]]):
-                build = build or _curved(grid, values)
+                build = build or _as_curve_layer(grid, values)
                 if build is None and any(map(_suggests_a_curve, run.arrays)):
-                    build = curves.identify(grid, values)
+                    build = _as_smooth_curve(grid, values)
         if build is not None:
             x = view_of(run.source)
             return x.of(build(x.value))
@@ -50,12 +63,12 @@ def _one_layer(layer: layers.Layer) -> Callable[[Value], Value]:
     return lambda value: draft.apply(layer, x=value)
 
 
-def _straight(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
+def _as_clip_or_relu(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
     """How to build a function of straight pieces that takes `x`, a sorted grid, to `y`."""
     low = -np.inf if abs(y[0]) > 1e29 else y[0]
     high = np.inf if abs(y[-1]) > 1e29 else y[-1]
     if low < high and np.allclose(y, np.clip(x, low, high), rtol=1e-6, atol=0):
-        return lambda value: clips.clip(value, low, high)
+        return lambda value: _clip(value, low, high)
     alpha = y[0] / x[0]
     if 0 < alpha < 1 and np.allclose(y, np.where(x > 0, x, alpha * x), rtol=1e-6, atol=0):
         return _one_layer(layers.LeakyRelu(float(np.float32(alpha))))
@@ -64,7 +77,7 @@ def _straight(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
     return None
 
 
-def _curved(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
+def _as_curve_layer(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
     """The same for a curve that has a layer."""
     # Far out, a spelling such as exp(x) / (1 + exp(x)) overflows.
     overflowed = np.isnan(y) & (abs(x) > 80)
@@ -72,3 +85,130 @@ def _curved(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
         if np.all(np.isclose(y, curve(x), rtol=1e-4, atol=1e-7) | overflowed):
             return _one_layer(layer)
     return None
+
+
+def _as_smooth_curve(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
+    """How to build the function that takes `x`, a sorted grid, to `y`."""
+    overflowed = ~np.isfinite(y) & (abs(x) > 80)  # As log(1 + exp(x)) does.
+
+    def is_like(curve: np.ndarray) -> bool:
+        return bool(np.all(np.isclose(y, curve, rtol=1e-5, atol=1e-6) | overflowed))
+
+    if is_like(x * erfc(-x / np.sqrt(2)) / 2):
+        return lambda value: draft.apply(layers.Gelu(), x=value)
+    if is_like(x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2):
+        return lambda value: draft.apply(layers.Gelu(approximate=True), x=value)
+    if is_like(np.logaddexp(x, 0)):
+        return _softplus
+    if is_like(erfc(-x / np.sqrt(2)) / 2):
+        return _normal_cdf
+    steepness = -np.log(1 / np.interp(0.05, x, y) - 1) / 0.05
+    # Such as exp(3 * x) / (1 + exp(3 * x)), in which the product is written twice.
+    if abs(steepness) > 1e-3 and np.all(
+        np.isclose(y, sigmoid(steepness * x), rtol=1e-5, atol=1e-6)
+        | (np.isnan(y) & (abs(steepness * x) > 80))
+    ):
+        return lambda value: draft.apply(layers.Logistic(), x=affine(value, steepness))
+    slope, depth = y[-1] / x[-1], -y[0]
+    rate = -np.log1p(np.interp(-1, x, y) / depth)
+    if 0 < depth < 1e6 and is_like(np.where(x > 0, slope * x, depth * np.expm1(rate * x))):
+        return partial(_elu, slope=slope, depth=depth, rate=rate)
+    return None
+
+
+@recognizes("select_n", priority=Priority.IDIOM)
+def _prelu(array: Traced, view_of: ViewOf) -> View | None:
+    """`where(x > 0, x, slopes * x)`, for any constant slopes."""
+    test, *cases = array.operands
+    if test.primitive not in ("ge", "gt", "le", "lt") or len(cases) != 2:
+        return None
+    source, zero = test.operands
+    below, above = cases if test.primitive in ("ge", "gt") else cases[::-1]
+    if not zero.is_constant or np.any(np.asarray(zero.value)) or above is not source:
+        return None
+    factors = [x for x in below.operands if x is not source]
+    if below.primitive != "mul" or len(factors) != 1 or not factors[0].is_constant:
+        return None
+    x = view_of(source).dense()
+    slopes = compact(np.array(factors[0].value, np.float64, ndmin=array.ndim))
+    if slopes.shape[x.batch] > 1 or len(x.order) > _MOST_PRELU_AXES:
+        return None
+    if not np.isfinite(slopes).all():
+        raise Unsupported("its slopes hold NaN or infinity")
+    b = draft.constant(constant_in(x.order, slopes)[0])
+    return replace(x, value=draft.apply(layers.Prelu(), a=x.value, b=b))
+
+
+def _clip(x: Value, low: float, high: float) -> Value:
+    """A relu or a relu6 between two affine layers, which mostly fold away."""
+    if np.isfinite(high) and abs(low) <= _FARTHEST_ORIGIN:
+        scale = 6 / (high - low)
+        return affine(draft.apply(layers.Relu6(), x=affine(x, scale, -low * scale)), 1 / scale, low)
+    x = at_least(x, low) if np.isfinite(low) else x
+    return at_most(x, high) if np.isfinite(high) else x
+
+
+def at_least(x: Value, bound: float | np.ndarray) -> Value:
+    """The greater of `x` and a constant."""
+    return _limited(x, bound, 1)
+
+
+def at_most(x: Value, bound: float | np.ndarray) -> Value:
+    """The lesser of `x` and a constant."""
+    return _limited(x, bound, -1)
+
+
+def _limited(x: Value, bound: float | np.ndarray, sign: int) -> Value:
+    if np.max(np.abs(bound)) <= _FARTHEST_ORIGIN:
+        return affine(draft.apply(layers.Relu(), x=affine(x, sign, -sign * bound)), sign, bound)
+    # What lies beyond the bound is taken off, so that the result keeps the range of `x`.
+    excess = draft.apply(layers.Relu(), x=affine(x, -sign, sign * bound))
+    return draft.apply(layers.Add() if sign > 0 else layers.Subtract(), a=x, b=excess)
+
+
+def erf(x: Value) -> Value:
+    """The error function, for which the format has no layer."""
+    return draft.apply(layers.Tanh(), x=_odd_polynomial(x, 1, _ERF))
+
+
+@rule(layers.Gelu)
+def without_gelu(operation: Operation[layers.Gelu], _: ReadOnce) -> Value:
+    """A GELU as `x` times a sigmoid, for a runtime that has no kernel for it."""
+    x = operation.x
+    if operation.layer.approximate:
+        slope = 2 * np.sqrt(2 / np.pi)
+        logits = _odd_polynomial(x, 1 / 3, (slope, slope * 0.044715 * 3))
+        return draft.apply(layers.Multiply(), a=x, b=draft.apply(layers.Logistic(), x=logits))
+    return draft.apply(layers.Multiply(), a=x, b=_normal_cdf(x))
+
+
+def _normal_cdf(x: Value) -> Value:
+    logits = _odd_polynomial(x, 1 / 2, [np.sqrt(2) * c for c in _ERF])
+    return draft.apply(layers.Logistic(), x=logits)
+
+
+def _odd_polynomial(x: Value, scale: float, coefficients: Sequence[float]) -> Value:
+    """`x * p(min(scale * x**2, 6))`. Without the 6, the tails would take all the codes."""
+    square = draft.apply(layers.Relu6(), x=draft.apply(layers.Multiply(), a=x, b=affine(x, scale)))
+    *lower, second, highest = coefficients
+    factor = affine(square, highest, second)
+    for coefficient in reversed(lower):
+        factor = affine(draft.apply(layers.Multiply(), a=factor, b=square), 1, coefficient)
+    return draft.apply(layers.Multiply(), a=x, b=factor)
+
+
+def _softplus(x: Value) -> Value:
+    """`relu(x) - log(sigmoid(abs(x)))`, in which nothing grows faster than `x`."""
+    half_to_one = draft.apply(layers.Logistic(), x=draft.apply(layers.Absolute(), x=x))
+    bend = draft.apply(layers.Log(), x=half_to_one)
+    return draft.apply(layers.Subtract(), a=draft.apply(layers.Relu(), x=x), b=bend)
+
+
+def _elu(x: Value, slope: float, depth: float, rate: float) -> Value:
+    """`slope * x` above zero, and `depth * expm1(rate * x)` below."""
+    slope, depth, rate = (float(np.float32(number)) for number in (slope, depth, rate))
+    elu = affine(draft.apply(layers.Elu(), x=affine(x, rate)), depth)
+    if np.isclose(slope, depth * rate, rtol=1e-5):
+        return elu
+    rest = affine(draft.apply(layers.Relu(), x=x), slope - depth * rate)
+    return draft.apply(layers.Add(), a=elu, b=rest)

@@ -1,22 +1,21 @@
-"""Rules for sums, differences, products and quotients, and for `fake_quantize`."""
+"""Rules for `+`, `-`, `*`, `/`, `maximum`, `minimum` and `where`."""
 
 from dataclasses import replace
 from math import prod
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.pinning import Pinned
-from quant._convert.recognize.rules import bounds, clips, functions
-from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules.activations import at_least, at_most
+from quant._convert.recognize.rules.math import bounds_of, reciprocal
 from quant._convert.recognize.views import Order, View, constant_in
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
 from quant._graph.passes.affine import affine, compact
-from quant._tensor.params import QParams
 
 _SIGNS = {
     "add": "+",
@@ -28,6 +27,7 @@ _SIGNS = {
     "xops_exact_divide": "/",
 }
 _LAYERS = {"+": layers.Add(), "-": layers.Subtract(), "*": layers.Multiply()}
+_LARGEST_FILL = 1e4
 
 
 @recognizes(*_SIGNS)
@@ -36,11 +36,11 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
     if array.vmaps:
         return None
     if array.dtype == bool and sign == "*":
-        return product(array, view_of)
+        return multiply(array, view_of)
     if sign == "/" and not b.is_constant:
-        if not a.is_constant and bounds.of(b).low < 0:
+        if not a.is_constant and bounds_of(b).low < 0:
             return _of_two(array, layers.Divide(), view_of(a), view_of(b))
-        inverse = functions.reciprocal(b, view_of)
+        inverse = reciprocal(b, view_of)
         if a.is_constant:
             return _with_constant(array, "*", inverse)
         return _of_two(array, layers.Multiply(), view_of(a), inverse)
@@ -58,12 +58,12 @@ def _extreme(array: Traced, view_of: ViewOf) -> View:
     x, order, bound = _beside_constant(array, view_of(a if b.is_constant else b))
     if not np.isfinite(bound).all():
         raise Unsupported("its constant holds NaN or infinity")
-    limit = clips.at_least if array.primitive == "max" else clips.at_most
+    limit = at_least if array.primitive == "max" else at_most
     return View(limit(x, bound), order, array.shape)
 
 
 @recognizes("pow", "atan2", priority=Priority.SPELLING)
-def _in_floats(array: Traced, view_of: ViewOf) -> View | Traced:
+def _pow_or_atan2(array: Traced, view_of: ViewOf) -> View | Traced:
     a, b = array.operands
     if array.primitive == "pow" and a.is_constant and (np.asarray(a.value) > 0).all():
         return spell(array, lambda a, b: jnp.exp(jnp.log(a) * b), a, b)
@@ -76,7 +76,7 @@ def _in_floats(array: Traced, view_of: ViewOf) -> View | Traced:
     return _of_two(array, layer, *(_broadcast(view_of(x), array).dense() for x in (a, b)))
 
 
-def product(array: Traced, view_of: ViewOf) -> View:
+def multiply(array: Traced, view_of: ViewOf) -> View:
     """The product of an array's two operands, which may be truth values."""
     a, b = array.operands
     real = replace(array, dtype=np.dtype(np.float32))
@@ -93,29 +93,33 @@ def _or_zero(array: Traced, view_of: ViewOf) -> View | None:
         return None
     if np.any(np.asarray(if_false.value)):
         return None
-    return product(replace(array, operands=[mask, *cases]), view_of)
+    return multiply(replace(array, operands=[mask, *cases]), view_of)
+
+
+@recognizes("select_n", priority=Priority.SPELLING)
+def _blend(array: Traced, _: ViewOf) -> Traced | None:
+    """`where(mask, a, b)`, as a sum of two products."""
+    mask, *cases = array.operands
+    if mask.dtype != bool or not jnp.issubdtype(array.dtype, jnp.floating):
+        return None
+    fills = [abs(np.asarray(x.value, np.float64)).max() for x in cases if x.is_constant]
+    if not (largest := np.max(fills, initial=0)) < _LARGEST_FILL:
+        raise Unsupported(
+            f"a fill of size {largest:g} would take all the codes, unless a softmax reads it. "
+            "Fill with a number just beyond the other values"
+        )
+
+    def blend(mask: Array, if_false: Array, if_true: Array) -> Array:
+        ones = mask.astype(if_true.dtype)
+        return ones * if_true + (1 - ones) * if_false
+
+    return spell(array, blend, *array.operands)
 
 
 @recognizes("neg")
 def _negate(array: Traced, view_of: ViewOf) -> View:
     x = _broadcast(view_of(array.operands[0]), array)
     return x.of(affine(x.value, -1))
-
-
-@recognizes("xops_fake_quantize")
-def _fake_quantize(array: Traced, view_of: ViewOf) -> View:
-    operand, *params = array.operands
-    if not all(param.is_constant for param in params):
-        raise Unsupported("its parameters depend on the input. Pass learned or calibrated ones")
-    if (dtype := array.params["dtype"]) not in (np.int8, np.uint8):
-        raise Unsupported(f"activations must have 8-bit codes, and these have {dtype}")
-    scale, zero_point = (compact(np.asarray(param.value)) for param in params)
-    if scale.size > 1 or zero_point.size > 1:
-        raise Unsupported("activations must have one scale, and these are per channel")
-    to_int8 = np.iinfo(np.int8).min - jnp.iinfo(dtype).min
-    pinned = Pinned(QParams(scale.item(), zero_point.item() + to_int8))
-    x = view_of(operand)
-    return x.of(draft.apply(pinned, x=x.value))
 
 
 def _with_constant(array: Traced, sign: str, variable: View) -> View:

@@ -1,4 +1,4 @@
-"""Rules for primitives that only move values."""
+"""Rules for `transpose`, `reshape`, broadcasts, `pad`, `concatenate`, `stack` and `tile`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import slices
-from quant._convert.recognize.rules.registry import ViewOf, recognizes
+from quant._convert.recognize.rules import ViewOf, recognizes
+from quant._convert.recognize.rules.slices import take
 from quant._convert.recognize.views import View, constant_in, pick
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
@@ -60,7 +60,7 @@ def _pad(array: Traced, view_of: ViewOf) -> View:
     widths = [(max(before, 0), max(after, 0)) for before, after, _ in config]
     if np.any(widths) and (not fill.is_constant or fill.value != 0):
         raise Unsupported("only padding with zeros, or with the array's own cells, converts")
-    return _with_zeros(slices.take(view_of(operand), cells), widths)
+    return _with_zeros(take(view_of(operand), cells), widths)
 
 
 def _with_zeros(x: View, widths: Sequence[tuple[int, int]]) -> View:

@@ -1,4 +1,7 @@
-"""Rules for ids, pixels and truth values. A view of truth values holds real zeros and ones."""
+"""Rules for embeddings, casts, comparisons and logic: whatever reads ids, pixels or masks.
+
+A view of truth values holds real zeros and ones.
+"""
 
 from dataclasses import replace
 
@@ -7,8 +10,8 @@ import numpy as np
 
 from quant._convert.recognize import integers
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import arithmetic
-from quant._convert.recognize.rules.registry import ViewOf, recognizes, rules_for
+from quant._convert.recognize.rules import ViewOf, recognizes, rules_for
+from quant._convert.recognize.rules.arithmetic import multiply
 from quant._convert.recognize.views import View
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
@@ -104,7 +107,7 @@ def _not(array: Traced, view_of: ViewOf) -> View | None:
 
 @recognizes("and")
 def _and(array: Traced, view_of: ViewOf) -> View | None:
-    return arithmetic.product(array, view_of) if array.dtype == bool else None
+    return multiply(array, view_of) if array.dtype == bool else None
 
 
 @recognizes("or")
@@ -114,7 +117,7 @@ def _or(array: Traced, view_of: ViewOf) -> View | None:
     operands = [
         replace(x, value=~np.asarray(x.value)) if x.is_constant else x for x in array.operands
     ]
-    neither = arithmetic.product(replace(array, operands=operands), lambda x: _negated(view_of(x)))
+    neither = multiply(replace(array, operands=operands), lambda x: _negated(view_of(x)))
     return _negated(neither)
 
 
@@ -145,7 +148,7 @@ def _non_zero(count: Traced, view_of: ViewOf) -> View:
         view = view_of(count)
         return _negated(view.of(draft.apply(layers.Relu(), x=_negated(view).value)))
     if count.primitive == "mul":
-        return arithmetic.product(count, of_operand)
+        return multiply(count, of_operand)
     if count.primitive == "convert_element_type":
         return of_operand(count.operands[0])
     if not isinstance(moved := rules_for(count.primitive)[-1](count, of_operand), View):

@@ -1,18 +1,30 @@
-"""Rules for primitives that pick cells: slices, splits, flips and mirrored padding."""
+"""Rules for slices, splits, flips, constant indices, mirrored padding and updates by `.at`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from math import prod
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from quant._convert.recognize import cutting
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import lookups
-from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules.lookups import embedding
 from quant._convert.recognize.views import View, pick
-from quant._convert.trace.primitives import Traced
+from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
+from quant._graph.draft import Value
 
+_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+    "scatter": lambda _, new: new,
+    "scatter-add": jnp.add,
+    "scatter-mul": jnp.multiply,
+    "scatter-sub": jnp.subtract,
+}
+
+_MOST_SLICED_AXES = 4  # In TFLite Micro.
 _MOST_RUNS = 32
 _MOST_MIRRORED_AXES = 4
 # JAX mirrors an edge by a slice, a flip and a concatenation, and then the other edge.
@@ -27,7 +39,24 @@ def take(x: View, cells: Mapping[int, range]) -> View:
         raise Unsupported("its result is empty")
     shape = tuple(len(cells[i]) if i in cells else size for i, size in enumerate(x.shape))
     held = {x.order.index(axis): kept for axis, kept in cells.items() if x.size(axis) > 1}
-    return View(cutting.cut(x.value, held), x.order, shape)
+    return View(cut(x.value, held), x.order, shape)
+
+
+def cut(x: Value, cells: Mapping[int, range]) -> Value:
+    """Some cells along some axes after the first, and the whole of the others."""
+    cells = {axis: kept for axis, kept in cells.items() if kept != range(x.shape[axis])}
+    if not cells:
+        return x
+    if len(x.shape) <= _MOST_SLICED_AXES:
+        every = [cells.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+        return draft.apply(
+            layers.StridedSlice(tuple(map(_slice_bounds, every)), _sizes(every)), x=x
+        )
+    for axis, kept in cells.items():
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        merged = draft.reshape(x, (before[0], prod(before[1:]), x.shape[axis], prod(after)))
+        x = draft.reshape(cut(merged, {2: kept}), (*before, len(kept), *after))
+    return x
 
 
 @recognizes("slice", "rev", "split", "dynamic_slice")
@@ -48,7 +77,7 @@ def _gather(array: Traced, view_of: ViewOf) -> View | None:
     """Constant indices along one axis, as in `x[:, [2, 0, 1]]`, or ids into a table."""
     (operand, indices), numbers = array.operands, array.params["dimension_numbers"]
     if operand.is_constant:
-        return lookups.embedding(array, view_of)
+        return embedding(array, view_of)
     if not indices.is_constant or indices.ndim > 2 or len(numbers.start_index_map) != 1:
         return None
     (axis,), listed = numbers.start_index_map, np.asarray(indices.value).ravel()
@@ -63,7 +92,7 @@ def _gather(array: Traced, view_of: ViewOf) -> View | None:
     x.refuse_batch_in([axis], "indexes")
     order = x.order_with([axis])
     whole, join = x.arranged(order), layers.Concatenate(order.index(axis))
-    parts = [cutting.cut(whole, {join.axis: run}) for run in runs]
+    parts = [cut(whole, {join.axis: run}) for run in runs]
     taken = draft.apply(join, **join.operands(parts)) if len(parts) > 1 else parts[0]
     others = [i for i in range(operand.ndim) if i != axis]
     places = dict(zip(others, numbers.offset_dims, strict=True))
@@ -95,6 +124,52 @@ def _mirror(array: Traced, view_of: ViewOf) -> View | None:
         padded = draft.apply(layers.MirrorPad(widths, mode), x=value)
         return replace(x, value=padded, shape=array.shape)
     return None
+
+
+@recognizes(*_COMBINE)
+def _scatter(array: Traced, _: ViewOf) -> Traced | None:
+    """Updates that land in one block, in their own order."""
+    x, indices, updates = array.operands
+    if not indices.is_constant or not jnp.issubdtype(array.dtype, jnp.floating):
+        return None
+    count = prod(updates.shape)
+    numbers = np.arange(1, count + 1, dtype=np.int32).reshape(updates.shape)
+    landed = np.asarray(
+        lax.scatter(
+            np.zeros(x.shape, np.int32),
+            np.asarray(indices.value),
+            numbers,
+            array.params["dimension_numbers"],
+            mode=array.params["mode"],
+        )
+    )
+    if not landed.any():
+        return x
+    block = [slice(int(cells.min()), int(cells.max()) + 1) for cells in np.nonzero(landed)]
+    if not np.array_equal(landed[tuple(block)].ravel(), numbers.ravel()):
+        return None
+    return spell(array, partial(_updated, block, _COMBINE[array.primitive]), x, updates)
+
+
+@recognizes("dynamic_update_slice")
+def _update_slice(array: Traced, _: ViewOf) -> Traced | None:
+    x, updates, *starts = array.operands
+    if not all(start.is_constant for start in starts):
+        return None
+    wanted = [np.asarray(start.value) for start in starts]
+    firsts = np.clip(wanted, 0, np.subtract(x.shape, updates.shape)).tolist()
+    block = [slice(first, first + size) for first, size in zip(firsts, updates.shape, strict=True)]
+    return spell(array, partial(_updated, block, _COMBINE["scatter"]), x, updates)
+
+
+def _slice_bounds(cells: range) -> tuple[int, int, int]:
+    """The start, stop and step, with a stop right after the last cell."""
+    step = cells.step if len(cells) > 1 else 1
+    return cells[0], cells[-1] + (1 if step > 0 else -1), step
+
+
+def _sizes(cells: list[range]) -> tuple[int, ...]:
+    return tuple(map(len, cells))
 
 
 def _cells(array: Traced) -> list[range] | None:
@@ -161,3 +236,20 @@ def _runs(cells: Sequence[int]) -> list[range]:
         else:
             runs.append(range(cell, cell + 1))
     return runs
+
+
+def _updated(
+    block: Sequence[slice], combine: Callable[[Array, Array], Array], x: Array, updates: Array
+) -> Array:
+    """`x`, joined from the updated block and from what lies around it."""
+
+    def from_axis(axis: int, x: Array) -> Array:
+        if axis == x.ndim:
+            return combine(x, updates.reshape(x.shape).astype(x.dtype))
+        start, stop = block[axis].start, block[axis].stop
+        if stop - start == x.shape[axis]:
+            return from_axis(axis + 1, x)
+        before, inside, after = jnp.split(x, [start, stop], axis)
+        return jnp.concatenate([before, from_axis(axis + 1, inside), after], axis)
+
+    return from_axis(0, x)

@@ -1,9 +1,17 @@
-"""Keeping the parameters that activations learned through `fake_quantize`."""
+"""The rule for `fake_quantize`, and `pin`, which keeps the parameters that activations learned."""
 
 from dataclasses import dataclass
 
-from quant._graph import layers
+import jax.numpy as jnp
+import numpy as np
+
+from quant._convert.recognize.errors import Unsupported
+from quant._convert.recognize.rules import ViewOf, recognizes
+from quant._convert.recognize.views import View
+from quant._convert.trace.primitives import Traced
+from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value, in_order
+from quant._graph.passes.affine import compact
 from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._tensor.params import QParams
@@ -17,6 +25,22 @@ class Pinned(layers.Quantize):
     """Rounding to learned `params`. Only drafts have this layer."""
 
     params: QParams
+
+
+@recognizes("xops_fake_quantize")
+def _fake_quantize(array: Traced, view_of: ViewOf) -> View:
+    operand, *params = array.operands
+    if not all(param.is_constant for param in params):
+        raise Unsupported("its parameters depend on the input. Pass learned or calibrated ones")
+    if (dtype := array.params["dtype"]) not in (np.int8, np.uint8):
+        raise Unsupported(f"activations must have 8-bit codes, and these have {dtype}")
+    scale, zero_point = (compact(np.asarray(param.value)) for param in params)
+    if scale.size > 1 or zero_point.size > 1:
+        raise Unsupported("activations must have one scale, and these are per channel")
+    to_int8 = np.iinfo(np.int8).min - jnp.iinfo(dtype).min
+    pinned = Pinned(QParams(scale.item(), zero_point.item() + to_int8))
+    x = view_of(operand)
+    return x.of(draft.apply(pinned, x=x.value))
 
 
 def pin(outputs: list[Value], target: Target) -> tuple[list[Value], dict[Value, QParams]]:

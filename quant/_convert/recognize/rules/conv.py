@@ -1,8 +1,7 @@
-"""Rules for matrix products and convolutions."""
+"""Rules for convolutions: plain, grouped, depthwise and transposed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from math import prod
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,18 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import idioms, products, sliding
-from quant._convert.recognize.rules.registry import ViewOf, recognizes
+from quant._convert.recognize.rules import ViewOf, recognizes
+from quant._convert.recognize.rules.matmul import Layout, read_weights
+from quant._convert.recognize.rules.pooling import over_images, xops_window
+from quant._convert.recognize.rules.resize import as_repeat
 from quant._convert.recognize.views import View, image_order, pick
 from quant._convert.trace.primitives import Traced, spell
-from quant._graph import draft, layers
+from quant._graph import layers
 from quant._graph.draft import Value
-from quant._graph.passes.affine import compact
-from quant._graph.passes.weights import Weights, weighted
+from quant._graph.passes.weights import weighted
 from xops.extend import Window
-
-Layout = Callable[[np.ndarray], np.ndarray]
-"""Puts an array like the traced weights in the order `(out, *window, in)`."""
 
 
 class _Axes(NamedTuple):
@@ -30,39 +27,6 @@ class _Axes(NamedTuple):
     batch: int
     spatial: Sequence[int]
     channels: int
-
-
-@recognizes("dot_general")
-def _dot(array: Traced, view_of: ViewOf) -> View:
-    if not any(x.is_constant for x in array.operands):
-        return products.of_activations(array, view_of)
-    if (product := idioms.product_with_constant(array)) is None:
-        raise Unsupported("its weights have a batch axis")
-    x, summed, matrix = view_of(product.x).dense(), product.summed, product.matrix
-    x.refuse_batch_in(summed, "sums over")
-
-    # Summing in the value's own order spares a transpose.
-    inner = [i for i in x.order_with(summed) if i is not None and i in summed]
-    rows = [i for i in x.order[1:] if i is not None and i not in summed and x.size(i) > 1]
-    rows = [x.batch, *rows]
-    columns = [i for i in range(matrix.ndim) if i not in product.matrix_summed]
-    matrix_order = columns + [product.matrix_summed[summed.index(i)] for i in inner]
-    row_sizes, column_sizes = [x.size(i) for i in rows], pick(matrix.shape, columns, 1)
-    width = prod(map(x.size, inner))
-
-    source, one_row = x.arranged(rows + inner), row_sizes == [1]
-    if not one_row:
-        source = draft.reshape(source, [*row_sizes, width])
-    weights = _weights(matrix, lambda w: w.transpose(matrix_order).reshape(-1, width))
-    result = weighted(layers.Dense(keep_num_dims=not one_row), source, weights)
-
-    # JAX puts the free axes of the left operand first.
-    free = [i for i in range(len(x.shape)) if i not in summed]
-    first_row, first_column = (0, len(free)) if product.x_is_left else (len(columns), 0)
-    order: list[int | None] = [first_row + free.index(i) for i in rows]
-    # A product with a vector keeps its one channel, so that a bias can still fold.
-    order += range(first_column, first_column + len(columns)) or [None]
-    return View(draft.reshape(result, [*row_sizes, *(column_sizes or [1])]), order, array.shape)
 
 
 @recognizes("conv_general_dilated")
@@ -128,9 +92,9 @@ def _depthwise_conv(array: Traced, view_of: ViewOf) -> View:
     operand, kernel = array.operands
     if any(maps_kernel for _, maps_kernel in array.vmaps):
         raise Unsupported("its kernel differs along the batch")
-    window, spatial = sliding.xops_window(array)
+    window, spatial = xops_window(array)
     channels = spatial[0] - 1 if array.params["channels_first"] else array.ndim - 1
-    repeat = idioms.repeat(operand)
+    repeat = as_repeat(operand)
     if repeat and list(repeat.counts) == [channels]:  # How xops applies a depth multiplier.
         operand = repeat.x
     x = view_of(operand).dense()
@@ -154,13 +118,13 @@ def _images(x: View, axes: _Axes, kernel: Traced) -> Value:
 
 def _convolve(x: View, axes: _Axes, window: Window, kernel: Traced, layout: Layout) -> Value:
     images = _images(x, axes, kernel)
-    window = sliding.over_images(window, axes.spatial, images, image_order(*axes))
+    window = over_images(window, axes.spatial, images, image_order(*axes))
 
     def as_images(w: np.ndarray) -> np.ndarray:
         by_output = layout(w)
         return by_output.reshape(len(by_output), *window.shape, -1)
 
-    weights = _weights(kernel, as_images)
+    weights = read_weights(kernel, as_images)
     is_depthwise = weights.kernel.shape[3] == 1 and images.shape[3] > 1
     layer = layers.DepthwiseConv(window) if is_depthwise else layers.Conv(window)
     return weighted(layer, images, weights)
@@ -173,7 +137,7 @@ def _convolve_spread(
     images = _images(x, axes, kernel)
     places = [None, 0] if len(axes.spatial) == 1 else [0, 1]
     cells, gaps = pick(window.shape, places, 1), pick(window.dilation, places, 1)
-    weights = _weights(kernel, lambda w: layout(w).reshape(len(layout(w)), *cells, -1))
+    weights = read_weights(kernel, lambda w: layout(w).reshape(len(layout(w)), *cells, -1))
     outputs, *_, inputs = weights.kernel.shape
     spans = tuple((count - 1) * gap + 1 for count, gap in zip(cells, gaps, strict=True))
     flipped = np.zeros((outputs, *spans, inputs), np.float32)
@@ -188,20 +152,3 @@ def _convolve_spread(
         output=images.shape[1:3],
     )
     return weighted(layers.TransposedConv(strided), images, weights._replace(kernel=flipped))
-
-
-def _weights(constant: Traced, layout: Layout) -> Weights:
-    """The weights of a layer that has no bias yet."""
-    kernel = layout(np.asarray(constant.value, np.float32))
-    bias = np.zeros(len(kernel))
-    if not np.isfinite(kernel).all():
-        raise Unsupported("its weights hold NaN or infinity")
-    if constant.learned_scale is None:
-        return Weights(kernel, bias)
-    scale = compact(layout(constant.learned_scale).reshape(len(kernel), -1))
-    if np.isnan(scale).any() or scale.shape[1] > 1:
-        raise Unsupported(
-            "its fake-quantized weights must be symmetric, with one scale for the tensor or "
-            "for each output channel. Calibrate them with `symmetric=True`"
-        )
-    return Weights(kernel, bias, np.broadcast_to(scale[:, 0], bias.shape))

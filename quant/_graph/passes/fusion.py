@@ -1,4 +1,4 @@
-"""Dropping layers that do nothing, and merging neighbours that one layer can stand for."""
+"""Rules that drop a layer that does nothing, or fuse two neighbours into one."""
 
 from dataclasses import replace
 
@@ -8,14 +8,20 @@ from quant._graph import draft
 from quant._graph.draft import Operation, Value
 from quant._graph.layers import (
     AveragePool,
+    Binary,
     Conv,
     Dense,
     DepthwiseConv,
+    MaxPool,
     Mean,
     Pad,
     Pool,
+    Quantize,
+    Relu,
+    Relu6,
     Reshape,
     Transpose,
+    Weighted,
     Windowed,
 )
 from quant._graph.passes.affine import Affine, affine, is_one
@@ -114,3 +120,24 @@ def absorb_layout(dense: Operation[Dense], _: ReadOnce) -> Value | None:
         untransposed = by_axis.transpose(np.argsort(layout.layer.permutation))
         weights = weights._replace(kernel=untransposed.reshape(weights.kernel.shape))
     return weighted(dense.layer, layout.x, weights)
+
+
+@rule(Relu, Relu6)
+def fuse_relu(relu: Operation, read_once: ReadOnce) -> Value | None:
+    """Make a relu the activation of a layer that rescales its result anyway."""
+    earlier = relu.x.made_by(Weighted, Binary)
+    if earlier is None or earlier.layer.activation or not read_once(relu.x):
+        return None
+    activation = "relu" if isinstance(relu.layer, Relu) else "relu6"
+    return earlier.but(replace(earlier.layer, activation=activation))
+
+
+@rule(Relu, Relu6)
+def hoist_relu(relu: Operation, read_once: ReadOnce) -> Value | None:
+    """Move a relu before a layer that it commutes with, toward one that can fuse it."""
+    earlier = relu.x.made_by(Reshape, Transpose, MaxPool)
+    if isinstance(relu.layer, Relu):  # Zero is a code of any parameters, and six may not be.
+        earlier = earlier or relu.x.made_by(Quantize)
+    if earlier is None or not read_once(relu.x):
+        return None
+    return earlier.but(x=relu.but(x=earlier.x))

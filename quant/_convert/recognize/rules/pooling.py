@@ -1,4 +1,4 @@
-"""Rules for pools, however they are spelled."""
+"""Rules for max and average pools, however they are spelled."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +9,12 @@ from jax.extend import core
 from numpy.typing import ArrayLike
 
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import sliding
-from quant._convert.recognize.rules.registry import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import View, constant_in
+from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules.resize import spatial_axes
+from quant._convert.recognize.views import Order, View, constant_in, pick
 from quant._convert.trace.primitives import Traced, Tracing
 from quant._graph import layers
-from quant._graph.draft import Operation
+from quant._graph.draft import Operation, Value
 from quant._graph.passes.affine import affine
 from quant._graph.tensor import Shape
 from xops.extend import Window
@@ -53,7 +53,7 @@ def _reduce_window_by_function(array: Traced, view_of: ViewOf) -> View | Traced 
 
 @recognizes("xops_max_pool")
 def _xops_max_pool(array: Traced, view_of: ViewOf) -> View:
-    return _maxima(array, view_of(array.operands[0]), *sliding.xops_window(array))
+    return _maxima(array, view_of(array.operands[0]), *xops_window(array))
 
 
 @recognizes("xops_avg_pool")
@@ -61,7 +61,7 @@ def _xops_avg_pool(array: Traced, view_of: ViewOf) -> View:
     counts = np.maximum(array.params["window"].counts(array.params["count_include_pad"]), 1)
     if not array.params["channels_first"]:
         counts = counts[..., None]
-    return _sums(array, view_of(array.operands[0]), *sliding.xops_window(array), divisor=counts)
+    return _sums(array, view_of(array.operands[0]), *xops_window(array), divisor=counts)
 
 
 @recognizes("xops_adaptive_avg_pool", "xops_adaptive_max_pool")
@@ -128,7 +128,7 @@ def _pool(layer: layers.Pool, array: Traced, x: View, axes: Sequence[int]) -> Vi
     ]
     order = x.as_images(moving)
     images = x.arranged(order)
-    window = sliding.over_images(window, list(axes), images, order)
+    window = over_images(window, list(axes), images, order)
     if any(cells > 1 and gap > 1 for cells, gap in zip(window.shape, window.dilation, strict=True)):
         raise Unsupported("dilated pools have no int8 layer")
     layer = replace(layer, window=replace(window, dilation=(1, 1)))
@@ -137,3 +137,21 @@ def _pool(layer: layers.Pool, array: Traced, x: View, axes: Sequence[int]) -> Vi
 
 def _unpadded(size: Shape, cells: Shape, strides: Shape, output: Shape) -> Window:
     return Window(size, cells, strides, (1,) * len(size), ((0, 0),) * len(size), output)
+
+
+def over_images(window: Window, axes: Sequence[int], images: Value, order: Order) -> Window:
+    """A window along `axes` of an array, as one over the height and width of its `images`."""
+    places = [axes.index(axis) if axis in axes else None for axis in order[1:3]]
+    padding = pick(window.padding, places, (0, 0))
+    if np.min(padding) < 0:
+        raise Unsupported("negative padding has no int8 layer")
+    shape, strides = pick(window.shape, places, 1), pick(window.strides, places, 1)
+    dilation = pick(window.dilation, places, 1)
+    return Window.over("convert", images.shape, shape, strides, padding, dilation)
+
+
+def xops_window(array: Traced) -> tuple[Window, list[int]]:
+    """The window of one of xops's primitives, padded as far as it reaches, and its axes."""
+    window: Window = array.params["window"]
+    padding = tuple((before, max(after, 0)) for before, after in window.reach)
+    return replace(window, padding=padding), spatial_axes(array, len(window.shape))
