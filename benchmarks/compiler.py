@@ -267,8 +267,6 @@ CHECKS = [
     Check(quant_thresholds, "DOT_SIDE", 1, matmul(2048, 2048, 1)),
     Check(quant_thresholds, "FEW_ROWS", 0, matmul(4, 4096, 4096)),
     Check(quant_thresholds, "SHORT_SUM", NEVER, conv((1, 4, 4, 512), (1, 1, 512, 1024))),
-    Check(quant_thresholds, "UNCACHED_WEIGHTS", NEVER, matmul(1, 4096, 4096)),
-    Check(quant_thresholds, "BLOCK_TERMS", NEVER, matmul(8, 4096, 4096)),
     Check(quant_thresholds, "FEW_WEIGHTS", NEVER, matmul(32, 2048, 2048)),
     Check(quant_thresholds, "GROUP_BYTES", NEVER, product(512, block=32, activations=True)),
     Check(quant_thresholds, "SMALL_MATRIX", NEVER, product(1)),

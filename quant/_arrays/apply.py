@@ -15,6 +15,7 @@ from quant._arrays.slopes import with_finite_gradient_at_zero
 from quant._numerics import namespace
 from quant._tensor.arguments import Tree, is_qarray, qarrays, reals, unwrapped
 from quant._tensor.blocks import ALL, EACH, Runs, is_per_tensor, runs_of
+from quant._tensor.formats import format_of
 from quant._tensor.params import QParams, check_params, common_runtime, with_scale
 from quant._tensor.qarray import QArray, assemble, faults
 from quant._tensor.validity import known_false, spoil
@@ -67,7 +68,7 @@ def quantize_result(real: ArrayLike | QArray, runs: Runs, like: QArray) -> QArra
 
 def _is_symmetric(like: QArray) -> bool:
     """Whether a result by groups is. LiteRT takes int16 only with a zero point of 0."""
-    return like._params.narrow or like._params.dtype == np.int16
+    return like._params.narrow or format_of(like._params.dtype).bits > 8
 
 
 def _apply_by_groups(f: Callable[..., Tree], args: Tree) -> Tree:

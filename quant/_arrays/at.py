@@ -66,7 +66,7 @@ def _with_ids(key: tuple[Key, ...], ids: dict[int, Array]) -> tuple[Key, ...]:
 def _take(q: QArray, key: tuple[Key, ...], out_sharding: Placement | None) -> QArray:
     """`q[key]`. JAX cannot tell how a gather is split on an Explicit mesh, so this says."""
     ids = _ids(key)
-    mesh = placement.mesh_of(q.values, *ids.values())
+    mesh = extend.mesh_of(q.values, *ids.values())
     if not (indexing.gathers(key) and mesh.explicit_axes):
         result = _select(q, key)
         return result if out_sharding is None else result.place(out_sharding)
@@ -114,7 +114,7 @@ def _put(q: QArray, key: tuple[Key, ...], value: ArrayLike | QArray) -> QArray:
     leaves = jax.tree.leaves((q, ids, value))
     if not any(any(jax.typeof(leaf).sharding.spec) for leaf in leaves):
         return _update(q, key, value)
-    mesh = placement.mesh_of(*leaves)
+    mesh = extend.mesh_of(*leaves)
 
     def scatter(q: QArray, ids: dict[int, Array], value: ArrayLike | QArray) -> QArray:
         return _update(q, _with_ids(key, ids), value)

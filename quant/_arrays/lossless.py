@@ -21,11 +21,10 @@ from quant._tensor.blocks import (
     storable,
     subdivide,
 )
-from quant._tensor.encoding import count_steps, steps
-from quant._tensor.formats import code_type
+from quant._tensor.formats import format_of, integer_format
 from quant._tensor.gradient import frozen, graft
 from quant._tensor.layout import for_each_element
-from quant._tensor.params import QParams, common_runtime, with_leaves, with_narrow
+from quant._tensor.params import QParams, common_runtime, steps, with_leaves, with_narrow
 from quant._tensor.qarray import QArray, assemble, faults
 from quant._tensor.validity import spoil
 from xops import extend
@@ -34,7 +33,7 @@ from xops.extend import ArrayLike
 
 def join(arrays: Sequence[QArray], axis: int) -> QArray:
     """Concatenate along an axis that counts from the front, keeping every real value."""
-    dtype = max((x._params.dtype for x in arrays), key=lambda dtype: code_type(dtype).bits)
+    dtype = max((x._params.dtype for x in arrays), key=lambda dtype: format_of(dtype).bits)
     arrays = [with_wider_codes(x, dtype) for x in arrays]
     runs = _joined_runs(arrays, axis)
     parts = []
@@ -57,10 +56,9 @@ def with_wider_codes(x: QArray, dtype: np.dtype) -> QArray:
     old = x._params
     if old.dtype == dtype:
         return x
-    shift = code_type(dtype).middle - code_type(old.dtype).middle
-    leaves = spoil(old.scale, [faults(x)]), old.zero_point + shift
+    values, zero_point = format_of(old.dtype).widen(x.values, old.zero_point, format_of(dtype))
+    leaves = spoil(old.scale, [faults(x)]), zero_point
     params = QParams.tree_unflatten((dtype, old.narrow, old.runtime, old.block), leaves)
-    values = (x.values.astype(jnp.int32) + shift).astype(dtype)
     return assemble(values, params, x._carrier, x._extras.real_dtype)
 
 
@@ -117,7 +115,7 @@ def scaled(q: QArray, factor: ArrayLike, divides: bool = False) -> QArray:
     )
     kept = jnp.where(jnp.signbit(by), -1, 1) * steps(q.values, before)
     # A scale that underflows, as for a factor of zero, cannot keep the codes.
-    fewer = count_steps(real, np.asarray(TINY), old.dtype, old.runtime)
+    fewer = integer_format(old.dtype).count_steps(real, np.asarray(TINY), old.runtime)
     codes = jnp.where(unclipped.scale < TINY, fewer, kept) + unclipped.zero_point
 
     # Like any other result of per-tensor operands, it then has the use of the lowest code.

@@ -14,11 +14,13 @@ from quant._calibration.ranges import Options
 from quant._numerics import AnyArray
 from quant._tensor.arguments import is_traced, public, qarrays, real_array
 from quant._tensor.blocks import Runs, storable
-from quant._tensor.encoding import decode, encode, encode_covered
 from quant._tensor.gradient import finish, gate, step_size_slope
 from quant._tensor.layout import check_fit, fit, fit_blocks, for_each_element
 from quant._tensor.params import (
     QParams,
+    decode,
+    encode,
+    encode_covered,
     mark_calibrated,
     with_scale,
 )

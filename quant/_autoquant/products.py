@@ -19,6 +19,7 @@ from quant._products.integer_conv import convolve
 from quant._products.integers import scaled
 from quant._products.lowering import FloatProduct
 from quant._products.matrices import MOST_TERMS
+from quant._tensor.formats import format_of
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where
 from xops import extend
@@ -156,7 +157,7 @@ def _suits_integers(equation: JaxprEqn, x: QArray, kernel: QArray) -> bool:
     )
     return (
         shared
-        and np.int16 not in (x.values.dtype, kernel.values.dtype)
+        and all(format_of(q._params.dtype).bits <= 8 for q in (x, kernel))
         and equation.params["batch_group_count"] == 1
         and 3 <= x.ndim <= 5
         and prod(kernel.shape[axis] for axis in axes[1]) <= MOST_TERMS
@@ -169,7 +170,7 @@ def _integer_conv(equation: JaxprEqn, x: QArray, kernel: QArray) -> Array:
     (batch, channels, *cells), (outputs, inputs, *taps), result = options["dimension_numbers"]
     x, kernel = x.transpose(batch, *cells, channels), kernel.transpose(*taps, inputs, outputs)
     x_codes, kernel_codes = (
-        q.values if q.values.dtype == np.uint8 else q.values.astype(jnp.int8) for q in (x, kernel)
+        q.values.astype(format_of(q._params.dtype).unpacked_dtype) for q in (x, kernel)
     )
     x_zero = on_host(x._params.zero_point)
 

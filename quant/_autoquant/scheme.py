@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from quant._arrays.quantize import quantize
 from quant._tensor import blocks
-from quant._tensor.formats import code_dtype
+from quant._tensor.formats import code_dtype, format_of
 from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray, assemble
 from quant._tensor.validity import nan_where
@@ -112,7 +112,7 @@ def _within_block(shape: Sequence[int], summed: Collection[int], block: int) -> 
 
 def _signed(name: str, dtype: DTypeLike) -> np.dtype:
     try:
-        if (found := code_dtype("Scheme", dtype)) != np.uint8:
+        if format_of(found := code_dtype("Scheme", dtype)).middle == 0:
             return found
     except TypeError:
         pass

@@ -15,9 +15,8 @@ from quant._calibration import ranges
 from quant._calibration.ranges import Axes, Options, per_channel
 from quant._numerics import AnyArray
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode, encode
-from quant._tensor.formats import code_type
-from quant._tensor.params import QParams, mark_calibrated
+from quant._tensor.formats import format_of
+from quant._tensor.params import QParams, decode, encode, mark_calibrated
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
@@ -142,7 +141,7 @@ def _squared_error(x: Array, per_step: Array, axis: Axes, params: QParams) -> Ar
     """The squared error of quantizing `x`, in units of `2**-14` of the min-max step squared."""
     x = jnp.where(jnp.isfinite(x), x, 0)
     rounded = decode(jnp.clip(encode(x, params), params.qmin, params.qmax), params)
-    levels = code_type(params.dtype).levels
+    levels = format_of(params.dtype).levels
     error = jnp.minimum(extend.exact_multiply(abs(x - rounded), per_step), levels) * 128
     units = jnp.round(extend.exact_multiply(error, error))
     # The integer sum is exact but wraps. The float sum tells how many times.

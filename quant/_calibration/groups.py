@@ -14,10 +14,9 @@ from quant._calibration import ranges
 from quant._numerics import HUGE
 from quant._tensor import blocks
 from quant._tensor.blocks import ALL, EACH, block_of, runs_of, storable, subdivide
-from quant._tensor.encoding import decode, encode
 from quant._tensor.gradient import frozen, without_gradient
 from quant._tensor.layout import for_each_element
-from quant._tensor.params import QParams, with_block, with_leaves, with_scale
+from quant._tensor.params import QParams, decode, encode, with_block, with_leaves, with_scale
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where, spoil
 

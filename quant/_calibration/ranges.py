@@ -14,11 +14,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from quant._numerics import TINY, AnyArray
+from quant._numerics import AnyArray
 from quant._tensor import blocks, placement
 from quant._tensor.arguments import real_array
-from quant._tensor.encoding import count_steps
-from quant._tensor.formats import code_dtype, code_type
+from quant._tensor.formats import code_dtype, format_of
 from quant._tensor.gradient import without_gradient
 from quant._tensor.params import RUNTIMES, QParams, map_leaves, with_block
 from quant._tensor.qarray import QArray
@@ -210,15 +209,8 @@ def between(a: Array, b: Array, fraction: Array) -> Array:
 
 def cover(low: Array, high: Array, options: Options) -> QParams:
     """The parameters whose codes span `[low, high]`, which holds zero."""
-    codes = code_type(options.dtype)
-    steps = float(codes.span // 2 if options.symmetric else codes.span)
-    scale = extend.exact_divide(high - low, steps)
-    if not options.symmetric:  # The width of the range may overflow.
-        scale = jnp.where(scale < np.inf, scale, extend.exact_divide(high / 2 - low / 2, steps / 2))
-    scale = jnp.where(high > low, jnp.maximum(scale, TINY), 1)
-    zero_point: Array | int = codes.middle
-    if not options.symmetric:
-        zero_point = codes.lowest - count_steps(low, scale, options.dtype, options.runtime)
+    codes = format_of(options.dtype)
+    scale, zero_point = codes.cover(low, high, options.symmetric, options.runtime)
     return QParams(
         scale, zero_point, options.dtype, narrow=options.symmetric, runtime=options.runtime
     )

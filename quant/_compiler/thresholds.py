@@ -60,12 +60,6 @@ FEW_WEIGHTS = 2**17
 SHORT_SUM = 32
 """Up to this many terms, XLA sums a kernel's codes in one loop. More take a dot with ones."""
 
-UNCACHED_WEIGHTS = 2**22
-"""Past this many weights, a CPU multiplies a few rows by them a block at a time."""
-
-BLOCK_TERMS = 1024
-"""How many rows of weights such a block has. Only older XLA gains by it."""
-
 GROUP_BYTES = 64 * 2**20
 """The most bytes of sums, one for each block, that a product holds. Past it, blocks take turns."""
 

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quant._tensor.formats import CODE_TYPES
+from quant._tensor.formats import INTEGER_FORMATS
 
 Shape = tuple[int, ...]
 
@@ -48,7 +48,7 @@ class Tensor:
     @property
     def is_quantized(self) -> bool:
         """Whether its value is a `QArray`. A bias has a scale too, but is as wide as a sum."""
-        return bool(self.scale) and self.dtype.name in CODE_TYPES
+        return bool(self.scale) and self.dtype.name in INTEGER_FORMATS
 
     @property
     def is_real(self) -> bool:
@@ -68,12 +68,13 @@ class Tensor:
 
 def kind_of(dtype: str, has_scale: bool) -> str:
     """A dtype's name, with "unscaled" before it if it could hold codes and does not."""
-    return f"unscaled {dtype}" if dtype in CODE_TYPES and not has_scale else dtype
+    return f"unscaled {dtype}" if dtype in INTEGER_FORMATS and not has_scale else dtype
 
 
 def byte_count(shape: Shape, dtype: np.dtype) -> int:
     """How many bytes a runtime holds a tensor in. Two codes of int4 share one."""
-    return (prod(shape) + 1) // 2 if dtype.name == "int4" else prod(shape) * dtype.itemsize
+    codes = INTEGER_FORMATS.get(dtype.name)
+    return codes.nbytes(prod(shape)) if codes else prod(shape) * dtype.itemsize
 
 
 def bias_scale(x: Tensor, weights: Tensor) -> np.ndarray:

@@ -3,6 +3,7 @@
 A run is one pass through the graph at its declared shapes, which usually hold one example.
 """
 
+from xops import extend
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil, prod
 from typing import Any, TypeVar, cast
@@ -127,7 +128,7 @@ def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs
     first = jax.tree.leaves(inputs)[0]
     largest = max((_working_bytes(graph, node) for node in graph.nodes), default=1)
     count, most = first.shape[0], max(thresholds.CHUNK_BYTES // max(largest, 1), 1)
-    on_mesh = not (jax.sharding.get_abstract_mesh().empty and jax.typeof(first).sharding.mesh.empty)
+    on_mesh = not extend.mesh_of(first).empty
     quantized = any(graph.tensors[name].is_quantized for name in (*graph.inputs, *graph.computed))
     if on_mesh or not quantized or not isinstance(count, int) or count <= most:
         return run(inputs)

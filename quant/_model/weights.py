@@ -21,6 +21,7 @@ from quant._graph.layers import Weighted
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Shape, Tensor
 from quant._ops.linear.bias import Bias, quantize_wide_bias
+from quant._tensor.formats import format_of
 from quant._tensor.gradient import graft
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams
@@ -36,14 +37,16 @@ BIAS_LIMIT = 2**30
 def leaf_type(tensor: Tensor) -> tuple[Shape, np.dtype]:
     """The shape and dtype of a constant's leaf."""
     if tensor.dtype != np.int64:
-        return tensor.shape, np.dtype(np.int8) if tensor.kind == "int4" else tensor.dtype
+        return tensor.shape, format_of(
+            tensor.dtype
+        ).unpacked_dtype if tensor.is_quantized else tensor.dtype
     return (*tensor.shape, 2) if tensor.scale else tensor.shape, np.dtype(np.int32)
 
 
 def to_leaf(tensor: Tensor, value: np.ndarray) -> np.ndarray:
     """The leaf for a constant, or a `NotImplementedError` if it cannot hold it."""
     if tensor.dtype != np.int64:
-        return value.astype(np.int8) if tensor.kind == "int4" else value
+        return value.astype(leaf_type(tensor)[1], copy=False) if tensor.is_quantized else value
     if tensor.scale:
         return np.stack([value, value >> 32], axis=-1).astype(np.int32)
     if (value.astype(np.int32) != value).any():

@@ -14,13 +14,12 @@ from quant._ops.core.results import fit_output
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit
 from quant._ops.core.tables import CodeRule, look_up
 from quant._ops.quantize import requantize
-from quant._tensor.arguments import public, static_value
-from quant._tensor.encoding import decode, encode
+from quant._tensor.arguments import public
 from quant._tensor.gradient import finish
 from quant._tensor.layout import check_shared
-from quant._tensor.params import RUNTIMES, QParams, check_params, common_runtime
+from quant._tensor.params import RUNTIMES, QParams, check_params, common_runtime, decode, encode
 from quant._tensor.qarray import QArray, check_quantized
-from xops.extend import exact_divide, exact_multiply
+from xops.extend import exact_divide, exact_multiply, static_value
 
 Rule: TypeAlias = Callable[[QArray, QParams], QArray]
 """Rescales one array to the parameters of the result, which have its dtype."""

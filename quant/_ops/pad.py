@@ -11,11 +11,10 @@ from jax import Array
 from quant._calibration.groups import holding
 from quant._ops.core.operands import kept_params
 from quant._tensor.arguments import Tree, public
-from quant._tensor.encoding import decode, encode, encode_covered, moderate
-from quant._tensor.formats import code_type
+from quant._tensor.formats import integer_format
 from quant._tensor.gradient import finish
 from quant._tensor.layout import check_shared
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, decode, encode, encode_covered, moderate
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
@@ -71,7 +70,7 @@ def pad(
     try:
         if adds_values:
             real = twin(decode(x.values, params), traced)
-            is_vast = abs(real) > params.scale * float(code_type(params.dtype).span) ** 2
+            is_vast = abs(real) > params.scale * float(integer_format(params.dtype).span) ** 2
             real = jnp.where(is_vast, real * jnp.inf, real)
             params = holding(real, params)
             codes = encode_covered(real, params)

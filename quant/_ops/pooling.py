@@ -16,10 +16,9 @@ from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.pad import pad_with_zero_point
 from quant._ops.reductions import mean_codes, sum_codes
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.layout import check_shared
-from quant._tensor.params import QParams, map_leaves
+from quant._tensor.params import QParams, decode, map_leaves, moderate
 from quant._tensor.qarray import QArray
 from xops.extend import Window, check_choice, exact_divide
 

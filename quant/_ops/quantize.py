@@ -24,10 +24,10 @@ from quant._ops.core.results import keeps_groups, produce, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.blocks import runs_of
-from quant._tensor.encoding import count_steps, encode
+from quant._tensor.formats import integer_format
 from quant._tensor.gradient import finish
 from quant._tensor.layout import fit
-from quant._tensor.params import QParams, common_runtime
+from quant._tensor.params import QParams, common_runtime, encode
 from quant._tensor.qarray import (
     QArray,
 )
@@ -44,7 +44,7 @@ def quantize_layer(x: Array, out: QParams) -> QArray:
 def _quantize_in_vectors(x: Array, out: QParams) -> QArray:
     """It takes eight values at a time as XNNPACK would, and divides the last few in float64."""
     params = fit("quantize", out, x.shape)
-    steps = count_steps(x, params.scale, out.dtype, "litert_reference")
+    steps = integer_format(out.dtype).count_steps(x, params.scale, "litert_reference")
     size, scale = lax.stop_gradient((abs(x), params.scale))
     tie = pairs.exact_product(abs(steps).astype(jnp.float32) - 0.5, scale)
     falls_short = size - tie.high < tie.low  # Of the tie that its float32 quotient reached.

@@ -19,7 +19,7 @@ from quant._ops.core.results import calibrate_like, fit_output, keeps_groups, pr
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.blocks import runs_of
-from quant._tensor.formats import code_type
+from quant._tensor.formats import integer_format
 from quant._tensor.gradient import finish
 from quant._tensor.layout import check_shared
 from quant._tensor.params import QParams, map_leaves
@@ -93,7 +93,7 @@ def _mean_by_groups(x: QArray, axes: Sequence[int], keepdims: bool) -> QArray:
 def sum_codes(op: str, values: Array, axes: Sequence[int], keepdims: bool) -> tuple[Array, Array]:
     """The int32 sums of codes, and how many each has."""
     count = math.prod(values.shape[axis] for axis in axes)
-    most = INT32_MAX // code_type(values.dtype).span
+    most = INT32_MAX // integer_format(values.dtype).span
     if isinstance(count, int) and count > most:
         raise ValueError(
             f"{op}: at most {most} cells fit the int32 sum that runtimes keep, got {count}. "

@@ -17,10 +17,9 @@ from quant._ops.core.operands import check_positions, kept_params, spatial_axes
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.sampling import Axis, Taps
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode, encode, encode_covered, moderate
 from quant._tensor.gradient import finish
 from quant._tensor.layout import check_shared
-from quant._tensor.params import with_leaves
+from quant._tensor.params import decode, encode, encode_covered, moderate, with_leaves
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_multiply

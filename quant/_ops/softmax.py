@@ -30,11 +30,10 @@ from quant._ops.core.results import fit_output
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.core.tables import tabulate
 from quant._tensor.arguments import public
-from quant._tensor.encoding import encode
-from quant._tensor.formats import code_type
+from quant._tensor.formats import integer_format
 from quant._tensor.gradient import finish
 from quant._tensor.layout import check_shared
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, encode
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike, Window, exact_divide, exact_multiply, materialize
@@ -106,7 +105,7 @@ def _softmax(
     if out is None and params.dtype == np.int16:
         out = QParams(2.0**-15, 0, params.dtype, runtime=params.runtime)
     elif out is None:
-        result = code_type(params.dtype)
+        result = integer_format(params.dtype)
         out = QParams(1 / result.levels, result.lowest, params.dtype, runtime=params.runtime)
     out = fit_output("softmax", params, out, x.shape)
     mask = None if where is None else _checked_mask(where, x.shape)
@@ -166,7 +165,7 @@ def _codes(
         return values.astype(jnp.int32)
     values, *rows = (jnp.moveaxis(x, axis, -1) for x in (values, *leaves))
     scale, out, where = tree.unflatten(rows)
-    kind, wide = code_type(values.dtype), values.astype(jnp.int32)
+    kind, wide = integer_format(values.dtype), values.astype(jnp.int32)
     if where is None:
         gaps = values.max(-1, keepdims=True).astype(jnp.int32) - wide
     else:
@@ -189,7 +188,7 @@ def _fixed_point(row: Row, scale: Array, beta: np.float32, out: QParams) -> Arra
     powers = row.powers(power, scale)
     terms = rounding_shift(powers, 12)
     total = terms.sum(-1, jnp.int32, keepdims=True)
-    result = code_type(out.dtype)
+    result = integer_format(out.dtype)
     flat = total >> min(20 + result.bits, 31) != 0
     if (
         not isinstance(row.gaps.shape[-1], int) or row.gaps.shape[-1] >= 2**12

@@ -20,14 +20,14 @@ from quant._products.bands import in_whole_tiles
 from quant._products.lowering import FloatProduct, Operand, Plan, free_shape
 from quant._products.matrices import Axes, Codes
 from quant._tensor import blocks
-from quant._tensor.formats import code_type
+from quant._tensor.formats import format_of
 from quant._tensor.params import with_scale
 from quant._tensor.qarray import QArray, assemble
 
 
 def multiply(a: Operand, b: QArray, plan: Plan) -> Array:
     """A `Multiply` for accelerators."""
-    if b.values.dtype == np.int16 and plan.floats.dtype.itemsize < 4:  # Too narrow for the codes.
+    if _bits(b) > 8 and plan.floats.dtype.itemsize < 4:  # Too narrow for the codes.
         plan = plan._replace(floats=plan.floats._replace(dtype=np.dtype(np.float32)))
     rows, groups = prod(free_shape(a, plan.axes[0])), _count_groups(a, b, plan)
     is_exact = isinstance(a, QArray) and groups == 1
@@ -40,7 +40,7 @@ def multiply(a: Operand, b: QArray, plan: Plan) -> Array:
 
     # The bytes that each way stores. int16 codes multiply a byte at a time, and add the sums up.
     results = rows * b.size // prod(b.shape[axis] for axis in plan.axes[1].summed)
-    in_bytes = isinstance(a, QArray) and np.int16 in (a.values.dtype, b.values.dtype)
+    in_bytes = isinstance(a, QArray) and max(_bits(a), _bits(b)) > 8
     sums = 4 * groups * results * (3 if in_bytes else 1)
     weights = plan.floats.dtype.itemsize * b.size
     if is_exact or (may_group and sums <= max(weights, thresholds.GPU_SMALL_PRODUCT)):
@@ -49,6 +49,10 @@ def multiply(a: Operand, b: QArray, plan: Plan) -> Array:
     if with_results >= weights * thresholds.GPU_PRODUCT_BANDS:  # One band would store more.
         return _dequantized(a, b, plan)
     return _in_bands(_dequantized, a, b, plan, with_results)
+
+
+def _bits(x: QArray | Codes) -> int:
+    return format_of(x.values.dtype).bits
 
 
 def _count_groups(a: Operand, b: QArray, plan: Plan) -> int:
@@ -69,7 +73,9 @@ def _may_offset_afterwards(b: QArray, plan: Plan) -> bool:
         sums = precision.accumulation_type
         if sums is not None and np.dtype(sums).itemsize < 4:
             return False
-    is_symmetric = not plan.offsets[1] or (b._params.narrow and b.values.dtype != np.uint8)
+    is_symmetric = not plan.offsets[1] or (
+        b._params.narrow and format_of(b._params.dtype).middle == 0
+    )
     return is_symmetric or dtype != np.float32 or precision == (lax.Precision.HIGHEST,) * 2
 
 
@@ -81,7 +87,7 @@ def _in_bands(
     They are unrolled, since a GPU launches the steps of a loop one by one.
     """
     free = plan.axes[1].free(b.ndim)
-    budget = max(b.size * code_type(b.values.dtype).bits // 8, thresholds.GPU_SMALL_PRODUCT)
+    budget = max(b.size * _bits(b) // 8, thresholds.GPU_SMALL_PRODUCT)
     if size <= budget or plan.on_mesh or not free:
         return product(a, b, plan)
     axis = max(free, key=lambda axis: b.shape[axis])
@@ -108,7 +114,7 @@ def _multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> A
     For several it stores every product, and for int4 it can fail to compile. So they get two rows.
     """
     rank = b.values.ndim - 2
-    is_plain = prod(b.values.shape[:rank]) == 1 and jnp.int4 not in (a.values.dtype, b.values.dtype)
+    is_plain = prod(b.values.shape[:rank]) == 1 and min(_bits(a), _bits(b)) >= 8
     if is_plain or prod(a.values.shape[rank:-1]) != 1:
         return integers.multiply_codes(a, b, offsets)
     twice = lax.optimization_barrier(jnp.concatenate([a.values, a.values], -2))
@@ -155,6 +161,6 @@ def _in_float16(x: Operand, axes: Axes) -> tuple[Array, Array]:
     if not isinstance(x, QArray):
         return x.astype(np.float16), jnp.ones(shape, np.float32)
     unit = jnp.max(jnp.abs(x._params.scale), axes.summed, keepdims=True)
-    unit *= 256 if x.values.dtype == np.int16 else 1
+    unit *= 256 if _bits(x) > 8 else 1
     relative = assemble(x.values, with_scale(x._params, x._params.scale / unit), None)
     return relative.dequantize(np.float16), jnp.broadcast_to(unit, shape)

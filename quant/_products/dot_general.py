@@ -20,6 +20,7 @@ from quant._products.lowering import FloatProduct, Operand, Plan
 from quant._products.matrices import Axes
 from quant._tensor import blocks, placement
 from quant._tensor.arguments import public, real_array, reals
+from quant._tensor.formats import format_of
 from quant._tensor.layout import fit_blocks
 from quant._tensor.placement import Placement
 from quant._tensor.qarray import QArray, assemble, check_quantized, without_blocks
@@ -157,7 +158,7 @@ def contract(
     if both_quantized and not _multiplies_as_integers(a, b, axes):
         a, b = (reals(a), b) if _is_cheaper_in_float(a, b) else (a, reals(b))
     leaves, tree = jax.tree.flatten((a, b))
-    on_mesh = placement.may_be_split(*leaves)
+    on_mesh = extend.may_be_split(*leaves)
     offsets = _offset(a), _offset(b)
     return _product(*leaves, plan=Plan(tree, axes, offsets, dtype, floats, on_mesh))
 
@@ -186,7 +187,7 @@ def _offset(x: Operand) -> bool:
     if not isinstance(x, QArray):
         return False
     params = x._params
-    symmetric = params._calibrated and params.narrow and params.dtype != np.uint8
+    symmetric = params._calibrated and params.narrow and format_of(params.dtype).middle == 0
     return not (symmetric or is_zero(on_host(params.zero_point)))
 
 

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 
 from quant._compiler import thresholds
 from quant._numerics import AnyArray, on_host
-from quant._tensor.formats import code_type
+from quant._tensor.formats import integer_format
 from xops import extend
 
 Dot = Callable[[Array, Array], Array]
@@ -25,10 +25,10 @@ Dot = Callable[[Array, Array], Array]
 
 def signed(codes: AnyArray, zero_point: AnyArray) -> tuple[AnyArray, AnyArray]:
     """int8 codes and a zero point with the same difference."""
-    if codes.dtype == np.int8:
+    middle = integer_format(codes.dtype).middle
+    if middle == 0:
         return codes, zero_point
-    half = code_type(codes.dtype).levels // 2
-    return (codes ^ half).view(np.int8), zero_point - half
+    return (codes ^ middle).view(np.int8), zero_point - middle
 
 
 def is_zero(x: AnyArray) -> bool:
@@ -37,19 +37,15 @@ def is_zero(x: AnyArray) -> bool:
 
 
 def multiply(
-    a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray, *, in_order: bool = False
+    a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray
 ) -> Array:
-    """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2.
-
-    `in_order` is a hint for speed: that `b` lies on one device, a row after another.
-    """
+    """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2."""
     (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(on_host(b), b_zero)
-    product = partial(matmul_op, in_order=in_order)
     if isinstance(b, np.ndarray):
         sums = b.sum(-2, np.int32, keepdims=True) - b.shape[-2] * b_zero
-        total = product(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
+        total = matmul_op(a, b, 0 * a_zero, b_zero, offset=(False, not is_zero(b_zero)))
         return total - a_zero * sums
-    return product(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
+    return matmul_op(a, b, a_zero, b_zero, offset=(not is_zero(a_zero), not is_zero(b_zero)))
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -63,7 +59,7 @@ def count_rows(a: Array, b: Array) -> int:
 
 
 def expand(
-    dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool], **_: bool
+    dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]
 ) -> Array:
     """`(a - za) @ (b - zb)` from int8 dots. `offset` says which zero points may be nonzero."""
     terms, rows = b.shape[-2], count_rows(a, b)

@@ -14,6 +14,7 @@ from quant._numerics import AnyArray
 from quant._products import streaming
 from quant._products.integer_matmul import multiply
 from quant._products.matrices import Codes
+from quant._tensor.formats import format_of
 
 
 def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Array:
@@ -36,7 +37,7 @@ def multiply_codes_on_cpu(
     a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
 ) -> Array:
     """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
-    are_bytes = np.int16 not in (a.values.dtype, b.values.dtype)
+    are_bytes = all(format_of(x.values.dtype).bits <= 8 for x in (a, b))
     one_row = a.values.size == a.values.shape[-1]
     if on_mesh or not (are_bytes and one_row and streaming.suits(a.values, b, terms_last)):
         return _group_by_group(a, b, offsets)
@@ -91,12 +92,12 @@ def _bytes(codes: Codes, offset: bool) -> list[tuple[int, Array, AnyArray]]:
     """The codes as one or two bytes, each with its shift and its own zero point."""
     values = codes.values
     zero_point = codes.zero_point if offset else np.zeros([1] * values.ndim, np.int32)
-    if values.dtype == np.int16:
+    if format_of(values.dtype).bits > 8:
         return [
             (8, (values >> 8).astype(jnp.int8), zero_point >> 8),
             (0, values.astype(jnp.uint8), zero_point & 255),
         ]
-    return [(0, values if values.dtype == np.uint8 else values.astype(jnp.int8), zero_point)]
+    return [(0, values.astype(format_of(values.dtype).unpacked_dtype), zero_point)]
 
 
 def _join(totals: Sequence[tuple[int, Array]]) -> Array:

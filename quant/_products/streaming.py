@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from quant._compiler import thresholds
 from quant._products.matrices import Codes
+from quant._tensor.formats import format_of
 from quant._tensor.params import map_leaves, with_block
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import materialize
@@ -84,17 +85,12 @@ def nibbles(q: QArray) -> list[QArray] | None:
 
     `None` if they are no int4, or do not come in pairs that share their block.
     """
-    length = (q._params.block or (1,))[-1]
-    if (
-        q.values.dtype != jnp.int4
-        or not isinstance(q.size, int)
-        or q.size <= thresholds.SMALL_MATRIX
-    ):
+    codes, length = format_of(q._params.dtype), (q._params.block or (1,))[-1]
+    if codes.bits != 4 or not isinstance(q.size, int) or q.size <= thresholds.SMALL_MATRIX:
         return None
     if q.shape[-1] % 2 or (length > 1 and length % 2):
         return None
-    pairs = q.values.reshape(*q.shape[:-1], -1, 2)
-    packed = materialize(lax.bitcast_convert_type(pairs, jnp.int8))
+    even, odd = codes.unzip(q.values)
 
     def half(values: Array, first: int) -> QArray:
         if length > 1:
@@ -102,7 +98,7 @@ def nibbles(q: QArray) -> list[QArray] | None:
         params = map_leaves(lambda x: x[..., first::2] if x.shape[-1] > 1 else x, q._params)
         return assemble(values, params, None)
 
-    return [half(packed << 4 >> 4, 0), half(packed >> 4, 1)]
+    return [half(even, 0), half(odd, 1)]
 
 
 def _divisor(size: int, most: int) -> int:

@@ -19,7 +19,7 @@ from quant._tensor.validity import (
     check_zero_point,
 )
 from xops import extend
-from xops.extend import ArrayLike
+from xops.extend import ArrayLike, static_value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -161,20 +161,6 @@ def _operand(op: str, name: str, x: Argument) -> Argument:
         raise TypeError(
             f"{op}: `{name}` must be numeric or quantized, got {type(x).__name__} ({error})"
         ) from None
-
-
-def static_value(op: str, name: str, value: object) -> object:
-    """`value` in a form that `jit` can hash."""
-    if isinstance(value, list | tuple):
-        return tuple(static_value(op, name, item) for item in value)
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(
-            f"{op}: `{name}` must be known when the function is traced, got a traced value. "
-            "Pass a Python value, or name it in jit's `static_argnames`."
-        )
-    if isinstance(value, np.generic | np.ndarray | Array):
-        return static_value(op, name, value.tolist())
-    return value
 
 
 def is_qarray(x: object) -> bool:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from quant._tensor import storage
 from quant._tensor.arguments import public, real_array, real_operand
-from quant._tensor.formats import code_type
+from quant._tensor.formats import format_of
 from quant._tensor.gradient import without_gradient
 from quant._tensor.qarray import QArray, without_blocks
 from xops import extend
@@ -189,6 +189,6 @@ def _clipped(q: ArrayLike | QArray, x: Array) -> Array:
     if not isinstance(q, QArray):
         return jnp.float32(0)
     codes = x / q.scale + q.zero_point
-    margin = 0.5 + code_type(q.params.dtype).levels / 256_000  # The division above rounds.
+    margin = 0.5 + format_of(q.params.dtype).levels / 256_000  # The division above rounds.
     outside = (codes < q.params.qmin - margin) | (codes > q.params.qmax + margin)
     return outside.sum(dtype=jnp.float32) / jnp.maximum(jnp.float32(1), x.size * 1.0)

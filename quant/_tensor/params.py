@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from quant._numerics import AnyArray, broadcast
+from quant._numerics import AnyArray, broadcast, moderating_power
 from quant._tensor import blocks, storage
 from quant._tensor.blocks import Block
-from quant._tensor.formats import code_dtype, code_type
+from quant._tensor.formats import code_dtype, format_of
 from quant._tensor.validity import (
     checked_scale,
     checked_zero_point,
@@ -98,12 +99,12 @@ class QParams:
     @property
     def qmin(self) -> int:
         """The lowest code."""
-        return code_type(self.dtype).lowest + self.narrow
+        return format_of(self.dtype).lowest + self.narrow
 
     @property
     def qmax(self) -> int:
         """The highest code."""
-        return code_type(self.dtype).highest
+        return format_of(self.dtype).highest
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, QParams):
@@ -259,3 +260,35 @@ def show(leaf: Leaf) -> str:
         return str(value[()])
     text = np.array2string(value, separator=", ", threshold=8, edgeitems=2, formatter={"all": str})
     return " ".join(text.split())
+
+
+def encode(x: Array, params: QParams) -> Array:
+    """The codes of `x`, not yet clamped. Integer ones are int32."""
+    return format_of(params.dtype).encode(x, params.scale, params.zero_point, params.runtime)
+
+
+def encode_covered(x: Array, params: QParams) -> Array:
+    """`encode` under parameters that were chosen to cover the finite values of `x`.
+
+    Rounding the zero point can push the maximum a code too far. That is no clipping.
+    """
+    codes = encode(x, params)
+    return jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
+
+
+def steps(codes: Array, params: QParams) -> Array:
+    """How far each code is from the zero point, in int32."""
+    return codes.astype(jnp.int32) - params.zero_point
+
+
+def decode(codes: Array, params: QParams, dtype: DTypeLike = jnp.float32) -> Array:
+    """The real values of codes, computed in float32 and saturated to the float `dtype`."""
+    return format_of(params.dtype).decode(codes, params.scale, params.zero_point, dtype)
+
+
+def moderate(params: QParams) -> QParams:
+    """`params` with a scale far from the ends of float32, for an op that is linear in the values.
+
+    Decoding, computing and encoding under these gives the same codes, and no sum overflows.
+    """
+    return with_scale(params, params.scale * moderating_power(params.scale))

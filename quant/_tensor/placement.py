@@ -9,23 +9,12 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from quant._numerics import AnyArray
+from xops.extend import mesh_of
 
 Placement: TypeAlias = NamedSharding | PartitionSpec
 
 Entry: TypeAlias = str | tuple[str, ...] | None
 """The mesh axes that split one axis of an array."""
-
-
-def mesh_of(*arrays: AnyArray) -> AbstractMesh:
-    """The mesh of the context, or else of the first array that has one. It may be empty."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-
-
-def may_be_split(*arrays: AnyArray) -> bool:
-    """Whether the compiler may spread work on these arrays over several devices."""
-    mesh = mesh_of(*arrays)
-    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def resolve(op: str, placement: Placement, *arrays: AnyArray) -> NamedSharding:

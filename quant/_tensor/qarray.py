@@ -13,15 +13,15 @@ from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
 import xops_grad
-from quant._numerics import AnyArray
+from quant._numerics import AnyArray, on_host
 from quant._tensor import blocks, indexing, layout, placement, statics, storage
-from quant._tensor.encoding import decode
-from quant._tensor.formats import code_type
+from quant._tensor.formats import format_of
 from quant._tensor.layout import fit, fit_blocks, for_each_element
 from quant._tensor.params import (
     KeyedLeaves,
     Leaf,
     QParams,
+    decode,
     describe,
     from_fields,
     kind,
@@ -32,7 +32,7 @@ from quant._tensor.params import (
 )
 from quant._tensor.placement import Placement
 from quant._tensor.statics import PLAIN, Extras, Static
-from quant._tensor.validity import bad_scale, bad_zero_point, checked_array, nan_where
+from quant._tensor.validity import bad_scale, checked_array, nan_where
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -84,12 +84,11 @@ class QArray:
     # The parameters always have the rank of the values, so that whichever axis a transformation
     # adds or removes, the two stay aligned. The carrier is None in the stored form. Otherwise it
     # holds float32 zeros whose tangent is that of the real values.
-    __slots__ = ("__weakref__", "_carrier", "_extras", "_params", "_swapped", "_values")
+    __slots__ = ("__weakref__", "_carrier", "_extras", "_params", "_values")
     _values: Array
     _params: QParams
     _carrier: Array | None
     _extras: Extras
-    _swapped: bool  # Whether its axes were just permuted, which XLA may not do in memory.
 
     __array_priority__ = 1000  # NumPy's operators defer to ours.
     __hash__ = None  # type: ignore[assignment]  # `==` is elementwise.
@@ -97,7 +96,7 @@ class QArray:
     def __init__(self, values: ArrayLike, params: QParams, dtype: DTypeLike = jnp.float32):
         self._params = fit_blocks("QArray", params, np.shape(values))  # type: ignore[arg-type]
         self._values = _codes(values, params.dtype)
-        self._carrier, self._swapped = None, False
+        self._carrier = None
         real_dtype = _float_dtype("QArray", dtype, "That of the codes is `params.dtype`.").name
         self._extras = statics.describe_blocks(self._params.block, self.shape, real_dtype)
 
@@ -142,7 +141,7 @@ class QArray:
     def nbytes(self) -> int:
         """The bytes of its leaves, with int4 codes at two to a byte."""
         others = jax.tree.leaves([self._params, self._carrier])
-        codes = (self.size * code_type(self._params.dtype).bits + 7) // 8
+        codes = format_of(self._params.dtype).nbytes(self.size)
         return codes + sum(leaf.size * leaf.dtype.itemsize for leaf in others)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
@@ -221,9 +220,7 @@ class QArray:
         raise TypeError("QArray: it is immutable. Write `q = q.at[index].set(value)`.")
 
     def _permute(self, f: operator.methodcaller) -> "QArray":
-        permuted = self._rearrange(f, map_leaves(f, self._params))
-        permuted._swapped = True
-        return permuted
+        return self._rearrange(f, map_leaves(f, self._params))
 
     def _rearrange(self, f: Callable[[Array], Array], params: QParams) -> "QArray":
         carrier = None if self._carrier is None else f(self._carrier)
@@ -310,7 +307,7 @@ class QArray:
         storage.check_format("QArray", fields)
         self._values, self._carrier = fields["values"], fields["carrier"]
         self._params = from_fields(fields)
-        self._extras, self._swapped = Extras(*fields.get("extras", ())), False
+        self._extras = Extras(*fields.get("extras", ()))
         if _is_tensor(self):
             self._values = jnp.asarray(self._values)
 
@@ -368,7 +365,6 @@ def assemble(
 def _from_parts(values: Array, params: QParams, carrier: Array | None, extras: Extras) -> QArray:
     q = object.__new__(QArray)
     q._values, q._params, q._carrier, q._extras = values, params, carrier, extras
-    q._swapped = False
     return q
 
 
@@ -402,7 +398,7 @@ def faults(q: QArray) -> AnyArray:
         return np.zeros([1] * q.ndim, bool)
     bad = bad_scale(q._params.scale)
     if q._carrier is None:
-        bad = bad | bad_zero_point(q._params.zero_point, q._params.dtype)
+        bad = bad | format_of(q._params.dtype).bad_zero_point(on_host(q._params.zero_point))
     return bad
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from quant._numerics import TINY, AnyArray, namespace, on_host
-from quant._tensor.formats import code_type
+from quant._tensor.formats import format_of
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -20,12 +20,6 @@ def bad_scale(scale: AnyArray) -> AnyArray:
     """Where `scale` is not a positive, finite and normal number."""
     scale = on_host(scale)
     return ~((scale >= TINY) & (scale < np.inf))
-
-
-def bad_zero_point(zero_point: AnyArray, dtype: np.dtype) -> AnyArray:
-    """Where `zero_point` is not a code of this dtype."""
-    zero_point, codes = on_host(zero_point), code_type(dtype)
-    return (zero_point < codes.lowest) | (zero_point > codes.highest)
 
 
 def known_false(mask: AnyArray) -> bool:
@@ -71,10 +65,10 @@ def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
     """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
     if not isinstance(zero_point, np.ndarray):
         return
-    codes = code_type(dtype)
-    if zero_point.size == 1 and codes.lowest <= zero_point.item() <= codes.highest:
+    codes = format_of(dtype)
+    if zero_point.size == 1 and not codes.bad_zero_point(zero_point.item()):
         return  # Every eager op checks its parameters, and Python compares one number faster.
-    if (bad := bad_zero_point(zero_point, dtype)).any():
+    if (bad := codes.bad_zero_point(zero_point)).any():
         raise ValueError(
             f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
             f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."

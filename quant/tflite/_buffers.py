@@ -6,10 +6,9 @@ import numpy as np
 
 from quant._graph.layers.base import require
 from quant._graph.tensor import Shape, byte_count
+from quant._tensor.formats import INTEGER_FORMATS, format_of
 from quant.tflite._schema import Table, freeze, schema
 from quant.tflite._subgraph import Subgraph
-
-_INT4 = np.dtype("int4")
 
 
 def read(subgraph: Subgraph, tensor: int) -> np.ndarray:
@@ -53,16 +52,14 @@ def write(entry: Table, value: np.ndarray, stays_sparse: bool = False) -> np.nda
 
 
 def _from_bytes(raw: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if dtype == _INT4:  # Two codes share a byte, and the first has its low half.
-        halves = np.stack([raw << 4, raw], axis=1).view(np.int8) >> 4
-        return halves.ravel().astype(dtype)
+    if dtype.name in INTEGER_FORMATS:
+        return format_of(dtype).unpack(raw)
     return raw != 0 if dtype == np.bool else raw.view(dtype)
 
 
 def _to_bytes(values: np.ndarray) -> np.ndarray:
-    if values.dtype == _INT4:
-        halves = np.pad(values.astype(np.int8), (0, len(values) % 2)).view(np.uint8) & 15
-        return halves[::2] | halves[1::2] << 4
+    if values.dtype.name in INTEGER_FORMATS:
+        return format_of(values.dtype).pack(values)
     return np.frombuffer(values.tobytes(), np.uint8)
 
 

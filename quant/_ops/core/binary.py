@@ -11,11 +11,9 @@ from jax import Array
 from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core.operands import frozen_params
 from quant._ops.core.results import produce, produce_by_groups
-from quant._tensor import encoding
 from quant._tensor.arguments import public
 from quant._tensor.blocks import common_runs, runs_of
-from quant._tensor.encoding import decode
-from quant._tensor.params import QParams, common_runtime
+from quant._tensor.params import QParams, common_runtime, decode, steps
 from quant._tensor.qarray import QArray, faults
 
 
@@ -39,7 +37,7 @@ class Operand(NamedTuple):
 
     @property
     def steps(self) -> Array:
-        return encoding.steps(self.codes, self.params)
+        return steps(self.codes, self.params)
 
     @property
     def real(self) -> Array:

@@ -15,7 +15,7 @@ from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
 from quant._tensor.arguments import Tree, reals
 from quant._tensor.blocks import Runs, is_per_tensor
-from quant._tensor.formats import code_type
+from quant._tensor.formats import integer_format
 from quant._tensor.gradient import frozen
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, check_params, common_runtime, map_leaves
@@ -124,7 +124,7 @@ def _bound(op: str, value: float, out: QParams) -> AnyArray:
     rule, xp = _BOUND_RULES.find(op, out), namespace(out.scale, out.zero_point)
     if value == 0:
         return xp.maximum(out.zero_point, out.qmin)
-    cutoff = code_type(out.dtype).cutoff
+    cutoff = integer_format(out.dtype).cutoff
     steps = xp.clip(ratio32(value, 1, out.scale), -cutoff, cutoff)
     code = rule(xp, steps, out.zero_point.astype(np.float32))
     return xp.clip(code, out.qmin, out.qmax).astype(np.int32)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
 from quant._compiler import tricks
-from quant._tensor.formats import CodeType, code_type
+from quant._tensor.formats import IntegerFormat, integer_format
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -40,9 +40,9 @@ def tabulate(
 def look_up(rule: CodeRule, x: QArray, out: QParams, *options: Hashable) -> Array:
     """The unclamped codes that `rule` gives for `x`."""
     leaves, tree = jax.tree.flatten((fit("quant", x.params, x.shape), out))
-    codes = code_type(x.params.dtype)
+    codes = integer_format(x.params.dtype)
     are_known = all(type(leaf) is np.ndarray and leaf.size == 1 for leaf in leaves)
-    if codes.bits > 8 or not are_known or not jax.sharding.get_abstract_mesh().empty:
+    if codes.bits > 8 or not are_known or not extend.mesh_of().empty:
         return _look_up(x.values, *leaves, rule=rule, tree=tree, options=options)
     scalars = [leaf.reshape(()) for leaf in leaves]
     fill = _compiled_table(rule, tree, options, codes, tuple(leaf.dtype for leaf in leaves))
@@ -54,7 +54,7 @@ def _compiled_table(
     rule: CodeRule,
     tree: PyTreeDef,
     options: tuple[Hashable, ...],
-    codes: CodeType,
+    codes: IntegerFormat,
     dtypes: tuple[np.dtype, ...],
 ) -> Callable[..., Array]:
     """What fills a rule's table, even during a trace. A model then compiles each rule only once."""
@@ -75,7 +75,7 @@ def _look_up(
     values: Array, *leaves: Array, rule: CodeRule, tree: PyTreeDef, options: tuple[Hashable, ...]
 ) -> Array:
     params, out = tree.unflatten(leaves)
-    codes, index = code_type(params.dtype), values.astype(jnp.int32)
+    codes, index = integer_format(params.dtype), values.astype(jnp.int32)
     if codes.bits > 8:  # The table would be larger than most tensors.
         return rule(index, params, out, *options)
     indices = range(codes.lowest, codes.highest + 1)

@@ -10,9 +10,8 @@ from quant._ops.core.operands import kept_params
 from quant._ops.core.results import fit_output
 from quant._ops.core.rules import RuleTable
 from quant._ops.core.tables import CodeRule, look_up
-from quant._tensor.encoding import decode
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, decode
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide, exact_multiply
 

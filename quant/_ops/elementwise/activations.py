@@ -27,9 +27,8 @@ from quant._ops.core.tables import CodeRule
 from quant._ops.core.unary import round_then_shift, shift_then_round, through_float, unary
 from quant._ops.elementwise.sigmoids import LOGISTIC, TANH
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode, encode, steps
-from quant._tensor.formats import code_type
-from quant._tensor.params import QParams
+from quant._tensor.formats import integer_format
+from quant._tensor.params import QParams, decode, encode, steps
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, exact_divide, exact_multiply
 
@@ -85,7 +84,7 @@ def _in_fixed_point(f: Callable[[Array, int], Array], lowest: int) -> CodeRule:
 
     def rule(codes: Array, params: QParams, out: QParams) -> Array:
         x, by = steps(codes, params), multiplier(params.scale, 2.0**27, 1.0)
-        result = code_type(out.dtype)
+        result = integer_format(out.dtype)
         shift = 31 - result.bits - lowest  # A range twice as wide leaves a bit fewer.
         level = rounding_shift(f(round_twice(x, by), 4), shift) - lowest * result.levels // 2
         radius = gemmlowp.radius(by, 4)

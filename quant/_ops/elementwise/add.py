@@ -25,8 +25,7 @@ from quant._ops.core.operands import check_types
 from quant._ops.core.results import keeps_groups
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
-from quant._tensor.encoding import encode
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, encode
 from quant._tensor.qarray import QArray
 from xops import extend
 

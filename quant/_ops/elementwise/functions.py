@@ -17,8 +17,7 @@ from quant._ops.core.rules import RuleTable, in_litert, with_stand_ins
 from quant._ops.core.tables import CodeRule
 from quant._ops.core.unary import round_then_shift, shift_then_round, through_float, unary
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, decode
 from quant._tensor.qarray import QArray
 from xops.extend import exact_multiply
 

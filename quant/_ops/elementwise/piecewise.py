@@ -12,9 +12,8 @@ from quant._ops.core.rules import RuleTable, in_litert
 from quant._ops.core.tables import CodeRule
 from quant._ops.core.unary import unary
 from quant._tensor.arguments import public
-from quant._tensor.encoding import steps
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, steps
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide
 

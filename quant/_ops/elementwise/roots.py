@@ -25,8 +25,7 @@ from quant._ops.core.tables import CodeRule, tabulate
 from quant._ops.core.unary import unary
 from quant._ops.elementwise.functions import clipping_table
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, decode
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide, exact_multiply
 

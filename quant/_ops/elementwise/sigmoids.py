@@ -10,8 +10,7 @@ from jax import Array
 from quant._arithmetic import gemmlowp16, logistic_curve, multiplier
 from quant._arithmetic.ratios import nearest_power
 from quant._numerics import AnyArray
-from quant._tensor.encoding import steps
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, steps
 
 
 class Sigmoid(NamedTuple):

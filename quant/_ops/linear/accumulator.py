@@ -16,7 +16,7 @@ from quant._ops.core.operands import frozen_params
 from quant._ops.core.results import produce
 from quant._ops.core.rules import RuleTable
 from quant._ops.linear.bias import Bias, add_bias, add_wide_bias, complete_bias
-from quant._tensor.formats import code_type
+from quant._tensor.formats import integer_format
 from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray, faults
 from xops import extend
@@ -151,12 +151,12 @@ def check_length(op: str, terms: int, a: QArray, b: QArray) -> None:
 
 
 def _span(q: QArray) -> int:
-    return min(code_type(q._params.dtype).span, _BYTE_SPAN)
+    return min(integer_format(q._params.dtype).span, _BYTE_SPAN)
 
 
 def _most_steps(op: str, q: QArray) -> int:
     """How far a code of `q`, or a byte of one, can be from its zero point."""
-    zero_point, codes = frozen_params(op, q).zero_point, code_type(q._params.dtype)
+    zero_point, codes = frozen_params(op, q).zero_point, integer_format(q._params.dtype)
     if not isinstance(zero_point, np.ndarray) or not zero_point.size or codes.bits > 8:
         return _span(q)
     return int(max(zero_point.max() - codes.lowest, codes.highest - zero_point.min()))

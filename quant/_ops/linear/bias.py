@@ -21,7 +21,7 @@ from quant._numerics import (
     namespace,
     on_host,
 )
-from quant._tensor.encoding import QUANTIZERS
+from quant._tensor.formats import QUANTIZERS
 from quant._tensor.qarray import QArray
 from quant._tensor.validity import checked_array
 from xops import extend

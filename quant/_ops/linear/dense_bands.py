@@ -17,9 +17,9 @@ from jax.tree_util import PyTreeDef
 from quant._compiler import thresholds
 from quant._products.bands import in_whole_tiles
 from quant._tensor.arguments import Tree
-from quant._tensor.placement import mesh_of
 from quant._tensor.qarray import QArray
 from xops import extend
+from xops.extend import mesh_of
 
 Product: TypeAlias = Callable[..., QArray]
 """`product(by_row, b, **options)`. It must be hashable, and close over nothing."""

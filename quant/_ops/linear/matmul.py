@@ -39,9 +39,8 @@ from quant._tensor.arguments import public, reals
 from quant._tensor.blocks import common_runs, runs_of
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, common_runtime
-from quant._tensor.placement import may_be_split
 from quant._tensor.qarray import QArray, assemble
-from xops.extend import ArrayLike
+from xops.extend import ArrayLike, may_be_split
 
 
 def matmul(
@@ -85,7 +84,7 @@ def matmul(
     if keeps_groups(out, a, b):
         return _matmul_by_groups(a, b, *parts, activation)
     check_length("matmul", prod(a.shape[-1:]), a, b)
-    return _matmul(a, b, *parts, out, activation, terms_last=b._swapped)
+    return _matmul(a, b, *parts, out, activation)
 
 
 @public("a", "b", "codes", "real", "high", takes_blocks=True)
@@ -132,11 +131,9 @@ def _matmul(
     high: AnyArray | None,
     out: QParams | None,
     activation: str | None,
-    terms_last: bool,
 ) -> QArray:
     bias = Bias(codes, real, high)
-    in_order = not terms_last and not may_be_split(a.values, b.values)
-    result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out, in_order)
+    result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
     if out is None:
         return result
     by_row = a.detach(), bias, fit("matmul", out, result.shape)
@@ -164,9 +161,8 @@ def matmul_by_rule(
     bias: Bias,
     activation: str | None,
     out: QParams | None,
-    in_order: bool = False,
 ) -> QArray:
-    """`matmul`, rescaled by any rule. `in_order` is as for `multiply`."""
+    """`matmul`, rescaled by any rule."""
     _check_matrices(a.shape, b.shape)
     pa, pb = _summed_alike(a, b)
     rank = max(a.ndim, b.ndim, 2)
@@ -183,7 +179,7 @@ def matmul_by_rule(
 
     left = lift_a(a.values), lift_a(pa.zero_point)
     right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
-    total = jax.tree.map(drop, sum_products(partial(multiply, in_order=in_order), *left, *right))
+    total = jax.tree.map(drop, sum_products(multiply, *left, *right))
     sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
     return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 

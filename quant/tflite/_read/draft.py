@@ -9,7 +9,7 @@ import numpy as np
 
 from quant._graph.graph import Node
 from quant._graph.tensor import Shape, Tensor, byte_count
-from quant._tensor.formats import CODE_TYPES
+from quant._tensor.formats import INTEGER_FORMATS
 from quant.tflite import _buffers
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
@@ -83,7 +83,7 @@ class Draft:
             raise ValueError(f"tensor {name!r} has shape {shape}, but claims {declared}")
         dtype = np.dtype(self.subgraph.dtype(index))
         tensor = Tensor(name, tuple(map(int, shape)), dtype, batched=signature[:1] == (-1,))
-        has_codes = self.subgraph.kind(index) in CODE_TYPES
+        has_codes = self.subgraph.kind(index) in INTEGER_FORMATS
         return _with_params(tensor, entry.quantization) if has_codes else tensor
 
     def define(self, index: int, shape: Shape, reshaped: bool = False) -> Tensor:

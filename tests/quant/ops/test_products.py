@@ -59,9 +59,7 @@ def test_matmul_accumulates_exactly(rng, a, b, dtype):
 @pytest.mark.parametrize(
     ("a", "b"), [((256,), (256, 71)), ((2, 3, 300), (1, 300, 71)), ((1, 127), (127, 200))], ids=str
 )
-def test_a_few_rows_by_large_weights_accumulate_exactly(rng, monkeypatch, a, b):
-    monkeypatch.setattr(thresholds, "UNCACHED_WEIGHTS", 0)
-    monkeypatch.setattr(thresholds, "BLOCK_TERMS", 64)
+def test_a_few_rows_accumulate_exactly(rng, a, b):
     a, b = codes(rng, a, "uint8", [-2]), codes(rng, b, "uint8", [-1])
     assert_accumulates(quant.matmul, a, b, exact.steps(a) @ exact.steps(b), "cpu")
 

@@ -13,7 +13,7 @@ from quant._ops.core.results import clamp
 from quant._ops.core.rules import RuleTable, StandIn
 from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
 from quant._ops.resize import resize_nearest
-from quant._tensor import encoding, formats
+from quant._tensor import formats
 from quant._tensor.params import RUNTIMES
 
 TABLES = {
@@ -26,7 +26,7 @@ RANGES = {"int4": (-8, 7), "int16": (-32768, 32767)}
 
 
 def test_every_table_covers_every_runtime_and_dtype():
-    assert len(TABLES) >= 19 and set(encoding.QUANTIZERS) == set(RUNTIMES)
+    assert len(TABLES) >= 19 and set(formats.QUANTIZERS) == set(RUNTIMES)
     for name, table in TABLES.items():
         assert set(table.rows) == set(RUNTIMES), name
         for row in table.rows.values():
@@ -44,7 +44,7 @@ def test_a_missing_entry_is_refused_by_name():
 
 
 def test_rescaling_saturates_outside_every_code_type():
-    assert max(codes.cutoff for codes in formats.CODE_TYPES.values()) <= _arithmetic.LIMIT
+    assert max(codes.cutoff for codes in formats.INTEGER_FORMATS.values()) <= _arithmetic.LIMIT
 
 
 @pytest.fixture(params=RANGES)
