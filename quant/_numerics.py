@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from xops import extend
 from xops.extend import ArrayLike, exact_multiply
@@ -59,3 +59,9 @@ def saturate(x: Array) -> Array:
 
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+
+def same_rank(*arrays: AnyArray) -> list[Array]:
+    """Add leading axes until the ranks agree, so that an elementwise op shards like its result."""
+    rank = max(map(jnp.ndim, arrays))
+    return [lax.broadcast_to_rank(x, rank) for x in arrays]

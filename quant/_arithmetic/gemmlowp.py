@@ -1,25 +1,47 @@
-"""Transcendental functions in 32-bit fixed point, with the bits that gemmlowp gives.
+"""32-bit fixed point with the bits that gemmlowp gives: products, shifts, exp, log and roots.
 
 A number with `bits` integer bits is stored as `real * 2**(31 - bits)`.
 """
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._arithmetic import Multiplier, high_multiply, rounding_shift
+from quant._arithmetic.ratios import Multiplier
+from quant._numerics import AnyArray
+from xops.extend import ArrayLike
 
 ONE = 2**31 - 1
 """The closest to 1 with no integer bits."""
 
 
-def _constant(real: float, bits: int = 0) -> int:
-    return round(real * 2 ** (31 - bits))
+@jax.jit
+def high_multiply(a: ArrayLike, b: ArrayLike) -> Array:
+    """`floor((a * b + 2**30) / 2**31)` for int32 `a` and `b`, not both `-2**31`.
+
+    This is gemmlowp's `SaturatingRoundingDoublingHighMul`. Products of 16-bit halves need no
+    int64, and fill a vector twice as well.
+    """
+    a, b = jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32)
+    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a1 * b0 + (a0 * b0 >> 16 & 0xFFFF)
+    return a1 * (2 * b1) + (middle >> 15) + ((a0 * b1 + (middle & 0x7FFF) + 2**14) >> 15)
 
 
-def _shift_left(x: Array, n: Array | int) -> Array:
-    return jnp.where(x > ONE >> n, ONE, x << n)
+def rounding_shift(x: Array, n: AnyArray | int) -> Array:
+    """`x / 2**n` with ties away from zero, for int32 `x` and `0 <= n <= 31`.
+
+    This is gemmlowp's `RoundingDivideByPOT`.
+    """
+    mask = ~(-1 << n)
+    return (x >> n) + ((x & mask) > (mask >> 1) - (x >> 31)).astype(jnp.int32)
+
+
+def unchecked_shift(x: Array, n: AnyArray) -> Array:
+    """`rounding_shift` as the runtimes have it on x86-64, which is wrong unless `0 <= n < 32`."""
+    return jnp.where(n & 32 == 0, rounding_shift(x, n & 31), (x >> (n & 31)) + (x >= 0))
 
 
 def radius(by: Multiplier, bits: int) -> Array:
@@ -40,15 +62,6 @@ def exp(x: Array, bits: int) -> Array:
         scaled = high_multiply(result, _constant(math.exp(-(2**bit) / 4)))
         result = jnp.where((within - x) & quarter << bit, scaled, result)
     return jnp.where(x == 0, ONE, result)
-
-
-def _two_over_one_plus(x: Array) -> Array:
-    """`2 / (1 + x)` with two integer bits, by three Newton iterations."""
-    half = (x >> 1) + _constant(1 / 2)
-    guess = _constant(48 / 17, 2) + high_multiply(half, _constant(-32 / 17, 2))
-    for _ in range(3):
-        guess += high_multiply(guess, _constant(1, 2) - high_multiply(half, guess)) << 2
-    return guess
 
 
 def one_over_one_plus(x: Array) -> Array:
@@ -108,3 +121,20 @@ def log(x: Array, bits: int) -> Array:
     inverse = one_over_one_plus(high_multiply(p, inner) + high_multiply(q, _constant(root / 4)))
     fraction = high_multiply(rounding_shift(high_multiply(q, r) + cubic, 6), inverse)
     return 2 * (high_multiply(quarters * _constant(1 / 4, 6), _constant(math.log(2))) + fraction)
+
+
+def _constant(real: float, bits: int = 0) -> int:
+    return round(real * 2 ** (31 - bits))
+
+
+def _shift_left(x: Array, n: Array | int) -> Array:
+    return jnp.where(x > ONE >> n, ONE, x << n)
+
+
+def _two_over_one_plus(x: Array) -> Array:
+    """`2 / (1 + x)` with two integer bits, by three Newton iterations."""
+    half = (x >> 1) + _constant(1 / 2)
+    guess = _constant(48 / 17, 2) + high_multiply(half, _constant(-32 / 17, 2))
+    for _ in range(3):
+        guess += high_multiply(guess, _constant(1, 2) - high_multiply(half, guess)) << 2
+    return guess

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.words import same_rank
 from quant._compiler import tricks
-from quant._numerics import AnyArray
+from quant._numerics import AnyArray, same_rank
 from xops.extend import ArrayLike, exact_divide, exact_multiply, op
 
 Float32: TypeAlias = AnyArray | np.float32

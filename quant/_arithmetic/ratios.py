@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from quant._arithmetic.pairs import multiply_add
-from quant._arithmetic.words import same_rank, wide_multiply
-from quant._numerics import TINY, AnyArray
+from quant._arithmetic.wide import wide_multiply
+from quant._numerics import TINY, AnyArray, same_rank
 from xops import extend
 from xops.extend import ArrayLike, materialize
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic.words import wide_multiply
 from quant._numerics import AnyArray
 
 Integers = TypeVar("Integers", Array, AnyArray)
@@ -87,3 +86,10 @@ def shift_right(x: Wide, n: AnyArray | int) -> Wide:
 def join_bytes(high: Wide, low: Wide) -> Wide:
     """`256 * high + low`: a linear function of int16 values, from that of each of their bytes."""
     return add(shift_left(high, 8), low)
+
+
+def wide_multiply(a: Array, b: Array) -> tuple[Array, Array]:
+    """The high and low words of the product of two uint32."""
+    a1, a0, b1, b0 = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (middle >> 16) + ((a0 * b1 + (middle & 0xFFFF)) >> 16), a * b

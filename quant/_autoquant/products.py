@@ -16,8 +16,7 @@ from quant._autoquant.scheme import quantize_along
 from quant._numerics import on_host
 from quant._products.dot_general import dot_in_place_of
 from quant._products.integer_conv import convolve
-from quant._products.integers import scaled
-from quant._products.lowering import FloatProduct
+from quant._products.lowering import FloatProduct, scaled
 from quant._products.matrices import MOST_TERMS
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from quant._arithmetic import nearest_away
+from quant._arithmetic.rescaling import nearest_away
 from quant._arrays.join import join, same_params
 from quant._ops.core.operands import axis_index
 from quant._ops.core.results import fit_output

@@ -11,7 +11,6 @@ import xops
 from quant._arithmetic import libm, pairs
 from quant._arithmetic.pairs import Pair
 from quant._numerics import HUGE
-from quant._ops.heap import partial_sort
 from quant._tensor.gradient import graft
 from quant._tensor.qarray import QArray
 from xops import extend
@@ -164,7 +163,7 @@ def _pick_by_anchor(boxes: Array, scores: Array, rule: Suppression) -> Picks:
     scores = jnp.where(jnp.isnan(scores), -jnp.inf, scores)
     anchor, _, used = _pick_by_class(boxes, scores.max(1, keepdims=True), rule, rule.limit)
     ranked = min(labels, scores.shape[1])
-    label = jax.vmap(lambda row: partial_sort(row, ranked))(scores[anchor])
+    label = jax.vmap(lambda row: _partial_sort(row, ranked))(scores[anchor])
     label = jnp.pad(label, [(0, 0), (0, labels - ranked)])
     used = used[:, None] & (np.arange(labels)[None] < ranked)
     return Picks(anchor.repeat(labels), label.ravel(), used.ravel())
@@ -180,3 +179,42 @@ def _overlaps(corners: Array, areas: Array, anchor: Array) -> Array:
     own = corners[:, anchor, None]
     shared = _area(jnp.maximum(corners[:2], own[:2]), jnp.minimum(corners[2:], own[2:]))
     return exact_divide(shared, areas[anchor] + areas - shared)
+
+
+def _partial_sort(values: Array, count: int) -> Array:
+    """The indices of the `count` largest of a vector, largest first.
+
+    LiteRT takes the first maximum if it wants one. For more it calls `std::partial_sort`, whose
+    order among equal values depends on its steps. These are the steps of libstdc++: make a heap
+    of the first values with the least on top, let each larger value replace the top, and empty
+    the heap from the top.
+    """
+    if count == 1:
+        return lax.argmax(values, 0, jnp.int32)[None]
+
+    def sink(heap: Array, index: Array, hole: Array | int, size: Array | int) -> Array:
+        """Put `index` into the first `size` places of the heap, at `hole` or below it."""
+        for _ in range(count.bit_length() - 1):
+            left, right = 2 * hole + 1, 2 * hole + 2
+            goes_left = (right >= size) | (values[heap[right]] > values[heap[left]])
+            child = jnp.where(goes_left, left, right)
+            rises = (child < size) & (values[heap[child]] <= values[index])
+            heap = heap.at[hole].set(heap[child])
+            hole = jnp.where(rises, child, hole)
+        return heap.at[hole].set(index)
+
+    def settle(heap: Array, parent: Array) -> tuple[Array, None]:
+        return sink(heap, heap[parent], parent, count), None
+
+    def offer(heap: Array, index: Array) -> tuple[Array, None]:
+        return jnp.where(values[index] > values[heap[0]], sink(heap, index, 0, count), heap), None
+
+    def remove_top(heap: Array, last: Array) -> tuple[Array, None]:
+        return sink(heap, heap[last], 0, last).at[last].set(heap[0]), None
+
+    # Inside `shard_map`, the zeros give the loops' carry the type of `values`.
+    indices = lax.iota(jnp.int32, len(values)) + jnp.zeros_like(values, jnp.int32)
+    heap, _ = lax.scan(settle, indices[:count], indices[: count // 2], reverse=True)
+    heap, _ = lax.scan(offer, heap, indices[count:])
+    heap, _ = lax.scan(remove_top, heap, indices[1:count], reverse=True)
+    return heap

@@ -9,12 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 import xops
-from quant._arithmetic import nearest_even
+from quant._arithmetic.rescaling import nearest_even
 from quant._ops.core.operands import Padding, PerAxis, check_window, kept_params, spatial_axes
-from quant._ops.core.ordered_sum import ordered_sum
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.pad import pad_with_zero_point
-from quant._ops.reductions import mean_codes, sum_codes
+from quant._ops.reductions import mean_codes, ordered_sum, sum_codes
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, moderate
 from quant._tensor.gradient import finish

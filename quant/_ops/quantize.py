@@ -9,17 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import (
-    high_multiply,
-    multiplier,
-    pairs,
-    ratio32,
-    rescale,
-)
+from quant._arithmetic import pairs
+from quant._arithmetic.gemmlowp import high_multiply
+from quant._arithmetic.ratios import multiplier, ratio32
+from quant._arithmetic.rescaling import rescale
 from quant._arrays.quantize import drop_nan, quantize
 from quant._numerics import namespace
-from quant._ops.core.binary import Operand, delegate
-from quant._ops.core.operands import check_types
+from quant._ops.core.operands import Operand, check_types, delegate
 from quant._ops.core.results import keeps_groups, produce, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.dispatch import public

@@ -1,8 +1,9 @@
-"""The mean over some axes."""
+"""Reductions over some axes: the mean, the sum and the product, and dividing by an L2 norm."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import jax
@@ -10,20 +11,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import LIMIT, Multiplier, multiplier, nearest_even, round_twice, wide
+from quant._arithmetic import gemmlowp, wide
+from quant._arithmetic.ratios import Multiplier, known_multiplier, multiplier
+from quant._arithmetic.rescaling import (
+    LIMIT,
+    nearest_away,
+    nearest_even,
+    rescale,
+    round_twice,
+    round_wide_twice,
+)
 from quant._arithmetic.wide import Wide
-from quant._arithmetic.wide_rescaling import round_wide_twice
+from quant._arrays import slopes
+from quant._compiler import thresholds
 from quant._numerics import INT32_MAX, moderating_power
-from quant._ops.core.operands import axis_index, kept_params
-from quant._ops.core.results import calibrate_like, fit_output, keeps_groups, produce_by_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.operands import Operand, axis_index, kept_params
+from quant._ops.core.results import (
+    calibrate_like,
+    fit_output,
+    keeps_groups,
+    produce,
+    produce_by_groups,
+)
+from quant._ops.core.rules import (
+    RuleTable,
+    eight_bit,
+    in_litert,
+    int8_only,
+    sixteen_bit,
+    with_stand_ins,
+)
 from quant._tensor.dispatch import public
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import finish
 from quant._tensor.groups import runs_of
 from quant._tensor.params import QParams, check_shared, map_leaves
 from quant._tensor.qarray import QArray, check_quantized, faults, without_blocks
-from xops.extend import exact_divide, exact_multiply, materialize
+from xops import extend
+from xops.extend import Window, exact_divide, exact_multiply, materialize
 
 
 @public("x", "out", sees_constants=True, takes_blocks=True)
@@ -81,6 +106,37 @@ def mean(
     return finish(codes, out, partial(jnp.mean, axis=axes, keepdims=keepdims), x, bad=[bad])
 
 
+@public("x", "out", sees_constants=True)
+def total(x: QArray, axes: tuple[int, ...], out: QParams) -> QArray:
+    """SUM over `axes`, which stay with size 1. As in the runtimes, the int32 sum wraps around."""
+    sums = x.values.sum(axes, jnp.int32, keepdims=True)
+    count = jnp.int32(math.prod(x.shape[axis] for axis in axes))
+    rule = partial(_SUM_RULES.find("total", x._params, out), sums, count, Operand.of("total", x))
+    twin = partial(jnp.sum, axis=axes, keepdims=True)
+    return produce("total", rule, twin, (x,), sums.shape, None, out)
+
+
+def product(x: QArray, axes: tuple[int, ...], out: QParams) -> QArray:
+    """REDUCE_PROD over `axes`, which stay with size 1. The scales must be known."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    codes = jnp.moveaxis(x.values, axes, range(len(axes))).reshape(-1, *shape)
+    factors = Operand.of("product", QArray(codes, x.params))
+    encode = partial(_PRODUCT_RULES.find("product", x._params, out), factors)
+    twin = partial(jnp.prod, axis=axes, keepdims=True)
+    return produce("product", encode, twin, (x,), shape, None, out)
+
+
+@public("x", "out", sees_constants=True)
+def l2_normalize(x: QArray, out: QParams) -> QArray:
+    """L2_NORMALIZATION along the last axis. Runtimes assume that `out` spans `[-1, 1)`."""
+    rule = partial(_L2_RULES.find("l2_normalize", x._params, out), Operand.of("l2_normalize", x))
+    return produce("l2_normalize", rule, float_l2_normalize, (x,), x.shape, None, out)
+
+
+def float_l2_normalize(x: Array) -> Array:
+    return x / jnp.maximum(slopes.sqrt(jnp.square(x).sum(-1, keepdims=True)), 1e-6)
+
+
 def _mean_by_groups(x: QArray, axes: Sequence[int], keepdims: bool) -> QArray:
     count = jnp.maximum(jnp.asarray(math.prod(x.shape[axis] for axis in axes), jnp.float32), 1)
     real = (x.dequantize() / count).sum(axes, keepdims=keepdims)  # The plain sum may overflow.
@@ -120,7 +176,7 @@ def _steps(sums: Array | Wide, count: Array, params: QParams) -> Array | Wide:
 
 def mean_codes(op: str, sums: Array | Wide, count: Array, params: QParams, out: QParams) -> Array:
     """The unclamped codes of a mean, from the sums of `count` codes."""
-    rule = _RULES.find(op, params, out)
+    rule = _MEAN_RULES.find(op, params, out)
     empty = jnp.asarray(params.zero_point)
     if isinstance(sums, Wide):
         sums = jax.tree.map(partial(jnp.where, count > 0), sums, wide.widen(empty))
@@ -129,7 +185,7 @@ def mean_codes(op: str, sums: Array | Wide, count: Array, params: QParams, out: 
     return rule(sums, jnp.maximum(count, 1), *lax.stop_gradient((params, out)))
 
 
-def _fixed_point(sums: Array | Wide, count: Array, params: QParams, out: QParams) -> Array:
+def _mean_in_fixed_point(sums: Array | Wide, count: Array, params: QParams, out: QParams) -> Array:
     """Fold `1 / count` into the multiplier, which is first shifted up as far as it can be."""
     mantissa, exponent = multiplier(params.scale, 1.0, out.scale)
     shift = jnp.minimum(31 - lax.clz(count), 31 + exponent)
@@ -145,7 +201,7 @@ def _fixed_point(sums: Array | Wide, count: Array, params: QParams, out: QParams
     return jnp.clip(steps, -LIMIT, LIMIT) + out.zero_point
 
 
-def _affine(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
+def _affine_mean(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     """Both zero points go into one float32 offset."""
     ratio = jnp.minimum(exact_divide(params.scale, out.scale), 2.0**64)
     slope = exact_multiply(ratio, exact_divide(np.float32(1), count))
@@ -153,7 +209,7 @@ def _affine(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     return nearest_even(exact_multiply(sums, slope) + offset)
 
 
-def _float32(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
+def _mean_in_float32(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     """One float32 slope, and the zero point added after rounding."""
     power = moderating_power(out.scale)  # Or its product with the count may overflow.
     divisor = exact_multiply(exact_multiply(out.scale, power), count)
@@ -161,10 +217,111 @@ def _float32(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
     return nearest_even(exact_multiply(sums - count * params.zero_point, slope)) + out.zero_point
 
 
-_RULES: RuleTable[Callable[[Any, Array, QParams, QParams], Array]] = RuleTable(
-    litert_reference=eight_bit(_fixed_point),
-    litert_xnnpack=eight_bit(_affine),
-    tflite_micro=int8_only(_fixed_point),
-    onnxruntime=eight_bit(_float32),
-    int16=sixteen_bit(_fixed_point),
+_MEAN_RULES: RuleTable[Callable[[Any, Array, QParams, QParams], Array]] = RuleTable(
+    litert_reference=eight_bit(_mean_in_fixed_point),
+    litert_xnnpack=eight_bit(_affine_mean),
+    tflite_micro=int8_only(_mean_in_fixed_point),
+    onnxruntime=eight_bit(_mean_in_float32),
+    int16=sixteen_bit(_mean_in_fixed_point),
 )
+
+
+def _inverse_norm(x: Operand) -> Multiplier:
+    squares = jnp.square(x.steps).sum(-1, jnp.int32, keepdims=True)
+    return Multiplier(*map(materialize, gemmlowp.inverse_root(squares)))
+
+
+def _l2_of_int8(x: Operand, out: QParams) -> Array:
+    mantissa, exponent = _inverse_norm(x)
+    return round_twice(x.steps, Multiplier(mantissa, exponent + 7))
+
+
+def _l2_of_uint8(x: Operand, out: QParams) -> Array:
+    return round_twice(x.steps << 7, _inverse_norm(x)) + 128
+
+
+_L2_RULES: RuleTable[Callable[[Operand, QParams], Array]] = in_litert(
+    {"int8": _l2_of_int8, "uint8": _l2_of_uint8}, tflite_micro={"int8": _l2_of_int8}
+)
+
+
+def _sum_in_fixed_point(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
+    by = multiplier(x.scale, 1.0, out.scale)
+    return rescale(sums - count * x.zero_point, by) + out.zero_point
+
+
+def _affine_sum(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
+    """Both zero points go into one float32 offset."""
+    slope = jnp.minimum(exact_divide(x.scale, out.scale), 2.0**64)
+    offset = out.zero_point.astype(np.float32) - exact_multiply(count * x.zero_point, slope)
+    return nearest_even(exact_multiply(sums, slope) + offset)
+
+
+def _sum_in_float32(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
+    """One float32 slope, and the result's zero point added after rounding."""
+    slope = jnp.minimum(exact_divide(x.scale, out.scale), 2.0**64)
+    offset = exact_multiply(exact_multiply(-x.zero_point, slope), count)
+    return nearest_away(exact_multiply(sums, slope) + offset) + out.zero_point
+
+
+_SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = with_stand_ins(
+    litert_reference=dict.fromkeys(["int8", "uint8", "int16"], _sum_in_fixed_point),
+    litert_xnnpack={"int8": _affine_sum, "uint8": _affine_sum, "int16": _sum_in_float32},
+    tflite_micro=dict.fromkeys(["int8", "int16"], _sum_in_fixed_point),
+)
+
+
+def _step_by_step(x: Operand, out: QParams) -> Array:
+    """Multiply along the first axis, with an equal share of the rescaling after each factor.
+
+    The share has 15 bits, and each product is rounded with ties up and kept in int32.
+    """
+    factors, scale = x.steps, float(x.scale.item())
+    by = known_multiplier(np.asarray(scale / out.scale.item() ** (1 / len(factors))))
+    short = min((int(by.mantissa) + 2**15) >> 16, 2**15 - 1)
+    shift = max(15 - int(by.exponent), 1)
+
+    def times(product: Array, factor: Array) -> Array:
+        exact = wide.multiply(wide.widen(product), abs(factor) * short)
+        halves = wide.shift_right(wide.negate_where(factor < 0, exact), shift - 1)
+        return wide.narrow(wide.shift_right(wide.add(halves, wide.widen(jnp.int32(1))), 1))
+
+    rest = jnp.concatenate([factors[1:], jnp.ones_like(factors[:1])])
+    result, _ = lax.scan(lambda product, factor: (times(product, factor), None), factors[0], rest)
+    return jnp.clip(result, -LIMIT, LIMIT) + out.zero_point
+
+
+def _copying_one(x: Operand, out: QParams) -> Array:
+    """LiteRT's default kernel copies the code of a single factor, whatever its parameters are."""
+    return x.codes[0].astype(jnp.int32) if len(x.codes) == 1 else _step_by_step(x, out)
+
+
+_PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
+    litert_reference=dict.fromkeys(["int8", "int16"], _step_by_step),
+    litert_xnnpack=dict.fromkeys(["int8", "int16"], _copying_one),
+)
+
+
+def _sum_in_order(x: Array, window: Window, unroll: int) -> Array:
+    padded, inner = window.pad(x)
+    term, count = partial(inner.read, padded), prod(window.shape)
+    if count <= unroll:
+        return sum(map(term, range(1, count)), term(0))
+    return lax.fori_loop(jnp.int32(1), jnp.int32(count), lambda i, total: total + term(i), term(0))
+
+
+@extend.op("ordered_sum")
+def ordered_sum(x: Array, *, window: Window) -> Array:
+    """Sum each window of `(*batch, *spatial, channels)` in row-major order.
+
+    No parallel sum has the same roundings, so a window of more than 1024 cells takes a loop.
+    """
+    return _sum_in_order(x, window, unroll=1024)
+
+
+@ordered_sum.def_lowering("cpu")
+def _ordered_sum_on_cpu(x: Array, *, window: Window) -> Array:
+    return _sum_in_order(x, window, thresholds.ORDERED_SUM_UNROLL)
+
+
+ordered_sum.def_shape(lambda x, *, window: window.read(x, 0))

@@ -1,8 +1,8 @@
-"""Softmax."""
+"""Softmax of 8-bit and of int16 codes, and log-softmax."""
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -11,23 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
-from quant._arithmetic import (
-    gemmlowp,
-    high_multiply,
-    libm,
-    multiplier,
-    nearest_away,
-    nearest_even,
-    pairs,
-    round_twice,
-    rounding_shift,
-)
-from quant._ops import wide_softmax
-from quant._ops.core.operands import axis_index, check_positions, kept_params
-from quant._ops.core.ordered_sum import ordered_sum
-from quant._ops.core.results import fit_output
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
-from quant._ops.core.tables import tabulate
+from quant._arithmetic import gemmlowp, libm, pairs, wide
+from quant._arithmetic.gemmlowp import high_multiply, rounding_shift
+from quant._arithmetic.ratios import Multiplier, multiplier
+from quant._arithmetic.rescaling import LIMIT, nearest_away, nearest_even, round_twice
+from quant._ops.core.operands import Operand, axis_index, check_positions, kept_params
+from quant._ops.core.results import fit_output, produce
+from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit, with_stand_ins
+from quant._ops.core.tables import ENTRIES, entries, interpolate, tabulate
+from quant._ops.reductions import ordered_sum
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.formats import code_type
@@ -39,6 +31,15 @@ from xops.extend import ArrayLike, Window, exact_divide, exact_multiply, materia
 
 Rule: TypeAlias = Callable[["Row", Array, np.float32, QParams], Array]
 """`rule(row, scale, beta, out)` gives unclamped int32 codes."""
+
+_LONGEST_INT16_ROW = 2**16
+"""How many exponentials of 15 bits are sure to fit the int32 sum."""
+
+_INT16_SPAN = 2**16 - 1
+
+
+_GAPS = range(256)
+"""How many steps a code can lie below the greatest in its row."""
 
 
 class Row(NamedTuple):
@@ -90,6 +91,14 @@ def softmax_layer(x: QArray, beta: float, out: QParams) -> QArray:
     return _softmax(x, out, None, -1, beta)
 
 
+@public("x", "out", sees_constants=True)
+def log_softmax(x: QArray, out: QParams) -> QArray:
+    """LOG_SOFTMAX along the last axis. Runtimes assume that `out` spans `(-16, 0]`."""
+    rule = _LOG_SOFTMAX_RULES.find("log_softmax", x._params, out)
+    encode = partial(rule, Operand.of("log_softmax", x))
+    return produce("log_softmax", encode, jax.nn.log_softmax, (x,), x.shape, None, out)
+
+
 @public("x", "out", "where", sees_constants=True)
 def _softmax(
     x: QArray, out: QParams | None, where: ArrayLike | None, axis: int, beta: float
@@ -123,7 +132,7 @@ def longest_row(dtype: np.dtype, result: np.dtype) -> float:
     """How many classes are sure to fit the sum that a kernel keeps, where it matters."""
     if result != np.int16:
         return math.inf
-    return wide_softmax.LONGEST_ROW if dtype == np.int16 else 2**12 - 1
+    return _LONGEST_INT16_ROW if dtype == np.int16 else 2**12 - 1
 
 
 def _check_length(classes: int, dtype: np.dtype, result: np.dtype) -> None:
@@ -164,12 +173,12 @@ def _codes(
         return values.astype(jnp.int32)
     values, *rows = (jnp.moveaxis(x, axis, -1) for x in (values, *leaves))
     scale, out, where = tree.unflatten(rows)
-    kind, wide = code_type(values.dtype), values.astype(jnp.int32)
+    kind, widened = code_type(values.dtype), values.astype(jnp.int32)
     if where is None:
-        gaps = values.max(-1, keepdims=True).astype(jnp.int32) - wide
+        gaps = values.max(-1, keepdims=True).astype(jnp.int32) - widened
     else:
-        wide = jnp.where(where, wide, kind.lowest)
-        gaps = wide.max(-1, keepdims=True) - wide
+        widened = jnp.where(where, widened, kind.lowest)
+        gaps = widened.max(-1, keepdims=True) - widened
     codes = rule(Row(gaps, range(kind.levels), where), scale, np.float32(beta), out)
     if where is not None:
         codes = jnp.where(where, codes, out.zero_point)
@@ -231,16 +240,72 @@ def _divide(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array:
     return nearest_even(tie + jnp.sign(excess) / 2) + out.zero_point
 
 
-def _by_tables(row: Row, scale: Array, beta: np.float32, out: QParams, dtype: type) -> Array:
-    powers = wide_softmax.exponentials(row.gaps, scale, beta, dtype)
-    powers = powers if row.where is None else jnp.where(row.where, powers, 0)
-    return wide_softmax.shares(powers, dtype) + out.zero_point
-
-
 def _sum_rows(x: Array) -> Array:
     size = x.shape[-1:]
     row = Window(size, size, (1,), (1,), ((0, 0),), (1,))
     return ordered_sum(x[..., None], window=row)[..., 0]
+
+
+def _by_tables(row: Row, scale: Array, beta: np.float32, out: QParams, dtype: type) -> Array:
+    powers = _int16_exponentials(row.gaps, scale, beta, dtype)
+    powers = powers if row.where is None else jnp.where(row.where, powers, 0)
+    return _int16_shares(powers, dtype) + out.zero_point
+
+
+def _int16_exponentials(gaps: Array, scale: Array, beta: np.float32, dtype: type) -> Array:
+    """`exp(-beta * scale * gaps)` with 15 fractional bits, and never less than `exp(-10)`.
+
+    `dtype` is the float type in which the runtime fills its tables.
+    """
+    position = round_twice(-gaps, _onto_table(scale, beta)) + 2**15 - 1
+    return _read(_table(_exp, 10, 2**15 - 1, dtype), position)
+
+
+def _int16_shares(powers: Array, dtype: type) -> Array:
+    """Each of the exponentials over their sum along the last axis, with 15 fractional bits."""
+    total = jnp.maximum(powers.sum(-1, jnp.int32, keepdims=True), 1)
+    headroom = lax.clz(total)
+    fraction = (((total << (headroom - 1)) >> 13) + 1) >> 1
+    inverse = _read(_table(_one_over_one_plus, 1, -(2**15), dtype), fraction - 3 * 2**15)
+    halves = (powers * materialize(inverse)) >> (30 - headroom)
+    return jnp.minimum((halves + 1) >> 1, 2**15 - 1)
+
+
+def _onto_table(scale: Array, beta: np.float32) -> Multiplier:
+    """`scale * beta * 65535 / 10`. Its three factors have up to 62 bits between them."""
+    fraction, power = np.frexp(np.float64(beta) * _INT16_SPAN / 10)
+    high, low = divmod(int(fraction * 2**38), 2**32)
+    bits = lax.bitcast_convert_type(scale, jnp.int32)
+    product = wide.multiply(wide.Wide(jnp.int32(high), jnp.uint32(low)), bits & 0x7FFFFF | 0x800000)
+    spare = wide.leading_zeros(product)
+    top = wide.shift_left(product, spare).high.astype(jnp.uint32)
+    mantissa = (top >> 1) + (top & 1)
+    carry = mantissa >> 31
+    exponent = (bits >> 23) + int(power) - 124 - spare + carry.astype(jnp.int32)
+    parts = (mantissa >> carry).astype(jnp.int32), exponent
+    return Multiplier(*(materialize(jnp.where(exponent < -31, 0, part)) for part in parts))
+
+
+def _read(table: np.ndarray, position: Array) -> Array:
+    return interpolate(jnp.asarray(table).__getitem__, jnp.clip(position, -(2**15), 2**15 - 1))
+
+
+@cache
+def _table(
+    f: Callable[[np.ndarray], np.ndarray], width: int, zero_point: int, dtype: type
+) -> np.ndarray:
+    """`f` over an interval of that `width`, for results between -1 and 1."""
+    scale, out_scale = (np.asarray(dtype(n) / dtype(_INT16_SPAN)) for n in (width, 2))
+    return np.asarray(entries(f, np.arange(ENTRIES), scale, zero_point, out_scale))
+
+
+def _exp(x: np.ndarray) -> np.ndarray:
+    """Correctly rounded, which NumPy's float32 function is not."""
+    return np.exp(x, dtype=np.float64).astype(x.dtype)
+
+
+def _one_over_one_plus(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + x)
 
 
 _RULES: RuleTable[Rule] = RuleTable(
@@ -251,4 +316,52 @@ _RULES: RuleTable[Rule] = RuleTable(
     int16=sixteen_bit(
         partial(_by_tables, dtype=np.float64), tflite_micro=partial(_by_tables, dtype=np.float32)
     ),
+)
+
+
+def _gaps(x: Operand) -> tuple[Array, Array]:
+    greatest = x.codes.max(-1, keepdims=True).astype(jnp.int32)
+    return greatest - x.codes, greatest
+
+
+def _log_in_fixed_point(x: Operand, out: QParams) -> Array:
+    """The gaps and the logarithm have five integer bits, and the sum of the powers twelve."""
+
+    def logit(gap: Array, scale: Array) -> Array:
+        by = multiplier(scale, 1.0, 2.0**-26)
+        return jnp.where(gap <= gemmlowp.radius(by, 5), round_twice(-gap, by), -(2**31))
+
+    def power(gap: Array, scale: Array) -> Array:
+        return rounding_shift(gemmlowp.exp(jnp.maximum(logit(gap, scale), -(2**31) + 1), 5), 12)
+
+    gaps, _ = _gaps(x)
+    powers = tabulate(power, gaps, _GAPS, jnp.asarray(x.scale))
+    total = powers.sum(-1, jnp.int32, keepdims=True)
+    overflows = powers.sum(-1, jnp.float32, keepdims=True) >= 2.0**31
+    log_total = materialize(gemmlowp.log(jnp.where(overflows | (total < 0), 2**31 - 1, total), 12))
+    logits = tabulate(logit, gaps, _GAPS, jnp.asarray(x.scale))
+    steps = jnp.where(logits > -(2**30), rounding_shift(logits - log_total, 22), -LIMIT)
+    return steps + out.qmax
+
+
+def _log_in_float32(x: Operand, out: QParams) -> Array:
+    """In float32, on the raw codes."""
+
+    def power(gap: Array, scale: Array) -> Array:
+        return libm.expf(exact_multiply(-scale, gap))
+
+    gaps, greatest = _gaps(x)
+    size = gaps.shape[-1:]
+    row = Window(size, size, (1,), (1,), ((0, 0),), (1,))
+    powers = tabulate(power, gaps, _GAPS, jnp.asarray(x.scale))
+    log_total = libm.logf(ordered_sum(powers[..., None], window=row)[..., 0])
+    offset = materialize(exact_divide(exact_multiply(greatest, x.scale) + log_total, out.scale))
+    slope = exact_divide(x.scale, out.scale)
+    return nearest_even(exact_multiply(x.codes, slope) - offset) + out.zero_point
+
+
+_LOG_SOFTMAX_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
+    litert_reference={"int8": _log_in_fixed_point, "uint8": _log_in_fixed_point},
+    litert_xnnpack={"int8": _log_in_float32, "uint8": _log_in_float32},
+    tflite_micro={"int8": _log_in_fixed_point},
 )

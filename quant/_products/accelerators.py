@@ -15,10 +15,9 @@ from jax import Array, lax
 
 from quant._compiler import thresholds
 from quant._numerics import moderating_power
-from quant._products import integers, lowering, matrices
-from quant._products.bands import in_whole_tiles
+from quant._products import lowering, matrices
 from quant._products.lowering import FloatProduct, Operand, Plan, free_shape
-from quant._products.matrices import Axes, Codes
+from quant._products.matrices import Axes, Codes, in_whole_tiles
 from quant._tensor import blocks
 from quant._tensor.formats import code_type
 from quant._tensor.params import with_scale
@@ -110,9 +109,9 @@ def _multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> A
     rank = b.values.ndim - 2
     is_plain = prod(b.values.shape[:rank]) == 1 and jnp.int4 not in (a.values.dtype, b.values.dtype)
     if is_plain or prod(a.values.shape[rank:-1]) != 1:
-        return integers.multiply_codes(a, b, offsets)
+        return lowering.multiply_codes(a, b, offsets)
     twice = lax.optimization_barrier(jnp.concatenate([a.values, a.values], -2))
-    return integers.multiply_codes(a._replace(values=twice), b, offsets)[..., :1, :]
+    return lowering.multiply_codes(a._replace(values=twice), b, offsets)[..., :1, :]
 
 
 def _scaled_afterwards(floats: FloatProduct, x: Array, codes: Codes, **_: bool) -> Array:
@@ -126,7 +125,7 @@ def _scaled_afterwards(floats: FloatProduct, x: Array, codes: Codes, **_: bool) 
     sums = lowering.dot(x, codes.values.astype(x.dtype), axes, floats.precision, wide)
     scale, zero_point = (jnp.expand_dims(p[..., 0], rows).astype(wide) for p in codes[1:])
     offsets = jnp.where(zero_point == 0, 0, zero_point * x.sum(-1, wide, keepdims=True))
-    return integers.scaled(sums - offsets, scale, 1 / power).sum(rank - 1)
+    return lowering.scaled(sums - offsets, scale, 1 / power).sum(rank - 1)
 
 
 def _weighted_sum(x: Array, codes: Codes, **_: bool) -> Array:

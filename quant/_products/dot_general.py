@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from quant._numerics import on_host
 from quant._products import accelerators, lowering, matrices
+from quant._products.cpu import multiply_on_cpu
 from quant._products.integer_matmul import is_zero
 from quant._products.lowering import FloatProduct, Operand, Plan
 from quant._products.matrices import Axes
@@ -226,7 +227,7 @@ def _checked_axes(sides: Sequence[Operand], numbers: DimensionNumbers) -> tuple[
 
 
 _product = extend.Op("surrogate_product", partial(lowering.body, accelerators.multiply))
-_product.def_lowering("cpu")(partial(lowering.body, lowering.multiply_on_cpu))
+_product.def_lowering("cpu")(partial(lowering.body, multiply_on_cpu))
 _product.def_shape(lowering.zeros)
 
 

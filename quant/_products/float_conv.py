@@ -16,7 +16,6 @@ import xops
 import xops_grad
 from quant._compiler import thresholds
 from quant._products.float_matmul import float_matmul
-from quant._products.patches import batch_shape
 from xops import extend
 from xops.extend import Window
 
@@ -47,6 +46,11 @@ def float_conv_layer(x: Array, kernel: Array, window: Window) -> Array:
         return _of_rgb(y, x, kernel, window=window) if is_slow else y
 
     return xops_grad.surrogate(value, twin)(x, kernel)
+
+
+def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
+    """The axes of `x` before the spatial ones."""
+    return x.shape[: -len(window.shape) - 1]
 
 
 @extend.op("conv_of_rgb")

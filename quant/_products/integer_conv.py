@@ -1,21 +1,28 @@
-"""Exact convolution of 8-bit codes, as integer dots over patches."""
+"""Exact convolution of 8-bit codes, as integer dots over patches, on each platform.
+
+A patch is the cells under one window, side by side as a row of a matrix. Patches are gathered in
+bands, which bounds their memory. Bands run along the first spatial axis, so they leave a split
+batch alone.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from math import prod
+from itertools import product
+from math import ceil, prod
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import xops
 from quant._compiler import thresholds
-from quant._numerics import AnyArray, at_rank, namespace, on_host
-from quant._products.integer_matmul import Dot, dot, is_zero, signed
-from quant._products.patches import batch_shape, pad, patches
+from quant._numerics import INT32_MAX, AnyArray, at_rank, namespace, on_host
+from quant._products.float_conv import batch_shape
+from quant._products.integer_matmul import Dot, column_sums, dot, dot_on_cpu, is_zero, signed
 from xops import extend
-from xops.extend import Window
+from xops.extend import Window, materialize
 
 Dense = Callable[[Array, Array, Window, int], Array]
 """Convolves padded codes with a matrix of `(*window, in)` by `out`, as one of so many groups."""
@@ -113,6 +120,76 @@ def _depthwise(x: Array, weights: Array, window: Window) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def pad(x: Array, zero_point: Array, window: Window) -> tuple[Array, Window]:
+    """Pad `x` with its zero point, and return it with the same windows over that.
+
+    The result is stored, or whatever computes `x` would be repeated for each cell of the window.
+    """
+    if np.any(window.padding):
+        # Padding costs nothing in the loop that computes `x`, if that loop can still use vectors.
+        x = x if x.shape[-1] >= thresholds.VECTOR_CODES else materialize(x)
+        code = zero_point.astype(jnp.int8)  # It may differ between examples, and a fill cannot.
+        x, window = window.pad(x ^ code)
+        x ^= code
+    return materialize(x) if prod(window.shape) > 1 else x, window
+
+
+def patches(x: Array, window: Window) -> Array:
+    """The cells of every unpadded window on the last axis, which may end in some spare codes."""
+    taps, channels = window.taps, x.shape[-1]
+    size = prod(x.shape[len(batch_shape(x, window)) :])
+    too_large = isinstance(size, int) and size > INT32_MAX  # For a gather's int32 offsets.
+    if len(taps) == 1 or too_large:
+        return jnp.concatenate([window.read(x, tap) for tap in taps], -1)
+
+    # Cells that lie side by side are gathered as one run, unless each is whole vectors already.
+    adjacent = window.shape[-1] if window.dilation[-1] == 1 else 1
+    if channels % thresholds.VECTOR_CODES == 0 and adjacent * channels < thresholds.LONG_RUN:
+        adjacent = 1
+    taps, run = taps[::adjacent], adjacent * channels
+    while run < thresholds.VECTOR_CODES and len(taps) * run % thresholds.DOT_TERMS:
+        taps.append(taps[0])
+    return _gather_runs(x, np.array(taps, np.int32), run, window)
+
+
+def _gather_runs(x: Array, taps: np.ndarray, run: int, window: Window) -> Array:
+    """For every window, the `run` consecutive codes from each of some taps, on the last axis."""
+    batch = batch_shape(x, window)
+    sizes = x.shape[len(batch) :]
+    origins, offsets = jnp.int32(0), np.zeros(len(taps), np.int32)
+    for axis, index in enumerate(jnp.indices(window.output, jnp.int32, sparse=True)):
+        pitch = prod(sizes[axis + 1 :])
+        origins = origins + index * (window.strides[axis] * pitch)
+        offsets = offsets + taps[:, axis] * (window.dilation[axis] * pitch)
+    starts = materialize((origins.reshape(-1, 1) + offsets[None]).reshape(-1, 1))
+    rank = len(batch)
+    axes = lax.GatherDimensionNumbers((*range(rank), rank + 1), (), (rank,))
+    flat = x.reshape(*batch, prod(sizes))
+    runs = lax.gather(flat, starts, axes, (*batch, run), mode="promise_in_bounds")
+    if run >= thresholds.LONG_RUN or run % thresholds.VECTOR_CODES:
+        # Stored as a row for each run, or every code would work out which run it is in.
+        apart = [n for n in batch if n != 1][:-1]
+        runs = materialize(runs.reshape(*apart, -1, run))
+    return runs.reshape(*batch, *window.output, len(taps) * run)
+
+
+def band_height(x: Array, matrix: Array, window: Window, groups: int, most_bytes: int) -> int:
+    """How many rows of windows have about `most_bytes` of patches, in all `groups` together."""
+    rows = window.output[0]
+    size = prod((*batch_shape(x, window), *window.output, groups, len(matrix)))
+    if prod(window.shape) == 1 or not isinstance(size, int) or size <= most_bytes:
+        return rows
+    return ceil(rows / ceil(size / most_bytes))
+
+
+def cut_band(x: Array, window: Window, first: Array | int, height: int) -> tuple[Array, Window]:
+    """The part of padded `x` under `height` rows of windows from `first`, and those windows."""
+    stride, axis = window.strides[0], len(batch_shape(x, window))
+    span = (height - 1) * stride + (window.shape[0] - 1) * window.dilation[0] + 1
+    over_band = replace(window, size=(span, *window.size[1:]), output=(height, *window.output[1:]))
+    return lax.dynamic_slice_in_dim(x, first * stride, span, axis), over_band
+
+
 sum_taps_op = extend.Op("sum_taps", sum_taps)
 conv_op = extend.Op("integer_conv", partial(conv_body, partial(dense_by_patches, dot)))
 conv_op.def_shape(zero_total)
@@ -132,3 +209,154 @@ def _conv_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: obj
         return NotImplemented
     axes = tuple(0 if is_mapped else None for is_mapped in mapped)
     return jax.vmap(partial(conv_op, **params, mapped_body=True), axes)(*operands)
+
+
+def _dense_on_cpu(x: Array, matrix: Array, window: Window, groups: int) -> Array:
+    """One of so many `groups`, which all run at once."""
+    cells, terms = prod(window.shape), len(matrix)
+    if cells > 1 and terms <= thresholds.SMALL_WINDOW and matrix.size <= thresholds.SMALL_KERNEL:
+        return _dense_by_slices(x, matrix, window)
+    if (count := _neighbours(x, matrix, window)) > 1:
+        return _dense_by_neighbours(x, matrix, window, groups, count)
+    return _dense_in_bands(x, matrix, window, groups)
+
+
+def _dense_by_slices(x: Array, matrix: Array, window: Window) -> Array:
+    """Multiply each channel at each tap by its row of weights, in one fused loop."""
+    terms = []
+    for (tap, channel), row in zip(product(window.taps, range(x.shape[-1])), matrix, strict=True):
+        terms.append(weigh(window.read(x[..., channel, None], tap), row))
+    return sum(terms[1:], terms[0])
+
+
+def _neighbours(x: Array, matrix: Array, window: Window) -> int:
+    """How many windows side by side to take as one, so that its rows are long runs of codes."""
+    channels, outputs, across = x.shape[-1], matrix.shape[1], window.output[-1]
+    if prod(window.shape) == 1 or window.dilation[-1] > 1 or not isinstance(across, int):
+        return 1
+    count = 1
+    while (window.shape[-1] + (count - 1) * window.strides[-1]) * channels < thresholds.LONG_RUN:
+        count *= 2
+    if count * outputs > 2 * thresholds.DOT_COLUMNS:  # Too many products would be of zeros.
+        count = thresholds.DOT_COLUMNS // outputs
+    return count if count <= across else 1
+
+
+def _dense_by_neighbours(x: Array, matrix: Array, window: Window, groups: int, count: int) -> Array:
+    """Take `count` windows as one wide one, with a shifted copy of the kernel for each."""
+    stride, width, across = window.strides[-1], window.shape[-1], window.output[-1]
+    wide, blocks = width + (count - 1) * stride, ceil(across / count)
+    size = max((blocks - 1) * count * stride + wide, window.size[-1])
+    if size > window.size[-1]:
+        x = materialize(jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, size - x.shape[-2]), (0, 0)]))
+    merged = replace(
+        window,
+        size=(*window.size[:-1], size),
+        shape=(*window.shape[:-1], wide),
+        strides=(*window.strides[:-1], count * stride),
+        output=(*window.output[:-1], blocks),
+    )
+    kernel = matrix.reshape(-1, width, x.shape[-1], matrix.shape[1])
+    copies = [
+        jnp.pad(kernel, [(0, 0), (shift, wide - width - shift), (0, 0), (0, 0)])
+        for shift in range(0, count * stride, stride)
+    ]
+    columns = jnp.concatenate(copies, -1).reshape(-1, count * matrix.shape[1])
+    total = _dense_in_bands(x, columns, merged, groups)
+    return total.reshape(*total.shape[:-2], blocks * count, matrix.shape[1])[..., :across, :]
+
+
+def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Array:
+    """`dense_by_patches` in a loop over bands, of which the last may overlap the one before."""
+    rows, axis = window.output[0], len(batch_shape(x, window))
+    height = band_height(x, matrix, window, groups, thresholds.BAND_BYTES)
+    if height == rows:
+        return dense_by_patches(dot_on_cpu, x, matrix, window)
+
+    def step(i: Array, total: Array) -> Array:
+        first = jnp.minimum(i * height, rows - height)
+        part, over_band = cut_band(x, window, first, height)
+        band = dense_by_patches(dot_on_cpu, materialize(part), matrix, over_band)
+        return lax.dynamic_update_slice_in_dim(total, band, first, axis)
+
+    total = zero_total(x, shape=matrix.shape, window=window)
+    return lax.fori_loop(0, ceil(rows / height), step, total)
+
+
+@sum_taps_op.def_lowering("cpu")
+def _sum_taps_on_cpu(kernel: Array, zero_point: Array, *, shape: tuple[int, ...]) -> Array:
+    taps = prod(shape[:-1])
+    if taps <= thresholds.SHORT_SUM:
+        return jnp.asarray(sum_taps(kernel, zero_point, shape=shape))
+    return column_sums(kernel.reshape(taps, shape[-1]))[0] - taps * zero_point
+
+
+conv_op.def_lowering("cpu")(partial(conv_body, _dense_on_cpu))
+
+
+def _dense_on_gpu(x: Array, matrix: Array, window: Window, groups: int) -> Array:
+    """Dots over bands of patches, since cuDNN has no convolution with an int32 result."""
+    rows = window.output[0]
+    height = band_height(x, matrix, window, groups, thresholds.GPU_BAND_BYTES)
+    if height == rows:
+        return dense_by_patches(dot, x, matrix, window)
+    height, totals = max(height, ceil(rows / thresholds.GPU_BANDS)), []
+    for first in range(0, rows, height):
+        part, over_band = cut_band(x, window, first, min(height, rows - first))
+        # The barrier makes the next band wait for this one, and so reuse its memory.
+        x, total = lax.optimization_barrier((x, dense_by_patches(dot, part, matrix, over_band)))
+        totals.append(total)
+    return jnp.concatenate(totals, len(batch_shape(x, window)))
+
+
+conv_op.def_lowering("cuda")(partial(conv_body, _dense_on_gpu))
+
+
+@conv_op.def_lowering("tpu")
+def _conv_on_tpu(
+    x: Array,
+    kernel: Array,
+    x_zero: Array,
+    kernel_zero: Array,
+    *,
+    shape: tuple[int, ...],
+    window: Window,
+    offset: bool,
+    mapped_body: bool = False,
+) -> Array:
+    """The matrix unit's own int8 convolution. A gather of patches would become a loop."""
+    if mapped_body:  # JAX would merge that batch with the channels, and lose its sharding.
+        operands = x, kernel, x_zero, kernel_zero
+        return conv_body(
+            _dense_by_joined_slices, *operands, shape=shape, window=window, offset=offset
+        )
+    result = zero_total(x, shape=shape, window=window)
+    if 0 in (*result.shape, *shape):
+        return result
+    rank, groups = len(window.shape), x.shape[-1] // shape[-2]
+    padded, _ = pad(x, x_zero, window)
+    images = padded.reshape(prod(batch_shape(x, window)), *padded.shape[-rank - 1 :])
+    channels_last = (0, rank + 1, *range(1, rank + 1))
+    layout = lax.ConvDimensionNumbers(channels_last, (rank + 1, rank, *range(rank)), channels_last)
+
+    def convolve(kernel: Array) -> Array:
+        return lax.conv_general_dilated(
+            images,
+            kernel,
+            window.strides,
+            "VALID",
+            rhs_dilation=window.dilation,
+            dimension_numbers=layout,
+            feature_group_count=groups,
+            preferred_element_type=jnp.int32,
+        )
+
+    total = convolve(kernel.reshape(shape))
+    if offset:
+        sums = convolve(jnp.ones((*shape[:-1], groups), jnp.int8))
+        total -= at_rank(kernel_zero, total.ndim) * jnp.repeat(sums, shape[-1] // groups, -1)
+    return total.reshape(result.shape)
+
+
+def _dense_by_joined_slices(x: Array, matrix: Array, window: Window, _: int) -> Array:
+    return dot(jnp.concatenate([window.read(x, tap) for tap in window.taps], -1), matrix)

@@ -15,10 +15,13 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
-from quant._compiler import thresholds
-from quant._numerics import AnyArray, on_host
+from quant._compiler import thresholds, tricks
+from quant._numerics import AnyArray, at_rank, on_host
+from quant._products import matrix_vector
+from quant._products.matrices import Codes
 from quant._tensor.formats import code_type
 from xops import extend
+from xops.extend import materialize
 
 Dot = Callable[[Array, Array], Array]
 
@@ -113,3 +116,79 @@ def _matmul_sharding(
                 spec[axis] = entry
                 used.update(names)
     return PartitionSpec(*spec)
+
+
+def dot_on_cpu(a: Array, b: Array) -> Array:
+    """`dot`, with a lone row or column padded, since that has a faster kernel."""
+    rows = count_rows(a, b)
+    if b.shape[-1] == 1 < thresholds.DOT_SIDE:
+        return dot_on_cpu(a, _padded(b, -1))[..., :1]
+    if rows == 1 < thresholds.DOT_SIDE:
+        return dot_on_cpu(_padded(a, -2), b)[..., :1, :]
+    if a.ndim == b.ndim == 2:
+        return dot(tricks.as_batch_of_one(a), b).reshape(rows, b.shape[-1])
+    return dot(a, b)
+
+
+def column_sums(b: Array) -> Array:
+    """One row of sums. A plain sum would store `b` in int32, and take three kernels to compile."""
+    return dot_on_cpu(jnp.asarray(np.ones((thresholds.DOT_SIDE, len(b)), np.int8)), b)[:1]
+
+
+def _padded(x: Array, axis: int) -> Array:
+    """`x` with zeros along an axis, behind a barrier so that XLA does not undo it."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, thresholds.DOT_SIDE - 1
+    return lax.optimization_barrier(jnp.pad(x, widths))
+
+
+@matmul_op.def_lowering("cpu")
+def _matmul_on_cpu(
+    a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool], in_order: bool
+) -> Array:
+    """XLA's dot first copies all of `b` into another order, which a few rows cannot repay."""
+    rows, (terms, columns) = prod(a.shape[:-1]), b.shape[-2:]
+    sized = isinstance(rows * b.size, int) and b.size == terms * columns
+    is_large = sized and b.size > thresholds.UNCACHED_WEIGHTS
+    if not (in_order and is_large and 0 < rows <= thresholds.FEW_ROWS):
+        return expand(dot_on_cpu, a, b, za, zb, offset=offset)
+    steps, matrix = a.astype(jnp.int32) - za, b.reshape(terms, columns)
+    one = jnp.ones((1, 1, 1), jnp.int32)
+    codes, row = Codes(matrix[None].swapaxes(1, 2), one, one), steps.reshape(1, rows, terms)
+    if rows == 1 and matrix_vector.suits(row, codes, terms_last=False):
+        total = matrix_vector.multiply(row, codes, lambda c: c.values.astype(jnp.int32), False)
+        total = total.reshape(*a.shape[:-1], columns)
+    else:
+        with_ones = jnp.pad(a.reshape(rows, terms), [(0, 1), (0, 0)], constant_values=1)
+        both = _dot_by_blocks(with_ones, matrix)
+        total = both[:-1].reshape(*a.shape[:-1], columns) - za * at_rank(both[-1], a.ndim)
+    return total - zb * steps.sum(-1, jnp.int32, keepdims=True) if offset[1] else total
+
+
+def _dot_by_blocks(a: Array, b: Array) -> Array:
+    """A product of matrices, a few terms at a time, so that the copy of `b` stays in the cache."""
+    size = thresholds.BLOCK_TERMS
+    blocks, rest = divmod(len(b), size)
+
+    def part(start: Array | int, length: int) -> Array:
+        left = lax.dynamic_slice_in_dim(a, start, length, 1)
+        return dot_on_cpu(left, lax.dynamic_slice_in_dim(b, start, length))
+
+    if blocks <= 2:
+        return dot_on_cpu(a, b)
+    first = (
+        part(blocks * size, rest) if rest else jnp.zeros_like(a, jnp.int32, (len(a), b.shape[1]))
+    )
+    return lax.fori_loop(
+        np.int32(0), np.int32(blocks), lambda i, total: total + part(i * size, size), first
+    )
+
+
+@matmul_op.def_lowering("cuda")
+def _matmul_on_gpu(
+    a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool], **_: bool
+) -> Array:
+    if offset[0] and not offset[1] and za.shape[-2] == 1:
+        # XLA applies a stored vector inside the product's kernel, but not one that it must compute.
+        return dot(a, b) - materialize(za * b.sum(-2, jnp.int32, keepdims=True))
+    return expand(dot, a, b, za, zb, offset=offset)

@@ -1,18 +1,22 @@
-"""What every lowering of the primitive does, and which kernel a CPU multiplies with."""
+"""What the lowerings of `dot_general` share. `cpu.py` and `accelerators.py` have the rest."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
 from quant._compiler import thresholds
-from quant._products import floats, integers, matrices, streaming
+from quant._numerics import AnyArray
+from quant._products import matrices
 from quant._products.float_matmul import is_thin_and_long
-from quant._products.matrices import Axes
+from quant._products.integer_matmul import multiply
+from quant._products.matrices import Axes, Codes
 from quant._tensor.qarray import QArray
 
 Operand: TypeAlias = Array | QArray
@@ -125,28 +129,6 @@ def body(multiply: Multiply, *leaves: Array, plan: Plan) -> Array:
     return moved.astype(plan.dtype)
 
 
-def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
-    """A `Multiply` for a CPU, on which floats meet the two halves of int4's bytes in turn."""
-    (a_axes, b_axes), last = plan.axes, b.ndim - 1
-    halves = (
-        None
-        if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch
-        else streaming.nibbles(b)
-    )
-    if halves is None:
-        return as_matrices(
-            integers.multiply_codes_on_cpu, floats.multiply_floats_on_cpu, a, b, plan
-        )
-    if last in b_axes.summed:
-        before = (slice(None),) * a_axes.summed[b_axes.summed.index(last)]
-        even, odd = (
-            multiply_on_cpu(a[(*before, slice(i, None, 2))], halves[i], plan) for i in range(2)
-        )
-        return even + odd
-    columns = jnp.stack([multiply_on_cpu(a, half, plan) for half in halves], -1)
-    return columns.reshape(*columns.shape[:-2], b.shape[-1])
-
-
 def as_matrices(
     multiply_codes: Callable[..., Array],
     multiply_floats: Callable[..., Array],
@@ -178,3 +160,57 @@ def _left_codes(q: QArray, axes: Axes, runs: Sequence[int]) -> matrices.Codes:
         filled = jnp.where(held, codes.values, codes.zero_point.astype(codes.values.dtype))
         codes = codes._replace(values=filled)
     return codes if axes.free(q.ndim) else matrices.Codes(*(x[..., None, :] for x in codes))
+
+
+def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Array:
+    """The float32 product, of shape `(*batch, *rows, columns)`.
+
+    Args:
+        a: Of shape `(*batch, groups, *rows, terms)`, with at least one axis of rows.
+        b: Of shape `(*batch, groups, columns, terms)`.
+        offsets: Whether each side may have a zero point other than 0.
+    """
+    axis = b.values.ndim - 3
+    if a.values.shape[axis] != 1:
+        return _scaled_totals(a, b, offsets).sum(axis)
+    # With an axis for the one group, XLA would copy a transposed operand.
+    a, b = jax.tree.map(lambda x: x.squeeze(axis), (a, b))
+    return _scaled_totals(a, b, offsets)
+
+
+def scaled(total: Array, a: AnyArray, b: AnyArray) -> Array:
+    """`total` times two scales, in the order in which no step under- or overflows too soon."""
+    return total * jnp.minimum(a, b) * jnp.maximum(a, b)
+
+
+def _scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
+    """The product within each group."""
+    spare = tuple(range(b.values.ndim - 2, a.values.ndim - 2))
+    b = Codes(*(jnp.expand_dims(x.swapaxes(-1, -2), spare) for x in b))
+    totals = [
+        (a_shift + b_shift, multiply(*a_byte, *b_byte))
+        for (a_shift, *a_byte), (b_shift, *b_byte) in product(
+            _bytes(a, offsets[0]), _bytes(b, offsets[1])
+        )
+    ]
+    total = totals[0][1].astype(jnp.float32) if len(totals) == 1 else _join(totals)
+    return scaled(total, a.scale, b.scale)
+
+
+def _bytes(codes: Codes, offset: bool) -> list[tuple[int, Array, AnyArray]]:
+    """The codes as one or two bytes, each with its shift and its own zero point."""
+    values = codes.values
+    zero_point = codes.zero_point if offset else np.zeros([1] * values.ndim, np.int32)
+    if values.dtype == np.int16:
+        return [
+            (8, (values >> 8).astype(jnp.int8), zero_point >> 8),
+            (0, values.astype(jnp.uint8), zero_point & 255),
+        ]
+    return [(0, values if values.dtype == np.uint8 else values.astype(jnp.int8), zero_point)]
+
+
+def _join(totals: Sequence[tuple[int, Array]]) -> Array:
+    """The sum of shifted int32 totals, rounded once. They may cancel, so it takes two words."""
+    low = sum((total & (1 << 24 - shift) - 1) << shift for shift, total in totals)
+    high = sum(total >> 24 - shift for shift, total in totals) + (low >> 24)
+    return jnp.float32(high) * 2.0**24 + jnp.float32(low & (1 << 24) - 1)

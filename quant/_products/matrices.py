@@ -5,13 +5,14 @@ is then a sum over the groups, of a scale times a plain sum over the group's ter
 """
 
 from collections.abc import Sequence
-from math import gcd, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from quant._compiler import thresholds
 from quant._tensor import blocks
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where
@@ -131,3 +132,13 @@ def _regroup(x: Array, axes: Axes, pairs: dict[int, tuple[int, int]]) -> Array:
     groups, terms = (prod(pair[i] for pair in pairs.values()) for i in range(2))
     shape = (*(x.shape[i] for i in axes.batch), groups, *(x.shape[i] for i in free), terms)
     return x.reshape([n for pair in sizes for n in pair]).transpose(order).reshape(shape)
+
+
+def in_whole_tiles(size: int, bands: int) -> int:
+    """The length of so many bands over a product's axis, in whole tiles of a GPU's kernel.
+
+    A short band takes a smaller tile, so that rounding adds at most a quarter.
+    """
+    length = ceil(size / bands)
+    tile = min(thresholds.GPU_TILE, 2 ** max(length.bit_length() - 3, 0))
+    return min(tile * ceil(length / tile), size)

@@ -9,7 +9,7 @@ from quant._graph import layers
 from quant._graph.draft import Operation, Value
 from quant._graph.rewriting import ReadOnce, rule
 from quant._graph.tensor import Shape
-from quant._ops.sampling import Axis
+from quant._ops.resize import Axis
 
 
 class Sampling(NamedTuple):

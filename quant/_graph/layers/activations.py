@@ -8,9 +8,18 @@ from jax import Array
 
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import FLOAT
-from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
-from quant._ops.elementwise.functions import elu, gelu
-from quant._ops.elementwise.piecewise import clip_to_one, float_clip_to_one
+from quant._ops.elementwise.activations import (
+    clip_to_one,
+    elu,
+    float_clip_to_one,
+    gelu,
+    hard_swish,
+    leaky_relu,
+    logistic,
+    relu,
+    relu6,
+    tanh,
+)
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 

@@ -14,11 +14,9 @@ from quant._arrays import slopes
 from quant._graph.layers.base import AnyArray, Fusing, Layer, relabel, require
 from quant._graph.tensor import CODES, FLOAT, INTEGERS, Shape
 from quant._ops.core.results import activate
-from quant._ops.elementwise.add import add_layer, sub_layer
-from quant._ops.elementwise.differences import squared_difference
-from quant._ops.elementwise.division import div
-from quant._ops.elementwise.mul import mul
-from quant._ops.elementwise.piecewise import float_prelu, prelu
+from quant._ops.elementwise.activations import float_prelu, prelu
+from quant._ops.elementwise.add import add_layer, squared_difference, sub_layer
+from quant._ops.elementwise.mul import div, mul
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -11,10 +11,9 @@ import xops
 from quant._graph.layers.base import AnyArray, Weighted, Windowed, require
 from quant._graph.tensor import Shape
 from quant._ops.linear.bias import Bias
+from quant._ops.linear.conv import conv_layer, depthwise_conv_layer
 from quant._ops.linear.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_transposed_conv
-from quant._ops.linear.phases import Phases
-from quant._ops.linear.transposed_conv import transposed_conv
-from quant._ops.linear.weighted import conv_layer, depthwise_conv_layer
+from quant._ops.linear.transposed_conv import Phases, transposed_conv
 from quant._products.float_conv import float_conv_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -11,10 +11,9 @@ from jax import Array, lax
 
 from quant._graph.layers.base import AnyArray, Layer, Result, Weighted, require
 from quant._graph.tensor import Shape
-from quant._ops.linear.batch_matmul import batch_matmul
 from quant._ops.linear.bias import Bias
 from quant._ops.linear.hybrid import hybrid_matmul
-from quant._ops.linear.weighted import dense_layer
+from quant._ops.linear.matmul import batch_matmul, dense_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 

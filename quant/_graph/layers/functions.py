@@ -8,9 +8,7 @@ from jax import Array
 from quant._arrays import slopes
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import FLOAT
-from quant._ops.elementwise.functions import exp, log
-from quant._ops.elementwise.piecewise import absolute, negate
-from quant._ops.elementwise.roots import rsqrt, sqrt
+from quant._ops.elementwise.functions import absolute, exp, log, negate, rsqrt, sqrt
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 

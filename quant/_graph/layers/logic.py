@@ -10,7 +10,7 @@ from jax import Array
 from quant._graph.layers.arithmetic import Broadcasting, at_one_rank
 from quant._graph.layers.base import Elementwise
 from quant._graph.tensor import BOOL, CODES, FLOAT
-from quant._ops.elementwise.differences import comparable
+from quant._ops.elementwise.add import comparable
 from quant._tensor.qarray import QArray
 
 _NUMBERS = (*FLOAT, *CODES, "int32", "int64")

@@ -12,6 +12,7 @@ from quant._graph.layers.base import Layer, Result, require
 from quant._graph.layers.lstm_operands import check_shapes, count_macs, gather, has_kernel
 from quant._graph.tensor import Shape, Tensor, bias_scale
 from quant._ops.recurrent import lstm
+from quant._ops.recurrent.integer_lstm import integer_lstm
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
@@ -82,7 +83,7 @@ class Lstm(Gated):
             return Lstm.in_float(self, x, **operands)
         gate_scales = dict(zip(lstm.GATES, self.gate_scales, strict=False))
         inner = lstm.Inner(gate_scales, self.gated_scale, self.gated_zero_point)
-        return [*lstm.integer_lstm(x, *gather(operands), self.options(self.time_major), inner, out)]
+        return [*integer_lstm(x, *gather(operands), self.options(self.time_major), inner, out)]
 
     def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
         x, (_, weights) = tensors["x"], gather(tensors)

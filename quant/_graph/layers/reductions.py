@@ -10,8 +10,7 @@ from jax import Array, lax
 
 from quant._graph.layers.base import Layer, positive_axes, relabel
 from quant._graph.tensor import BOOL, CODES, COMPUTED, FLOAT, Shape
-from quant._ops.reductions import mean
-from quant._ops.totals import product, total
+from quant._ops.reductions import mean, product, total
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -10,8 +10,8 @@ from jax import Array, lax
 from quant._graph.layers.base import Fusing, Layer, Result, positive_axes, relabel, require
 from quant._graph.tensor import CODES, FLOAT, INTEGERS, Shape
 from quant._ops.core.results import activate, clamp
-from quant._ops.rows import float_l2_normalize, l2_normalize, log_softmax
-from quant._ops.softmax import softmax_layer
+from quant._ops.reductions import float_l2_normalize, l2_normalize
+from quant._ops.softmax import log_softmax, softmax_layer
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

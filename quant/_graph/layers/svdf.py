@@ -10,7 +10,7 @@ from jax import Array
 
 from quant._graph.layers.base import Layer, Result, require
 from quant._graph.tensor import Shape, Tensor, bias_scale
-from quant._ops.recurrent.float_dense import ACTIVATIONS
+from quant._ops.recurrent.lstm import ACTIVATIONS
 from quant._ops.recurrent.svdf import float_svdf, integer_svdf
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray

@@ -1,12 +1,24 @@
 """Checking an op's arguments, and reading the parameters of its operands."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
-from quant._numerics import INT32_MAX
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from quant._numerics import INT32_MAX, AnyArray, namespace
+from quant._tensor import encoding
+from quant._tensor.encoding import decode
 from quant._tensor.gradient import frozen, without_gradient
-from quant._tensor.params import QParams, check_params, check_shared, fit, map_leaves
+from quant._tensor.params import (
+    QParams,
+    check_params,
+    check_shared,
+    fit,
+    map_leaves,
+)
 from quant._tensor.qarray import QArray, check_quantized
 from xops.extend import Window
 
@@ -15,6 +27,33 @@ PerAxis: TypeAlias = int | Sequence[int]
 
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 """Whatever `xops.extend.Window.over` takes as `padding`."""
+
+
+class Operand(NamedTuple):
+    """Codes, and parameters that are on the host if they are known."""
+
+    codes: Array
+    params: QParams
+
+    @classmethod
+    def of(cls, op: str, q: QArray) -> "Operand":
+        return cls(q.values, frozen_params(op, q))
+
+    @property
+    def scale(self) -> AnyArray:
+        return self.params.scale
+
+    @property
+    def zero_point(self) -> AnyArray:
+        return self.params.zero_point
+
+    @property
+    def steps(self) -> Array:
+        return encoding.steps(self.codes, self.params)
+
+    @property
+    def real(self) -> Array:
+        return decode(self.codes, self.params)
 
 
 def check_types(op: str, out: QParams | None, **operands: QArray) -> None:
@@ -78,3 +117,12 @@ def kept_params(op: str, x: QArray) -> QParams:
     if x._carrier is None:
         params = frozen(map_leaves(without_gradient, params))
     return fit(op, params, x.shape)
+
+
+def delegate(
+    supported: AnyArray | np.bool_, kernel: Callable[[], Array], fallback: Callable[[], Array]
+) -> Array:
+    """A special `kernel`, such as XNNPACK's, where it supports the scales, else LiteRT's own."""
+    if namespace(supported) is np and (supported.all() or not supported.any()):
+        return kernel() if supported.all() else fallback()
+    return jnp.where(supported, kernel(), fallback())

@@ -1,23 +1,26 @@
 """The result of an op: its parameters, its fused activation and its derivative."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._arithmetic import ratio32
+from quant._arithmetic.ratios import ratio32
 from quant._arrays.apply import quantize_result
 from quant._calibration.arrays import calibrate
-from quant._numerics import AnyArray, namespace, on_host, saturate
+from quant._numerics import AnyArray, at_rank, namespace, on_host, saturate
+from quant._ops.core.operands import Operand
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
+from quant._tensor.dispatch import public
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import frozen
-from quant._tensor.groups import Runs, is_per_tensor
+from quant._tensor.groups import Runs, common_runs, is_per_tensor, runs_of
 from quant._tensor.params import QParams, check_params, common_runtime, fit, map_leaves
-from quant._tensor.qarray import QArray, Tree, reals
+from quant._tensor.qarray import QArray, Tree, faults, reals
 from xops import extend
 
 ACTIVATIONS = {
@@ -100,6 +103,42 @@ def produce_by_groups(
     extend.check_choice(op, "activation", activation, ACTIVATIONS)
     real = activate(real, activation)
     return quantize_result(jnp.where(jnp.isinf(real), saturate(real), real), runs, like)
+
+
+def binary(
+    op: str,
+    rule: Callable[[Operand, Operand, QParams], Array],
+    twin: Callable[[Array, Array], Array],
+    a: QArray,
+    b: QArray,
+    activation: str | None,
+    out: QParams | None,
+) -> QArray:
+    """The result of an op on two tensors that broadcast: `rule`'s codes, `twin`'s derivative."""
+    shape = _broadcast_shape(op, a, b)
+    encode = partial(rule, Operand.of(op, a), Operand.of(op, b))
+    bad = [at_rank(faults(q), len(shape)) for q in (a, b)]
+    return produce(op, encode, twin, (a, b), shape, activation, out, bad)
+
+
+@public("a", "b", takes_blocks=True)
+def binary_by_groups(
+    op: str, twin: Callable[[Array, Array], Array], a: QArray, b: QArray, activation: str | None
+) -> QArray:
+    """`binary` in float, for a result that keeps the rows, channels and blocks of both sides."""
+    _broadcast_shape(op, a, b)
+    common_runtime(op, a._params, b._params)
+    real = twin(a.dequantize(), b.dequantize())
+    return produce_by_groups(op, real, common_runs([runs_of(a), runs_of(b)]), a, activation)
+
+
+def _broadcast_shape(op: str, a: QArray, b: QArray) -> tuple[int, ...]:
+    try:
+        return jnp.broadcast_shapes(a.shape, b.shape)
+    except ValueError:
+        raise ValueError(
+            f"{op}: `a` and `b` must broadcast together, got shapes {a.shape} and {b.shape}."
+        ) from None
 
 
 def clamp(q: QArray, activation: str | None) -> QArray:

@@ -3,29 +3,39 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import (
-    Multiplier,
-    gemmlowp,
-    libm,
-    multiplier,
-    nearest_away,
-    nearest_even,
-    ratio32,
-    rescale,
-    round_twice,
-    rounding_shift,
-)
+from quant._arithmetic import gemmlowp, libm, sigmoids
+from quant._arithmetic.gemmlowp import rounding_shift
+from quant._arithmetic.pairs import rounded
+from quant._arithmetic.ratios import Multiplier, multiplier, nearest_power, ratio32
+from quant._arithmetic.rescaling import nearest_away, nearest_even, rescale, round_twice
 from quant._numerics import AnyArray
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
-from quant._ops.core.tables import CodeRule
-from quant._ops.core.unary import round_then_shift, shift_then_round, through_float, unary
-from quant._ops.elementwise.sigmoids import LOGISTIC, TANH
+from quant._ops.core.operands import Operand
+from quant._ops.core.results import binary
+from quant._ops.core.rules import (
+    RuleTable,
+    eight_bit,
+    in_litert,
+    int8_only,
+    no_kernel,
+    sixteen_bit,
+    with_stand_ins,
+)
+from quant._ops.core.tables import (
+    CodeRule,
+    byte_table,
+    clipping_table,
+    round_then_shift,
+    shift_then_round,
+    through_float,
+    unary,
+)
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import decode, encode, steps
 from quant._tensor.formats import code_type
@@ -73,6 +83,41 @@ def relu6(x: QArray, out: QParams) -> QArray:
     return unary("relu6", _RELU6_RULES, jax.nn.relu6, x, out)
 
 
+@public("x", "out", sees_constants=True)
+def clip_to_one(x: QArray, low: float, out: QParams) -> QArray:
+    """RELU_N1_TO_1 or RELU_0_TO_1, for a `low` of -1 or 0. Both rescale to `out`."""
+    return unary("clip_to_one", _CLIP_RULES, partial(float_clip_to_one, low=low), x, out, low)
+
+
+def float_clip_to_one(x: Array, low: float) -> Array:
+    """Clip, with derivative zero at the bounds as well, like `jax.nn.relu6`."""
+    return jnp.where(x <= low, low, jnp.where(x >= 1, 1, x))
+
+
+@public("x", "alpha", "out", sees_constants=True)
+def prelu(x: QArray, alpha: QArray, out: QParams) -> QArray:
+    """PRELU: `x`, or `alpha * x` below zero. `alpha` has 8-bit codes, even if `x` has 16."""
+    rule = _PRELU_RULES.find("prelu", x._params, out)
+    return binary("prelu", rule, float_prelu, x, alpha, None, out)
+
+
+def float_prelu(x: Array, alpha: Array) -> Array:
+    return jnp.where(x >= 0, x, alpha * x)
+
+
+@public("x", "out", sees_constants=True)
+def elu(x: QArray, out: QParams) -> QArray:
+    """ELU: `x`, or `exp(x) - 1` below zero."""
+    return unary("elu", _ELU_RULES, jax.nn.elu, x, out)
+
+
+@public("x", "out", sees_constants=True)
+def gelu(x: QArray, approximate: bool, out: QParams) -> QArray:
+    """GELU: `x` times the normal distribution function, or its approximation by `tanh`."""
+    rules = _TANH_GELU_RULES if approximate else _GELU_RULES
+    return unary("gelu", rules, partial(jax.nn.gelu, approximate=approximate), x, out)
+
+
 def _logistic32(x: Array) -> Array:
     return exact_divide(1.0, 1 + libm.expf(-x))
 
@@ -94,12 +139,60 @@ def _in_fixed_point(f: Callable[[Array, int], Array], lowest: int) -> CodeRule:
     return rule
 
 
+class _Int16Sigmoid(NamedTuple):
+    """The kernels of one function.
+
+    Attributes:
+        on_curve: The function in `logistic_curve`.
+        table: Its table in `gemmlowp16`, for an input with so many integer bits.
+        integer_bits: Those of the inputs that the kernels take as plain fixed point.
+    """
+
+    on_curve: Callable[[AnyArray], AnyArray]
+    table: Callable[[int], np.ndarray]
+    integer_bits: tuple[int, ...]
+
+    def reference(self, codes: Array, params: QParams, out: QParams) -> Array:
+        scale = params.scale
+        for bits in self.integer_bits:
+            scale = jnp.where(_has_integer_bits(params, bits), 2.0 ** (bits - 15), scale)
+        return jnp.asarray(self.on_curve(_position(steps(codes, params), scale))) + out.zero_point
+
+    def optimized(self, codes: Array, params: QParams, out: QParams) -> Array:
+        """LiteRT's default kernel, which leaves plain fixed point to gemmlowp."""
+        result = self.reference(codes, params, out)
+        index = jnp.clip(steps(codes, params) + 2**15, 0, 2**16 - 1)
+        for bits in self.integer_bits:
+            entries = jnp.asarray(self.table(bits))[index].astype(jnp.int32) + out.zero_point
+            result = jnp.where(_has_integer_bits(params, bits), entries, result)
+        return result
+
+
+_INT16_LOGISTIC = _Int16Sigmoid(sigmoids.logistic_on_curve, sigmoids.gemmlowp_logistic_table, (3,))
+_INT16_TANH = _Int16Sigmoid(sigmoids.tanh_on_curve, sigmoids.gemmlowp_tanh_table, (3, 4))
+
+
+def _has_integer_bits(params: QParams, bits: int) -> AnyArray:
+    exponent, is_power = nearest_power(params.scale)
+    return is_power & (exponent == bits - 15)
+
+
+def _position(x: Array, scale: AnyArray) -> Array:
+    """`3 * 2**12 * scale * x`, by a multiplier cut to 15 bits and a shift that sends ties up."""
+    mantissa, exponent = multiplier(scale, 3 * 2.0**12, 1)
+    shift = jnp.clip(15 - exponent - (mantissa > 32767 << 16).astype(np.int32), 0, 31)
+    factor = mantissa >> jnp.clip(31 - exponent - shift, 12, 31)
+    # With no shift, 16 steps already lead past the end of the curve.
+    unshifted = jnp.clip(x, -16, 16) * factor
+    return jnp.where(shift > 0, ((x * factor >> jnp.maximum(shift - 1, 0)) + 1) >> 1, unshifted)
+
+
 _LOGISTIC_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(through_float(_logistic32, round_then_shift)),
     litert_xnnpack=eight_bit(through_float(libm.logistic, shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.logistic, lowest=0)),
     onnxruntime=eight_bit(through_float(libm.rational_logistic, encode)),
-    int16=sixteen_bit(LOGISTIC.reference, litert_xnnpack=LOGISTIC.optimized),
+    int16=sixteen_bit(_INT16_LOGISTIC.reference, litert_xnnpack=_INT16_LOGISTIC.optimized),
 )
 _reference_tanh = through_float(libm.tanhf, round_then_shift)
 _TANH_RULES: RuleTable[CodeRule] = RuleTable(
@@ -107,7 +200,7 @@ _TANH_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(through_float(libm.tanhf, shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.tanh, lowest=-1)),
     onnxruntime=no_kernel(_reference_tanh, "ONNX Runtime has no TANH kernel: use the reference's."),
-    int16=sixteen_bit(TANH.reference, litert_xnnpack=TANH.optimized),
+    int16=sixteen_bit(_INT16_TANH.reference, litert_xnnpack=_INT16_TANH.optimized),
 )
 
 
@@ -146,6 +239,15 @@ _RELU6_RULES: RuleTable[CodeRule] = RuleTable(
 )
 
 
+def _clip(codes: Array, params: QParams, out: QParams, low: float) -> Array:
+    one = nearest_away(exact_divide(1.0, out.scale))
+    rescaled = rescale(steps(codes, params), multiplier(params.scale, 1.0, out.scale))
+    return jnp.clip(rescaled, int(low) * one, one) + out.zero_point
+
+
+_CLIP_RULES: RuleTable[CodeRule] = in_litert({"int8": _clip, "uint8": _clip})
+
+
 def _leaky_fixed_point(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
     x = steps(codes, params)
     below = rescale(x, multiplier(params.scale, abs(alpha), out.scale)) * int(np.sign(alpha))
@@ -174,6 +276,18 @@ _LEAKY_RELU_RULES: RuleTable[CodeRule] = RuleTable(
     tflite_micro=int8_only(_leaky_fixed_point),
     onnxruntime=eight_bit(_leaky_float32),
     int16=sixteen_bit(_leaky_fixed_point),
+)
+
+
+def _prelu(x: Operand, alpha: Operand, out: QParams) -> Array:
+    above = rescale(x.steps, multiplier(x.scale, 1.0, out.scale))
+    below = rescale(x.steps * alpha.steps, multiplier(x.scale, alpha.scale, out.scale))
+    return jnp.where(x.steps >= 0, above, below) + out.zero_point
+
+
+_PRELU_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
+    dict.fromkeys(["int8", "uint8", "int16"], _prelu),
+    tflite_micro={"int8": _prelu, "int16": _prelu},
 )
 
 
@@ -211,3 +325,35 @@ _HARD_SWISH_RULES: RuleTable[CodeRule] = RuleTable(
         _reference_swish, "ONNX Runtime has no HARD_SWISH kernel: use the reference's."
     ),
 )
+
+
+def _elu32(x: Array) -> Array:
+    return jnp.where(x < 0, libm.expm1f(jnp.clip(x, -20, 0)), x)
+
+
+def _elu_by_exp(x: Array) -> Array:
+    return jnp.where(x < 0, libm.expf(x) - 1, x)
+
+
+_ELU_RULES: RuleTable[CodeRule] = with_stand_ins(
+    litert_reference={"int8": byte_table(_elu32)},
+    litert_xnnpack={"int8": through_float(_elu32, shift_then_round)},
+    tflite_micro={"int8": byte_table(_elu_by_exp)},
+)
+
+
+def _gelu32(x: Array) -> Array:
+    return exact_multiply(x / 2, libm.erfcf(exact_multiply(x, np.float32(-(0.5**0.5)))))
+
+
+def _tanh_gelu32(x: Array) -> Array:
+    cubic = exact_multiply(exact_multiply(exact_multiply(x, np.float32(0.044715)), x), x)
+    tanh = libm.tanhf(exact_multiply(x + cubic, np.float32(math.sqrt(2 / math.pi))))
+    return exact_multiply(x / 2, rounded(1 + tanh))
+
+
+def _gelu_rules(f: Callable[[Array], Array]) -> RuleTable[CodeRule]:
+    return in_litert({"int8": byte_table(f), "uint8": byte_table(f), "int16": clipping_table(f)})
+
+
+_GELU_RULES, _TANH_GELU_RULES = _gelu_rules(_gelu32), _gelu_rules(_tanh_gelu32)

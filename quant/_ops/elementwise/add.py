@@ -1,4 +1,4 @@
-"""Sums and differences of tensors."""
+"""Sums and differences of tensors, squared differences, and the values that comparisons see."""
 
 import operator
 from collections.abc import Callable
@@ -9,21 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import (
-    multiplier,
-    nearest_even,
-    ratio32,
-    rescale,
-    round_twice,
-    rounding_shift,
-)
+from quant._arithmetic.gemmlowp import high_multiply, rounding_shift, unchecked_shift
 from quant._arithmetic.pairs import multiply_add
-from quant._arithmetic.ratios import nearest_power
+from quant._arithmetic.ratios import multiplier, nearest_power, ratio32
+from quant._arithmetic.rescaling import nearest_even, rescale, round_twice
 from quant._numerics import namespace
-from quant._ops.core.binary import Operand, binary, binary_by_groups, delegate
-from quant._ops.core.operands import check_types
-from quant._ops.core.results import keeps_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, no_kernel, sixteen_bit
+from quant._ops.core.operands import Operand, check_types, delegate
+from quant._ops.core.results import binary, binary_by_groups, keeps_groups
+from quant._ops.core.rules import RuleTable, eight_bit, in_litert, int8_only, no_kernel, sixteen_bit
 from quant._tensor.dispatch import public
 from quant._tensor.encoding import encode
 from quant._tensor.params import QParams
@@ -86,6 +79,23 @@ def add_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts
 def sub_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
     """LiteRT's SUB, with the arguments of `add_layer`."""
     return _sub(a, b, out, activation, shifts)
+
+
+@public("a", "b", "out", sees_constants=True)
+def squared_difference(a: QArray, b: QArray, out: QParams) -> QArray:
+    """SQUARED_DIFFERENCE: `(a - b)**2`."""
+    rule = _SQUARED_DIFFERENCE_RULES.find("squared_difference", a._params, b._params, out)
+    return binary("squared_difference", rule, lambda a, b: jnp.square(a - b), a, b, None, out)
+
+
+def comparable(x: QArray) -> Array:
+    """The real values in 256ths, as int32, which is all of them that a comparison sees.
+
+    At a scale above 1 the kernel shifts by a negative count, which leaves only the signs.
+    """
+    operand = Operand.of("compare", x)
+    mantissa, exponent = multiplier(operand.scale, 1.0, 1.0)
+    return unchecked_shift(high_multiply(operand.steps << 8, mantissa), -exponent)
 
 
 @public("a", "b", "out", sees_constants=True)
@@ -189,4 +199,18 @@ _SUB_RULES: RuleTable[Rule] = RuleTable(
 )
 _SHIFTING_RULES: RuleTable[Rule] = RuleTable(
     int16=sixteen_bit(_by_shifts, tflite_micro=_rounded_twice)
+)
+
+
+def _squared(bits: int, a: Operand, b: Operand, out: QParams) -> Array:
+    """Bring both to so many fractional `bits` of twice the larger scale, and square."""
+    larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
+    first, second = (round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger)) for x in (a, b))
+    unit = larger * 2.0 ** (1 - bits)
+    return rescale(jnp.square(first - second), multiplier(unit, unit, out.scale)) + out.zero_point
+
+
+_SQUARED_DIFFERENCE_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
+    {"int8": partial(_squared, 7)},
+    tflite_micro={"int8": partial(_squared, 7), "int16": partial(_squared, 0)},
 )

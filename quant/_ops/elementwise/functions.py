@@ -1,6 +1,8 @@
-"""The layers that runtimes compute from a table of a float function."""
+"""The mathematical functions of one tensor: exp, log, sqrt, rsqrt, abs and negation.
 
-import math
+Runtimes refuse the root of a negative value, which is clipped here.
+"""
+
 from collections.abc import Callable
 from functools import partial
 
@@ -9,18 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._arithmetic import LIMIT, libm, special
-from quant._arithmetic.pairs import rounded
+from quant._arithmetic import gemmlowp, libm
+from quant._arithmetic.ratios import Multiplier, known_multiplier, multiplier
+from quant._arithmetic.rescaling import LIMIT, rescale, round_twice
 from quant._arrays import slopes
-from quant._ops.core.interpolated import interpolated
-from quant._ops.core.rules import RuleTable, in_litert, with_stand_ins
-from quant._ops.core.tables import CodeRule
-from quant._ops.core.unary import round_then_shift, shift_then_round, through_float, unary
+from quant._ops.core.operands import Operand
+from quant._ops.core.results import produce
+from quant._ops.core.rules import RuleTable, in_litert
+from quant._ops.core.tables import (
+    CodeRule,
+    byte_table,
+    clipping_table,
+    round_then_shift,
+    tabulate,
+    unary,
+)
 from quant._tensor.dispatch import public
-from quant._tensor.encoding import decode
+from quant._tensor.encoding import decode, steps
+from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
-from xops.extend import exact_multiply
+from xops.extend import exact_divide, exact_multiply
 
 
 @public("x", "out", sees_constants=True)
@@ -36,77 +47,101 @@ def log(x: QArray, out: QParams) -> QArray:
 
 
 @public("x", "out", sees_constants=True)
-def elu(x: QArray, out: QParams) -> QArray:
-    """ELU: `x`, or `exp(x) - 1` below zero."""
-    return unary("elu", _ELU_RULES, jax.nn.elu, x, out)
+def sqrt(x: QArray, out: QParams) -> QArray:
+    """SQRT, which rounds down. What is negative gives zero."""
+    return unary("sqrt", _SQRT_RULES, slopes.sqrt, x, out)
+
+
+def rsqrt(x: QArray, out: QParams) -> QArray:
+    """RSQRT: `1 / sqrt(x)`, for known scales. What is negative gives the same code as zero."""
+    encode = partial(_RSQRT_RULES.find("rsqrt", x._params, out), Operand.of("rsqrt", x))
+    return produce("rsqrt", encode, slopes.rsqrt, (x,), x.shape, None, out)
 
 
 @public("x", "out", sees_constants=True)
-def gelu(x: QArray, approximate: bool, out: QParams) -> QArray:
-    """GELU: `x` times the normal distribution function, or its approximation by `tanh`."""
-    rules = _TANH_GELU_RULES if approximate else _GELU_RULES
-    return unary("gelu", rules, partial(jax.nn.gelu, approximate=approximate), x, out)
+def absolute(x: QArray, out: QParams) -> QArray:
+    """ABS."""
+    return unary("absolute", _ABS_RULES, jnp.abs, x, out)
 
 
-def clipping_table(f: Callable[[Array], Array]) -> CodeRule:
-    """`interpolated`, whose entries are clamped, with a code at either end counted as clipped."""
+def negate(x: QArray, out: QParams) -> QArray:
+    """NEG, for known scales. LiteRT negates the codes, whatever their parameters are.
 
-    def rule(codes: Array, params: QParams, out: QParams) -> Array:
-        result = interpolated(f)(codes, params, out)
-        return result + (result == out.qmax) - (result == out.qmin)
-
-    return rule
-
-
-def _table(f: Callable[[Array], Array]) -> CodeRule:
-    return through_float(f, round_then_shift)
+    The lowest code wraps around to itself, and counts as clipped.
+    """
+    codes, ratio = x.values.astype(jnp.int32), float(out.scale) / float(x.scale)
+    negated = jnp.where(codes == out.qmin, out.qmin - 1, -codes)
+    return finish(negated, out, lambda real: -ratio * real, x)
 
 
 _EXP_RULES: RuleTable[CodeRule] = in_litert(
-    {"int8": _table(libm.expf), "int16": clipping_table(libm.expf)}
+    {"int8": byte_table(libm.expf), "int16": clipping_table(libm.expf)}
 )
 
 
 def _log_of_bytes(codes: Array, params: QParams, out: QParams) -> Array:
     x = decode(codes, params)
-    return jnp.where(x > 0, round_then_shift(special.logf(x), out), -LIMIT)
+    return jnp.where(x > 0, round_then_shift(libm.logf(x), out), -LIMIT)
 
 
 def _log_of_words(codes: Array, params: QParams, out: QParams) -> Array:
     lowest = decode(jnp.int32(out.qmin), out).reshape(())
-    return clipping_table(lambda x: jnp.where(x > 0, special.logf(x), lowest))(codes, params, out)
+    return clipping_table(lambda x: jnp.where(x > 0, libm.logf(x), lowest))(codes, params, out)
 
 
 _LOG_RULES: RuleTable[CodeRule] = in_litert({"int8": _log_of_bytes, "int16": _log_of_words})
 
 
-def _elu32(x: Array) -> Array:
-    return jnp.where(x < 0, libm.expm1f(jnp.clip(x, -20, 0)), x)
+def _absolute(codes: Array, params: QParams, out: QParams) -> Array:
+    by = multiplier(params.scale, 1.0, out.scale)
+    return rescale(abs(steps(codes, params)), by) + out.zero_point
 
 
-def _elu_by_exp(x: Array) -> Array:
-    return jnp.where(x < 0, libm.expf(x) - 1, x)
+_ABS_KERNELS = {"int8": _absolute, "int16": _absolute}
 
 
-_ELU_RULES: RuleTable[CodeRule] = with_stand_ins(
-    litert_reference={"int8": _table(_elu32)},
-    litert_xnnpack={"int8": through_float(_elu32, shift_then_round)},
-    tflite_micro={"int8": _table(_elu_by_exp)},
+_ABS_RULES: RuleTable[CodeRule] = in_litert(_ABS_KERNELS, tflite_micro=_ABS_KERNELS)
+
+
+def _truncated_root(codes: Array, params: QParams, out: QParams) -> Array:
+    root = libm.sqrtf(jnp.maximum(decode(codes, params), 0))
+    return jnp.minimum(exact_divide(root, out.scale), LIMIT).astype(jnp.int32) + out.zero_point
+
+
+_SQRT_RULES: RuleTable[CodeRule] = in_litert({"int8": _truncated_root, "int16": _truncated_root})
+
+
+def _rsqrt_in_fixed_point(x: Operand, out: QParams) -> Array:
+    by = known_multiplier(2.0**-20 / (np.sqrt(np.asarray(x.scale, np.float64)) * out.scale))
+    return _rescaled_inverse_root(x.codes, x.zero_point, by) + out.zero_point
+
+
+@jax.jit
+def _rescaled_inverse_root(codes: Array, zero_point: Array, by: Multiplier) -> Array:
+    """The inverse root of the steps, with 20 fractional bits, times a multiplier."""
+
+    def rule(steps: Array, *by: Array) -> Array:
+        mantissa, exponent = gemmlowp.inverse_root(steps)
+        inverse = round_twice(jnp.ones_like(steps), Multiplier(mantissa, exponent + 20))
+        return jnp.where(steps > 0, rescale(inverse, Multiplier(*by)), LIMIT)
+
+    steps = jnp.maximum(codes.astype(jnp.int32) - zero_point, 0)
+    parts = map(jnp.asarray, by)
+    return tabulate(rule, steps, range(256), *parts) if codes.itemsize == 1 else rule(steps, *parts)
+
+
+@jax.jit
+def _rsqrt_from_table(x: Operand, out: QParams) -> Array:
+    highest = exact_multiply(out.scale, np.float32(out.qmax)).reshape(())
+
+    def inverse_root(real: Array) -> Array:
+        return jnp.where(real > 0, exact_divide(1.0, libm.sqrtf(real)), highest)
+
+    codes = jnp.maximum(x.codes.astype(jnp.int32), x.zero_point)
+    return clipping_table(inverse_root)(codes, x.params, out)
+
+
+_RSQRT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = in_litert(
+    {"int8": _rsqrt_in_fixed_point, "int16": _rsqrt_from_table},
+    tflite_micro={"int8": _rsqrt_in_fixed_point, "int16": _rsqrt_in_fixed_point},
 )
-
-
-def _gelu32(x: Array) -> Array:
-    return exact_multiply(x / 2, special.erfcf(exact_multiply(x, np.float32(-(0.5**0.5)))))
-
-
-def _tanh_gelu32(x: Array) -> Array:
-    cubic = exact_multiply(exact_multiply(exact_multiply(x, np.float32(0.044715)), x), x)
-    tanh = libm.tanhf(exact_multiply(x + cubic, np.float32(math.sqrt(2 / math.pi))))
-    return exact_multiply(x / 2, rounded(1 + tanh))
-
-
-def _gelu_rules(f: Callable[[Array], Array]) -> RuleTable[CodeRule]:
-    return in_litert({"int8": _table(f), "uint8": _table(f), "int16": clipping_table(f)})
-
-
-_GELU_RULES, _TANH_GELU_RULES = _gelu_rules(_gelu32), _gelu_rules(_tanh_gelu32)

@@ -1,24 +1,20 @@
-"""Elementwise products of tensors."""
+"""Elementwise products and quotients of tensors."""
 
 import operator
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from quant._arithmetic import (
-    LIMIT,
-    multiplier,
-    nearest_even,
-    ratio32,
-    rescale,
-    wide,
-)
-from quant._arithmetic.wide_rescaling import rounded_twice
-from quant._ops.core.binary import Operand, binary, binary_by_groups
-from quant._ops.core.operands import check_types
-from quant._ops.core.results import keeps_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._arithmetic import gemmlowp, wide
+from quant._arithmetic.gemmlowp import high_multiply, unchecked_shift
+from quant._arithmetic.ratios import known_multiplier, multiplier, ratio32
+from quant._arithmetic.rescaling import LIMIT, nearest_even, rescale, rounded_twice
+from quant._arrays import slopes
+from quant._ops.core.operands import Operand, check_types
+from quant._ops.core.results import binary, binary_by_groups, keeps_groups
+from quant._ops.core.rules import RuleTable, eight_bit, in_litert, int8_only, sixteen_bit
 from quant._products.integer_matmul import is_zero
 from quant._tensor.dispatch import public
 from quant._tensor.params import QParams
@@ -42,9 +38,18 @@ def mul(
     return _mul(a, b, out, activation)
 
 
+def div(a: QArray, b: QArray, activation: str | None, out: QParams) -> QArray:
+    """DIV, for known scales.
+
+    LiteRT refuses a divisor of zero. Here it gives the code at an end, or zero for `0 / 0`.
+    """
+    rule = _DIV_RULES.find("div", a._params, b._params, out)
+    return binary("div", rule, slopes.divide, a, b, activation, out)
+
+
 @public("a", "b", "out", sees_constants=True)
 def _mul(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
-    rule = _RULES.find("mul", a._params, b._params, out)
+    rule = _MUL_RULES.find("mul", a._params, b._params, out)
     return binary("mul", rule, operator.mul, a, b, activation, out)
 
 
@@ -73,10 +78,30 @@ def _shift_then_round(a: Operand, b: Operand, out: QParams) -> Array:
     return nearest_even(steps + out.zero_point.astype(jnp.float32))
 
 
-_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = RuleTable(
+_MUL_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = RuleTable(
     litert_reference=eight_bit(_rounded_twice),
     litert_xnnpack=eight_bit(_round_then_shift),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=eight_bit(_shift_then_round),
     int16=sixteen_bit(_wide_rounded_twice),
+)
+
+
+def _by_reciprocal(a: Operand, b: Operand, out: QParams) -> Array:
+    """Shift the dividend up as far as it goes, multiply, and shift back.
+
+    A quotient below half a step can need too long a shift. It is then any code, here as there.
+    """
+    dividend = jnp.where(b.steps < 0, -a.steps, a.steps)
+    headroom = lax.clz(dividend ^ dividend >> 31) - 1
+    inverse = gemmlowp.reciprocal(jnp.maximum(abs(b.steps), 1))
+    by = known_multiplier(np.asarray(a.scale / (np.asarray(b.scale, np.float64) * out.scale)))
+    product = high_multiply(high_multiply(dividend << headroom, inverse.mantissa), by.mantissa)
+    quotient = unchecked_shift(product, headroom - inverse.exponent - by.exponent)
+    quotient = jnp.where(b.steps == 0, jnp.sign(dividend) * LIMIT, quotient)
+    return jnp.clip(quotient, -LIMIT, LIMIT) + out.zero_point
+
+
+_DIV_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
+    dict.fromkeys(["int8", "uint8", "int16"], _by_reciprocal), tflite_micro={"int8": _by_reciprocal}
 )

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 import xops_grad
-from quant._arithmetic import FactorRule, rescaling, wide
+from quant._arithmetic import rescaling, wide
+from quant._arithmetic.rescaling import FactorRule, WideRule, rounded_twice, rounded_twice_up
 from quant._arithmetic.wide import Wide
-from quant._arithmetic.wide_rescaling import WideRule
-from quant._numerics import INT32_MAX, AnyArray, lifted_product, saturate
+from quant._numerics import INT32_MAX, AnyArray, at_rank, lifted_product, saturate
 from quant._ops.core.operands import frozen_params
 from quant._ops.core.results import produce
 from quant._ops.core.rules import RuleTable
@@ -46,6 +46,9 @@ class ByBias(NamedTuple):
 
 Rule: TypeAlias = FactorRule | ByBias
 """How sums are rescaled: a `FactorRule` for 8-bit codes, and a `ByBias` for int16."""
+
+
+OPTIMIZED = ByBias.always(rounded_twice_up)
 
 
 class Accumulator(NamedTuple):
@@ -93,7 +96,7 @@ def _widen(total: Array | Wide) -> Wide:
     return total if isinstance(total, Wide) else wide.widen(total)
 
 
-def rescale(
+def rescale_sums(
     op: str,
     rule: Rule,
     product: Callable[[Array, Array], Array],
@@ -160,3 +163,23 @@ def _most_steps(op: str, q: QArray) -> int:
     if not isinstance(zero_point, np.ndarray) or not zero_point.size or codes.bits > 8:
         return _span(q)
     return int(max(zero_point.max() - codes.lowest, codes.highest - zero_point.min()))
+
+
+def runs_on_xnnpack(x: QArray) -> bool:
+    return x.params.runtime == "litert_xnnpack" and x.params.dtype != np.int16
+
+
+def by_8_channels(x: Wide, a: AnyArray, b: AnyArray, c: AnyArray) -> Array:
+    """The `WideRule` of a kernel whose vectors hold eight channels of one cell."""
+    return _in_vectors(x.low.shape[-1:], 8, x, a, b, c)
+
+
+def by_16_codes(x: Wide, a: AnyArray, b: AnyArray, c: AnyArray) -> Array:
+    """The `WideRule` of a kernel whose vectors run through the whole tensor."""
+    return _in_vectors(x.low.shape, 16, x, a, b, c)
+
+
+def _in_vectors(shape: tuple[int, ...], length: int, x: Wide, *scales: AnyArray) -> Array:
+    count = int(np.prod(shape))
+    in_vector = at_rank(jnp.arange(count).reshape(shape) < count - count % length, x.low.ndim)
+    return jnp.where(in_vector, rounded_twice_up(x, *scales), rounded_twice(x, *scales))

@@ -1,24 +1,28 @@
-"""Quantized convolutions."""
+"""Quantized convolutions, plain, grouped and depthwise."""
 
 from functools import partial
 from math import prod
 
 import numpy as np
+from jax import Array
 
-from quant._arithmetic import multiplier, ratio32
-from quant._arithmetic.wide_rescaling import by_short_multiplier, rounded_twice, rounded_twice_up
+from quant._arithmetic.ratios import multiplier, ratio32
+from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice, rounded_twice_up
 from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
 from quant._ops.core.operands import Padding, PerAxis
 from quant._ops.core.results import keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.linear import accumulator
 from quant._ops.linear.accumulator import (
+    OPTIMIZED,
     Accumulator,
     ByBias,
     Rule,
     check_length,
     find_rule,
-    rescale,
+    rescale_sums,
+    runs_on_xnnpack,
     sum_products,
     takes_int64,
 )
@@ -106,6 +110,58 @@ def depthwise_conv(
     return _depthwise_conv(x, kernel, *parts, out, activation, strides, padding, dilation)
 
 
+def conv_layer(
+    x: QArray,
+    kernel: QArray,
+    bias: Array | Bias | None,
+    window: Window,
+    activation: str | None,
+    out: QParams,
+    delegated: bool,
+) -> QArray:
+    """`conv`, with as many groups as the shapes imply."""
+    *_, inputs, outputs = kernel.shape
+    groups = x.shape[-1] // inputs
+    if delegated or not runs_on_xnnpack(x):
+        return conv(
+            x,
+            kernel,
+            bias,
+            window.strides,
+            window.padding,
+            dilation=window.dilation,
+            groups=groups,
+            activation=activation,
+            out=out,
+        )
+    check_length("conv", prod(kernel.shape[:-1]), x, kernel)
+    rule = OPTIMIZED if groups == 1 else multiplier  # Only the reference kernel has groups.
+    parts = split_bias("conv", bias)
+    return conv_by_rule("conv", rule, x, kernel, (outputs,), parts, window, activation, out)
+
+
+def depthwise_conv_layer(
+    x: QArray,
+    kernel: QArray,
+    bias: Array | Bias | None,
+    window: Window,
+    activation: str | None,
+    out: QParams,
+    delegated: bool,
+) -> QArray:
+    """`depthwise_conv`."""
+    if delegated or not runs_on_xnnpack(x):
+        layout = window.strides, window.padding
+        return depthwise_conv(
+            x, kernel, bias, *layout, dilation=window.dilation, activation=activation, out=out
+        )
+    op, channels = "depthwise_conv", kernel.shape[-2:]
+    check_length(op, prod(window.shape), x, kernel)
+    parts = split_bias(op, bias)
+    rule = _BY_8_CHANNELS if x.params.dtype == np.int8 else multiplier
+    return conv_by_rule(op, rule, x, kernel, channels, parts, window, activation, out)
+
+
 @public("x", "kernel", "codes", "real", "high", "out", sees_constants=True)
 def _conv(
     x: QArray,
@@ -184,7 +240,7 @@ def conv_by_rule(
         total, prod(shape[:-1]), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
     )
     twin = partial(float_conv, shape=shape, window=window)
-    return rescale(op, rule, twin, x, kernel, sums, bias, activation, out)
+    return rescale_sums(op, rule, twin, x, kernel, sums, bias, activation, out)
 
 
 def _conv_by_groups(
@@ -261,3 +317,6 @@ _GROUPED_RULES = _rules(_REFERENCE, _REFERENCE)
 # No depthwise kernel takes an int32 bias with int16 codes, so it counts as an int64 one.
 _DEPTHWISE = ByBias.always(by_short_multiplier)
 _DEPTHWISE_RULES = _rules(_DEPTHWISE, _DEPTHWISE)
+
+
+_BY_8_CHANNELS = ByBias.always(accumulator.by_8_channels)

@@ -1,7 +1,8 @@
 """Products of a float input with hybrid weights: symmetric int8 codes that give a float result.
 
-A kernel quantizes its input as it runs, sums in int32, and scales the sums back. The derivative
-is that of the float product with the dequantized weights.
+A kernel quantizes each row of its input as it runs, sums in int32, and scales the sums back. The
+rows follow the runtimes to the last bit, since a code that differs changes every later layer's
+ranges. The derivative is that of the float product with the dequantized weights.
 """
 
 from collections.abc import Callable
@@ -9,33 +10,47 @@ from functools import partial
 from math import prod
 from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 import xops_grad
+from quant._arithmetic import pairs
 from quant._arithmetic.pairs import multiply_add
-from quant._numerics import AnyArray, at_rank
+from quant._numerics import AnyArray, at_rank, moderating_power
 from quant._ops.core.operands import shared_params
 from quant._ops.core.rules import StandIn
-from quant._ops.linear import dynamic_range
 from quant._ops.linear.accumulator import IntegerProduct
-from quant._ops.linear.phases import Phases
+from quant._ops.linear.transposed_conv import Phases
 from quant._products.float_conv import float_conv
 from quant._products.float_matmul import float_matmul
 from quant._products.integer_conv import convolve
 from quant._products.integer_matmul import multiply
 from quant._tensor.qarray import QArray
-from xops.extend import Window, exact_multiply
+from xops import extend
+from xops.extend import Window, exact_divide, exact_multiply
+
+_VECTOR = 8
+"""How many values LiteRT rounds at once."""
+
 
 Rescale: TypeAlias = Callable[[Array, Array, AnyArray, Array | None], Array]
 """Gives real values from float sums, the scales of the input and the weights, and a bias."""
 
 
+class Rows(NamedTuple):
+    """int8 `codes`, with a float32 `scale` and an int32 `zero_point` for each row."""
+
+    codes: Array
+    scale: Array
+    zero_point: AnyArray
+
+
 class Kernel(NamedTuple):
     """How a runtime's kernel quantizes its input, and in which order it scales the sums."""
 
-    quantize: Callable[[Array], dynamic_range.Rows]
+    quantize: Callable[[Array], Rows]
     rescale: Rescale
 
 
@@ -160,6 +175,103 @@ def _plus(sums: Array, bias: Array | None) -> Array:
     return sums if bias is None else sums + at_rank(bias, sums.ndim)
 
 
+def symmetric_rows(x: Array) -> Rows:
+    """LiteRT's `SymmetricQuantizeFloats`: the largest magnitude becomes 127."""
+    largest = abs(x).max(-1, keepdims=True)
+    largest = jnp.where(largest == 0, 127, largest)
+    steps = _round_as_litert(exact_multiply(x, exact_divide(127, largest)))
+    codes = jnp.clip(steps, -127, 127).astype(jnp.int8)
+    return Rows(codes, exact_divide(largest, 127), np.zeros((1,) * x.ndim, np.int32))
+
+
+def asymmetric_rows(x: Array) -> Rows:
+    """LiteRT's `AsymmetricQuantizeFloats`: the range, widened to hold zero, fills int8."""
+    low, high = _range(x)
+    scale, zero_point = exact_divide(high - low, 255), _zero_point(low, high)
+    steps = _round_as_litert(exact_multiply(x, exact_divide(1, scale)))
+    return _shifted(steps, scale, zero_point)
+
+
+def xnnpack_rows(x: Array) -> Rows:
+    """XNNPACK's `qd8`: like `asymmetric_rows`, but all in float32 and with ties to even."""
+    low, high = _range(x)
+    factor = exact_divide(255, high - low)
+    low, high = exact_multiply(low, factor), exact_multiply(high, factor)
+    leans_up = pairs.rounded(low - 128) + pairs.rounded(high + 127) > 0
+    zero_point = jnp.rint(jnp.clip(jnp.where(leans_up, -128 - low, 127 - high), -128, 127))
+    steps = jnp.rint(exact_multiply(x, factor))
+    return _shifted(steps, exact_divide(1, factor), zero_point)
+
+
+def _range(x: Array) -> tuple[Array, Array]:
+    """The ends of each row's range, which holds zero. Any range will do for a row of zeros."""
+    low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
+    return low, jnp.where(low == high, 255, high)
+
+
+def _shifted(steps: Array, scale: Array, zero_point: Array) -> Rows:
+    codes = jnp.clip(steps + zero_point, -128, 127).astype(jnp.int8)
+    return Rows(codes, scale, zero_point.astype(jnp.int32))
+
+
+def _round_as_litert(x: Array) -> Array:
+    """Round with ties away from zero. Whole vectors add a half, and so round 0.49999997 up."""
+    count = x.shape[-1]
+    half = jnp.float32(0.5)
+    if rest := count % _VECTOR:
+        under_half = np.nextafter(np.float32(0.5), np.float32(0))
+        half = at_rank(jnp.where(jnp.arange(count) < count - rest, half, under_half), x.ndim)
+    return jnp.trunc(x + jnp.where(x < 0, -half, half))
+
+
+@extend.op("dynamic_zero_point")
+def _zero_point(low: Array, high: Array) -> Array:
+    """What `_zero_point_in_float64` gives, without float64.
+
+    The nearer end of the range lies `255 * end / width` steps from zero. Exact products show on
+    which side of a half that falls, and float64's own rounding matters only at a tie.
+    """
+    power = moderating_power(high - low)
+    low, high = exact_multiply(low, power), exact_multiply(high, power)
+    width = high - low
+    from_low = high + low > width / 255
+    end = jnp.where(from_low, -low, high)
+    halves = 2 * jnp.floor(255 * (end / width)) + 1
+    tie = jnp.where(from_low, halves / 2 - 128, 127 - halves / 2)
+
+    found, at_tie = pairs.exact_product(end, np.float32(510)), pairs.exact_product(width, halves)
+    excess = jnp.where(found.high == at_tie.high, found.low - at_tie.low, found.high - at_tie.high)
+    excess = jnp.where(excess == 0, _error_at_tie(width, halves, tie), excess)
+    return lax.round(tie + jnp.sign(jnp.where(from_low, excess, -excess)) / 2)
+
+
+def _error_at_tie(width: Array, halves: Array, tie: Array) -> Array:
+    """A number with the sign of the error that float64 leaves in `halves / 2` steps, or zero."""
+    # The mantissa of `width / 255` is `dividend * 2**32 / 255`, less `rest / 255` once rounded.
+    mantissa = width.view(jnp.int32) & 0x7FFFFF | 0x800000
+    dividend = jnp.where(mantissa < 255 << 16, mantissa << 5, mantissa << 4)
+    rest = (dividend + 127) % 255 - 127
+    # The steps must be off by over half their last bit, and the zero point must keep that bit.
+    exponent = jnp.where(halves > 128, 6, 5)
+    moves = (halves.astype(jnp.int32) * abs(rest)) << (20 - exponent) > dividend
+    return jnp.where(moves & (abs(tie) < 2 << exponent), rest, 0).astype(jnp.float32)
+
+
+@_zero_point.def_lowering("cpu")
+def _zero_point_in_float64(low: Array, high: Array) -> Array:
+    """The code of zero, counted from the nearer end of the range."""
+    with jax.enable_x64(True):
+        width = (high - low).astype(jnp.float64)
+        # XLA would multiply by the reciprocal of a constant, and merge the two divisions.
+        scale = lax.optimization_barrier(width / jnp.where(width == width, 255, width))
+        below, above = -low.astype(jnp.float64) / scale, high.astype(jnp.float64) / scale
+        zero_point = jnp.where(128 + below < 127 + above, below - 128, 127 - above)
+        return lax.round(zero_point).astype(jnp.float32)
+
+
+_zero_point.def_shape(jnp.add)
+
+
 def _scales_first(sums: Array, x_scale: Array, scale: AnyArray, bias: Array | None) -> Array:
     return _plus(exact_multiply(sums, exact_multiply(x_scale, scale)), bias)
 
@@ -201,11 +313,11 @@ def _kernels(weights: QArray) -> _Kernels:
     return entry.rule if isinstance(entry, StandIn) else entry
 
 
-_SYMMETRIC = Kernel(dynamic_range.symmetric, _scales_first)
-_ASYMMETRIC = Kernel(dynamic_range.asymmetric, _scales_first)
-_WEIGHTS_FIRST = Kernel(dynamic_range.asymmetric, _weights_first)
-_IN_VECTORS = Kernel(dynamic_range.asymmetric, _by_4_channels)
-_XNNPACK = Kernel(dynamic_range.as_xnnpack, _input_first)
+_SYMMETRIC = Kernel(symmetric_rows, _scales_first)
+_ASYMMETRIC = Kernel(asymmetric_rows, _scales_first)
+_WEIGHTS_FIRST = Kernel(asymmetric_rows, _weights_first)
+_IN_VECTORS = Kernel(asymmetric_rows, _by_4_channels)
+_XNNPACK = Kernel(xnnpack_rows, _input_first)
 _REFERENCE = _Kernels(delegate=None, conv=_WEIGHTS_FIRST, depthwise=_ASYMMETRIC)
 
 _KERNELS: dict[str, _Kernels | StandIn[_Kernels]] = {

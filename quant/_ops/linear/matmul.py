@@ -1,45 +1,52 @@
-"""The quantized matrix product."""
+"""The quantized matrix product, as a function and as LiteRT's two layers."""
 
+from collections.abc import Callable
 from functools import partial
-from math import prod
+from math import ceil, prod
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import PyTreeDef
 
 import xops_grad
-from quant._arithmetic import multiplier, ratio32, ratio64
-from quant._arithmetic.wide_rescaling import (
+from quant._arithmetic.ratios import multiplier, ratio32, ratio64
+from quant._arithmetic.rescaling import (
     by_short_multiplier,
     in_float64,
     rounded_twice,
     rounded_twice_up,
 )
+from quant._compiler import thresholds
 from quant._numerics import AnyArray, at_rank, on_host
 from quant._ops.core import operands
 from quant._ops.core.results import keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear.accumulator import (
+    OPTIMIZED,
     Accumulator,
     ByBias,
     Rule,
     check_length,
     find_rule,
-    rescale,
+    rescale_sums,
+    runs_on_xnnpack,
     sum_products,
     takes_int64,
 )
 from quant._ops.linear.bias import Bias, add_real_bias, split_bias
-from quant._ops.linear.dense_bands import in_bands
 from quant._products.einsum import einsum
 from quant._products.float_matmul import float_matmul
 from quant._products.integer_matmul import multiply
+from quant._products.matrices import in_whole_tiles
 from quant._tensor.dispatch import public
 from quant._tensor.groups import common_runs, runs_of
 from quant._tensor.params import QParams, common_runtime, fit
-from quant._tensor.placement import may_be_split
-from quant._tensor.qarray import QArray, assemble, reals
+from quant._tensor.placement import may_be_split, mesh_of
+from quant._tensor.qarray import QArray, Tree, assemble, reals
+from xops import extend
 from xops.extend import ArrayLike
 
 
@@ -85,6 +92,32 @@ def matmul(
         return _matmul_by_groups(a, b, *parts, activation)
     check_length("matmul", prod(a.shape[-1:]), a, b)
     return _matmul(a, b, *parts, out, activation, terms_last=b._swapped)
+
+
+def dense_layer(
+    a: QArray,
+    b: QArray,
+    bias: Array | Bias | None,
+    activation: str | None,
+    out: QParams,
+    delegated: bool,
+) -> QArray:
+    """`matmul`, which may also widen 8-bit codes to int16. XNNPACK leaves that too."""
+    widens = out.dtype.itemsize > a.params.dtype.itemsize
+    falls_back = runs_on_xnnpack(a) and (widens or not delegated)
+    if not falls_back and not widens:
+        return matmul(a, b, bias, activation=activation, out=out)
+    check_length("matmul", a.shape[-1], a, b)
+    rule = OPTIMIZED if falls_back else dense_rule(a, b, None)
+    return matmul_by_rule(rule, a, b, split_bias("matmul", bias), activation, out)
+
+
+def batch_matmul(a: QArray, b: QArray, *, out: QParams) -> QArray:
+    """`a @ b`, with the shapes, dtypes and derivative of `matmul`. `b` has a known zero point."""
+    check_length("batch_matmul", a.shape[-1], a, b)
+    rules = _BATCH_RULES_WITH_ZERO_POINT if np.any(b.zero_point) else _BATCH_RULES
+    rule = find_rule("batch_matmul", rules, a, b, out)
+    return matmul_by_rule(rule, a, b, Bias(None, None), None, out)
 
 
 @public("a", "b", "codes", "real", "high", takes_blocks=True)
@@ -184,7 +217,7 @@ def matmul_by_rule(
     right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
     total = jax.tree.map(drop, sum_products(partial(multiply, in_order=in_order), *left, *right))
     sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
-    return rescale("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
+    return rescale_sums("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 
 
 def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -195,6 +228,54 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         )
     if any(m != n and 1 not in (m, n) for m, n in zip(a[-3::-1], b[-3::-1], strict=False)):
         raise ValueError(f"matmul: the batch axes must broadcast together, got shapes {a} and {b}.")
+
+
+Product: TypeAlias = Callable[..., QArray]
+"""`product(by_row, b, **options)`. It must be hashable, and close over nothing."""
+
+
+def in_bands(whole: Array, product: Product, by_row: Tree, b: QArray, **options: object) -> Array:
+    """`whole`, the codes of `product`, which a GPU finds band by band instead if they are many.
+
+    Every leaf of `by_row` lines up with the last axes of `whole`, but for the very last.
+    """
+    if b.ndim != 2 or whole.ndim < 2 or not isinstance(whole.size, int):
+        return whole
+    leaves, tree = jax.tree.flatten((by_row, b))
+    if 4 * whole.size <= thresholds.GPU_BAND_BYTES or mesh_of(*leaves).size > 1:
+        return whole
+    return _codes(whole, *leaves, tree=tree, product=product, options=tuple(options.items()))
+
+
+@extend.op("product_in_bands")
+def _codes(whole: Array, *_: Array, **__: object) -> Array:
+    return whole
+
+
+@_codes.def_lowering("cuda")
+def _codes_on_gpu(
+    whole: Array,
+    *leaves: Array,
+    tree: PyTreeDef,
+    product: Product,
+    options: tuple[tuple[str, object], ...],
+) -> Array:
+    by_row, b = tree.unflatten(leaves)
+    axis = int(np.argmax(whole.shape[:-1])) - whole.ndim
+    rows = whole.shape[axis]
+    height = in_whole_tiles(rows, ceil(4 * whole.size / thresholds.GPU_BAND_BYTES))
+
+    def step(i: Array, codes: Array) -> Array:
+        first = jnp.minimum(i * height, rows - height)
+
+        def band(x: Array) -> Array:
+            varies = x.ndim >= -axis and x.shape[axis] != 1
+            return lax.dynamic_slice_in_dim(x, first, height, axis) if varies else x
+
+        part = product(jax.tree.map(band, by_row), b, **dict(options))
+        return lax.dynamic_update_slice_in_dim(codes, part.values, first, axis)
+
+    return lax.fori_loop(np.int32(0), np.int32(ceil(rows / height)), step, jnp.zeros_like(whole))
 
 
 # How each runtime's dense layer holds the ratio of scales. `rescaling.rescale` rounds to match.
@@ -214,3 +295,19 @@ _RULES: RuleTable[Rule] = RuleTable(
 
 # LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
 _INT16_WEIGHTS = ByBias.always(by_short_multiplier)
+
+
+def _batch_rules(xnnpack: Rule) -> RuleTable[Rule]:
+    return RuleTable(
+        litert_reference=int8_only(multiplier),
+        litert_xnnpack=int8_only(xnnpack),
+        tflite_micro=int8_only(multiplier),
+        onnxruntime=eight_bit(ratio32),
+        int16=sixteen_bit(ByBias.always(by_short_multiplier)),
+    )
+
+
+_BATCH_RULES = _batch_rules(xnnpack=ratio32)
+
+# XNNPACK leaves a right side with a zero point to the reference kernel.
+_BATCH_RULES_WITH_ZERO_POINT = _batch_rules(xnnpack=multiplier)

@@ -1,27 +1,39 @@
-"""LiteRT's `TRANSPOSE_CONV` of codes."""
+"""The transposed convolution, as an ordinary one that multiplies no inserted zeros.
 
+Along an axis with stride `s`, cell `q * s + r` of the uncropped result is the sum over `j` of
+`x[q - j] * kernel[j * s + r]`. So the cells of each phase `r` are a convolution with every `s`-th
+weight, and all the phases are the channels of one convolution.
+"""
+
+from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from quant._arithmetic import multiplier, ratio32
-from quant._arithmetic.wide_rescaling import by_short_multiplier, rounded_twice
+from quant._arithmetic.ratios import multiplier, ratio32
+from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice
+from quant._numerics import AnyArray, at_rank, namespace, on_host
 from quant._ops.core.operands import shared_params
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
-from quant._ops.linear import fallbacks
+from quant._ops.linear import accumulator
 from quant._ops.linear.accumulator import (
     Accumulator,
     ByBias,
     Rule,
     check_length,
     find_rule,
-    rescale,
+    rescale_sums,
     sum_products,
     takes_int64,
 )
 from quant._ops.linear.bias import Bias, split_bias
-from quant._ops.linear.phases import Phases
+from quant._products.float_conv import float_conv
+from quant._products.integer_conv import convolve
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops.extend import Window
@@ -48,13 +60,13 @@ def transposed_conv(
     rule = find_rule(_OP, _RULES, x, kernel, out)
     if x.params.runtime == "litert_xnnpack" and not delegated and not takes_int64(x):
         is_uint8 = x.params.dtype == np.uint8
-        rule = ByBias.always(fallbacks.by_16_codes if is_uint8 else fallbacks.by_8_channels)
+        rule = ByBias.always(accumulator.by_16_codes if is_uint8 else accumulator.by_8_channels)
     x_zero = shared_params(_OP, "x", x, range(1, 4)).zero_point
     kernel_zero = shared_params(_OP, "kernel", kernel, range(3)).zero_point.ravel()
     phases, parts = Phases(forward), split_bias(_OP, bias, takes_int64(x))
     total = sum_products(phases.of_codes, x.values, x_zero, kernel.values, kernel_zero)
     sums = Accumulator(total, terms, lambda leaf: leaf, lambda leaf: leaf)
-    return rescale(_OP, rule, phases.of_floats, x, kernel, sums, parts, activation, out)
+    return rescale_sums(_OP, rule, phases.of_floats, x, kernel, sums, parts, activation, out)
 
 
 _INT16 = ByBias(int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier)
@@ -66,7 +78,99 @@ _RULES: RuleTable[Rule] = RuleTable(
     onnxruntime=eight_bit(ratio32),
     int16=sixteen_bit(
         _INT16,
-        litert_xnnpack=_INT16._replace(int32=fallbacks.by_8_channels),
+        litert_xnnpack=_INT16._replace(int32=accumulator.by_8_channels),
         tflite_micro=ByBias.always(by_short_multiplier),
     ),
 )
+
+
+class _Axis(NamedTuple):
+    """One spatial axis.
+
+    Attributes:
+        phases: The stride, or less if the result ends before a second input would start.
+        taps: How many weights each phase has, with zeros after the last of the kernel's.
+        padding: The cells of padding before and after the input.
+        kept: The cells of the interleaved phases that are the result.
+    """
+
+    phases: int
+    taps: int
+    padding: tuple[int, int]
+    kept: slice
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The transpose of a convolution of images whose windows are `forward`, without dilation.
+
+    A kernel has shape `(height, width, in, out)`.
+    """
+
+    forward: Window
+
+    def of_floats(self, x: Array, kernel: Array) -> Array:
+        """The transposed convolution of real values."""
+        by_phase = jnp.asarray(self._sort(kernel, jnp.zeros(1, kernel.dtype)))
+        return self._interleave(float_conv(x, by_phase, shape=by_phase.shape, window=self._window))
+
+    def of_codes(
+        self, x: AnyArray, x_zero: AnyArray, kernel: AnyArray, kernel_zero: AnyArray
+    ) -> Array:
+        """The int32 sums for `x - x_zero` and `kernel - kernel_zero`, which is a vector."""
+        by_phase = self._sort(on_host(kernel), kernel_zero)
+        if kernel_zero.size > 1:
+            repeats = by_phase.shape[-1] // kernel_zero.size
+            kernel_zero = namespace(kernel_zero).tile(kernel_zero, repeats)
+        sums = convolve(x, x_zero, by_phase, kernel_zero, by_phase.shape, self._window)
+        return self._interleave(sums)
+
+    def _sort(self, kernel: AnyArray, zero: AnyArray) -> AnyArray:
+        """The kernel of the ordinary convolution, filled up with each channel's `zero`."""
+        xp, (rows, columns) = namespace(kernel, zero), self._axes
+        height, width, inputs, outputs = kernel.shape
+        extra = (0, rows.taps * rows.phases - height), (0, columns.taps * columns.phases - width)
+        widths = (*extra, (0, 0), (0, 0))
+        is_weight = xp.pad(xp.ones((height, width, 1, 1), bool), widths)
+        padded = xp.where(is_weight, xp.pad(kernel, widths), at_rank(zero, 4).astype(kernel.dtype))
+        split = padded.reshape(rows.taps, rows.phases, columns.taps, -1, inputs, outputs)
+        flipped = xp.flip(split, (0, 2)).transpose(0, 2, 4, 1, 3, 5)
+        return flipped.reshape(rows.taps, columns.taps, inputs, -1)
+
+    def _interleave(self, y: Array) -> Array:
+        """The transposed convolution, from the ordinary one."""
+        rows, columns = self._axes
+        _, height, width, channels = y.shape
+        channels //= rows.phases * columns.phases
+        tiles = _reshape_images(y, height, width, rows.phases, columns.phases, channels).swapaxes(
+            2, 3
+        )
+        whole = _reshape_images(tiles, height * rows.phases, width * columns.phases, channels)
+        return whole[:, rows.kept, columns.kept]
+
+    @property
+    def _window(self) -> Window:
+        """The windows of the ordinary convolution."""
+        taps, padding = [axis.taps for axis in self._axes], [axis.padding for axis in self._axes]
+        return Window.over("its window", (*self.forward.output, 1), taps, 1, padding)
+
+    @property
+    def _axes(self) -> list[_Axis]:
+        w = self.forward
+        return list(map(_axis, w.output, w.size, w.shape, w.strides, w.padding))
+
+
+def _reshape_images(x: Array, *shape: int) -> Array:
+    """Reshape all but the batch. JAX cannot always tell how that is split on an Explicit mesh."""
+    sharding = jax.typeof(x).sharding
+    by_batch = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+    out_sharding = by_batch if sharding.mesh.explicit_axes else None
+    return lax.reshape(x, (x.shape[0], *shape), out_sharding=out_sharding)
+
+
+def _axis(inputs: int, size: int, cells: int, stride: int, padding: tuple[int, int]) -> _Axis:
+    start, end = padding[0], padding[0] + size
+    phases = min(stride, end)
+    taps, last = (cells - 1) // phases + 1, (end - 1) // phases
+    first, offset = divmod(start, phases)
+    return _Axis(phases, taps, (taps - 1 - first, last + 1 - inputs), slice(offset, offset + size))

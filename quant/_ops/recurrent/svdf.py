@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._arithmetic import multiplier, rescale
+from quant._arithmetic.ratios import multiplier
+from quant._arithmetic.rescaling import rescale
 from quant._ops.core.operands import frozen_params
 from quant._ops.linear.bias import Bias, split_bias
-from quant._ops.recurrent.float_dense import float_dense
+from quant._ops.recurrent.lstm import float_dense
 from quant._products.integer_matmul import multiply
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams

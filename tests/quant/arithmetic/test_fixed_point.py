@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
-from quant import _arithmetic as fixed
+from quant._arithmetic import gemmlowp, ratios, rescaling
 from tests import helpers
 
-RULES = {"double": fixed.multiplier, "float64": fixed.ratio64, "float32": fixed.ratio32}
+RULES = {"double": ratios.multiplier, "float64": ratios.ratio64, "float32": ratios.ratio32}
 
 EXTREMES = [0, 1, -1, 2**30, -(2**30), 2**31 - 1, -(2**31)]
 lowerings = pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -57,9 +57,11 @@ def test_products_and_shifts(rng):
     halves = np.array([0, 1, 0x3FFF, 0x4000, 0x7FFF, 0x8000, 0xFFFF], np.uint32)
     words = (halves[:, None] << 16 | halves).view(np.int32).ravel()
     x, y = words[:, None], words[words > -(2**31)]
-    np.testing.assert_array_equal(fixed.high_multiply(x, y), (x.astype(np.int64) * y + 2**30) >> 31)
+    np.testing.assert_array_equal(
+        gemmlowp.high_multiply(x, y), (x.astype(np.int64) * y + 2**30) >> 31
+    )
 
-    high, shifted = fixed.high_multiply(a, b), jax.jit(fixed.rounding_shift)(a, n)
+    high, shifted = gemmlowp.high_multiply(a, b), jax.jit(gemmlowp.rounding_shift)(a, n)
     np.testing.assert_array_equal(high, (a.astype(np.int64) * b + 2**30) >> 31)
     expected = [away(Fraction(int(x), 2 ** int(k))) for x, k in zip(a, n, strict=True)]
     np.testing.assert_array_equal(shifted, expected)
@@ -71,7 +73,7 @@ def test_ratios_known_or_traced(rng, platform):
     ratio = a.astype(np.float64) * b / c
 
     def forms(*scales):
-        return fixed.ratio64(*scales), fixed.multiplier(*scales)
+        return ratios.ratio64(*scales), ratios.multiplier(*scales)
 
     for words, multiplier in (forms(a, b, c), helpers.run_lowering(forms, platform, a, b, c)):
         np.testing.assert_array_equal(np.stack(words[::-1], -1).view(np.float64)[:, 0], ratio)
@@ -87,10 +89,10 @@ def test_rescaling_on_rounding_boundaries(rng, rule, platform):
     x[::20] = rng.choice(EXTREMES, x[::20].size)
     x = x.astype(np.int32)
     exact = [exact_rescale(rule, *each) for each in zip(x, a, b, c, strict=True)]
-    expected = [min(max(value, -fixed.LIMIT), fixed.LIMIT) for value in exact]
+    expected = [min(max(value, -rescaling.LIMIT), rescaling.LIMIT) for value in exact]
 
     def known_and_traced(x, *traced):
-        return [fixed.rescale(x, RULES[rule](*scales)) for scales in ((a, b, c), traced)]
+        return [rescaling.rescale(x, RULES[rule](*scales)) for scales in ((a, b, c), traced)]
 
     for result in helpers.run_lowering(known_and_traced, platform, x, a, b, c):
         np.testing.assert_array_equal(result, expected)
@@ -99,7 +101,7 @@ def test_rescaling_on_rounding_boundaries(rng, rule, platform):
 @pytest.mark.parametrize("rule", RULES)
 def test_a_traced_ratio_is_not_recomputed_for_each_element(rule):
     def f(x, a, b, c):
-        return fixed.rescale(x, RULES[rule](a, b, c))
+        return rescaling.rescale(x, RULES[rule](a, b, c))
 
     x, channels, one = np.zeros((64, 24), np.int32), np.ones(24, np.float32), np.float32(1)
     text = jax.jit(f).lower(x, one, channels, one).compile().as_text()
@@ -113,8 +115,8 @@ def test_a_traced_ratio_is_not_recomputed_for_each_element(rule):
 @pytest.mark.parametrize("rule", ["float32", "float64"])
 def test_a_factor_that_is_not_finite_saturates_all_but_zero(rule, platform):
     def f(x, scale):
-        return fixed.rescale(x, RULES[rule](scale, 1, 1))
+        return rescaling.rescale(x, RULES[rule](scale, 1, 1))
 
     x, scale = np.int32([-1, 0, 1]), np.float32([[np.inf], [np.nan]])
-    expected = [[-fixed.LIMIT, 0, fixed.LIMIT]] * 2
+    expected = [[-rescaling.LIMIT, 0, rescaling.LIMIT]] * 2
     np.testing.assert_array_equal(helpers.run_lowering(f, platform, x, scale), expected)

@@ -11,8 +11,8 @@ import pytest
 
 import quant
 from quant import QArray, QParams
-from quant._arithmetic import ratio32
-from quant._products import patches
+from quant._arithmetic.ratios import ratio32
+from quant._products import integer_conv
 from tests import helpers
 from tests.quant.ops import exact
 
@@ -174,7 +174,7 @@ def test_no_gather_indexes_an_axis_past_int32(name, kernel):
     ],
 )
 def test_the_way_for_such_an_image_is_exact(rng, monkeypatch, name, kernel, platform):
-    monkeypatch.setattr(patches, "INT32_MAX", 0)
+    monkeypatch.setattr(integer_conv, "INT32_MAX", 0)
     x, kernel = (rng.integers(-128, 128, shape, np.int8) for shape in [(2, 13, 11, 5), kernel])
     options = {"strides": (2, 1), "padding": "same"}
     total = getattr(exact, name)(np.int64(x), np.int64(kernel), **options)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from quant import QArray, QParams
-from quant._ops.linear import dynamic_range
+from quant._ops.linear import hybrid
 from quant._ops.linear.hybrid import hybrid_matmul
 from tests.helpers import run_lowering
 from tests.quant.oracles import Op, Tensor, build_tflite, constant, run_tflite
@@ -29,7 +29,7 @@ def test_the_zero_point_is_float64s_on_every_platform(platform, rng):
     exact = np.where(128 + below < 127 + above, below - 128, 127 - above)
     rest = exact - np.trunc(exact)
     assert ((abs(rest) != 0.5) & (abs(abs(rest) - 0.5) < 1e-12)).sum() > 1000
-    found = run_lowering(dynamic_range._zero_point, platform, low, high)
+    found = run_lowering(hybrid._zero_point, platform, low, high)
     np.testing.assert_array_equal(found, np.trunc(exact) + np.trunc(2 * rest))
 
 

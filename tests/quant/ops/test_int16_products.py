@@ -8,7 +8,9 @@ import pytest
 
 import quant
 from quant import QArray
-from quant._arithmetic import LIMIT, ratio64, wide_rescaling
+from quant._arithmetic import rescaling
+from quant._arithmetic.ratios import ratio64
+from quant._arithmetic.rescaling import LIMIT
 from quant._arithmetic.wide import Wide
 from tests.helpers import run_lowering
 from tests.quant.ops import exact
@@ -155,5 +157,5 @@ def test_the_float64_rule_needs_no_float64(rng):
     assert (np.minimum(unrounded, LIMIT) != abs(expected)).any()
     words = Wide(np.int32(x >> 32), x.astype(np.uint32))
     for platform in "cpu", "tpu":
-        y = run_lowering(wide_rescaling._times_float64, platform, *words, *ratio64(a, b, c))
+        y = run_lowering(rescaling._times_float64, platform, *words, *ratio64(a, b, c))
         np.testing.assert_array_equal(y, expected)

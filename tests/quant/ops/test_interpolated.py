@@ -5,8 +5,7 @@ import numpy as np
 
 from quant import QArray, QParams
 from quant._arithmetic import libm
-from quant._ops.core.interpolated import interpolated
-from quant._ops.core.tables import look_up
+from quant._ops.core.tables import interpolated, look_up
 from tests.quant.ops.int16 import EVERY_CODE, live, params, scales
 
 _EXP = interpolated(libm.expf)

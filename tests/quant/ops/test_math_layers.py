@@ -10,14 +10,13 @@ import jax
 import numpy as np
 import pytest
 
-from quant._arithmetic import libm, special
-from quant._ops.elementwise.differences import comparable, squared_difference
-from quant._ops.elementwise.division import div
-from quant._ops.elementwise.functions import elu, exp, gelu, log
-from quant._ops.elementwise.piecewise import absolute, clip_to_one, prelu
-from quant._ops.elementwise.roots import rsqrt, sqrt
-from quant._ops.rows import l2_normalize, log_softmax
-from quant._ops.totals import product, total
+from quant._arithmetic import libm
+from quant._ops.elementwise.activations import clip_to_one, elu, gelu, prelu
+from quant._ops.elementwise.add import comparable, squared_difference
+from quant._ops.elementwise.functions import absolute, exp, log, rsqrt, sqrt
+from quant._ops.elementwise.mul import div
+from quant._ops.reductions import l2_normalize, product, total
+from quant._ops.softmax import log_softmax
 from tests import helpers
 from tests.quant.ops.live import LITERT, TFLITE, Grid, every_code, qarray, random_codes
 from tests.quant.ops.test_activations import needs_checked_libm
@@ -252,9 +251,9 @@ def test_comparisons_see_what_the_runtime_does(runtime, dtype, rng):
 @pytest.mark.parametrize(
     ("function", "low", "high"),
     [
-        (special.sqrtf, 0, 1e6),
-        (special.logf, 0, 1e6),
-        (special.erfcf, -7, 7),
+        (libm.sqrtf, 0, 1e6),
+        (libm.logf, 0, 1e6),
+        (libm.erfcf, -7, 7),
         (libm.expm1f, -20, 0),
     ],
 )

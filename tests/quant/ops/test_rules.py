@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import quant
-from quant import QArray, QParams, _arithmetic, _ops
+from quant import QArray, QParams, _ops
+from quant._arithmetic.rescaling import LIMIT
 from quant._ops.core.results import clamp
 from quant._ops.core.rules import RuleTable, StandIn
 from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
@@ -44,7 +45,7 @@ def test_a_missing_entry_is_refused_by_name():
 
 
 def test_rescaling_saturates_outside_every_code_type():
-    assert max(codes.cutoff for codes in formats.CODE_TYPES.values()) <= _arithmetic.LIMIT
+    assert max(codes.cutoff for codes in formats.CODE_TYPES.values()) <= LIMIT
 
 
 @pytest.fixture(params=RANGES)

@@ -10,17 +10,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._arithmetic import rescale
-from quant._ops.recurrent.lstm.dense import dense_layers, join_biases
-from quant._ops.recurrent.lstm.grids import Grid, Inner, scale_of, to_int16
-from quant._ops.recurrent.lstm.kernels import KERNELS, Kernel
-from quant._ops.recurrent.lstm.layer_norm import layer_norm
-from quant._ops.recurrent.lstm.parts import Gate, Options, State, Weights, over_time
-from quant._ops.recurrent.lstm.twin import float_twin, pin
+from quant._arithmetic import wide
+from quant._arithmetic.rescaling import rescale
+from quant._ops.linear.bias import Bias
+from quant._ops.recurrent.lstm import (
+    NORMALIZED_SCALE,
+    Gate,
+    Inner,
+    Options,
+    Pin,
+    State,
+    Weights,
+    float_lstm,
+    over_time,
+)
+from quant._ops.recurrent.lstm_kernels import (
+    KERNELS,
+    Grid,
+    Kernel,
+    dense_layers,
+    join_biases,
+    layer_norm,
+    scale_of,
+    to_int16,
+)
 from quant._tensor.dispatch import carries_gradient
 from quant._tensor.gradient import graft
 from quant._tensor.params import QParams, fit
-from quant._tensor.qarray import QArray, assemble, is_qarray
+from quant._tensor.qarray import QArray, assemble, is_qarray, reals
 from xops import extend
 
 _GATE_BITS = 3
@@ -67,9 +84,9 @@ def integer_lstm(
         path |= {f"{name}_from_x": term for name, term in from_x.items()}
         grids |= {f"{name}_from_x": grids[name] for name in from_x}
         read_as = grids | {final: hidden}
-        pins = {name: pin(path[name], grids[name], read_as[name]) for name in path}
+        pins = {name: _pin(path[name], grids[name], read_as[name]) for name in path}
         gated_scale = grids["gated"].scale
-        outputs, last = float_twin(x, state, weights, options.time_major, pins, gated_scale)
+        outputs, last = _float_twin(x, state, weights, options.time_major, pins, gated_scale)
         sources = outputs * (output.scale / hidden.scale), *last
         carriers = [graft(jnp.zeros_like(source), source) for source in sources]
     return [
@@ -173,3 +190,43 @@ def _look_up(table: Array, x: Array) -> Array:
     """The entries for int16 values. As an op, it is free of the typing of an Explicit mesh."""
     entries = table.at[x + 2**15]
     return entries.get(mode="promise_in_bounds", wrap_negative_indices=False).astype(jnp.int32)
+
+
+def _pin(codes: Array, grid: Grid, read_as: Grid) -> Pin:
+    """The real values of unclamped codes that are made on one grid and read on another."""
+    clamped = grid.clamp(codes)
+    value = (clamped - read_as.zero_point).astype(jnp.float32) * read_as.scale
+    return Pin(value, (codes == clamped).astype(jnp.float32) * (read_as.scale / grid.scale))
+
+
+def _float_twin(
+    x: QArray,
+    state: State,
+    weights: Weights,
+    time_major: bool,
+    pins: Mapping[str, Pin],
+    gated_scale: float,
+) -> tuple[Array, State]:
+    """The float LSTM along the path in `pins`, which take the place of its clips."""
+
+    def with_real_bias(gate: Gate) -> Gate:
+        if gate.norm is None:
+            scale = scale_of(x) * scale_of(gate.weights)
+        else:
+            scale = NORMALIZED_SCALE * scale_of(gate.norm)
+        return gate._replace(bias=_real_bias(gate.bias, scale))
+
+    gates, projection, bias = weights
+    gates = {name: with_real_bias(gate) for name, gate in gates.items()}
+    bias = None if bias is None else _real_bias(bias, gated_scale * scale_of(projection))
+    real_weights = reals(Weights(gates, projection, bias))
+    return float_lstm(x.dequantize(), reals(state), real_weights, Options(time_major), pins=pins)
+
+
+def _real_bias(bias: Array | Bias, scale: float) -> Array:
+    codes, real, high = bias if isinstance(bias, Bias) else Bias(bias, None)
+    if high is None:
+        steps = jnp.asarray(codes, jnp.float32)
+    else:
+        steps = wide.to_float32(wide.Wide(jnp.asarray(high), jnp.asarray(codes).view(jnp.uint32)))
+    return steps * scale if real is None else graft(steps * scale, real)

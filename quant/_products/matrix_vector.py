@@ -13,8 +13,6 @@ from jax import Array, lax
 
 from quant._compiler import thresholds
 from quant._products.matrices import Codes
-from quant._tensor.params import map_leaves, with_block
-from quant._tensor.qarray import QArray, assemble
 from xops.extend import materialize
 
 Decode: TypeAlias = Callable[[Codes], Array]
@@ -77,32 +75,6 @@ def _along_rows(x: Array, codes: Codes, decode: Decode) -> Array:
     parts = [Codes(*(leaf[:, :, i] for leaf in laid_out)) for i in range(unroll)]
     products = [x[:, :, :, i] * decode(part)[None] for i, part in enumerate(parts)]
     return materialize(reduce(lax.add, products)).sum((2, 3), x.dtype)
-
-
-def nibbles(q: QArray) -> list[QArray] | None:
-    """The even and the odd int4 codes of the last axis as int8, which a CPU reads far faster.
-
-    `None` if they are no int4, or do not come in pairs that share their block.
-    """
-    length = (q._params.block or (1,))[-1]
-    if (
-        q.values.dtype != jnp.int4
-        or not isinstance(q.size, int)
-        or q.size <= thresholds.SMALL_MATRIX
-    ):
-        return None
-    if q.shape[-1] % 2 or (length > 1 and length % 2):
-        return None
-    pairs = q.values.reshape(*q.shape[:-1], -1, 2)
-    packed = materialize(lax.bitcast_convert_type(pairs, jnp.int8))
-
-    def half(values: Array, first: int) -> QArray:
-        if length > 1:
-            return assemble(values, with_block(q._params, (length // 2,)), None)
-        params = map_leaves(lambda x: x[..., first::2] if x.shape[-1] > 1 else x, q._params)
-        return assemble(values, params, None)
-
-    return [half(packed << 4 >> 4, 0), half(packed >> 4, 1)]
 
 
 def _divisor(size: int, most: int) -> int:

@@ -1,16 +1,93 @@
-"""The LSTM on real values, with float or hybrid weights."""
+"""What an LSTM is made of, and the LSTM on real values, with float or hybrid weights."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._ops.recurrent.float_dense import ACTIVATIONS, float_dense
-from quant._ops.recurrent.lstm.parts import Options, State, Weights, over_time
+from quant._ops.core import results
+from quant._ops.linear.hybrid import hybrid_matmul
 from quant._tensor.gradient import graft
-from quant._tensor.qarray import reals
+from quant._tensor.qarray import QArray, Tree, reals
+
+GATES = ("input", "forget", "cell", "output")
+
+
+NORMALIZED_SCALE = 2.0**-10
+"""The scale of the normalized values, and so that of a bias over that of the gains."""
+
+ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    **{name: partial(results.activate, activation=name) for name in results.ACTIVATIONS},
+    "tanh": jnp.tanh,
+}
+
+
+class Gate(NamedTuple):
+    """The weights of one gate, as arrays, `QArray`s or a `Bias`.
+
+    Attributes:
+        weights: `(cells, inputs)`.
+        recurrent: `(cells, outputs)`, or `(cells,)` for a diagonal matrix.
+        bias: `(cells,)`.
+        peephole: `(cells,)`, the factors of the cell state, or `None`.
+        norm: `(cells,)`, the gains of a layer norm before the bias, or `None`.
+        aux: `(cells, size)`, the weights of a second input, or `None`.
+    """
+
+    weights: Any
+    recurrent: Any
+    bias: Any
+    peephole: Any = None
+    norm: Any = None
+    aux: Any = None
+
+
+class Weights(NamedTuple):
+    """The weights of an LSTM.
+
+    Attributes:
+        gates: By name. Without an "input" gate, one minus the "forget" gate takes its place.
+        projection: `(outputs, cells)`, or `None`.
+        projection_bias: `(outputs,)`, or `None`.
+    """
+
+    gates: dict[str, Gate]
+    projection: Any = None
+    projection_bias: Any = None
+
+
+class State(NamedTuple):
+    """The last output and the cell state, each in any shape that holds a row for each example."""
+
+    hidden: Any
+    cell: Any
+
+
+class Options(NamedTuple):
+    """A clip of zero is none. `asymmetric` is for hybrid weights."""
+
+    time_major: bool
+    activation: str | None = "tanh"
+    cell_clip: float = 0.0
+    projection_clip: float = 0.0
+    asymmetric: bool = False
+
+
+class Inner(NamedTuple):
+    """The parameters of values that never leave the layer.
+
+    Attributes:
+        gate_scales: Of what each gate's layer norm takes, if there is one.
+        gated_scale: Of the gated activation of the cell state.
+        gated_zero_point: Of the same.
+    """
+
+    gate_scales: Mapping[str, float]
+    gated_scale: float
+    gated_zero_point: int
 
 
 class Pin(NamedTuple):
@@ -77,6 +154,30 @@ def float_lstm(
             from_x[name] += float_dense(aux, gate.aux, options.asymmetric)
     last, outputs = over_time(step, state, (from_x, dict(pins or {})), options.time_major)
     return outputs, last
+
+
+def float_dense(x: Array, weights: Array | QArray, asymmetric: bool) -> Array:
+    """`x @ weights.T`. Hybrid weights quantize each row, with a zero point if `asymmetric`."""
+    if isinstance(weights, QArray):
+        return hybrid_matmul(x, weights.T, asymmetric=asymmetric)
+    return jnp.matmul(x, weights.T, precision=lax.Precision.HIGHEST)
+
+
+def over_time(
+    step: Callable[[State, Tree], tuple[State, Tree]], state: State, inputs: Tree, time_major: bool
+) -> tuple[State, Tree]:
+    """`lax.scan` along the time axis, with a state of matrices inside."""
+
+    def swap(x: Array) -> Array:
+        return x if time_major else x.swapaxes(0, 1)
+
+    inputs = jax.tree.map(swap, inputs)
+    # Adding these gives the loop's carry the type that the inputs have on a mesh.
+    zeros = jnp.zeros_like(jax.tree.leaves(inputs)[0][0, :, :1])
+    first = State(*(part.reshape(len(zeros), -1) + zeros for part in state))
+    last, outputs = lax.scan(step, first, inputs)
+    last = jax.tree.map(lambda new, old: new.reshape(old.shape), last, state)
+    return last, jax.tree.map(swap, outputs)
 
 
 def _normalize(x: Array) -> Array:

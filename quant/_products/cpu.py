@@ -1,0 +1,170 @@
+"""A product with a quantized operand on a CPU, whose codes are read as they are needed.
+
+A kernel takes a left side of shape `(*batch, groups, *rows, terms)` and codes of shape
+`(*batch, groups, columns, terms)`, and gives `(*batch, *rows, columns)` in at least float32.
+"""
+
+from collections.abc import Sequence
+from math import ceil, prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from quant._compiler import thresholds
+from quant._products import matrix_vector
+from quant._products.float_matmul import sum_in_blocks
+from quant._products.lowering import (
+    Operand,
+    Plan,
+    _scaled_totals,
+    as_matrices,
+    multiply_codes,
+    scaled,
+)
+from quant._products.matrices import Codes, wide
+from quant._tensor.params import map_leaves, with_block
+from quant._tensor.qarray import QArray, assemble
+from xops.extend import materialize
+
+
+def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
+    """A `Multiply` for a CPU, on which floats meet the two halves of int4's bytes in turn."""
+    (a_axes, b_axes), last = plan.axes, b.ndim - 1
+    halves = None if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch else nibbles(b)
+    if halves is None:
+        return as_matrices(multiply_codes_on_cpu, multiply_floats_on_cpu, a, b, plan)
+    if last in b_axes.summed:
+        before = (slice(None),) * a_axes.summed[b_axes.summed.index(last)]
+        even, odd = (
+            multiply_on_cpu(a[(*before, slice(i, None, 2))], halves[i], plan) for i in range(2)
+        )
+        return even + odd
+    columns = jnp.stack([multiply_on_cpu(a, half, plan) for half in halves], -1)
+    return columns.reshape(*columns.shape[:-2], b.shape[-1])
+
+
+def nibbles(q: QArray) -> list[QArray] | None:
+    """The even and the odd int4 codes of the last axis as int8, which a CPU reads far faster.
+
+    `None` if they are no int4, or do not come in pairs that share their block.
+    """
+    length = (q._params.block or (1,))[-1]
+    if (
+        q.values.dtype != jnp.int4
+        or not isinstance(q.size, int)
+        or q.size <= thresholds.SMALL_MATRIX
+    ):
+        return None
+    if q.shape[-1] % 2 or (length > 1 and length % 2):
+        return None
+    pairs = q.values.reshape(*q.shape[:-1], -1, 2)
+    packed = materialize(lax.bitcast_convert_type(pairs, jnp.int8))
+
+    def half(values: Array, first: int) -> QArray:
+        if length > 1:
+            return assemble(values, with_block(q._params, (length // 2,)), None)
+        params = map_leaves(lambda x: x[..., first::2] if x.shape[-1] > 1 else x, q._params)
+        return assemble(values, params, None)
+
+    return [half(packed << 4 >> 4, 0), half(packed >> 4, 1)]
+
+
+def multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
+    """A CPU's product would store all the real values first, which takes longer than it does.
+
+    `terms_last` says whether the summed axis is the last in memory.
+    """
+    x, size = x.astype(wide(x.dtype)), codes.values.size
+    if not isinstance(size * x.size, int) or size <= thresholds.SMALL_MATRIX or on_mesh:
+        return _contract(x, _as_stored(codes, terms_last).real(), terms_last)
+    if matrix_vector.suits(x, codes, terms_last):
+        return matrix_vector.multiply(
+            x, codes, lambda part: part.real().astype(x.dtype), terms_last
+        )
+    return _by_columns(x, _as_stored(codes, terms_last), terms_last)
+
+
+def _as_stored(codes: Codes, terms_last: bool) -> Codes:
+    """The codes in memory's order, which ends in `(columns, groups, terms)` or in `(groups, terms,
+    columns)`. A loop would otherwise start with a copy."""
+    return Codes(*(leaf.swapaxes(-2, -3 if terms_last else -1) for leaf in codes))
+
+
+def _by_columns(x: Array, stored: Codes, terms_last: bool) -> Array:
+    """A loop over some columns at a time, of which the last may overlap those before."""
+    axis = -3 if terms_last else -1
+    columns = stored.values.shape[axis]
+    width = ceil(columns / max(ceil(4 * stored.values.size / thresholds.COLUMN_BYTES), 4))
+
+    # With an axis for a lone group, XLA could give the loop another layout, at the cost of a copy.
+    shape = stored.values.shape
+    flat = stored.values.reshape(*shape[:-2], -1) if terms_last else stored.values
+
+    def step(i: Array, result: Array) -> Array:
+        first = jnp.minimum(i * width, columns - width)
+
+        def some(leaf: Array, axis: int) -> Array:
+            shared = leaf.shape[axis] == 1
+            return leaf if shared else lax.dynamic_slice_in_dim(leaf, first, width, axis)
+
+        values = (
+            some(flat, -2).reshape(*shape[:-3], -1, *shape[-2:]) if terms_last else some(flat, -1)
+        )
+        codes = Codes(values, some(stored.scale, axis), some(stored.zero_point, axis))
+        part = _contract(x, codes.real(), terms_last)
+        return lax.dynamic_update_slice_in_dim(result, part, first, -1)
+
+    rank = stored.values.ndim - 3
+    result = jnp.zeros((*x.shape[:rank], *x.shape[rank + 1 : -1], columns), x.dtype)
+    return lax.fori_loop(np.int32(0), np.int32(ceil(columns / width)), step, result)
+
+
+def _contract(x: Array, weights: Array, terms_last: bool) -> Array:
+    """The product with real weights that are laid out `_as_stored`."""
+    rank = weights.ndim - 3
+    summed = rank + terms_last
+    shape = weights.shape
+    weights = weights.reshape(
+        *shape[:summed], prod(shape[summed : summed + 2]), *shape[summed + 2 :]
+    )
+    x = jnp.moveaxis(x, rank, -2)
+    x = x.reshape(*x.shape[:-2], weights.shape[summed])
+    return sum_in_blocks(x, weights.astype(x.dtype), summed, rank)
+
+
+def multiply_codes_on_cpu(
+    a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
+) -> Array:
+    """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
+    are_bytes = np.int16 not in (a.values.dtype, b.values.dtype)
+    one_row = a.values.size == a.values.shape[-1]
+    if on_mesh or not (are_bytes and one_row and matrix_vector.suits(a.values, b, terms_last)):
+        return _group_by_group(a, b, offsets)
+    total = matrix_vector.multiply(_steps(a), b, _steps, terms_last)
+    return scaled(
+        total.astype(jnp.float32), a.scale.reshape(()), b.scale.ravel()[(None,) * (total.ndim - 1)]
+    )
+
+
+def _group_by_group(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
+    """`multiply_codes`, in a loop over the groups if their sums would take much memory."""
+    axis = b.values.ndim - 3
+    groups, size = a.values.shape[axis], prod(a.values.shape[:-1]) * b.values.shape[-2]
+    if groups == 1 or not isinstance(size, int) or 4 * size <= thresholds.GROUP_BYTES:
+        return multiply_codes(a, b, offsets)
+
+    def add_group(i: Array, total: Array) -> Array:
+        def group(x: Array) -> Array:
+            return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, i, 1, axis)
+
+        part = _scaled_totals(jax.tree.map(group, a), jax.tree.map(group, b), offsets)
+        return total + part.squeeze(axis)
+
+    shape = (*a.values.shape[:axis], *a.values.shape[axis + 1 : -1], b.values.shape[-2])
+    return lax.fori_loop(np.int32(0), np.int32(groups), add_group, jnp.zeros(shape, jnp.float32))
+
+
+def _steps(codes: Codes) -> Array:
+    return codes.values.astype(jnp.int32) - codes.zero_point
