@@ -41,11 +41,12 @@ from quant._ops.core.rules import (
     sixteen_bit,
     with_stand_ins,
 )
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
+from quant._tensor.blocks import runs_of
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import finish
-from quant._tensor.groups import runs_of
-from quant._tensor.params import QParams, check_shared, map_leaves
+from quant._tensor.layout import check_shared
+from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray, check_quantized, faults, without_blocks
 from xops import extend
 from xops.extend import Window, exact_divide, exact_multiply, materialize

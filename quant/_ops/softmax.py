@@ -15,16 +15,18 @@ from quant._arithmetic import gemmlowp, libm, pairs, wide
 from quant._arithmetic.gemmlowp import high_multiply, rounding_shift
 from quant._arithmetic.ratios import Multiplier, multiplier
 from quant._arithmetic.rescaling import LIMIT, nearest_away, nearest_even, round_twice
+from quant._numerics import broadcasts_to
 from quant._ops.core.operands import Operand, axis_index, check_positions, kept_params
 from quant._ops.core.results import fit_output, produce
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit, with_stand_ins
 from quant._ops.core.tables import ENTRIES, entries, interpolate, tabulate
 from quant._ops.reductions import ordered_sum
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import encode
 from quant._tensor.formats import code_type
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, broadcasts_to, check_shared
+from quant._tensor.layout import check_shared
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike, Window, exact_divide, exact_multiply, materialize

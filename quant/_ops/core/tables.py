@@ -24,7 +24,8 @@ from quant._ops.core.rules import RuleTable
 from quant._tensor.encoding import decode
 from quant._tensor.formats import CodeType, code_type
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams, fit
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_divide, exact_multiply, materialize

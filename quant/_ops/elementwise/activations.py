@@ -36,7 +36,7 @@ from quant._ops.core.tables import (
     through_float,
     unary,
 )
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import decode, encode, steps
 from quant._tensor.formats import code_type
 from quant._tensor.params import QParams

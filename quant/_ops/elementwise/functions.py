@@ -26,7 +26,7 @@ from quant._ops.core.tables import (
     tabulate,
     unary,
 )
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.encoding import decode, steps
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams

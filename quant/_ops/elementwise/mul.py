@@ -16,7 +16,7 @@ from quant._ops.core.operands import Operand, check_types
 from quant._ops.core.results import binary, binary_by_groups, keeps_groups
 from quant._ops.core.rules import RuleTable, eight_bit, in_litert, int8_only, sixteen_bit
 from quant._products.integer_matmul import is_zero
-from quant._tensor.dispatch import public
+from quant._tensor.arguments import public
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 from xops import extend

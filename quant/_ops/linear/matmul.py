@@ -41,11 +41,12 @@ from quant._products.einsum import einsum
 from quant._products.float_matmul import float_matmul
 from quant._products.integer_matmul import multiply
 from quant._products.matrices import in_whole_tiles
-from quant._tensor.dispatch import public
-from quant._tensor.groups import common_runs, runs_of
-from quant._tensor.params import QParams, common_runtime, fit
+from quant._tensor.arguments import Tree, public, reals
+from quant._tensor.blocks import common_runs, runs_of
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams, common_runtime
 from quant._tensor.placement import may_be_split, mesh_of
-from quant._tensor.qarray import QArray, Tree, assemble, reals
+from quant._tensor.qarray import QArray, assemble
 from xops import extend
 from xops.extend import ArrayLike
 

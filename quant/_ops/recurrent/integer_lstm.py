@@ -34,10 +34,11 @@ from quant._ops.recurrent.lstm_kernels import (
     scale_of,
     to_int16,
 )
-from quant._tensor.dispatch import carries_gradient
+from quant._tensor.arguments import carries_gradient, is_qarray, reals
 from quant._tensor.gradient import graft
-from quant._tensor.params import QParams, fit
-from quant._tensor.qarray import QArray, assemble, is_qarray, reals
+from quant._tensor.layout import fit
+from quant._tensor.params import QParams
+from quant._tensor.qarray import QArray, assemble
 from xops import extend
 
 _GATE_BITS = 3

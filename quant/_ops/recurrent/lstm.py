@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from quant._ops.core import results
 from quant._ops.linear.hybrid import hybrid_matmul
+from quant._tensor.arguments import Tree, reals
 from quant._tensor.gradient import graft
-from quant._tensor.qarray import QArray, Tree, reals
+from quant._tensor.qarray import QArray
 
 GATES = ("input", "forget", "cell", "output")
 

@@ -1,0 +1,157 @@
+"""Choosing parameters from one array.
+
+Every sum here is of integers, so the result does not depend on how the array is sharded.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from quant._calibration import ranges
+from quant._calibration.ranges import Axes, Options, per_channel
+from quant._numerics import AnyArray
+from quant._tensor.arguments import public
+from quant._tensor.encoding import decode, encode
+from quant._tensor.formats import code_type
+from quant._tensor.params import QParams, mark_calibrated
+from quant._tensor.qarray import QArray
+from xops import extend
+from xops.extend import ArrayLike
+
+_DIGITS = 256
+"""A percentile is found a byte of its float32 at a time, and a byte has this many values."""
+
+
+def calibrate(
+    x: ArrayLike | QArray,
+    *,
+    axis: int | Sequence[int] | None = None,
+    block: int | None = None,
+    symmetric: bool = False,
+    dtype: DTypeLike = jnp.int8,
+    runtime: str = "litert_reference",
+    method: str = "minmax",
+    percentile: float = 99.99,
+) -> QParams:
+    """Choose parameters for `x`. For 8 bits, `scale = (high - low) / 255` with `low` lowest.
+
+    The range `[low, high]` is widened to hold zero, and an empty one gets scale 1. Values are
+    read as float32, and those that are not finite are ignored. The result passes no gradient.
+
+    Args:
+        x: Real array.
+        axis: The axis or axes that keep parameters of their own. They then have the rank of `x`.
+        block: Also give each run of so many elements its own, along the one axis that `axis`
+            leaves. The last run may be shorter.
+        symmetric: Whether to calibrate on `abs(x)`, with `high` at the highest code, narrow
+            codes, and zero point 0, or 128 for uint8.
+        dtype: int4, int8, uint8 or int16.
+        runtime: See `QParams`.
+        method: How to find the range. `"minmax"` takes the extremes. `"percentile"` takes
+            `np.percentile(x, [100 - percentile, percentile])`. `"mse"` searches for the least
+            squared error after quantizing, and never does worse than the extremes.
+        percentile: From 50 to 100.
+
+    Examples:
+        >>> quant.calibrate([-1.0, 4.1, np.inf])
+        QParams(scale=0.02, zero_point=-78, dtype=int8)
+        >>> quant.calibrate([[127.0, -254.0], [1.0, 1.0]], axis=1, symmetric=True)
+        QParams(scale=[[1.0, 2.0]], zero_point=[[0, 0]], dtype=int8, narrow=True)
+    """
+    options = axis, symmetric, dtype, runtime, method, percentile, block
+    return mark_calibrated(_calibrate(x, *options))
+
+
+@public(reals=["x"])
+def _calibrate(
+    x: ArrayLike | QArray,
+    axis: int | Sequence[int] | None,
+    symmetric: bool,
+    dtype: DTypeLike,
+    runtime: str,
+    method: str,
+    percentile: float,
+    block: int | None,
+) -> QParams:
+    given = ranges.checked_options(
+        "calibrate", axis, symmetric, dtype, runtime, method, percentile, block
+    )
+    x = ranges.samples("calibrate", x, given)
+    options = ranges.by_channel(given, x.ndim)
+    if options.method == "percentile":
+        ranges.check_tally("calibrate", x.shape, options.axis, _DIGITS)
+    low, high = _range(x, options=options)
+    return ranges.by_block(ranges.cover(low, high, options), given)
+
+
+def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Array, Array]:
+    """The range to cover. Its few passes over `x` are unrolled, unless `loop` is set."""
+    low, high = ranges.extremes(x, options.axis)
+    if options.method == "minmax" or 0 in x.shape:
+        return low, high
+    if options.method == "percentile":
+        tail = partial(_lower_tail, options=options, loop=loop)
+        if options.symmetric:
+            return low, -tail(-x)
+        signs = np.array([1, -1], np.float32)
+        _, tails = lax.scan(lambda _, sign: (None, tail(x * sign)), None, signs, unroll=not loop)
+        return tails[0], -tails[1]
+    step = ranges.cover(low, high, options).scale
+    error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
+    return ranges.least_error(error, low, high, options, loop)
+
+
+def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
+    """The value that `100 - percentile` percent of the finite values lie below, if negative."""
+    finite = jnp.isfinite(x)
+    count = per_channel(jnp.sum, finite, options.axis, dtype=jnp.int32)
+    rank, fraction = ranges.tail_rank(count, options.percentile)
+    keys = _reorder(lax.bitcast_convert_type(jnp.where(finite, x, np.inf), jnp.int32))
+
+    # Select a byte at a time, which is linear where a sort is not and moves no sharded data.
+    def select(state: tuple[Array, Array], shift: AnyArray) -> tuple[tuple[Array, Array], None]:
+        prefix, rank = state
+        first = jnp.where(shift == 24, -128, prefix << 8)
+        digits = (keys >> shift) - first
+        counts = ranges.tally(digits, digits >> 8 == 0, count.shape, _DIGITS)
+        passed = ranges.running_total(counts, loop) <= rank[..., None]
+        rank -= jnp.where(passed, counts, 0).sum(-1, jnp.int32)
+        return (first + passed.sum(-1, jnp.int32), rank), None
+
+    start = jnp.zeros_like(count), rank.astype(jnp.int32)
+    (key, rank), _ = lax.scan(select, start, np.array([24, 16, 8, 0], np.int32), unroll=not loop)
+    repeats = per_channel(jnp.sum, keys == key, options.axis, dtype=jnp.int32) > rank + 1
+    above = per_channel(jnp.min, jnp.where(keys > key, keys, 0x7F800000), options.axis)
+    at, after = (
+        lax.bitcast_convert_type(_reorder(k), jnp.float32)
+        for k in (key, jnp.where(repeats, key, above))
+    )
+    return jnp.minimum(ranges.between(at, after, fraction), 0)
+
+
+def _reorder(bits: Array) -> Array:
+    """From a float's bits to an integer that sorts as the float does, and back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+def _squared_error(x: Array, per_step: Array, axis: Axes, params: QParams) -> Array:
+    """The squared error of quantizing `x`, in units of `2**-14` of the min-max step squared."""
+    x = jnp.where(jnp.isfinite(x), x, 0)
+    rounded = decode(jnp.clip(encode(x, params), params.qmin, params.qmax), params)
+    levels = code_type(params.dtype).levels
+    error = jnp.minimum(extend.exact_multiply(abs(x - rounded), per_step), levels) * 128
+    units = jnp.round(extend.exact_multiply(error, error))
+    # The integer sum is exact but wraps. The float sum tells how many times.
+    low_words = units if (levels * 128) ** 2 < 2**32 else units % 2.0**32
+    rest = per_channel(jnp.sum, low_words.astype(jnp.uint32), axis, dtype=jnp.uint32)
+    wraps = jnp.round((per_channel(jnp.sum, units, axis) - rest.astype(jnp.float32)) / 2.0**32)
+    return wraps * 2.0**32 + rest.astype(jnp.float32)
+
+
+_range = extend.Op("calibration_range", _find_range, multiple_results=True)
+_range.def_lowering("cpu")(partial(_find_range, loop=True))
+_range.def_shape(lambda x, *, options: ranges.extremes(x, options.axis))

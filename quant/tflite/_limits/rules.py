@@ -1,0 +1,227 @@
+"""How many axes each kernel takes, and the rules that bring a file's layers within that."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+from math import prod
+
+from quant._graph import draft, layers
+from quant._graph.draft import Operation, Value
+from quant._graph.graph import Graph, Node
+from quant._graph.rewriter import ReadOnce, Rule, rule
+from quant._graph.target import Illegal
+from xops.extend import Window
+
+# Under CMSIS-NN, a transpose of five axes silently writes nothing.
+_MOST_AXES = 4
+
+# For each runtime, the most axes that the kernels of some other layers take.
+_MOST_AXES_IN = {
+    "litert_reference": {"BATCH_MATMUL": 5},
+    "litert_xnnpack": dict.fromkeys(
+        ["BATCH_MATMUL", "CONCATENATION", "MEAN", "SUM", "REDUCE_MAX"], 6
+    ),
+    "tflite_micro": {"BATCH_MATMUL": 5, "CONCATENATION": 6, "SLICE": 5, "STRIDED_SLICE": 4},
+}
+
+
+def rank_rules(runtime: str) -> list[Rule]:
+    """Rules that split the layers with too many axes, and refuse those that cannot be split."""
+    limits = _MOST_AXES_IN.get(runtime, {})
+
+    @rule(layers.Layer)
+    def refuse(operation: Operation, _: ReadOnce) -> None:
+        rank = max((len(x.shape) for x in operation.operands.values()), default=0)
+        if rank > (most := limits.get(operation.layer.label, rank)):
+            reason = f"{runtime} takes at most {most} axes, got {rank}. Reshape to fewer first"
+            raise Illegal(operation, reason)
+
+    return [_swap_blocks, _pad_by_axis, refuse]
+
+
+@rule(layers.Transpose)
+def _swap_blocks(operation: Operation[layers.Transpose], _: ReadOnce) -> Value | None:
+    """Bring the axes into place a run at a time, each by a swap of two blocks of axes."""
+    x, wanted = operation.x, [axis % len(operation.x.shape) for axis in operation.layer.permutation]
+    if len(wanted) <= _MOST_AXES:
+        return None
+    order = sorted(wanted)
+    for place in range(len(wanted)):
+        if (start := order.index(wanted[place])) == place:
+            continue
+        stop = start + 1
+        while stop < len(order) and order[stop] == wanted[place + stop - start]:
+            stop += 1
+        before, passed, moved, after = (
+            order[:place],
+            order[place:start],
+            order[start:stop],
+            order[stop:],
+        )
+        sizes = [
+            prod(operation.x.shape[i] for i in axes) for axes in (before, passed, moved, after)
+        ]
+        x = draft.apply(layers.Transpose((0, 2, 1, 3)), x=draft.reshape(x, sizes))
+        order = before + moved + passed + after
+    return _reshaped(x, operation)
+
+
+@rule(layers.Pad)
+def _pad_by_axis(operation: Operation[layers.Pad], _: ReadOnce) -> Value | None:
+    """Pad one axis at a time, with those before it as one, and those after it as one."""
+    x, shape = operation.x, list(operation.x.shape)
+    if len(shape) <= _MOST_AXES:
+        return None
+    for axis, widths in enumerate(operation.layer.widths):
+        if any(widths):
+            rows = draft.reshape(x, (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
+            x = operation.but(layers.Pad(((0, 0), widths, (0, 0))), x=rows)
+            shape[axis] += sum(widths)
+    return _reshaped(x, operation)
+
+
+def _reshaped(x: Value, operation: Operation) -> Value:
+    """`x` at the shape of an operation's result, from a layer of its own."""
+    return draft.apply(layers.Reshape((-1, *operation.result.shape[1:])), x=x)
+
+
+# TFLite Micro's limits.
+_MOST_TRANSPOSED_AXES = 5
+
+
+_MOST_JOINED_TENSORS = 10
+
+
+@rule(layers.Transpose)
+def _join_axes(operation: Operation[layers.Transpose], _: ReadOnce) -> Value | None:
+    """Make one axis of two that move together, while there are too many."""
+    x, permutation = operation.x, operation.layer.permutation
+    if len(permutation) <= _MOST_TRANSPOSED_AXES:
+        return None
+    first = next((a for a, b in pairwise(permutation[1:]) if b == a + 1), None)
+    if first is None:
+        return None
+    joined = (*x.shape[:first], prod(x.shape[first : first + 2]), *x.shape[first + 2 :])
+    shorter = tuple(axis - (axis > first) for axis in permutation if axis != first + 1)
+    transposed = operation.but(layers.Transpose(shorter), x=draft.reshape(x, joined))
+    return draft.reshape(transposed, operation.result.shape)
+
+
+@rule(layers.Concatenate)
+def _join_in_stages(operation: Operation[layers.Concatenate], _: ReadOnce) -> Value | None:
+    """Join the first few parts on their own, while there are too many."""
+    layer, parts = operation.layer, list(operation.operands.values())
+    if len(parts) <= _MOST_JOINED_TENSORS:
+        return None
+    first = draft.apply(layer, **layer.operands(parts[:_MOST_JOINED_TENSORS]))
+    return draft.apply(layer, **layer.operands([first, *parts[_MOST_JOINED_TENSORS:]]))
+
+
+@rule(layers.Windowed)
+def _name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value | None:
+    """Give a window the padding of "valid" or "same", with the help of another layer if need be."""
+    layer, window, x = operation.layer, operation.layer.window, operation.x
+    # LiteRT pads a convolution with zeros, and skips the padding of a pool.
+    counts_padding = isinstance(layer, layers.AveragePool) and layer.count_include_pad
+    if isinstance(layer, layers.AveragePool):
+        layer = replace(layer, count_include_pad=False)
+
+    for name in ["valid"] if counts_padding else ["valid", "same"]:
+        if (named := _padded_as(window, name)) is not None:
+            legal = replace(layer, window=named)
+            return None if legal == operation.layer else operation.but(legal)
+
+    zeros_will_do = isinstance(layer, layers.MaxPool) and _is_non_negative(x)
+    if zeros_will_do or counts_padding or not isinstance(layer, layers.Pool):
+        padded = draft.pad(x, [(0, 0), *window.padding, (0, 0)])
+        unpadded = _lay_out(replace(window, size=padded.shape[1:3]), "valid")
+        return operation.but(replace(layer, window=unpadded), x=padded)
+
+    if not _can_skip_padding(window):
+        reason = f"LiteRT cannot pad this pool by {window.padding} unless its input is a relu's"
+        raise Illegal(operation, reason)
+    everywhere = operation.but(replace(layer, window=_at_every_cell(window)))
+    subsample = _lay_out(replace(window, shape=(1, 1)), "valid")
+    return operation.but(replace(layer, window=subsample), x=everywhere)
+
+
+def _can_skip_padding(window: Window) -> bool:
+    """Whether "same" gives these windows, perhaps as some of those at every cell."""
+    if _padded_as(window, "same") is not None:
+        return True
+    as_many = _lay_out(window, "same").output == window.output
+    return as_many and _starts(_at_every_cell(window)) == _starts(window)
+
+
+def _padded_as(window: Window, name: str) -> Window | None:
+    """The same windows under the padding of this name, if it gives them."""
+    try:
+        named = _lay_out(window, name)
+    except ValueError:  # Without padding the window does not fit.
+        return None
+    return named if named.output == window.output and _starts(named) == _starts(window) else None
+
+
+def _at_every_cell(window: Window) -> Window:
+    return _lay_out(replace(window, strides=(1, 1)), "same")
+
+
+def _lay_out(window: Window, padding: str) -> Window:
+    """A window of the same size, shape, strides and dilation, with other padding."""
+    image = (*window.size, 1)
+    return Window.over("convert", image, window.shape, window.strides, padding, window.dilation)
+
+
+def _starts(window: Window) -> list[int]:
+    return [before for before, _ in window.padding]
+
+
+def _is_non_negative(x: Value) -> bool:
+    """Whether the layers that make `x` show that it is never below zero."""
+    stack, seen = [x], {x}
+    while stack:
+        maker = stack.pop().maker
+        if maker is None:
+            return False
+        layer = maker.layer
+        if isinstance(layer, layers.Relu | layers.Relu6 | layers.Logistic | layers.Softmax):
+            continue
+        if isinstance(layer, layers.Fusing) and layer.activation in ("relu", "relu6"):
+            continue
+        if not (layer.keeps_params or isinstance(layer, layers.Quantize)):
+            return False
+        unseen = set(maker.operands.values()) - seen
+        seen |= unseen
+        stack += unseen
+    return True
+
+
+_SHARING = layers.Reshape, layers.Squeeze, layers.ExpandDims
+_OVERWRITING = layers.Add, layers.Subtract, layers.Multiply, layers.Divide, layers.Softmax
+
+
+def with_copies(graph: Graph) -> Graph:
+    """The graph, with a copy of each operand whose memory must not be written over."""
+    if graph.runtime != "litert_reference":  # The others plan their memory in their own ways.
+        return graph
+    readers = Counter(name for node in graph.nodes for name in node.operands.values())
+    readers.update(graph.outputs)
+    tensors, nodes = dict(graph.tensors), []
+    borrowing: set[str] = set()  # The tensors that may lie in an earlier one's memory.
+    at_risk: set[str] = set()  # Those that may lie in memory with readers that LiteRT misses.
+    for node in graph.nodes:
+        operands, (result, *_) = dict(node.operands), node.results
+        if isinstance(node.layer, _SHARING):
+            x = operands["x"]
+            if x in at_risk or (x in borrowing and readers[x] > 1):
+                at_risk.add(result)
+        for role, x in node.operands.items() if isinstance(node.layer, _OVERWRITING) else ():
+            fits = prod(tensors[x].shape) == prod(tensors[result].shape)
+            if x in at_risk and readers[x] == 1 and fits:
+                operands[role] = copy = f"{x}/copy"
+                tensors[copy] = replace(tensors[x], name=copy)
+                nodes.append(Node(layers.Concatenate(0), layers.Concatenate.operands([x]), (copy,)))
+        if isinstance(node.layer, _SHARING + _OVERWRITING):
+            borrowing.add(result)
+        nodes.append(replace(node, operands=operands))
+    return replace(graph, tensors=tensors, nodes=tuple(nodes))
