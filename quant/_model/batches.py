@@ -3,7 +3,6 @@
 A run is one pass through the graph at its declared shapes, which usually hold one example.
 """
 
-from xops import extend
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil, prod
 from typing import Any, TypeVar, cast

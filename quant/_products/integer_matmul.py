@@ -15,10 +15,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.sharding import PartitionSpec
 
-from quant._compiler import thresholds
+from quant._compiler import thresholds, tricks
 from quant._numerics import AnyArray, on_host
 from quant._tensor.formats import integer_format
 from xops import extend
+from xops.extend import materialize
 
 Dot = Callable[[Array, Array], Array]
 
@@ -36,9 +37,7 @@ def is_zero(x: AnyArray) -> bool:
     return isinstance(x, np.ndarray) and not x.any()
 
 
-def multiply(
-    a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray
-) -> Array:
+def multiply(a: AnyArray, a_zero: AnyArray, b: AnyArray, b_zero: AnyArray) -> Array:
     """`(a - a_zero) @ (b - b_zero)` in int32. All four have one rank, of at least 2."""
     (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(on_host(b), b_zero)
     if isinstance(b, np.ndarray):
@@ -58,9 +57,7 @@ def count_rows(a: Array, b: Array) -> int:
     return prod(a.shape[:-1]) if prod(b.shape[:-2]) == 1 else a.shape[-2]
 
 
-def expand(
-    dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]
-) -> Array:
+def expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]) -> Array:
     """`(a - za) @ (b - zb)` from int8 dots. `offset` says which zero points may be nonzero."""
     terms, rows = b.shape[-2], count_rows(a, b)
     if not offset[0]:
@@ -109,3 +106,38 @@ def _matmul_sharding(
                 spec[axis] = entry
                 used.update(names)
     return PartitionSpec(*spec)
+
+
+def dot_on_cpu(a: Array, b: Array) -> Array:
+    """`dot`, with a lone row or column padded, since that has a faster kernel."""
+    rows = count_rows(a, b)
+    if b.shape[-1] == 1 < thresholds.DOT_SIDE:
+        return dot_on_cpu(a, _padded(b, -1))[..., :1]
+    if rows == 1 < thresholds.DOT_SIDE:
+        return dot_on_cpu(_padded(a, -2), b)[..., :1, :]
+    if a.ndim == b.ndim == 2:
+        return dot(tricks.as_batch_of_one(a), b).reshape(rows, b.shape[-1])
+    return dot(a, b)
+
+
+def column_sums(b: Array) -> Array:
+    """One row of sums. A plain sum would store `b` in int32, and take three kernels to compile."""
+    return dot_on_cpu(jnp.asarray(np.ones((thresholds.DOT_SIDE, len(b)), np.int8)), b)[:1]
+
+
+def _padded(x: Array, axis: int) -> Array:
+    """`x` with zeros along an axis, behind a barrier so that XLA does not undo it."""
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, thresholds.DOT_SIDE - 1
+    return lax.optimization_barrier(jnp.pad(x, widths))
+
+
+matmul_op.def_lowering("cpu")(partial(expand, dot_on_cpu))
+
+
+@matmul_op.def_lowering("cuda")
+def _matmul_on_gpu(a: Array, b: Array, za: Array, zb: Array, *, offset: Sequence[bool]) -> Array:
+    if offset[0] and not offset[1] and za.shape[-2] == 1:
+        # XLA applies a stored vector inside the product's kernel, but not one that it must compute.
+        return dot(a, b) - materialize(za * b.sum(-2, jnp.int32, keepdims=True))
+    return expand(dot, a, b, za, zb, offset=offset)

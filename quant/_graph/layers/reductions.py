@@ -11,9 +11,7 @@ from jax import Array, lax
 from quant._graph.layers.base import Fusing, Layer, Result, RowWise, positive_axes, relabel, require
 from quant._graph.tensor import BOOL, CODES, COMPUTED, FLOAT, INTEGERS, Shape
 from quant._ops.core.results import activate, clamp
-from quant._ops.reductions import mean
-from quant._ops.rows import float_l2_normalize, l2_normalize
-from quant._ops.totals import product, total
+from quant._ops.reductions import float_l2_normalize, l2_normalize, mean, product, total
 from quant._tensor.gradient import finish
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
