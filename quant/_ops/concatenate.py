@@ -132,7 +132,7 @@ _RULES: RuleTable[Rule] = RuleTable(
     litert_xnnpack={"int8": _QUANTIZE_FIRST, "uint8": _litert_uint8},
     tflite_micro={
         "int8": _QUANTIZE_FIRST,
-        "uint8": StandIn(_litert_uint8, "TFLite Micro has no uint8 kernel: use the reference's."),
+        "uint8": StandIn(_litert_uint8),
     },
     onnxruntime=eight_bit(partial(_by_table, _float32)),
     int16=dict.fromkeys(RUNTIMES, _QUANTIZE_FIRST),

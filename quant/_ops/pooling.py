@@ -11,7 +11,7 @@ from jax import Array, lax
 import xops
 from quant._arithmetic.rescaling import nearest_even
 from quant._ops.core.operands import Padding, PerAxis, check_window, kept_params, spatial_axes
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.pad import pad_with_zero_point
 from quant._ops.reductions import mean_codes, ordered_sum, sum_codes
 from quant._tensor.arguments import public
@@ -185,5 +185,5 @@ _AVERAGE_RULES: RuleTable[Callable[[Array, QParams, Window, bool], Array]] = Rul
     litert_xnnpack=eight_bit(_integer),
     tflite_micro=int8_only(_integer),
     onnxruntime=eight_bit(_float32),
-    int16=sixteen_bit(_integer),
+    int16=sixteen_bit(_integer, onnxruntime=StandIn(_integer)),
 )

@@ -35,11 +35,11 @@ from quant._ops.core.results import (
 )
 from quant._ops.core.rules import (
     RuleTable,
+    StandIn,
     eight_bit,
-    in_litert,
     int8_only,
+    no_kernel,
     sixteen_bit,
-    with_stand_ins,
 )
 from quant._tensor.arguments import public
 from quant._tensor.blocks import runs_of
@@ -223,7 +223,7 @@ _MEAN_RULES: RuleTable[Callable[[Any, Array, QParams, QParams], Array]] = RuleTa
     litert_xnnpack=eight_bit(_affine_mean),
     tflite_micro=int8_only(_mean_in_fixed_point),
     onnxruntime=eight_bit(_mean_in_float32),
-    int16=sixteen_bit(_mean_in_fixed_point),
+    int16=sixteen_bit(_mean_in_fixed_point, onnxruntime=StandIn(_mean_in_fixed_point)),
 )
 
 
@@ -241,8 +241,11 @@ def _l2_of_uint8(x: Operand, out: QParams) -> Array:
     return round_twice(x.steps << 7, _inverse_norm(x)) + 128
 
 
-_L2_RULES: RuleTable[Callable[[Operand, QParams], Array]] = in_litert(
-    {"int8": _l2_of_int8, "uint8": _l2_of_uint8}, tflite_micro={"int8": _l2_of_int8}
+_L2_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+    litert_reference={"int8": _l2_of_int8, "uint8": _l2_of_uint8},
+    litert_xnnpack={"int8": _l2_of_int8, "uint8": _l2_of_uint8},
+    tflite_micro={"int8": _l2_of_int8, "uint8": StandIn(_l2_of_uint8)},
+    onnxruntime={"int8": StandIn(_l2_of_int8), "uint8": StandIn(_l2_of_uint8)},
 )
 
 
@@ -265,10 +268,16 @@ def _sum_in_float32(sums: Array, count: Array, x: Operand, out: QParams) -> Arra
     return nearest_away(exact_multiply(sums, slope) + offset) + out.zero_point
 
 
-_SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = with_stand_ins(
-    litert_reference=dict.fromkeys(["int8", "uint8", "int16"], _sum_in_fixed_point),
-    litert_xnnpack={"int8": _affine_sum, "uint8": _affine_sum, "int16": _sum_in_float32},
-    tflite_micro=dict.fromkeys(["int8", "int16"], _sum_in_fixed_point),
+_SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = RuleTable(
+    litert_reference=eight_bit(_sum_in_fixed_point),
+    litert_xnnpack=eight_bit(_affine_sum),
+    tflite_micro=int8_only(_sum_in_fixed_point),
+    onnxruntime=no_kernel(_sum_in_fixed_point),
+    int16=sixteen_bit(
+        _sum_in_fixed_point,
+        litert_xnnpack=_sum_in_float32,
+        onnxruntime=StandIn(_sum_in_fixed_point),
+    ),
 )
 
 
@@ -297,9 +306,17 @@ def _copying_one(x: Operand, out: QParams) -> Array:
     return x.codes[0].astype(jnp.int32) if len(x.codes) == 1 else _step_by_step(x, out)
 
 
-_PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
-    litert_reference=dict.fromkeys(["int8", "int16"], _step_by_step),
-    litert_xnnpack=dict.fromkeys(["int8", "int16"], _copying_one),
+_PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+    litert_reference=int8_only(_step_by_step),
+    litert_xnnpack={"int8": _copying_one, "uint8": StandIn(_step_by_step)},
+    tflite_micro=no_kernel(_step_by_step),
+    onnxruntime=no_kernel(_step_by_step),
+    int16=sixteen_bit(
+        _step_by_step,
+        litert_xnnpack=_copying_one,
+        tflite_micro=StandIn(_step_by_step),
+        onnxruntime=StandIn(_step_by_step),
+    ),
 )
 
 

@@ -224,7 +224,9 @@ _NEAREST_RULES: RuleTable[NearestRule] = RuleTable(
     litert_xnnpack=eight_bit(Axis.nearest_by_sixteen_bit_stride),
     tflite_micro=int8_only(Axis.nearest_by_multiplying),
     onnxruntime=eight_bit(Axis.nearest_by_dividing),
-    int16=sixteen_bit(Axis.nearest_by_multiplying),
+    int16=sixteen_bit(
+        Axis.nearest_by_multiplying, onnxruntime=StandIn(Axis.nearest_by_multiplying)
+    ),
 )
 
 
@@ -318,12 +320,13 @@ _BILINEAR_RULES: RuleTable[BilinearRule] = RuleTable(
     litert_xnnpack=eight_bit(_eleven_bit_weights),
     tflite_micro={
         "int8": _ten_bit_stride,
-        "uint8": StandIn(_in_float32, "TFLite Micro has no uint8 kernel: use the reference's."),
+        "uint8": StandIn(_in_float32),
     },
     onnxruntime=eight_bit(_ten_bit_weights),
     int16=sixteen_bit(
         _wide_ten_bit_stride,
-        tflite_micro=StandIn(_wide_ten_bit_stride, "It has no int16 kernel: use the reference's."),
+        tflite_micro=StandIn(_wide_ten_bit_stride),
+        onnxruntime=StandIn(_wide_ten_bit_stride),
     ),
 )
 

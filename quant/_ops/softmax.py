@@ -18,7 +18,7 @@ from quant._arithmetic.rescaling import LIMIT, nearest_away, nearest_even, round
 from quant._numerics import broadcasts_to
 from quant._ops.core.operands import Operand, axis_index, check_positions, kept_params
 from quant._ops.core.results import fit_output, produce
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit, with_stand_ins
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._ops.core.tables import ENTRIES, entries, interpolate, tabulate
 from quant._ops.reductions import ordered_sum
 from quant._tensor.arguments import public
@@ -309,13 +309,16 @@ def _one_over_one_plus(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + x)
 
 
+_by_float64_tables = partial(_by_tables, dtype=np.float64)
 _RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(_fixed_point),
     litert_xnnpack=eight_bit(_reciprocal),
     tflite_micro=int8_only(_fixed_point),
     onnxruntime=eight_bit(_divide),
     int16=sixteen_bit(
-        partial(_by_tables, dtype=np.float64), tflite_micro=partial(_by_tables, dtype=np.float32)
+        _by_float64_tables,
+        tflite_micro=partial(_by_tables, dtype=np.float32),
+        onnxruntime=StandIn(_by_float64_tables),
     ),
 )
 
@@ -361,8 +364,9 @@ def _log_in_float32(x: Operand, out: QParams) -> Array:
     return nearest_even(exact_multiply(x.codes, slope) - offset) + out.zero_point
 
 
-_LOG_SOFTMAX_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
-    litert_reference={"int8": _log_in_fixed_point, "uint8": _log_in_fixed_point},
-    litert_xnnpack={"int8": _log_in_float32, "uint8": _log_in_float32},
-    tflite_micro={"int8": _log_in_fixed_point},
+_LOG_SOFTMAX_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+    litert_reference=eight_bit(_log_in_fixed_point),
+    litert_xnnpack=eight_bit(_log_in_float32),
+    tflite_micro=int8_only(_log_in_fixed_point),
+    onnxruntime=no_kernel(_log_in_fixed_point),
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from quant._arrays.apply import quantize_result
 from quant._calibration.calibrate import calibrate
 from quant._numerics import AnyArray, at_rank, namespace, on_host, saturate
 from quant._ops.core.operands import Operand
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
 from quant._tensor.arguments import Tree, public, reals
 from quant._tensor.blocks import Runs, common_runs, is_per_tensor, runs_of
@@ -23,6 +24,9 @@ from quant._tensor.layout import fit
 from quant._tensor.params import QParams, check_params, common_runtime, map_leaves
 from quant._tensor.qarray import QArray, faults
 from xops import extend
+
+BinaryRule: TypeAlias = Callable[[Operand, Operand, QParams], Array]
+"""Gives the unclamped int32 codes of an op on two tensors, under the parameters of its result."""
 
 ACTIVATIONS = {
     None: (None, None),
@@ -108,7 +112,7 @@ def produce_by_groups(
 
 def binary(
     op: str,
-    rule: Callable[[Operand, Operand, QParams], Array],
+    rule: BinaryRule,
     twin: Callable[[Array, Array], Array],
     a: QArray,
     b: QArray,
@@ -186,5 +190,5 @@ _BOUND_RULES: RuleTable[Callable[[ModuleType, AnyArray, AnyArray], AnyArray]] = 
     litert_xnnpack=eight_bit(_shift_then_round),
     tflite_micro=int8_only(_half_away),
     onnxruntime=eight_bit(_half_even),
-    int16=sixteen_bit(_half_away),
+    int16=sixteen_bit(_half_away, onnxruntime=StandIn(_half_away)),
 )

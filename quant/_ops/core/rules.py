@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from quant._tensor.params import RUNTIMES, QParams, common_runtime
+from quant._tensor.params import QParams, common_runtime
 
 Rule = TypeVar("Rule")
 
@@ -14,7 +14,7 @@ class StandIn(Generic[Rule]):
     """The `rule` used where a runtime has no kernel of its own, and the `reason` for it."""
 
     rule: Rule
-    reason: str
+    reason: str = "There is no such kernel: use the reference's."
 
 
 class RuleTable(Generic[Rule]):
@@ -67,33 +67,17 @@ def int8_only(rule: Rule) -> dict[str, Rule | StandIn[Rule]]:
     return {"int8": rule, "uint8": StandIn(rule, "There is no uint8 kernel: use the int8 rule.")}
 
 
-def no_kernel(rule: Rule, reason: str) -> dict[str, Rule | StandIn[Rule]]:
+def no_kernel(rule: Rule, reason: str = StandIn.reason) -> dict[str, Rule | StandIn[Rule]]:
     """The row of a runtime that lacks the op, with the rule that stands in for 8-bit codes."""
     return {"int8": StandIn(rule, reason), "uint8": StandIn(rule, reason)}
 
 
-def sixteen_bit(rule: Rule, **others: Rule | StandIn[Rule]) -> dict[str, Rule | StandIn[Rule]]:
-    """The int16 column of an op: the reference's `rule`, except in the runtimes named."""
-    stand_in = StandIn(rule, "ONNX Runtime has no int16 kernel: use the reference's.")
-    shared = {"litert_reference": rule, "litert_xnnpack": rule, "tflite_micro": rule}
-    return {**shared, "onnxruntime": stand_in, **others}
+def sixteen_bit(
+    rule: Rule, *, onnxruntime: StandIn[Rule], **others: Rule | StandIn[Rule]
+) -> dict[str, Rule | StandIn[Rule]]:
+    """The int16 column of an op: LiteRT's and TFLite Micro's `rule`, except in the runtimes named.
 
-
-def with_stand_ins(**kernels: Mapping[str, Rule]) -> RuleTable[Rule]:
-    """A table of the kernels that each runtime has, with a stand-in for each that it lacks.
-
-    That is the rule of the first runtime with the dtype. If none has uint8, it is the int8 rule.
+    ONNX Runtime has no int16 kernels, so every table names its stand-in.
     """
-    first: dict[str, StandIn[Rule]] = {}
-    for runtime, row in kernels.items():
-        for dtype, rule in row.items():
-            first.setdefault(dtype, StandIn(rule, f"There is no such kernel: use {runtime}'s."))
-    first.setdefault("uint8", first["int8"])
-    rows: dict[str, Mapping[str, Rule | StandIn[Rule]]]
-    rows = {runtime: {**first, **kernels.get(runtime, {})} for runtime in RUNTIMES}
-    return RuleTable(int16=None, **rows)
-
-
-def in_litert(rules: Mapping[str, Rule], **others: Mapping[str, Rule]) -> RuleTable[Rule]:
-    """The table of a layer that XNNPACK leaves to LiteRT's own kernels, which have these rules."""
-    return with_stand_ins(litert_reference=rules, litert_xnnpack=rules, **others)
+    shared = {"litert_reference": rule, "litert_xnnpack": rule, "tflite_micro": rule}
+    return {**shared, "onnxruntime": onnxruntime, **others}

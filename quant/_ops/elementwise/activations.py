@@ -17,15 +17,14 @@ from quant._arithmetic.ratios import Multiplier, multiplier, nearest_power, rati
 from quant._arithmetic.rescaling import nearest_away, nearest_even, rescale, round_twice
 from quant._numerics import AnyArray
 from quant._ops.core.operands import Operand
-from quant._ops.core.results import binary
+from quant._ops.core.results import BinaryRule, binary
 from quant._ops.core.rules import (
     RuleTable,
+    StandIn,
     eight_bit,
-    in_litert,
     int8_only,
     no_kernel,
     sixteen_bit,
-    with_stand_ins,
 )
 from quant._ops.core.tables import (
     CodeRule,
@@ -191,15 +190,23 @@ _LOGISTIC_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(through_float(libm.logistic, shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.logistic, lowest=0)),
     onnxruntime=eight_bit(through_float(libm.rational_logistic, encode)),
-    int16=sixteen_bit(_INT16_LOGISTIC.reference, litert_xnnpack=_INT16_LOGISTIC.optimized),
+    int16=sixteen_bit(
+        _INT16_LOGISTIC.reference,
+        litert_xnnpack=_INT16_LOGISTIC.optimized,
+        onnxruntime=StandIn(_INT16_LOGISTIC.reference),
+    ),
 )
 _reference_tanh = through_float(libm.tanhf, round_then_shift)
 _TANH_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(_reference_tanh),
     litert_xnnpack=eight_bit(through_float(libm.tanhf, shift_then_round)),
     tflite_micro=int8_only(_in_fixed_point(gemmlowp.tanh, lowest=-1)),
-    onnxruntime=no_kernel(_reference_tanh, "ONNX Runtime has no TANH kernel: use the reference's."),
-    int16=sixteen_bit(_INT16_TANH.reference, litert_xnnpack=_INT16_TANH.optimized),
+    onnxruntime=no_kernel(_reference_tanh),
+    int16=sixteen_bit(
+        _INT16_TANH.reference,
+        litert_xnnpack=_INT16_TANH.optimized,
+        onnxruntime=StandIn(_INT16_TANH.reference),
+    ),
 )
 
 
@@ -224,17 +231,17 @@ _RELU_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(_relu),
     litert_xnnpack=eight_bit(_relu),
     tflite_micro=int8_only(_relu),
-    onnxruntime=no_kernel(_relu, "ONNX Runtime has no RELU kernel: use the reference's."),
-    int16=sixteen_bit(_relu),
+    onnxruntime=no_kernel(_relu),
+    int16=sixteen_bit(_relu, onnxruntime=StandIn(_relu)),
 )
 _RELU6_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(_relu6_rescaled),
     litert_xnnpack=eight_bit(_relu6_rescaled),
     tflite_micro=int8_only(_relu6_clamped),
-    onnxruntime=no_kernel(
-        _relu6_rescaled, "ONNX Runtime has no RELU6 kernel: use the reference's."
+    onnxruntime=no_kernel(_relu6_rescaled),
+    int16=sixteen_bit(
+        _relu6_rescaled, tflite_micro=_relu6_clamped, onnxruntime=StandIn(_relu6_rescaled)
     ),
-    int16=sixteen_bit(_relu6_rescaled, tflite_micro=_relu6_clamped),
 )
 
 
@@ -244,7 +251,12 @@ def _clip(codes: Array, params: QParams, out: QParams, low: float) -> Array:
     return jnp.clip(rescaled, int(low) * one, one) + out.zero_point
 
 
-_CLIP_RULES: RuleTable[CodeRule] = in_litert({"int8": _clip, "uint8": _clip})
+_CLIP_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=eight_bit(_clip),
+    litert_xnnpack=eight_bit(_clip),
+    tflite_micro=no_kernel(_clip),
+    onnxruntime=no_kernel(_clip),
+)
 
 
 def _leaky_fixed_point(codes: Array, params: QParams, out: QParams, alpha: np.float32) -> Array:
@@ -274,7 +286,7 @@ _LEAKY_RELU_RULES: RuleTable[CodeRule] = RuleTable(
     litert_xnnpack=eight_bit(_leaky_8_bit_slopes),
     tflite_micro=int8_only(_leaky_fixed_point),
     onnxruntime=eight_bit(_leaky_float32),
-    int16=sixteen_bit(_leaky_fixed_point),
+    int16=sixteen_bit(_leaky_fixed_point, onnxruntime=StandIn(_leaky_fixed_point)),
 )
 
 
@@ -284,9 +296,12 @@ def _prelu(x: Operand, alpha: Operand, out: QParams) -> Array:
     return jnp.where(x.steps >= 0, above, below) + out.zero_point
 
 
-_PRELU_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
-    dict.fromkeys(["int8", "uint8", "int16"], _prelu),
-    tflite_micro={"int8": _prelu, "int16": _prelu},
+_PRELU_RULES: RuleTable[BinaryRule] = RuleTable(
+    litert_reference=eight_bit(_prelu),
+    litert_xnnpack=eight_bit(_prelu),
+    tflite_micro=int8_only(_prelu),
+    onnxruntime=no_kernel(_prelu),
+    int16=sixteen_bit(_prelu, onnxruntime=StandIn(_prelu)),
 )
 
 
@@ -320,9 +335,7 @@ _HARD_SWISH_RULES: RuleTable[CodeRule] = RuleTable(
     litert_reference=eight_bit(_reference_swish),
     litert_xnnpack=eight_bit(_reference_swish),
     tflite_micro=int8_only(partial(_hard_swish, ratio=multiplier)),
-    onnxruntime=no_kernel(
-        _reference_swish, "ONNX Runtime has no HARD_SWISH kernel: use the reference's."
-    ),
+    onnxruntime=no_kernel(_reference_swish),
 )
 
 
@@ -334,10 +347,15 @@ def _elu_by_exp(x: Array) -> Array:
     return jnp.where(x < 0, libm.expf(x) - 1, x)
 
 
-_ELU_RULES: RuleTable[CodeRule] = with_stand_ins(
-    litert_reference={"int8": byte_table(_elu32)},
-    litert_xnnpack={"int8": through_float(_elu32, shift_then_round)},
-    tflite_micro={"int8": byte_table(_elu_by_exp)},
+_reference_elu = byte_table(_elu32)
+_ELU_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=int8_only(_reference_elu),
+    litert_xnnpack={
+        "int8": through_float(_elu32, shift_then_round),
+        "uint8": StandIn(_reference_elu),
+    },
+    tflite_micro={"int8": byte_table(_elu_by_exp), "uint8": StandIn(_reference_elu)},
+    onnxruntime=no_kernel(_reference_elu),
 )
 
 
@@ -352,7 +370,14 @@ def _tanh_gelu32(x: Array) -> Array:
 
 
 def _gelu_rules(f: Callable[[Array], Array]) -> RuleTable[CodeRule]:
-    return in_litert({"int8": byte_table(f), "uint8": byte_table(f), "int16": clipping_table(f)})
+    of_bytes, of_words = byte_table(f), clipping_table(f)
+    return RuleTable(
+        litert_reference=eight_bit(of_bytes),
+        litert_xnnpack=eight_bit(of_bytes),
+        tflite_micro=no_kernel(of_bytes),
+        onnxruntime=no_kernel(of_bytes),
+        int16=sixteen_bit(of_words, tflite_micro=StandIn(of_words), onnxruntime=StandIn(of_words)),
+    )
 
 
 _GELU_RULES, _TANH_GELU_RULES = _gelu_rules(_gelu32), _gelu_rules(_tanh_gelu32)

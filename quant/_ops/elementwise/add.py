@@ -15,8 +15,8 @@ from quant._arithmetic.ratios import multiplier, nearest_power, ratio32
 from quant._arithmetic.rescaling import nearest_even, rescale, round_twice
 from quant._numerics import namespace
 from quant._ops.core.operands import Operand, check_types, delegate
-from quant._ops.core.results import binary, binary_by_groups, keeps_groups
-from quant._ops.core.rules import RuleTable, eight_bit, in_litert, int8_only, no_kernel, sixteen_bit
+from quant._ops.core.results import BinaryRule, binary, binary_by_groups, keeps_groups
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.params import QParams, encode
 from quant._tensor.qarray import QArray
@@ -187,17 +187,17 @@ _ADD_RULES: RuleTable[Rule] = RuleTable(
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=eight_bit(_fused),
-    int16=sixteen_bit(_rounded_twice),
+    int16=sixteen_bit(_rounded_twice, onnxruntime=StandIn(_rounded_twice)),
 )
 _SUB_RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(_rounded_twice),
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=no_kernel(_through_float, "ONNX Runtime has no quantized Sub."),
-    int16=sixteen_bit(_rounded_twice),
+    int16=sixteen_bit(_rounded_twice, onnxruntime=StandIn(_rounded_twice)),
 )
 _SHIFTING_RULES: RuleTable[Rule] = RuleTable(
-    int16=sixteen_bit(_by_shifts, tflite_micro=_rounded_twice)
+    int16=sixteen_bit(_by_shifts, tflite_micro=_rounded_twice, onnxruntime=StandIn(_by_shifts))
 )
 
 
@@ -209,7 +209,19 @@ def _squared(bits: int, a: Operand, b: Operand, out: QParams) -> Array:
     return rescale(jnp.square(first - second), multiplier(unit, unit, out.scale)) + out.zero_point
 
 
-_SQUARED_DIFFERENCE_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
-    {"int8": partial(_squared, 7)},
-    tflite_micro={"int8": partial(_squared, 7), "int16": partial(_squared, 0)},
+_squared_bytes, _squared_words = partial(_squared, 7), partial(_squared, 0)
+_micro_stands_in: StandIn[BinaryRule] = StandIn(
+    _squared_words, "Only TFLite Micro has this kernel."
+)
+_SQUARED_DIFFERENCE_RULES: RuleTable[BinaryRule] = RuleTable(
+    litert_reference=int8_only(_squared_bytes),
+    litert_xnnpack=int8_only(_squared_bytes),
+    tflite_micro=int8_only(_squared_bytes),
+    onnxruntime=no_kernel(_squared_bytes),
+    int16={
+        "litert_reference": _micro_stands_in,
+        "litert_xnnpack": _micro_stands_in,
+        "tflite_micro": _squared_words,
+        "onnxruntime": _micro_stands_in,
+    },
 )

@@ -17,7 +17,7 @@ from quant._arithmetic.rescaling import LIMIT, rescale, round_twice
 from quant._arrays import slopes
 from quant._ops.core.operands import Operand
 from quant._ops.core.results import produce
-from quant._ops.core.rules import RuleTable, in_litert
+from quant._ops.core.rules import RuleTable, StandIn, int8_only, no_kernel, sixteen_bit
 from quant._ops.core.tables import (
     CodeRule,
     byte_table,
@@ -73,8 +73,15 @@ def negate(x: QArray, out: QParams) -> QArray:
     return finish(negated, out, lambda real: -ratio * real, x)
 
 
-_EXP_RULES: RuleTable[CodeRule] = in_litert(
-    {"int8": byte_table(libm.expf), "int16": clipping_table(libm.expf)}
+_exp_of_bytes, _exp_of_words = byte_table(libm.expf), clipping_table(libm.expf)
+_EXP_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=int8_only(_exp_of_bytes),
+    litert_xnnpack=int8_only(_exp_of_bytes),
+    tflite_micro=no_kernel(_exp_of_bytes),
+    onnxruntime=no_kernel(_exp_of_bytes),
+    int16=sixteen_bit(
+        _exp_of_words, tflite_micro=StandIn(_exp_of_words), onnxruntime=StandIn(_exp_of_words)
+    ),
 )
 
 
@@ -88,7 +95,15 @@ def _log_of_words(codes: Array, params: QParams, out: QParams) -> Array:
     return clipping_table(lambda x: jnp.where(x > 0, libm.logf(x), lowest))(codes, params, out)
 
 
-_LOG_RULES: RuleTable[CodeRule] = in_litert({"int8": _log_of_bytes, "int16": _log_of_words})
+_LOG_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=int8_only(_log_of_bytes),
+    litert_xnnpack=int8_only(_log_of_bytes),
+    tflite_micro=no_kernel(_log_of_bytes),
+    onnxruntime=no_kernel(_log_of_bytes),
+    int16=sixteen_bit(
+        _log_of_words, tflite_micro=StandIn(_log_of_words), onnxruntime=StandIn(_log_of_words)
+    ),
+)
 
 
 def _absolute(codes: Array, params: QParams, out: QParams) -> Array:
@@ -96,10 +111,13 @@ def _absolute(codes: Array, params: QParams, out: QParams) -> Array:
     return rescale(abs(steps(codes, params)), by) + out.zero_point
 
 
-_ABS_KERNELS = {"int8": _absolute, "int16": _absolute}
-
-
-_ABS_RULES: RuleTable[CodeRule] = in_litert(_ABS_KERNELS, tflite_micro=_ABS_KERNELS)
+_ABS_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=int8_only(_absolute),
+    litert_xnnpack=int8_only(_absolute),
+    tflite_micro=int8_only(_absolute),
+    onnxruntime=no_kernel(_absolute),
+    int16=sixteen_bit(_absolute, onnxruntime=StandIn(_absolute)),
+)
 
 
 def _truncated_root(codes: Array, params: QParams, out: QParams) -> Array:
@@ -107,7 +125,15 @@ def _truncated_root(codes: Array, params: QParams, out: QParams) -> Array:
     return jnp.minimum(exact_divide(root, out.scale), LIMIT).astype(jnp.int32) + out.zero_point
 
 
-_SQRT_RULES: RuleTable[CodeRule] = in_litert({"int8": _truncated_root, "int16": _truncated_root})
+_SQRT_RULES: RuleTable[CodeRule] = RuleTable(
+    litert_reference=int8_only(_truncated_root),
+    litert_xnnpack=int8_only(_truncated_root),
+    tflite_micro=no_kernel(_truncated_root),
+    onnxruntime=no_kernel(_truncated_root),
+    int16=sixteen_bit(
+        _truncated_root, tflite_micro=StandIn(_truncated_root), onnxruntime=StandIn(_truncated_root)
+    ),
+)
 
 
 def _rsqrt_in_fixed_point(x: Operand, out: QParams) -> Array:
@@ -140,7 +166,14 @@ def _rsqrt_from_table(x: Operand, out: QParams) -> Array:
     return clipping_table(inverse_root)(codes, x.params, out)
 
 
-_RSQRT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = in_litert(
-    {"int8": _rsqrt_in_fixed_point, "int16": _rsqrt_from_table},
-    tflite_micro={"int8": _rsqrt_in_fixed_point, "int16": _rsqrt_in_fixed_point},
+_RSQRT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+    litert_reference=int8_only(_rsqrt_in_fixed_point),
+    litert_xnnpack=int8_only(_rsqrt_in_fixed_point),
+    tflite_micro=int8_only(_rsqrt_in_fixed_point),
+    onnxruntime=no_kernel(_rsqrt_in_fixed_point),
+    int16=sixteen_bit(
+        _rsqrt_from_table,
+        tflite_micro=_rsqrt_in_fixed_point,
+        onnxruntime=StandIn(_rsqrt_from_table),
+    ),
 )

@@ -1,7 +1,6 @@
 """Elementwise products and quotients of tensors."""
 
 import operator
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +12,8 @@ from quant._arithmetic.ratios import known_multiplier, multiplier, ratio32
 from quant._arithmetic.rescaling import LIMIT, nearest_even, rescale, rounded_twice
 from quant._arrays import slopes
 from quant._ops.core.operands import Operand, check_types
-from quant._ops.core.results import binary, binary_by_groups, keeps_groups
-from quant._ops.core.rules import RuleTable, eight_bit, in_litert, int8_only, sixteen_bit
+from quant._ops.core.results import BinaryRule, binary, binary_by_groups, keeps_groups
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._products.integer_matmul import is_zero
 from quant._tensor.arguments import public
 from quant._tensor.params import QParams
@@ -78,12 +77,12 @@ def _shift_then_round(a: Operand, b: Operand, out: QParams) -> Array:
     return nearest_even(steps + out.zero_point.astype(jnp.float32))
 
 
-_MUL_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = RuleTable(
+_MUL_RULES: RuleTable[BinaryRule] = RuleTable(
     litert_reference=eight_bit(_rounded_twice),
     litert_xnnpack=eight_bit(_round_then_shift),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=eight_bit(_shift_then_round),
-    int16=sixteen_bit(_wide_rounded_twice),
+    int16=sixteen_bit(_wide_rounded_twice, onnxruntime=StandIn(_wide_rounded_twice)),
 )
 
 
@@ -102,6 +101,12 @@ def _by_reciprocal(a: Operand, b: Operand, out: QParams) -> Array:
     return jnp.clip(quotient, -LIMIT, LIMIT) + out.zero_point
 
 
-_DIV_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
-    dict.fromkeys(["int8", "uint8", "int16"], _by_reciprocal), tflite_micro={"int8": _by_reciprocal}
+_DIV_RULES: RuleTable[BinaryRule] = RuleTable(
+    litert_reference=eight_bit(_by_reciprocal),
+    litert_xnnpack=eight_bit(_by_reciprocal),
+    tflite_micro=int8_only(_by_reciprocal),
+    onnxruntime=no_kernel(_by_reciprocal),
+    int16=sixteen_bit(
+        _by_reciprocal, tflite_micro=StandIn(_by_reciprocal), onnxruntime=StandIn(_by_reciprocal)
+    ),
 )

@@ -12,7 +12,7 @@ from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
 from quant._ops.core.operands import Padding, PerAxis
 from quant._ops.core.results import keeps_groups, produce_by_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear import accumulator
 from quant._ops.linear.accumulator import (
     OPTIMIZED,
@@ -306,7 +306,7 @@ def _rules(int16: ByBias, optimized: ByBias) -> RuleTable[Rule]:
         litert_xnnpack=eight_bit(ratio32),
         tflite_micro=int8_only(multiplier),
         onnxruntime=eight_bit(ratio32),
-        int16=sixteen_bit(int16, litert_xnnpack=optimized),
+        int16=sixteen_bit(int16, litert_xnnpack=optimized, onnxruntime=StandIn(int16)),
     )
 
 

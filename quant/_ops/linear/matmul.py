@@ -22,7 +22,7 @@ from quant._compiler import thresholds
 from quant._numerics import AnyArray, at_rank, on_host
 from quant._ops.core import operands
 from quant._ops.core.results import keeps_groups, produce_by_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear.accumulator import (
     OPTIMIZED,
     Accumulator,
@@ -176,7 +176,8 @@ def _matmul(
 def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
     """How the runtime's dense layer rescales the sums of these codes."""
     rule = find_rule("matmul", _RULES, a, b, out)
-    return _INT16_WEIGHTS if b._params.dtype == np.int16 else rule
+    # LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
+    return _BY_SHORT_MULTIPLIER if b._params.dtype == np.int16 else rule
 
 
 def _product(
@@ -274,6 +275,8 @@ def _codes_on_gpu(
     return lax.fori_loop(np.int32(0), np.int32(ceil(rows / height)), step, jnp.zeros_like(whole))
 
 
+_IN_FLOAT64, _BY_SHORT_MULTIPLIER = ByBias.always(in_float64), ByBias.always(by_short_multiplier)
+
 # How each runtime's dense layer holds the ratio of scales. `rescaling.rescale` rounds to match.
 _RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(ratio64),
@@ -281,16 +284,14 @@ _RULES: RuleTable[Rule] = RuleTable(
     tflite_micro=int8_only(multiplier),
     onnxruntime=eight_bit(ratio32),
     int16=sixteen_bit(
-        ByBias.always(in_float64),
+        _IN_FLOAT64,
         litert_xnnpack=ByBias(int32=rounded_twice_up, int64=in_float64, absent=rounded_twice_up),
         tflite_micro=ByBias(
             int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier
         ),
+        onnxruntime=StandIn(_IN_FLOAT64),
     ),
 )
-
-# LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
-_INT16_WEIGHTS = ByBias.always(by_short_multiplier)
 
 
 def _batch_rules(xnnpack: Rule) -> RuleTable[Rule]:
@@ -299,7 +300,7 @@ def _batch_rules(xnnpack: Rule) -> RuleTable[Rule]:
         litert_xnnpack=int8_only(xnnpack),
         tflite_micro=int8_only(multiplier),
         onnxruntime=eight_bit(ratio32),
-        int16=sixteen_bit(ByBias.always(by_short_multiplier)),
+        int16=sixteen_bit(_BY_SHORT_MULTIPLIER, onnxruntime=StandIn(_BY_SHORT_MULTIPLIER)),
     )
 
 

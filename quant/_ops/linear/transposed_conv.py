@@ -19,7 +19,7 @@ from quant._arithmetic.ratios import multiplier, ratio32
 from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice
 from quant._numerics import AnyArray, at_rank, namespace, on_host
 from quant._ops.core.operands import shared_params
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear import accumulator
 from quant._ops.linear.accumulator import (
     Accumulator,
@@ -80,6 +80,7 @@ _RULES: RuleTable[Rule] = RuleTable(
         _INT16,
         litert_xnnpack=_INT16._replace(int32=accumulator.by_8_channels),
         tflite_micro=ByBias.always(by_short_multiplier),
+        onnxruntime=StandIn(_INT16),
     ),
 )
 

@@ -74,7 +74,7 @@ KERNELS: RuleTable[Kernel] = RuleTable(
     litert_reference={"int8": _LITERT},
     litert_xnnpack={"int8": _LITERT},
     tflite_micro={"int8": _MICRO, "int16": _MICRO},
-    onnxruntime={"int8": StandIn(_LITERT, "ONNX Runtime has no such kernel: use the reference's.")},
+    onnxruntime={"int8": StandIn(_LITERT)},
 )
 
 
