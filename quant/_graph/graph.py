@@ -23,11 +23,14 @@ class Node:
         operands: From the layer's name for each operand, such as "weights", to a tensor's name.
             An optional operand may be left out.
         results: The names of the tensors that it writes.
+        fallback: Whether the runtime leaves this `Weighted` layer to its fallback kernels, which
+            round differently. The target decides that when the node is made.
     """
 
     layer: Layer
     operands: Mapping[str, str]
     results: tuple[str, ...]
+    fallback: bool = False
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from quant._graph.graph import Graph, Node, Variable
-from quant._graph.layers import LAYERS, Layer
+from quant._graph.layers import LAYERS
 from quant._graph.tensor import Tensor
 from xops.extend import Window
 
 Plain: TypeAlias = dict[str, Any]
 """What `json.dumps` takes, and `json.loads` gives back unchanged."""
+
+_NO_FALLBACK = "delegated"
 
 
 def to_plain(graph: Graph) -> Plain:
@@ -37,10 +39,7 @@ def to_plain(graph: Graph) -> Plain:
 def from_plain(plain: Plain, source: bytes | None) -> Graph:
     """The graph that `to_plain` described."""
     tensors = {entry["name"]: _tensor(entry) for entry in plain["tensors"]}
-    nodes = tuple(
-        Node(_layer(entry), dict(entry["operands"]), tuple(entry["results"]))
-        for entry in plain["nodes"]
-    )
+    nodes = tuple(map(_node, plain["nodes"]))
     inputs, outputs = tuple(plain["inputs"]), tuple(plain["outputs"])
     part, state = plain.get("part", 0), tuple(Variable(**v) for v in plain.get("state", []))
     feedback = _as_tuples(plain.get("feedback", []))
@@ -73,6 +72,8 @@ def _describe_node(node: Node) -> Plain:
         for field in dataclasses.fields(node.layer)
         if (value := getattr(node.layer, field.name)) != field.default
     }
+    if node.fallback:  # The format has it among the options, and checkpoints hold a CRC of that.
+        options[_NO_FALLBACK] = False
     return {
         "layer": node.layer.label,
         "options": options,
@@ -81,14 +82,16 @@ def _describe_node(node: Node) -> Plain:
     }
 
 
-def _layer(entry: Plain) -> Layer:
+def _node(entry: Plain) -> Node:
     if entry["layer"] not in LAYERS:
         raise ValueError(
             f"Model: it was stored with a layer that this release lacks, {entry['layer']!r}. "
             "Upgrade xops."
         )
     options = {name: _as_tuples(value) for name, value in entry["options"].items()}
-    return LAYERS[entry["layer"]](**options)
+    fallback = not options.pop(_NO_FALLBACK, True)
+    layer = LAYERS[entry["layer"]](**options)
+    return Node(layer, dict(entry["operands"]), tuple(entry["results"]), fallback)
 
 
 def _as_lists(value: Any) -> Any:

@@ -58,8 +58,11 @@ class Target:
         can_skip_padding: Whether those rules can spell a pool that skips this window's padding.
         fixed_params: The int8 scale and zero point that the results of some layers must have.
         shared_params: Further layers whose result must have the parameters of their operands.
+        accepts: Whether a type of layer has a kernel for operands and results of these kinds, as
+            `Tensor.kind` names them. The new values of its variables are not among the results.
         limits: Those of the runtime with this name.
         in_precision: A layer with the options that suit one of `convert`'s precisions.
+        falls_back: The `Node.fallback` of a layer in one of those precisions.
     """
 
     size_rules: Sequence[Rule]
@@ -67,8 +70,10 @@ class Target:
     can_skip_padding: Callable[[Window], bool]
     fixed_params: Mapping[type[Layer], tuple[float, int]]
     shared_params: tuple[type[Layer], ...]
+    accepts: Callable[[type[Layer], Mapping[str, str], Sequence[str]], bool]
     limits: Callable[[str], Limits]
     in_precision: Callable[[Layer, str], Layer]
+    falls_back: Callable[[Layer, str], bool]
 
     def shares_params(self, layer: Layer) -> bool:
         """Whether a layer's results must have the parameters of its operands."""
@@ -93,6 +98,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
     computed = rewrite(computed, target.size_rules, target.padding_rules)
 
     tensors, nodes = dict(graph.tensors), []
+    fallbacks = {node.results for node in graph.nodes if node.fallback}
     for operation in in_order(computed):
         for result in operation.results:
             if result.tensor is None:
@@ -100,7 +106,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
                 tensors[result.tensor.name] = result.tensor
         operand_names = {role: _tensor(value).name for role, value in operation.operands.items()}
         result_names = tuple(_tensor(result).name for result in operation.results)
-        nodes.append(Node(operation.layer, operand_names, result_names))
+        nodes.append(Node(operation.layer, operand_names, result_names, result_names in fallbacks))
     return replace(graph, tensors=tensors, nodes=tuple(nodes))
 
 

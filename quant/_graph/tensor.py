@@ -10,13 +10,6 @@ from quant._tensor.formats import CODE_TYPES
 
 Shape = tuple[int, ...]
 
-FLOAT = ("float32",)
-CODES = ("int8", "uint8", "int16")
-INTEGERS = ("int32", "int64", "unscaled int8", "unscaled uint8", "unscaled int16")
-BOOL = ("bool",)
-COMPUTED = FLOAT + CODES + INTEGERS + BOOL
-"""The kinds of tensor that flow between layers. A constant may also be "float16" or "int4"."""
-
 
 @dataclass(frozen=True)
 class Tensor:
@@ -57,7 +50,7 @@ class Tensor:
 
     @property
     def kind(self) -> str:
-        """What it holds, in the terms of `Layer.accepts`."""
+        """The name of its dtype, with "unscaled" before it if it could hold codes and does not."""
         return kind_of(self.dtype.name, bool(self.scale))
 
     def along_channels(self, values: ArrayLike) -> np.ndarray:
@@ -67,7 +60,7 @@ class Tensor:
 
 
 def kind_of(dtype: str, has_scale: bool) -> str:
-    """A dtype's name, with "unscaled" before it if it could hold codes and does not."""
+    """The `Tensor.kind` of a tensor of this dtype."""
     return f"unscaled {dtype}" if dtype in CODE_TYPES and not has_scale else dtype
 
 

@@ -163,7 +163,8 @@ def run(graph: Graph, given: Mapping[str, Operand]) -> dict[str, Operand]:
         ):
             out = [graph.params(n) if graph.tensors[n].is_quantized else None for n in node.results]
             out_argument = out if node.layer.multiple_results or node.layer.variables else out[0]
-            results = node.layer.in_integers(**operands, out=out_argument)
+            kernel = {"fallback": True} if node.fallback else {}
+            results = node.layer.in_integers(**operands, out=out_argument, **kernel)
         else:
             results = node.layer.in_float(**operands)
         for name, result in _named(node, results).items():

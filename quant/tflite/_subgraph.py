@@ -42,7 +42,7 @@ class Subgraph:
         return "int8" if declared == "uint8" and tensor in self._signed_bytes else declared
 
     def kind(self, tensor: int) -> str:
-        """What a tensor holds, in the terms of `Layer.accepts`."""
+        """A tensor's `Tensor.kind`."""
         scale = getattr(self.entry(tensor).quantization, "scale", None)
         return kind_of(self.dtype(tensor), scale is not None and len(scale) > 0)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quant
-from tests.data.format_2 import write
+from tests.data.format_2 import write, write_fallbacks
 from tests.data.format_2.write import HERE
 from tests.helpers import assert_same
 
@@ -92,3 +92,22 @@ def test_a_saved_file(expected):
     pytest.importorskip("ai_edge_litert")
     model = quant.tflite.load(HERE / "converted.tflite")
     assert_same(np.asarray(model(write.normal(0, 20, 6))), expected["model"])
+
+
+def with_fallbacks(name):
+    return pickle.loads((HERE / "fallbacks.pickle").read_bytes())[name]
+
+
+@pytest.mark.parametrize("name", ["computed bias", "int16"])
+def test_a_model_with_a_layer_that_xnnpack_did_not_take(name):
+    stored = with_fallbacks(name)
+    model = pickle.loads(stored["pickle"])
+    assert sum(node.fallback for node in model._graph.nodes) == 1
+    for opened in (model, pickle.loads(pickle.dumps(model))):
+        assert_same(np.asarray(opened(write.normal(0, 20, 6))), stored["output"])
+
+
+def test_a_checkpoint_of_a_model_with_a_layer_that_xnnpack_did_not_take():
+    stored, template = with_fallbacks("int16"), write_fallbacks.in_int16(5)
+    model = jax.tree.unflatten(jax.tree.structure(template), stored["leaves"])
+    assert_same(np.asarray(model(write.normal(0, 20, 6))), stored["output"])

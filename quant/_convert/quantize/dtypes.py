@@ -145,16 +145,18 @@ class _Placer:
             source = next(iter(self._copies[x]))
             source = INT8 if source == UINT8 else source
             operands = {"x": self._clamped(self._copy(x, source), dtype)}
-            layer = _converter(source, dtype, graph.tensors[first])
+            layer, fallback = _converter(source, dtype, graph.tensors[first]), False
         else:
             operands = {role: self._operand(node, role, dtype) for role in node.operands}
             layer = self._target.in_precision(layer, self._plan[first])
+            fallback = self._target.falls_back(layer, self._plan[first])
         self.read |= {(first, role): name for role, name in operands.items()}
 
         routes = {name: self._route(name, dtype) for name in node.results}
         for name, route in routes.items():
             self.written[name] = self._declare(name, dtype, name if len(route) == 1 else None)
-        self._nodes.append(Node(layer, operands, tuple(self.written[y] for y in node.results)))
+        results = tuple(self.written[y] for y in node.results)
+        self._nodes.append(Node(layer, operands, results, fallback))
         for name, route in routes.items():
             self._follow(name, route)
 

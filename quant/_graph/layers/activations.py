@@ -1,6 +1,5 @@
 """Activations as layers of their own."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -11,7 +10,6 @@ from quant._graph.layers.base import (
     Elementwise,
     RowWise,
 )
-from quant._graph.tensor import CODES, FLOAT
 from quant._ops.elementwise.activations import (
     clip_to_one,
     elu,
@@ -28,10 +26,7 @@ from quant._ops.softmax import log_softmax, softmax_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
-_FLOAT_OR_BYTES = (*FLOAT, "int8", "uint8")
 
-
-@dataclass(frozen=True)
 class Relu(Elementwise):
     """`max(x, 0)`."""
 
@@ -44,7 +39,6 @@ class Relu(Elementwise):
         return relu(x, out)
 
 
-@dataclass(frozen=True)
 class Relu6(Elementwise):
     """`clip(x, 0, 6)`."""
 
@@ -57,12 +51,10 @@ class Relu6(Elementwise):
         return relu6(x, out)
 
 
-@dataclass(frozen=True)
 class ReluMinusOneToOne(Elementwise):
     """`clip(x, -1, 1)`."""
 
     label = "RELU_N1_TO_1"
-    kinds = _FLOAT_OR_BYTES
 
     def in_float(self, x: Array) -> Array:
         return float_clip_to_one(x, -1)
@@ -71,12 +63,10 @@ class ReluMinusOneToOne(Elementwise):
         return clip_to_one(x, -1, out)
 
 
-@dataclass(frozen=True)
 class ReluZeroToOne(Elementwise):
     """`clip(x, 0, 1)`."""
 
     label = "RELU_0_TO_1"
-    kinds = _FLOAT_OR_BYTES
 
     def in_float(self, x: Array) -> Array:
         return float_clip_to_one(x, 0)
@@ -100,12 +90,10 @@ class LeakyRelu(Elementwise):
         return leaky_relu(x, self.alpha, out)
 
 
-@dataclass(frozen=True)
 class Elu(Elementwise):
     """`x`, or `exp(x) - 1` below zero."""
 
     label = "ELU"
-    kinds = (*FLOAT, "int8")
 
     def in_float(self, x: Array) -> Array:
         return jax.nn.elu(x)
@@ -129,12 +117,10 @@ class Gelu(Elementwise):
         return gelu(x, self.approximate, out)
 
 
-@dataclass(frozen=True)
 class HardSwish(Elementwise):
     """`x * relu6(x + 3) / 6`."""
 
     label = "HARD_SWISH"
-    kinds = _FLOAT_OR_BYTES
 
     def in_float(self, x: Array) -> Array:
         return jax.nn.hard_swish(x)
@@ -143,7 +129,6 @@ class HardSwish(Elementwise):
         return hard_swish(x, out)
 
 
-@dataclass(frozen=True)
 class Logistic(Elementwise):
     """`1 / (1 + exp(-x))`."""
 
@@ -156,7 +141,6 @@ class Logistic(Elementwise):
         return logistic(x, out)
 
 
-@dataclass(frozen=True)
 class Tanh(Elementwise):
     """`tanh(x)`."""
 
@@ -183,18 +167,11 @@ class Softmax(RowWise):
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         return softmax_layer(x, self.beta, out)
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        widens = operands["x"] in CODES and results[0] == "int16"
-        return widens or super().accepts(operands, results)
 
-
-@dataclass(frozen=True)
 class LogSoftmax(RowWise):
     """`x - log(sum(exp(x)))`."""
 
     label = "LOG_SOFTMAX"
-    kinds = (*FLOAT, "int8", "uint8")
 
     def in_float(self, x: Array) -> Array:
         return jax.nn.log_softmax(x)

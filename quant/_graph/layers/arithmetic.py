@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from quant._arrays import slopes
 from quant._graph.layers.base import AnyArray, Fusing, Layer, relabel, require
-from quant._graph.tensor import CODES, FLOAT, INTEGERS, Shape
+from quant._graph.tensor import Shape
 from quant._ops.core.results import activate
 from quant._ops.elementwise.activations import float_prelu, prelu
 from quant._ops.elementwise.add import add_layer, squared_difference, sub_layer
@@ -22,7 +22,6 @@ from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
 
-@dataclass(frozen=True)
 class Broadcasting(Layer):
     """An elementwise function of `a` and `b`."""
 
@@ -49,12 +48,10 @@ class Additive(Binary):
     shifts: bool = False
 
 
-@dataclass(frozen=True)
 class Add(Additive):
     """`a + b`."""
 
     label = "ADD"
-    kinds = (*FLOAT, *CODES, "int32", "int64", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
         return activate(jnp.add(*at_one_rank(a, b)), self.activation)
@@ -63,12 +60,10 @@ class Add(Additive):
         return add_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
 
 
-@dataclass(frozen=True)
 class Subtract(Additive):
     """`a - b`."""
 
     label = "SUB"
-    kinds = (*FLOAT, *CODES, "int32", "int64")
 
     def in_float(self, a: Array, b: Array) -> Array:
         return activate(jnp.subtract(*at_one_rank(a, b)), self.activation)
@@ -77,12 +72,10 @@ class Subtract(Additive):
         return sub_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
 
 
-@dataclass(frozen=True)
 class Multiply(Binary):
     """`a * b`."""
 
     label = "MUL"
-    kinds = (*FLOAT, *CODES, "int32", "int64", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
         return activate(jnp.multiply(*at_one_rank(a, b)), self.activation)
@@ -91,12 +84,10 @@ class Multiply(Binary):
         return mul(*at_one_rank(a, b), activation=self.activation, out=out)
 
 
-@dataclass(frozen=True)
 class Divide(Binary):
     """`a / b`. Plain integers round towards zero."""
 
     label = "DIV"
-    kinds = (*FLOAT, *CODES, "int32")
 
     def in_float(self, a: Array, b: Array) -> Array:
         divide = slopes.divide if jnp.issubdtype(a.dtype, jnp.floating) else lax.div
@@ -106,34 +97,28 @@ class Divide(Binary):
         return div(*at_one_rank(a, b), self.activation, out)
 
 
-@dataclass(frozen=True)
 class FloorDivide(Broadcasting):
     """`a // b`, rounded down."""
 
     label = "FLOOR_DIV"
-    kinds = (*FLOAT, "int32", "unscaled int8", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
         return jnp.floor_divide(*at_one_rank(a, b))
 
 
-@dataclass(frozen=True)
 class FloorModulo(Broadcasting):
     """`a % b`, which has the sign of `b`."""
 
     label = "FLOOR_MOD"
-    kinds = (*FLOAT, "int32", "int64", "unscaled int8", "unscaled int16")
 
     def in_float(self, a: Array, b: Array) -> Array:
         return jnp.remainder(*at_one_rank(a, b))
 
 
-@dataclass(frozen=True)
 class Power(Broadcasting):
     """`a ** b`. A constant `b` does not train, since only whole powers of a negative `a` exist."""
 
     label = "POW"
-    kinds = (*FLOAT, "int32")
     fixed = ("b",)
 
     def in_float(self, a: Array, b: Array) -> Array:
@@ -141,27 +126,19 @@ class Power(Broadcasting):
         return power(*at_one_rank(a, b))
 
 
-@dataclass(frozen=True)
 class Atan2(Broadcasting):
-    """The angle of the point `(b, a)`. LiteRT does not broadcast them."""
+    """The angle of the point `(b, a)`."""
 
     label = "ATAN2"
-    kinds = FLOAT
-
-    def shape(self, a: Shape, b: Shape) -> Shape:
-        require(a == b, "the inputs must have one shape", a, b)
-        return a
 
     def in_float(self, a: Array, b: Array) -> Array:
-        return slopes.atan2(a, b)
+        return slopes.atan2(*at_one_rank(a, b))
 
 
-@dataclass(frozen=True)
 class SquaredDifference(Broadcasting):
     """`(a - b) ** 2`."""
 
     label = "SQUARED_DIFFERENCE"
-    kinds = (*FLOAT, "int8", "int16", "int32")
 
     def in_float(self, a: Array, b: Array) -> Array:
         return jnp.square(jnp.subtract(*at_one_rank(a, b)))
@@ -170,12 +147,10 @@ class SquaredDifference(Broadcasting):
         return squared_difference(*at_one_rank(a, b), out)
 
 
-@dataclass(frozen=True)
 class Picking(Broadcasting):
     """A layer that picks `a` or `b` by its code. Equal values share the derivative."""
 
     keeps_params = True
-    kinds = FLOAT + CODES + INTEGERS
     pick: ClassVar[Callable[..., Array]]
 
     def in_float(self, a: Array, b: Array) -> Array:
@@ -186,7 +161,6 @@ class Picking(Broadcasting):
         return finish(codes, out, self.in_float, *at_one_rank(relabel(a, out), relabel(b, out)))
 
 
-@dataclass(frozen=True)
 class Maximum(Picking):
     """The greater of `a` and `b`."""
 
@@ -194,7 +168,6 @@ class Maximum(Picking):
     pick = jnp.maximum
 
 
-@dataclass(frozen=True)
 class Minimum(Picking):
     """The lesser of `a` and `b`."""
 
@@ -202,9 +175,8 @@ class Minimum(Picking):
     pick = jnp.minimum
 
 
-@dataclass(frozen=True)
 class Prelu(Broadcasting):
-    """`a`, or `b * a` below zero. The slopes `b` have 8 bits even if `a` has 16."""
+    """`a`, or `b * a` below zero."""
 
     label = "PRELU"
 
@@ -218,18 +190,11 @@ class Prelu(Broadcasting):
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
         return prelu(*at_one_rank(a, b), out)
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        of_slopes = "int8" if operands["a"] == "int16" else operands["a"]
-        return operands["b"] == of_slopes and super().accepts({"a": operands["a"]}, results)
 
-
-@dataclass(frozen=True)
 class AddMany(Layer):
     """The sum of any number of tensors of one shape, from first to last."""
 
     label = "ADD_N"
-    kinds = (*FLOAT, "int32")
 
     def shape(self, **parts: Shape) -> Shape:
         shape, *others = set(parts.values())

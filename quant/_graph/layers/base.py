@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._graph.tensor import CODES, COMPUTED, FLOAT, Shape, Tensor, bias_scale
+from quant._graph.tensor import Shape, Tensor, bias_scale
 from quant._ops.core.results import activate
 from quant._ops.linear.bias import Bias
 from quant._tensor.gradient import finish
@@ -33,7 +33,10 @@ class Layer:
 
     The methods see tensors at the shapes that the graph declares. The executor maps them over a
     batch. Stored models hold the label and the names of the options and operands, so those never
-    change, and an option that is added later needs a default.
+    change, and an option that is added later needs a default. A subclass that adds options, or has
+    two bases, must be declared a dataclass again.
+
+    Which dtypes and sizes a runtime takes is no part of a layer: a `Target` says that.
 
     Attributes:
         label: What a model prints for the layer, and names its tensors after.
@@ -41,7 +44,6 @@ class Layer:
             entry for each result. `out` is then a list too.
         keeps_params: Whether the layer only moves or picks among its operands' values, so that
             its result needs no parameters of its own.
-        kinds: The kinds of tensor that it runs on, unless it has an `accepts` of its own.
         variables: The operands that are state. Their new values follow the other results.
         fixed: The operands that do not train, if they are constants.
     """
@@ -49,7 +51,6 @@ class Layer:
     label: ClassVar[str]
     multiple_results: ClassVar[bool] = False
     keeps_params: ClassVar[bool] = False
-    kinds: ClassVar[tuple[str, ...]] = FLOAT + CODES
     variables: ClassVar[tuple[str, ...]] = ()
     fixed: ClassVar[tuple[str, ...]] = ()
 
@@ -68,18 +69,9 @@ class Layer:
         """Compute as the runtime does, where an operand or a result is quantized.
 
         Besides the operands it takes `out`: the result's `QParams`, or `None` if it has none.
-        Constants of int4 arrive as int8 codes.
+        Constants of int4 arrive as int8 codes. A `Weighted` layer also takes `Node.fallback`.
         """
         raise NotImplementedError(f"{self.label} has no integer form")
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        """Whether the layer runs on tensors of these kinds. Most take one of `kinds` throughout.
-
-        The new values of `variables` are not among the results.
-        """
-        kind, *others = {*operands.values(), *results}
-        return not others and kind in cls.kinds
 
     def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
         """The operands that may have a scale for each channel, with the axes that may be that."""
@@ -107,7 +99,6 @@ class Layer:
         return result if isinstance(result, list) else [result]
 
 
-@dataclass(frozen=True)
 class Elementwise(Layer):
     """A layer that computes each element from the same element of its one operand, `x`."""
 
@@ -149,43 +140,31 @@ class Weighted(Fusing):
 
     Attributes:
         channel_axis: The axis of `weights` that runs over the result's channels.
-        weight_kinds: For each kind of `x`, the kinds of weights that it can be multiplied by.
-        delegated: Whether XNNPACK takes the layer, if that is the runtime.
         bias_type: "int32" or "int64", to pick the kernel for int16 codes where there is no bias.
     """
 
     channel_axis: ClassVar[int] = 0
-    weight_kinds: ClassVar[Mapping[str, tuple[str, ...]]]
 
-    delegated: bool = field(default=True, kw_only=True)
     bias_type: str | None = field(default=None, kw_only=True)
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        x = operands["x"]
-        if operands["weights"] not in cls.weight_kinds.get(x, ()) or results[0] != x:
-            return False
-        sums = {"float32": FLOAT, "int16": ("int32", "int64")}.get(x, ("int32",))
-        return operands.get("bias", sums[0]) in sums
-
     def in_integers(
-        self, x: Result, weights: QArray, bias: Array | Bias | None = None, *, out: Any
+        self, x: Result, weights: QArray, bias: Any = None, *, out: Any, fallback: bool = False
     ) -> Result:
         if not isinstance(x, QArray):
             offsets = None if bias is None else jnp.asarray(bias).ravel()
-            return activate(self.hybrid(x, weights, offsets), self.activation)
+            return activate(self.hybrid(x, weights, offsets, fallback), self.activation)
         if bias is None and self.bias_type and x.params.dtype == np.int16:
             zero = np.zeros(1, np.int32)
             bias = Bias(zero, None, zero if self.bias_type == "int64" else None)
-        return self.on_codes(x, weights, bias, out)
+        return self.on_codes(x, weights, bias, out, fallback)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
     ) -> QArray:
         """The layer where `x` is quantized too."""
         raise NotImplementedError(f"{self.label} has no integer form")
 
-    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None, fallback: bool) -> Array:
         """The layer with hybrid weights, before its activation."""
         raise NotImplementedError(f"{self.label} has no hybrid form")
 
@@ -238,7 +217,6 @@ def require(holds: object, requirement: str, *got: object) -> None:
         raise ValueError(f"{requirement}, got {' and '.join(str(value)[:80] for value in got)}")
 
 
-@dataclass(frozen=True)
 class RowWise(Layer):
     """A layer that takes each row along the last axis of `x` by itself."""
 
@@ -250,20 +228,14 @@ class RowWise(Layer):
         return len(shapes["x"]) > 1
 
 
-@dataclass(frozen=True)
 class Moving(Layer):
     """A layer whose results are elements of its operands, in other places.
 
     Its float form serves every kind of tensor. It moves codes too, and with them the carriers of
     their derivatives.
-
-    Attributes:
-        selectors: The operands that say which elements go where, with the kinds they may have.
     """
 
     keeps_params = True
-    kinds = COMPUTED
-    selectors: ClassVar[Mapping[str, tuple[str, ...]]] = {}
 
     def in_integers(self, *, out: Any, **operands: Result) -> Result | list[Result]:
         outs: list[QParams] = out if self.multiple_results else [out]
@@ -278,12 +250,6 @@ class Moving(Layer):
             for values, carrier, params in zip(codes, carriers, outs, strict=True)
         ]
         return results if self.multiple_results else results[0]
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        moved = {role: kind for role, kind in operands.items() if role not in cls.selectors}
-        selecting = all(operands[role] in kinds for role, kinds in cls.selectors.items())
-        return selecting and super().accepts(moved, results)
 
     def _move(self, operands: Mapping[str, Any]) -> list[Any]:
         results = self.in_float(**operands)

@@ -1,6 +1,6 @@
 """Changing the dtype of the numbers that a runtime holds."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array
 
 import xops_grad
 from quant._graph.layers.base import Elementwise, Result
-from quant._graph.tensor import CODES, COMPUTED, Shape
+from quant._graph.tensor import Shape
 from quant._ops.quantize import quantize_layer, requantize
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams
@@ -48,10 +48,6 @@ class Cast(Elementwise):
         held = self._held(x.dequantize() if isinstance(x, QArray) else x)
         return held if out is None else assemble(held, fit(self.label, out, held.shape), None)
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return operands["x"] in (*COMPUTED, "float16") and results[0] in COMPUTED
-
     def _held(self, x: Array) -> Array:
         """What a runtime holds for the result, from the real values of `x`."""
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
@@ -64,7 +60,6 @@ class Cast(Elementwise):
         return x.astype(dtype)
 
 
-@dataclass(frozen=True)
 class Quantize(Elementwise):
     """From floats to codes, or from codes to codes under other parameters."""
 
@@ -76,12 +71,7 @@ class Quantize(Elementwise):
     def in_integers(self, x: Array | QArray, *, out: QParams) -> QArray:
         return requantize(x, out) if isinstance(x, QArray) else quantize_layer(x, out)
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return operands["x"] in cls.kinds and results[0] in CODES
 
-
-@dataclass(frozen=True)
 class Dequantize(Elementwise):
     """From codes, or from constants of float16, to float32."""
 
@@ -92,10 +82,6 @@ class Dequantize(Elementwise):
 
     def in_integers(self, x: QArray, *, out: None) -> Array:
         return x.dequantize()
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return operands["x"] in (*CODES, "int4", "float16") and results[0] == "float32"
 
     def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
         return {"x": range(len(shapes["x"]))}

@@ -1,9 +1,8 @@
 """Convolutions of images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
 
 from jax import Array
 
@@ -25,12 +24,6 @@ class Conv(Windowed, Weighted):
     """A convolution with weights of shape `(out, height, width, in // groups)`."""
 
     label = "CONV_2D"
-    weight_kinds: ClassVar = {
-        "float32": ("float32", "int8", "int4"),
-        "int8": ("int8", "int4"),
-        "uint8": ("uint8",),
-        "int16": ("int8", "int4"),
-    }
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         _check_kernel(self, x, weights)
@@ -43,15 +36,15 @@ class Conv(Windowed, Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
     ) -> QArray:
         # Transposed as a matrix, which XLA's dot reads as it lies.
         kernel = weights.reshape(len(weights), -1).T.reshape(*weights.shape[1:], len(weights))
-        return conv_layer(x, kernel, bias, self.window, self.activation, out, self.delegated)
+        return conv_layer(x, kernel, bias, self.window, self.activation, out, not fallback)
 
-    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None, fallback: bool) -> Array:
         kernel = weights.transpose(1, 2, 3, 0)
-        return hybrid_conv(x, kernel, bias, self.window, delegated=self.delegated)
+        return hybrid_conv(x, kernel, bias, self.window, delegated=not fallback)
 
     def scratch_bytes(self, shapes: Mapping[str, Shape]) -> int:
         """A patch of codes for each position of the window."""
@@ -64,12 +57,6 @@ class DepthwiseConv(Windowed, Weighted):
 
     label = "DEPTHWISE_CONV_2D"
     channel_axis = 3
-    weight_kinds: ClassVar = {
-        "float32": ("float32", "int8"),
-        "int8": ("int8", "int4"),
-        "uint8": ("uint8",),
-        "int16": ("int8",),
-    }
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         _check_kernel(self, x, weights)
@@ -87,21 +74,16 @@ class DepthwiseConv(Windowed, Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
     ) -> QArray:
         kernel = self._by_input_channel(weights, x.shape[3])
         return depthwise_conv_layer(
-            x, kernel, bias, self.window, self.activation, out, self.delegated
+            x, kernel, bias, self.window, self.activation, out, not fallback
         )
 
-    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None, fallback: bool) -> Array:
         kernel = weights.reshape(*self.window.shape, 1, -1)
         return hybrid_depthwise_conv(x, kernel, bias, self.window)
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        no_kernel = (operands["x"], operands.get("bias")) == ("int16", "int32")
-        return super().accepts(operands, results) and not no_kernel
 
     def _by_input_channel(self, weights: AnyArray, channels: int) -> AnyArray:
         """The weights as `(height, width, channels, multiplier)`."""
@@ -117,12 +99,6 @@ class TransposedConv(Weighted):
     """
 
     label = "TRANSPOSE_CONV"
-    weight_kinds: ClassVar = {
-        "float32": ("float32", "int8"),
-        "int8": ("int8",),
-        "uint8": ("uint8",),
-        "int16": ("int8",),
-    }
 
     window: Window
 
@@ -138,14 +114,14 @@ class TransposedConv(Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
     ) -> QArray:
         kernel = weights.transpose(1, 2, 3, 0)
-        return transposed_conv(x, kernel, bias, self.window, self.activation, out, self.delegated)
+        return transposed_conv(x, kernel, bias, self.window, self.activation, out, not fallback)
 
-    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None, fallback: bool) -> Array:
         kernel = weights.transpose(1, 2, 3, 0)
-        return hybrid_transposed_conv(x, kernel, bias, self.window, delegated=self.delegated)
+        return hybrid_transposed_conv(x, kernel, bias, self.window, delegated=not fallback)
 
     def macs(self, shapes: Mapping[str, Shape]) -> int:
         return prod(shapes["x"][:3]) * prod(shapes["weights"])

@@ -1,9 +1,9 @@
 """The dense layer, and the product of two batches of matrices."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,20 +31,9 @@ class Dense(Weighted):
     """
 
     label = "FULLY_CONNECTED"
-    weight_kinds: ClassVar = {
-        "float32": ("float32", "int8", "int4"),
-        "int8": ("int8", "int4"),
-        "uint8": ("uint8",),
-        "int16": ("int16", "int8", "int4"),
-    }
 
     keep_num_dims: bool = False
     asymmetric: bool = False
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        widens = (operands["x"], results[0]) == ("uint8", "int16")
-        return super().accepts(operands, ["uint8"] if widens else results)
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         require(len(weights) == 2, "the weights must have 2 axes", weights)
@@ -59,16 +48,14 @@ class Dense(Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams
+        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
     ) -> QArray:
         rows = x.reshape(self._rows(x.shape, weights.shape))
-        return dense_layer(rows, weights.T, bias, self.activation, out, self.delegated)
+        return dense_layer(rows, weights.T, bias, self.activation, out, not fallback)
 
-    def hybrid(self, x: Array, weights: QArray, bias: Array | None) -> Array:
+    def hybrid(self, x: Array, weights: QArray, bias: Array | None, fallback: bool) -> Array:
         rows = x.reshape(-1, weights.shape[1])
-        y = hybrid_matmul(
-            rows, weights.T, bias, asymmetric=self.asymmetric, delegated=self.delegated
-        )
+        y = hybrid_matmul(rows, weights.T, bias, asymmetric=self.asymmetric, delegated=not fallback)
         return y.reshape(self.shape(x.shape, weights.shape))
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
@@ -113,17 +100,6 @@ class BatchMatMul(Layer):
         if isinstance(a, QArray):
             return batch_matmul(*self._factors(a, b), out=out)
         return hybrid_matmul(*self._factors(a, b), asymmetric=self.asymmetric, delegated=True)
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return (operands["a"], operands["b"], results[0]) in {
-            ("float32", "float32", "float32"),
-            ("float32", "int8", "float32"),
-            ("int8", "int8", "int8"),
-            ("int16", "int8", "int16"),
-            ("int16", "int16", "int16"),
-            ("unscaled int8", "unscaled int8", "int32"),
-        }
 
     def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
         return {"b": [len(shapes["b"]) - (2 if self.transpose_b else 1)]}

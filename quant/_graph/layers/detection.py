@@ -1,6 +1,6 @@
 """The layer that turns an SSD network's outputs into detections."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -49,14 +49,6 @@ class Detect(Layer):
     by_class: bool = False
     detections_per_class: int = 100
     classes_per_detection: int = 1
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return (
-            {*operands.values()} <= {"float32", "uint8"}
-            and operands["encodings"] == operands["anchors"]
-            and {*results} == {"float32"}
-        )
 
     def shape(self, encodings: Shape, scores: Shape, anchors: Shape) -> list[Shape]:
         self._check_options()

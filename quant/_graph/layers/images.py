@@ -27,7 +27,6 @@ from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
 
-@dataclass(frozen=True)
 class Pool(Windowed):
     """A layer that reduces each window of each channel to one value."""
 
@@ -65,7 +64,6 @@ class AveragePool(Pool):
         return clamp(means, self.activation)
 
 
-@dataclass(frozen=True)
 class MaxPool(Pool):
     """The maximum of each window. Padding is skipped."""
 
@@ -104,7 +102,6 @@ class Resize(Layer):
         return True
 
 
-@dataclass(frozen=True)
 class ResizeBilinear(Resize):
     """Interpolate between the four nearest cells."""
 
@@ -120,7 +117,6 @@ class ResizeBilinear(Resize):
         return resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
 
 
-@dataclass(frozen=True)
 class ResizeNearest(Resize):
     """Copy the nearest cell."""
 
@@ -150,7 +146,6 @@ class Shuffling(Moving):
         return self.block_size
 
 
-@dataclass(frozen=True)
 class DepthToSpace(Shuffling):
     """Spread the channels of each cell over a square."""
 
@@ -166,7 +161,6 @@ class DepthToSpace(Shuffling):
         return x.reshape(*x.shape[:3], n, n, shape[3]).swapaxes(2, 3).reshape(shape)
 
 
-@dataclass(frozen=True)
 class SpaceToDepth(Shuffling):
     """Gather each square into the channels of one cell."""
 
@@ -211,7 +205,6 @@ class Interleaving(Moving):
         return [*range(2, last, 2), 0, *range(1, last, 2), last]
 
 
-@dataclass(frozen=True)
 class SpaceToBatch(Interleaving):
     """Pad with real zeros, and make an example of each place."""
 
@@ -239,7 +232,6 @@ class SpaceToBatch(Interleaving):
         return Pad(((0, 0), *self.widths, (0, 0)))
 
 
-@dataclass(frozen=True)
 class BatchToSpace(Interleaving):
     """Put the examples back in their places, and crop."""
 

@@ -4,10 +4,10 @@ A runtime fails on an index that is out of range. A compiled function cannot, so
 there, or the lowest integer, and writes nothing.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +16,15 @@ from jax import Array, lax
 
 import xops
 from quant._graph.layers.base import Moving, Result, positive_axes, require, require_sizes
-from quant._graph.tensor import BOOL, CODES, Shape
+from quant._graph.tensor import Shape
 from quant._tensor.layout import fit
 from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray, assemble
 from xops.extend import ArrayLike
 
-_INDICES = ("int32", "int64", "unscaled int16")
 
-
-@dataclass(frozen=True)
 class Indexing(Moving):
     """A layer with an operand of `indices`."""
-
-    selectors: ClassVar[Mapping[str, tuple[str, ...]]] = {"indices": _INDICES}
 
     def bounds(self, shapes: Mapping[str, Shape]) -> Shape:
         """What the indices must stay below. It broadcasts along their last axis."""
@@ -61,11 +56,6 @@ class Gather(Indexing):
     def bounds(self, shapes: Mapping[str, Shape]) -> Shape:
         return (shapes["x"][self.axis],)
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        widened = "int8" if operands["x"] == "int4" else operands["x"]
-        return super().accepts({**operands, "x": widened}, results)
-
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         along_rows = self.axis % len(shapes["x"]) == 0
         return self._shared(shapes["indices"]) > 0 or along_rows == (operand == "indices")
@@ -74,7 +64,6 @@ class Gather(Indexing):
         return self.batch_dims + len(indices) * (self.batch_dims < 0)
 
 
-@dataclass(frozen=True)
 class EmbeddingLookup(Indexing):
     """Take rows of the table `x`. Only those rows are dequantized, if the result is float."""
 
@@ -103,12 +92,6 @@ class EmbeddingLookup(Indexing):
     def bounds(self, shapes: Mapping[str, Shape]) -> Shape:
         return shapes["x"][:1]
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        if operands["x"] in (*CODES, "int4") and results[0] == "float32":
-            return operands["indices"] in _INDICES
-        return super().accepts(operands, results)
-
     def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
         return {"x": [0]}
 
@@ -116,7 +99,6 @@ class EmbeddingLookup(Indexing):
         return operand == "indices"
 
 
-@dataclass(frozen=True)
 class GatherNd(Indexing):
     """Take the slices of `x` that the last axis of `indices` names."""
 
@@ -165,7 +147,6 @@ class OneHot(Moving):
     """`on` where the place along a new `axis` of `depth` cells is the index, and else `off`."""
 
     label = "ONE_HOT"
-    selectors: ClassVar[Mapping[str, tuple[str, ...]]] = {"indices": _INDICES}
 
     depth: int
     axis: int = -1
@@ -184,12 +165,10 @@ class OneHot(Moving):
         return operand == "indices" and self.axis % (len(shapes["indices"]) + 1) != 0
 
 
-@dataclass(frozen=True)
 class Select(Moving):
     """`a` where `condition` holds, and else `b`. All three broadcast together."""
 
     label = "SELECT_V2"
-    selectors: ClassVar[Mapping[str, tuple[str, ...]]] = {"condition": BOOL}
 
     def shape(self, condition: Shape, a: Shape, b: Shape) -> Shape:
         return np.broadcast_shapes(self.aligned(condition, a), a, b)
@@ -206,7 +185,6 @@ class Select(Moving):
         return len(shapes[operand]) == len(self.shape(**shapes))
 
 
-@dataclass(frozen=True)
 class SelectRows(Select):
     """`Select`, where a condition that is a vector chooses whole rows."""
 

@@ -18,7 +18,7 @@ from quant._graph.layers.base import (
     require,
     require_sizes,
 )
-from quant._graph.tensor import COMPUTED, Shape
+from quant._graph.tensor import Shape
 from quant._ops.concatenate import concatenate
 from quant._ops.core.results import activate, clamp
 from quant._ops.pad import pad
@@ -28,7 +28,6 @@ from quant._tensor.qarray import QArray
 Part = TypeVar("Part")
 
 
-@dataclass(frozen=True)
 class Reshaping(Moving):
     """A layer that changes the shape of `x` and not the order of its elements."""
 
@@ -113,7 +112,6 @@ class Concatenate(Fusing):
 
     label = "CONCATENATION"
     keeps_params = True
-    kinds = COMPUTED
 
     axis: int
 
@@ -245,7 +243,6 @@ class Padding(Layer):
     """A layer that pads `x` by `widths`: the cells before and after each axis."""
 
     keeps_params = True
-    kinds = COMPUTED
 
     widths: Widths
 
@@ -257,7 +254,6 @@ class Padding(Layer):
         return operand == "x" and not any(self.widths[0])
 
 
-@dataclass(frozen=True)
 class Pad(Padding):
     """Pad with real zeros."""
 

@@ -23,23 +23,6 @@ _MOST_TERMS = 2**15
 
 _MATRICES = ("weights", "recurrent", "aux", "projection")
 
-# The kinds that an operand may have, by the last word of its name. The default is float32.
-_HYBRID = dict.fromkeys((*_MATRICES, "peephole"), ("int8",)) | {"recurrent": ("int8", "float32")}
-_INT8 = {
-    **dict.fromkeys(("x", "hidden", *_MATRICES), ("int8",)),
-    **dict.fromkeys(("cell", "peephole", "norm"), ("int16",)),
-    "bias": ("int32",),
-}
-_INT16 = _INT8 | {"x": ("int16",), "hidden": ("int16",), "bias": ("int64",)}
-
-
-def has_kernel(kinds: Mapping[str, str]) -> bool:
-    """Whether operands of these kinds make a float, a hybrid, an int8 or an int16 LSTM."""
-    return any(
-        all(kind in table.get(_part(role), ["float32"]) for role, kind in kinds.items())
-        for table in (_HYBRID if "int8" in kinds.values() else {}, _INT8, _INT16)
-    )
-
 
 def check_shapes(batch: int, inputs: int, shapes: Mapping[str, Shape], aux: int = 0) -> int:
     """The size of the output, or a `ValueError` if the weights and the state do not fit.
@@ -127,10 +110,6 @@ class Gated(Layer):
     projection_clip: float = 0.0
     asymmetric: bool = False
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return has_kernel(operands) and {*results} == {operands["x"]}
-
     def macs(self, shapes: Mapping[str, Shape]) -> int:
         return count_macs(shapes)
 
@@ -199,7 +178,6 @@ class Lstm(Gated):
         return not self.time_major and len(rows) == 1 and operand in by_rows
 
 
-@dataclass(frozen=True)
 class LstmStep(Lstm):
     """One step of an LSTM, on `x` of shape `(batch, inputs)`."""
 
@@ -236,10 +214,6 @@ class BidirectionalLstm(Gated):
 
     time_major: bool = False
     merge_outputs: bool = False
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return super().accepts(operands, results) and operands["x"] == "float32"
 
     def shape(self, x: Shape, aux_x: Shape | None = None, **operands: Shape) -> list[Shape]:
         self.check_input(x, 3)
@@ -288,15 +262,6 @@ def _directions(operands: Mapping[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-_ROLES = ("x", "weights", "time_weights", "bias", "memory")
-_KINDS = (
-    ("float32", "float32", "float32", "float32", "float32"),
-    ("float32", "int8", "int8", "float32", "float32"),
-    ("int8", "int8", "int16", "int32", "int16"),
-    ("int8", "int8", "int8", "int32", "int8"),
-)
-
-
 @dataclass(frozen=True)
 class Svdf(Layer):
     """A dense layer, a `memory` of its last results, and a filter over those.
@@ -313,11 +278,6 @@ class Svdf(Layer):
     rank: int = 1
     activation: str | None = None
     asymmetric: bool = False
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        kernels = (dict(zip(_ROLES, kinds, strict=True)).items() for kinds in _KINDS)
-        return results[0] == operands["x"] and any(operands.items() <= known for known in kernels)
 
     def shape(
         self,

@@ -1,6 +1,6 @@
 """Layers that reduce whole axes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import ClassVar
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from quant._graph.layers.base import Fusing, Layer, Result, RowWise, positive_axes, relabel, require
-from quant._graph.tensor import BOOL, CODES, COMPUTED, FLOAT, INTEGERS, Shape
+from quant._graph.tensor import Shape
 from quant._ops.core.results import activate, clamp
 from quant._ops.reductions import float_l2_normalize, l2_normalize, mean, product, total
 from quant._tensor.gradient import finish
@@ -21,7 +21,6 @@ from quant._tensor.qarray import QArray
 class Reduction(Layer):
     """A layer that applies `reduce` over `axes`, which stay with size 1 if `keep_dims` is set."""
 
-    kinds: ClassVar[tuple[str, ...]] = (*FLOAT, *CODES, "int32", "int64")
     reduce: ClassVar[Callable[..., Array]]
 
     axes: tuple[int, ...]
@@ -54,7 +53,6 @@ def _mean(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     return jnp.where((floor < 0) & (rests % count != 0), floor + 1, floor)
 
 
-@dataclass(frozen=True)
 class Mean(Reduction):
     """The mean. That of plain integers is rounded towards zero."""
 
@@ -65,7 +63,6 @@ class Mean(Reduction):
         return mean(x, self.reduced(x.shape), keepdims=self.keep_dims, out=out)
 
 
-@dataclass(frozen=True)
 class Sum(Reduction):
     """The sum."""
 
@@ -76,31 +73,26 @@ class Sum(Reduction):
         return total(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
 
 
-@dataclass(frozen=True)
 class Product(Reduction):
     """The product."""
 
     label = "REDUCE_PROD"
-    kinds = (*FLOAT, "int8", "int16", "int32", "int64")
     reduce = jnp.prod
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         return product(x, self.reduced(x.shape), out).reshape(self.shape(x.shape))
 
 
-@dataclass(frozen=True)
 class Extreme(Reduction):
     """A reduction that picks one element. Equal values share the derivative."""
 
     keeps_params = True
-    kinds = COMPUTED
 
     def in_integers(self, x: QArray, *, out: QParams) -> QArray:
         codes = self.in_float(x.values).astype(jnp.int32)
         return finish(codes, out, self.in_float, relabel(x, out), bad=[])
 
 
-@dataclass(frozen=True)
 class Max(Extreme):
     """The greatest element."""
 
@@ -108,7 +100,6 @@ class Max(Extreme):
     reduce = jnp.max
 
 
-@dataclass(frozen=True)
 class Min(Extreme):
     """The least element."""
 
@@ -116,21 +107,17 @@ class Min(Extreme):
     reduce = jnp.min
 
 
-@dataclass(frozen=True)
 class AnyTrue(Reduction):
     """Whether any element is true."""
 
     label = "REDUCE_ANY"
-    kinds = BOOL
     reduce = jnp.any
 
 
-@dataclass(frozen=True)
 class AllTrue(Reduction):
     """Whether every element is true."""
 
     label = "REDUCE_ALL"
-    kinds = BOOL
     reduce = jnp.all
 
 
@@ -138,7 +125,6 @@ class AllTrue(Reduction):
 class ArgExtreme(Layer):
     """The index of the first element that `find` picks along `axis`."""
 
-    kinds = COMPUTED
     find: ClassVar[Callable[..., Array]]
 
     axis: int
@@ -153,15 +139,10 @@ class ArgExtreme(Layer):
     def in_integers(self, x: QArray, *, out: None) -> Array:
         return self.in_float(x.values)  # Codes are in the order of their values.
 
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        return operands["x"] in cls.kinds and results[0] in ("int32", "int64")
-
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.axis % len(shapes["x"]) != 0
 
 
-@dataclass(frozen=True)
 class ArgMax(ArgExtreme):
     """The index of the first maximum."""
 
@@ -169,7 +150,6 @@ class ArgMax(ArgExtreme):
     find = lax.argmax
 
 
-@dataclass(frozen=True)
 class ArgMin(ArgExtreme):
     """The index of the first minimum."""
 
@@ -182,7 +162,6 @@ class L2Normalize(RowWise, Fusing):
     """Each row over its length, or over 1e-6 if that is more."""
 
     label = "L2_NORMALIZATION"
-    kinds = (*FLOAT, "int8", "uint8")
 
     def in_float(self, x: Array) -> Array:
         return activate(float_l2_normalize(x), self.activation)
@@ -198,7 +177,6 @@ class TopK(RowWise):
     label = "TOPK_V2"
     multiple_results = True
     keeps_params = True
-    kinds = FLOAT + CODES + INTEGERS
 
     k: int
 
@@ -214,11 +192,6 @@ class TopK(RowWise):
         indices, (params, _) = self._indices(x.values), out
         codes = _take(x.values, indices).astype(jnp.int32)
         return [finish(codes, params, _take, relabel(x, params), indices), indices]
-
-    @classmethod
-    def accepts(cls, operands: Mapping[str, str], results: Sequence[str]) -> bool:
-        has_indices = list(results[1:]) in (["int32"], ["unscaled int16"])
-        return has_indices and super().accepts(operands, results[:1])
 
     def _indices(self, x: Array) -> Array:
         one_zero = jnp.where(x == 0, 0, x)  # XLA would put 0.0 before -0.0.
@@ -239,7 +212,6 @@ class CumulativeSum(Layer):
     """
 
     label = "CUMSUM"
-    kinds = (*FLOAT, "int32", "int64")
 
     axis: int
     exclusive: bool = False

@@ -89,7 +89,6 @@ class Splitting(Moving):
         return self.axis % len(shapes["x"]) != 0
 
 
-@dataclass(frozen=True)
 class Split(Splitting):
     """Cut into equal parts."""
 
@@ -112,7 +111,6 @@ class SplitUnevenly(Splitting):
         return [rest if n == -1 else n for n in self.sizes]
 
 
-@dataclass(frozen=True)
 class Unpack(Splitting):
     """Take each index of `axis`, which the results lack."""
 

@@ -53,7 +53,7 @@ def contradictions(
         return
     if isinstance(layer, layers.DepthwiseConv):
         multiplier = options["depth_multiplier"]
-        yield from _of_multiplier(layer, multiplier, operands, runtime)
+        yield from _of_multiplier(multiplier, node.fallback, operands, runtime)
     yield from _of_int16(layer, operands, result, runtime)
     if isinstance(layer, layers.Predicate) and operands["a"].is_quantized:
         yield from _of_compared(layer, operands, runtime)
@@ -188,13 +188,13 @@ def _of_factors(operands: Mapping[str, Tensor], is_computed: bool, runtime: str)
 
 
 def _of_multiplier(
-    layer: layers.DepthwiseConv, multiplier: int, operands: Mapping[str, Tensor], runtime: str
+    multiplier: int, fallback: bool, operands: Mapping[str, Tensor], runtime: str
 ) -> Iterator[str]:
     """The reference kernels go by the shapes alone, and TFLite Micro by the option alone."""
     x, weights = operands["x"], operands["weights"]
     by_shapes = weights.shape[3] // x.shape[3]
     # XNNPACK leaves the zero that some converters write to LiteRT's own kernels.
-    by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and layer.delegated
+    by_xnnpack = runtime == "litert_xnnpack" and multiplier != 0 and not fallback
     if multiplier != by_shapes and (runtime == "tflite_micro" or by_xnnpack):
         yield f"a depth_multiplier of {multiplier}, where its shapes give {by_shapes}"
 

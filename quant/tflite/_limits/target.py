@@ -1,4 +1,4 @@
-"""What LiteRT and TFLite Micro demand of a graph, and the rules that make it so."""
+"""`LITERT`: what LiteRT and TFLite Micro demand of a graph, and which layers XNNPACK takes."""
 
 import operator
 from collections.abc import Collection, Mapping
@@ -8,6 +8,7 @@ from math import inf
 from quant._graph import layers
 from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
+from quant.tflite._limits.kinds import accepts
 from quant.tflite._limits.rules import _can_skip_padding, _join_axes, _join_in_stages, _name_padding
 from quant.tflite._operators import Options
 from quant.tflite._schema import Table, schema
@@ -68,13 +69,54 @@ _LIMITS = {"litert_xnnpack": _XNNPACK, "tflite_micro": _MICRO}
 
 
 def _in_precision(layer: layers.Layer, precision: str) -> layers.Layer:
-    """XNNPACK takes no int16 layer and no hybrid depthwise one. Hybrid rows get zero points."""
-    is_hybrid_depthwise = precision == "dynamic" and isinstance(layer, layers.DepthwiseConv)
-    if isinstance(layer, layers.Weighted) and (precision == "int16" or is_hybrid_depthwise):
-        return replace(layer, delegated=False)
-    if isinstance(layer, layers.Dense) and precision == "dynamic":
+    """Give the rows of a hybrid dense layer zero points."""
+    if precision == "dynamic" and isinstance(layer, layers.Dense):
         return replace(layer, asymmetric=True)
     return layer
+
+
+def _falls_back(layer: layers.Layer, precision: str) -> bool:
+    """XNNPACK takes no int16 layer and no hybrid depthwise one."""
+    if precision == "dynamic":
+        return isinstance(layer, layers.DepthwiseConv)
+    return precision == "int16" and isinstance(layer, layers.Weighted)
+
+
+def xnnpack_declines(
+    layer: layers.Weighted,
+    operands: Mapping[str, Tensor],
+    options: Options,
+    computed: Collection[str],
+    entry: Table,
+) -> bool:
+    """Whether XNNPACK leaves a layer of a file to LiteRT's own kernels: its `Node.fallback`.
+
+    Args:
+        layer: A layer whose shapes fit.
+        operands: Its operands.
+        options: Its options, as the file has them.
+        computed: The names of its inputs that are not constants.
+        entry: The file's table for its weights.
+    """
+    x, weights = operands["x"], operands["weights"]
+    if not weights.is_quantized:
+        return False
+    if weights.kind == "int4":
+        takes_weights = isinstance(layer, layers.Dense) and weights.shape[1] % 2 == 0
+        if takes_weights and "bias" in computed and not x.is_quantized:
+            # LiteRT then has a kernel of its own for 4 bits, which quantizes in another way.
+            raise NotImplementedError(f"{layer.label} with hybrid int4 weights and a computed bias")
+    elif weights.kind == "uint8":
+        takes_weights = entry.quantization.quantizedDimension == 0
+    else:
+        takes_weights = entry.type == schema().TensorType.INT8 and not any(weights.zero_point)
+    if not takes_weights or any(role != "x" for role in computed):
+        return True
+    if _falls_back(layer, x.kind if x.is_quantized else "dynamic"):
+        return True
+    if isinstance(layer, layers.TransposedConv) and options["padding"] == "same":
+        return any(map(operator.lt, layer.window.shape, layer.window.strides))
+    return False
 
 
 LITERT = Target(
@@ -90,48 +132,8 @@ LITERT = Target(
     },
     # TFLite Micro's kernel only clamps, whatever the result's parameters are.
     shared_params=(layers.Relu6,),
+    accepts=accepts,
     limits=lambda runtime: _LIMITS.get(runtime, _REFERENCE),
     in_precision=_in_precision,
+    falls_back=_falls_back,
 )
-
-
-def with_delegation(
-    layer: layers.Weighted,
-    operands: Mapping[str, Tensor],
-    options: Options,
-    computed: Collection[str],
-    entry: Table,
-) -> layers.Weighted:
-    """The layer, told whether XNNPACK takes it.
-
-    Args:
-        layer: A layer whose shapes fit.
-        operands: Its operands.
-        options: Its options, as the file has them.
-        computed: The names of its inputs that are not constants.
-        entry: The file's table for its weights.
-    """
-    x, weights = operands["x"], operands["weights"]
-    if not weights.is_quantized:
-        return layer
-    if weights.kind == "int4":
-        takes_weights = isinstance(layer, layers.Dense) and weights.shape[1] % 2 == 0
-        if takes_weights and "bias" in computed and not x.is_quantized:
-            # LiteRT then has a kernel of its own for 4 bits, which quantizes in another way.
-            raise NotImplementedError(f"{layer.label} with hybrid int4 weights and a computed bias")
-    elif weights.kind == "uint8":
-        takes_weights = entry.quantization.quantizedDimension == 0
-    else:
-        takes_weights = entry.type == schema().TensorType.INT8 and not any(weights.zero_point)
-    is_static = all(role == "x" for role in computed)
-    return replace(layer, delegated=takes_weights and is_static and _has_kernel(layer, x, options))
-
-
-def _has_kernel(layer: layers.Weighted, x: Tensor, options: Options) -> bool:
-    if x.kind == "int16":
-        return False
-    if isinstance(layer, layers.DepthwiseConv):
-        return x.is_quantized
-    if isinstance(layer, layers.TransposedConv) and options["padding"] == "same":
-        return all(map(operator.ge, layer.window.shape, layer.window.strides))
-    return True

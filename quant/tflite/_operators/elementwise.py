@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from quant._graph import layers
-from quant._graph.tensor import Tensor
-from quant.tflite._operators.base import Operator, with_settings
+from quant._graph.layers.base import require
+from quant._graph.tensor import Shape, Tensor
+from quant.tflite._operators.base import Operator, Options, with_settings
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,14 @@ class _Cast(Operator):
         return layers.Cast(result.dtype.name, source, target)
 
 
+class _Atan2(Operator):
+    """LiteRT does not broadcast its inputs."""
+
+    def to_layer(self, options: Options, shapes: Mapping[str, Shape]) -> layers.Layer:
+        require(shapes["a"] == shapes["b"], "the inputs must have one shape", *shapes.values())
+        return super().to_layer(options, shapes)
+
+
 def _additive(layer: type[layers.Layer], table: str) -> Operator:
     options, renamed = ("activation", "pot_scale_int16"), {"pot_scale_int16": "shifts"}
     return _Additive(layer, ("a", "b"), table=table, options=options, renamed=renamed)
@@ -54,7 +63,7 @@ OPERATORS: dict[str, Operator] = {
     "FLOOR_DIV": _binary(layers.FloorDivide),
     "FLOOR_MOD": _binary(layers.FloorModulo),
     "POW": _binary(layers.Power, version=1),
-    "ATAN2": _binary(layers.Atan2, version=1),
+    "ATAN2": _Atan2(layers.Atan2, ("a", "b"), version=1),
     "SQUARED_DIFFERENCE": _binary(layers.SquaredDifference),
     "MAXIMUM": _binary(layers.Maximum),
     "MINIMUM": _binary(layers.Minimum),

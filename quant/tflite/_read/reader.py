@@ -10,7 +10,7 @@ from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import require
 from quant._graph.tensor import Tensor
 from quant.tflite._limits.contradictions import contradictions
-from quant.tflite._limits.target import with_delegation
+from quant.tflite._limits.target import xnnpack_declines
 from quant.tflite._operators import OPERATORS, Options
 from quant.tflite._read import support
 from quant.tflite._read.constants import KNOWN, Folder
@@ -128,9 +128,10 @@ class _Reader:
         self._check_scales(layer, tensors)
         computed = [role for role, operand in operands.items() if operand not in draft.constants]
         computed += [what for what, i in settings.items() if not self.subgraph.is_stored(i)]
+        fallback = False
         if isinstance(layer, layers.Weighted) and draft.runtime == "litert_xnnpack":
             entry = self.subgraph.entry(indices["weights"])
-            layer = with_delegation(layer, tensors, options, computed, entry)
+            fallback = xnnpack_declines(layer, tensors, options, computed, entry)
         read = [*operands.values(), *(draft.operand(index).name for index in settings.values())]
         folded = not all(map(self.subgraph.is_stored, settings.values()))
         reshaped = folded or not draft.reshaped.isdisjoint(read)
@@ -138,7 +139,7 @@ class _Reader:
         results = [draft.define(index, shape, reshaped).name for index, shape in declared]
         results += [self.variables.overwrite(indices[role]) for role in layer.variables]
         layer = OPERATORS[name].with_types(layer, tensors, draft.tensors[results[0]])
-        draft.add_node(node := Node(layer, operands, tuple(results)))
+        draft.add_node(node := Node(layer, operands, tuple(results), fallback))
         draft.fix(operands[role] for role in layer.fixed if role in operands)
         found = contradictions(node, options, draft.tensors, computed, draft.runtime)
         self.contradictions += [f"{name} with {what}" for what in found]

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from quant._graph.tensor import COMPUTED
+from quant.tflite._limits.kinds import COMPUTED
+from quant.tflite._limits.target import LITERT
 from quant.tflite._operators import OPERATORS
 from quant.tflite._read import variables
 from quant.tflite._read.constants import FROM_SHAPES, KNOWN
@@ -80,7 +81,7 @@ def _in_layer(subgraph: Subgraph, operator: Table, varying: set[int]) -> Iterato
     results = list(map(subgraph.kind, freeze(operator.outputs)))
     is_known = {*kinds.values(), *results} <= {*COMPUTED, *_ONLY_STORED}
     can_be_asked = is_known and has_right_ports(name, operator)
-    if can_be_asked and not OPERATORS[name].layer.accepts(kinds, results):
+    if can_be_asked and not LITERT.accepts(OPERATORS[name].layer, kinds, results):
         yield f"{name} from {', '.join(kinds.values())} to {', '.join(results)}"
     # Other kernels ignore sparsity, or round in a way of their own when they meet it.
     reads_sparse = name == "FULLY_CONNECTED" and kinds.get("weights") == "float32"

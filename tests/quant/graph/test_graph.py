@@ -1,7 +1,10 @@
 """The graph holds layers that no format has yet, and is made legal when it is written."""
 
+import ast
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from inspect import get_annotations
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,8 @@ from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import relabel
 from quant._graph.tensor import Tensor
 from quant._model.model import new_model
-from quant.tflite._operators import NAMES
+from quant.tflite._limits.target import LITERT
+from quant.tflite._operators import NAMES, OPERATORS
 from tests.helpers import assert_same
 from tests.quant.models import random_inputs, raw
 from tests.quant.oracles import run_tflite
@@ -75,6 +79,40 @@ def test_a_layer_may_have_several_results_and_its_data_anywhere(monkeypatch):
 
 def test_every_layer_has_a_tflite_operator():
     assert set(layers.LAYERS.values()) == set(NAMES)
+
+
+def test_litert_says_which_kinds_every_layer_takes():
+    for layer in layers.LAYERS.values():
+        roles = OPERATORS[NAMES[layer]].inputs or ["part_0"]
+        assert not LITERT.accepts(layer, dict.fromkeys(roles, "float16"), ["float16"]), layer
+
+
+def test_a_layer_that_adds_options_is_a_dataclass():
+    for layer in layers.LAYERS.values():
+        hints = {
+            name: hint for base in layer.__mro__ for name, hint in get_annotations(base).items()
+        }
+        options = {name for name, hint in hints.items() if "ClassVar" not in str(hint)}
+        assert options == {option.name for option in fields(layer)}, layer
+
+
+def test_the_graph_holds_no_runtime_s_limits():
+    """Its code names no runtime and no narrow dtype, and no layer says what it is taken by."""
+    runtimes = ("litert", "xnnpack", "micro", "onnx")
+    narrow = {"int4", "int8", "uint8", "int16", "float16"}
+    folder = Path(quant.__file__).parent / "_graph"
+    for path in folder.rglob("*.py"):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        code = [node for node in ast.walk(tree) if node not in docstrings]
+        words = {getattr(n, field, None) for n in code for field in ("id", "attr", "name", "value")}
+        words = {word.lower() for word in words if isinstance(word, str)}
+        assert not [word for word in words if any(name in word for name in runtimes)], path
+        if path.parent.name == "layers":
+            strings = {node.value for node in code if isinstance(node, ast.Constant)}
+            assert narrow.isdisjoint(strings), path
+    for layer in layers.LAYERS.values():
+        assert {"accepts", "kinds", "delegated", "fallback"}.isdisjoint(dir(layer)), layer
 
 
 def window(*arguments):
