@@ -24,9 +24,9 @@ from quant._products.lowering import (
     scaled,
 )
 from quant._products.matrices import Codes, wide
+from quant._tensor.formats import format_of
 from quant._tensor.params import map_leaves, with_block
 from quant._tensor.qarray import QArray, assemble
-from xops.extend import materialize
 
 
 def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
@@ -50,17 +50,12 @@ def nibbles(q: QArray) -> list[QArray] | None:
 
     `None` if they are no int4, or do not come in pairs that share their block.
     """
-    length = (q._params.block or (1,))[-1]
-    if (
-        q.values.dtype != jnp.int4
-        or not isinstance(q.size, int)
-        or q.size <= thresholds.SMALL_MATRIX
-    ):
+    codes, length = format_of(q._params.dtype), (q._params.block or (1,))[-1]
+    if codes.bits != 4 or not isinstance(q.size, int) or q.size <= thresholds.SMALL_MATRIX:
         return None
     if q.shape[-1] % 2 or (length > 1 and length % 2):
         return None
-    pairs = q.values.reshape(*q.shape[:-1], -1, 2)
-    packed = materialize(lax.bitcast_convert_type(pairs, jnp.int8))
+    even, odd = codes.unzip(q.values)
 
     def half(values: Array, first: int) -> QArray:
         if length > 1:
@@ -68,7 +63,7 @@ def nibbles(q: QArray) -> list[QArray] | None:
         params = map_leaves(lambda x: x[..., first::2] if x.shape[-1] > 1 else x, q._params)
         return assemble(values, params, None)
 
-    return [half(packed << 4 >> 4, 0), half(packed >> 4, 1)]
+    return [half(even, 0), half(odd, 1)]
 
 
 def multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
@@ -138,7 +133,7 @@ def multiply_codes_on_cpu(
     a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
 ) -> Array:
     """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
-    are_bytes = np.int16 not in (a.values.dtype, b.values.dtype)
+    are_bytes = all(format_of(x.values.dtype).bits <= 8 for x in (a, b))
     one_row = a.values.size == a.values.shape[-1]
     if on_mesh or not (are_bytes and one_row and matrix_vector.suits(a.values, b, terms_last)):
         return _group_by_group(a, b, offsets)
