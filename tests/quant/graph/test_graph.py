@@ -29,6 +29,8 @@ def model_of(shape, steps, **constants):
     """A model of one input, "x". Every tensor has one scale, and all that none reads is output."""
 
     def tensor(name, shape):
+        if name in constants and constants[name].dtype == np.int32:  # A bias.
+            return Tensor(name, shape, np.dtype(np.int32), (0.25,), (0,), batched=False)
         return Tensor(name, shape, np.dtype(np.int8), (0.5,), (0 if name in constants else 3,))
 
     shapes = {"x": shape} | {name: value.shape for name, value in constants.items()}
@@ -136,7 +138,6 @@ def test_saving_spells_what_litert_lacks_in_what_it_has(tmp_path, rng):
     ]
     weights = rng.integers(-1, 2, (1, 3, 3, 2), np.int8)
     model = model_of((1, 8, 8, 2), steps, w=weights, b=np.int32([5, -9]))
-    model._graph.tensors["b"] = Tensor("b", (2,), np.dtype(np.int32), (0.25,), (0,), batched=False)
     quant.tflite.save(model, path := tmp_path / "model.tflite")
 
     inputs = random_inputs(model, 1)
