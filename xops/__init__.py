@@ -1,43 +1,28 @@
 """The array ops that JAX lacks, gets wrong or runs slowly."""
 
-from xops import extend
-from xops._arithmetic import (
-    ceil,
-    deg2rad,
-    divmod,
-    floor,
-    floor_divide,
-    fmod,
-    rad2deg,
-    remainder,
-    round,
-    trunc,
-)
-from xops._binning import digitize, discretize, histogram, quantile_bins, searchsorted
-from xops._indexing import (
-    gather_nd,
-    remove_padding,
-    restore_padding,
-    scatter_along_axis,
-    scatter_nd,
-    scatter_nd_update,
-    segment_reduce,
-    segment_softmax,
-)
-from xops._mapping import Spec, map, output_spec, vectorized_map
-from xops._sampling import affine_grid, grid_sample, non_max_suppression, roi_align
-from xops._windows import (
-    adaptive_avg_pool,
-    adaptive_max_pool,
-    avg_pool,
-    depthwise_conv,
-    fold,
-    lp_pool,
-    max_pool,
-    max_unpool,
-    resize,
-    unfold,
-)
+from xops import extend, typing
+from xops._arithmetic.angles import deg2rad, rad2deg
+from xops._arithmetic.division import divmod, floor_divide, fmod, remainder
+from xops._arithmetic.rounding import ceil, floor, round, trunc
+from xops._binning.counts import discretize, histogram
+from xops._binning.quantiles import quantile_bins
+from xops._binning.search import digitize, searchsorted
+from xops._indexing.gather import gather_nd
+from xops._indexing.padding import remove_padding, restore_padding
+from xops._indexing.scatter import scatter_along_axis, scatter_nd, scatter_nd_update
+from xops._indexing.segments import segment_reduce, segment_softmax
+from xops._mapping.maps import map, vectorized_map
+from xops._mapping.spec import Spec, output_spec
+from xops._sampling.grids import affine_grid, grid_sample
+from xops._sampling.roi_align import roi_align
+from xops._sampling.suppression import non_max_suppression
+from xops._windows.depthwise.conv import depthwise_conv
+from xops._windows.patches import fold, unfold
+from xops._windows.pooling.average import adaptive_avg_pool, avg_pool
+from xops._windows.pooling.lp import lp_pool
+from xops._windows.pooling.maximum import adaptive_max_pool, max_pool
+from xops._windows.pooling.unpool import max_unpool
+from xops._windows.resize import resize
 
 __all__ = [
     "Spec",
@@ -80,6 +65,7 @@ __all__ = [
     "segment_reduce",
     "segment_softmax",
     "trunc",
+    "typing",
     "unfold",
     "vectorized_map",
 ]

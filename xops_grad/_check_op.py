@@ -6,7 +6,7 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -37,15 +37,15 @@ _COLLECTIVE = re.compile(
 _LIBRARY_CALL = re.compile(r"custom_call @(cu|tpu_|Lu|Qr|Eigh|ProductOf|__gpu|mosaic)")
 _LOCATION = re.compile(r"^#loc.*\n| ?loc\([^ ]*\)", re.MULTILINE)
 
-_LAWS = (
+Law: TypeAlias = Literal[
     "jit", "output_spec", "vmap", "derivatives", "finite_differences", "meshes", "collectives",
     "export",
-)  # fmt: skip
+]  # fmt: skip
 
 Skipped = dict[str, str]  # The reason for each check that was left out.
 
 
-def check_op(f: Callable[..., Any], *args: Any, skip: str | Collection[str] = ()) -> None:
+def check_op(f: Callable[..., Any], *args: Any, skip: Law | Collection[Law] = ()) -> None:
     """Check that `f` obeys the laws of an op at `args`.
 
     - Eager, `jit` with traced arguments and `jit` with constants agree.
@@ -119,11 +119,11 @@ def check_op(f: Callable[..., Any], *args: Any, skip: str | Collection[str] = ()
         warnings.warn("\n".join(["check_op: passed, but skipped", *lines]), stacklevel=2)
 
 
-def _laws_without(skip: str | Collection[str]) -> set[str]:
+def _laws_without(skip: Law | Collection[Law]) -> set[str]:
     names = list(skip) if np.iterable(skip) and not isinstance(skip, str) else [skip]
     for name in names:
-        xops.extend.check_choice("check_op", "skip", name, _LAWS)
-    return {law for law in _LAWS if law not in names}
+        xops.extend.check_choice("check_op", "skip", name, get_args(Law))
+    return {law for law in get_args(Law) if law not in names}
 
 
 def _check_output_spec(f: Flat, arrays: Sequence[Array], expected: Sequence[Array]) -> None:

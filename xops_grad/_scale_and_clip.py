@@ -1,7 +1,7 @@
 """Identity functions that change the gradient passing through them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,16 @@ from jax import Array, lax
 from xops import extend
 from xops.extend import ArrayLike
 from xops_grad._probe import is_key
-from xops_grad._ranges import saturate
+from xops_grad._straight_through import saturate
 from xops_grad._surrogate import broadcasts_to, graft, surrogate
 
 PyTree: TypeAlias = Any
 
 
+@overload
+def scale_gradient(x: jax.typing.ArrayLike, factor: ArrayLike) -> Array: ...
+@overload
+def scale_gradient(x: PyTree, factor: ArrayLike) -> PyTree: ...
 def scale_gradient(x: PyTree, factor: ArrayLike) -> PyTree:
     """`x` itself, with derivative `factor`. A negative factor reverses the gradient.
 
@@ -47,6 +51,10 @@ def _wide_product(x: Array, factor: Array) -> Array:
     return x * factor
 
 
+@overload
+def clip_gradient(x: jax.typing.ArrayLike, limit: ArrayLike) -> Array: ...
+@overload
+def clip_gradient(x: PyTree, limit: ArrayLike) -> PyTree: ...
 def clip_gradient(x: PyTree, limit: ArrayLike) -> PyTree:
     """`x` itself, with each element of its cotangent clipped to `[-limit, limit]`.
 

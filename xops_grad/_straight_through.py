@@ -8,23 +8,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 import xops
 from xops import extend
 from xops.extend import ArrayLike
-from xops_grad._ranges import saturate
-from xops_grad._surrogate import broadcasts_to, call_frozen, graft, same_structure
+from xops.typing import RoundMode
+from xops_grad._surrogate import (
+    Arguments,
+    Result,
+    broadcasts_to,
+    call_frozen,
+    graft,
+    same_structure,
+)
 
 PyTree: TypeAlias = Any
 
 
-def straight_through(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
+def straight_through(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`f`, differentiated as if it returned its first argument unchanged.
 
     `f` may return any pytree. Its float results get the derivative of the first argument, and
     the others, such as indices and masks, pass with none. A lone float result may be a broadcast
     of that argument; several must each have its shape. If the argument is a pytree, a part of the
     result that has its structure is matched to it leaf by leaf.
+
+    Args:
+        f: The function. Its first argument is an array or a pytree.
 
     Examples:
         >>> jax.value_and_grad(xops_grad.straight_through(jnp.sign))(jnp.float32(-3))
@@ -61,8 +72,12 @@ def straight_through(f: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
 
 @extend.public("x")
-def round(x: ArrayLike, *, mode: str = "half_even") -> Array:
+def round(x: ArrayLike, *, mode: RoundMode = "half_even") -> Array:
     """`xops.round(x, mode=mode)`, with derivative 1.
+
+    Args:
+        x: Real array.
+        mode: Where a tie goes: `"half_even"`, `"half_away"` or `"half_up"`.
 
     Examples:
         >>> jax.value_and_grad(xops_grad.round)(jnp.float32(2.5))
@@ -73,13 +88,29 @@ def round(x: ArrayLike, *, mode: str = "half_even") -> Array:
 
 @extend.public("x")
 def floor(x: ArrayLike) -> Array:
-    """`xops.floor(x)`, with derivative 1."""
+    """`xops.floor(x)`, with derivative 1.
+
+    Args:
+        x: Real array.
+
+    Examples:
+        >>> jax.value_and_grad(xops_grad.floor)(jnp.float32(2.5))
+        (Array(2., dtype=float32), Array(1., dtype=float32))
+    """
     return straight_through(xops.floor)(x)
 
 
 @extend.public("x")
 def ceil(x: ArrayLike) -> Array:
-    """`xops.ceil(x)`, with derivative 1."""
+    """`xops.ceil(x)`, with derivative 1.
+
+    Args:
+        x: Real array.
+
+    Examples:
+        >>> jax.value_and_grad(xops_grad.ceil)(jnp.float32(2.5))
+        (Array(3., dtype=float32), Array(1., dtype=float32))
+    """
     return straight_through(xops.ceil)(x)
 
 
@@ -87,8 +118,13 @@ def ceil(x: ArrayLike) -> Array:
 def clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Array:
     """`jnp.clip(x, low, high)`, with derivative 1 in `x` even where it clips.
 
-    The bounds get no gradient, and either may be `None`. One that lies beyond the range of the
-    result's dtype counts as the end of that range.
+    The bounds get no gradient. One that lies beyond the range of the result's dtype counts as the
+    end of that range.
+
+    Args:
+        x: Real array.
+        low: The lower bound, which broadcasts with `x`, or `None`.
+        high: The upper bound, likewise.
 
     Examples:
         >>> jax.value_and_grad(xops_grad.clip)(jnp.float32(1e10), -128, 127)
@@ -105,8 +141,20 @@ def clip(x: ArrayLike, low: ArrayLike | None, high: ArrayLike | None) -> Array:
             f"clip: `x`, `low` and `high` must broadcast together, got shapes {shapes}."
         ) from None
     dtype = jnp.result_type(*[v for v in (x, low, high) if v is not None])
-    low, high = (v if v is None else saturate(jnp.asarray(v), dtype) for v in (low, high))
-    return straight_through(jnp.clip)(x, low, high)
+    lowest, highest = (v if v is None else saturate(jnp.asarray(v), dtype) for v in (low, high))
+    return straight_through(jnp.clip)(jnp.asarray(x), lowest, highest)
+
+
+def saturate(bound: Array, dtype: DTypeLike) -> Array:
+    """`bound`, held within the range of `dtype` if converting it could wrap or give NaN."""
+    if jnp.issubdtype(dtype, jnp.integer) and jnp.issubdtype(bound.dtype, jnp.integer):
+        own, other = jnp.iinfo(bound.dtype), jnp.iinfo(dtype)
+        if other.min > own.min or other.max < own.max:
+            return jnp.clip(bound, max(own.min, other.min), min(own.max, other.max))
+    if jnp.issubdtype(dtype, jnp.floating) and not np.isinf(np.float32(np.inf).astype(dtype)):
+        info = jnp.finfo(dtype)
+        return jnp.clip(bound.astype(jnp.float32), float(info.min), float(info.max)).astype(dtype)
+    return bound
 
 
 def _pass_derivative(x: PyTree, results: PyTree) -> PyTree:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,11 @@ from jax import Array, lax
 from xops import extend
 from xops.extend import ArrayLike
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-def surrogate(f: Callable[..., Any], g: Callable[..., Any]) -> Callable[..., Any]:
+
+def surrogate(f: Callable[Arguments, Result], g: Callable[..., Any]) -> Callable[Arguments, Result]:
     """A function with the exact value of `f` and, to every order, the derivative of `g`.
 
     Unlike `g(x) + stop_gradient(f(x) - g(x))`, the value is not rounded, even where `g` is

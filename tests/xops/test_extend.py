@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import xops
 from tests import helpers
 from xops import extend
-from xops.extend._long_division import divide_wide
+from xops.extend._exact import divide_wide
 from xops_grad import check_gradients, check_op
 
 

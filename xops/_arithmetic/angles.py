@@ -12,6 +12,9 @@ from xops.extend import ArrayLike
 def deg2rad(x: ArrayLike) -> Array:
     """Convert degrees to radians: `x * (pi / 180)`. Integers give floats.
 
+    Args:
+        x: Real array of angles in degrees.
+
     Examples:
         >>> xops.deg2rad([90, 180])
         Array([1.5707964, 3.1415927], dtype=float32)
@@ -22,6 +25,9 @@ def deg2rad(x: ArrayLike) -> Array:
 @extend.public("x")
 def rad2deg(x: ArrayLike) -> Array:
     """Convert radians to degrees: `x * (180 / pi)`. Integers give floats.
+
+    Args:
+        x: Real array of angles in radians.
 
     Examples:
         >>> xops.rad2deg([np.pi / 2, np.pi])

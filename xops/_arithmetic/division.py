@@ -25,6 +25,10 @@ def remainder(x: ArrayLike, y: ArrayLike) -> Array:
     Exact at any ratio of `x` to `y`. A zero divisor gives NaN for floats and 0 for integers.
     The derivative is 1 in `x` and `-floor_divide(x, y)` in `y`.
 
+    Args:
+        x: The dividend, a real array.
+        y: The divisor, a real array that broadcasts with `x`.
+
     Examples:
         >>> xops.remainder([2.0, -4.0, 1e9], [-1.5, 2.0, np.pi])
         Array([-1.      ,  0.      ,  1.024195], dtype=float32)
@@ -40,6 +44,10 @@ def fmod(x: ArrayLike, y: ArrayLike) -> Array:
     Exact at any ratio of `x` to `y`. A zero divisor gives NaN for floats and 0 for integers.
     The derivative is 1 in `x` and minus the truncated quotient in `y`.
 
+    Args:
+        x: The dividend, a real array.
+        y: The divisor, a real array that broadcasts with `x`.
+
     Examples:
         >>> xops.fmod([-7, 7, 7], [3, -3, 0])
         Array([-1,  1,  0], dtype=int32)
@@ -54,6 +62,10 @@ def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
 
     A zero divisor gives `x / y` for floats and 0 for integers. The derivative is zero.
 
+    Args:
+        x: The dividend, a real array.
+        y: The divisor, a real array that broadcasts with `x`.
+
     Examples:
         >>> xops.floor_divide([1.0, -7.0], [0.1, 2.0])  # The float 0.1 is above a tenth.
         Array([ 9., -4.], dtype=float32)
@@ -65,6 +77,10 @@ def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
 @extend.public("x", "y")
 def divmod(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
     """The pair `floor_divide(x, y), remainder(x, y)`.
+
+    Args:
+        x: The dividend, a real array.
+        y: The divisor, a real array that broadcasts with `x`.
 
     Examples:
         >>> xops.divmod([7, -7], 2)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from xops.extend._long_division import divide_wide
+from xops.extend._exact import divide_wide
 
 _SIGN, _EXPONENT, _FRACTION = -(2**31), 0x7F800000, 0x7FFFFF
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +12,12 @@ from xops import extend
 from xops.extend import ArrayLike
 from xops.extend._host import magnitude, never_wraps
 from xops.extend._precision import narrow, widen
+from xops.typing import RoundMode
 
 
 @never_wraps("x", bound=lambda x: 2 * magnitude(x))
 @extend.public("x")
-def round(x: ArrayLike, decimals: int = 0, *, mode: str = "half_even") -> Array:
+def round(x: ArrayLike, decimals: int = 0, *, mode: RoundMode = "half_even") -> Array:
     """Round to `decimals` places: `nearest(x * 10**decimals) / 10**decimals`.
 
     The bits are NumPy's, except that a finite float stays finite where NumPy's scaling
@@ -35,7 +36,7 @@ def round(x: ArrayLike, decimals: int = 0, *, mode: str = "half_even") -> Array:
         >>> xops.round([-25, 25], -1, mode="half_up")
         Array([-20,  30], dtype=int32)
     """
-    extend.check_choice("round", "mode", mode, _NEAREST)
+    extend.check_choice("round", "mode", mode, get_args(RoundMode))
     if type(decimals) is not int:
         raise TypeError(f"round: `decimals` must be an integer, got {decimals!r}.")
     return _round(_real("round", x), decimals=decimals, mode=mode)
@@ -44,6 +45,9 @@ def round(x: ArrayLike, decimals: int = 0, *, mode: str = "half_even") -> Array:
 @extend.public("x")
 def floor(x: ArrayLike) -> Array:
     """Round toward negative infinity, keeping the dtype. The derivative is zero.
+
+    Args:
+        x: Real array.
 
     Examples:
         >>> xops.floor([-1.5, 1.5])
@@ -56,6 +60,9 @@ def floor(x: ArrayLike) -> Array:
 def ceil(x: ArrayLike) -> Array:
     """Round toward positive infinity, keeping the dtype. The derivative is zero.
 
+    Args:
+        x: Real array.
+
     Examples:
         >>> xops.ceil([-0.5, 1.5])
         Array([-0.,  2.], dtype=float32)
@@ -66,6 +73,9 @@ def ceil(x: ArrayLike) -> Array:
 @extend.public("x")
 def trunc(x: ArrayLike) -> Array:
     """Round toward zero, keeping the dtype. The derivative is zero.
+
+    Args:
+        x: Real array.
 
     Examples:
         >>> xops.trunc([-1.5, 1.5])
@@ -103,7 +113,7 @@ def _half_up(x: Array) -> Array:
     return jnp.copysign(jnp.where(x - whole >= 0.5, whole + 1, whole), x)
 
 
-_NEAREST: dict[str, Callable[[Array], Array]] = {
+_NEAREST: dict[RoundMode, Callable[[Array], Array]] = {
     "half_even": partial(lax.round, rounding_method=lax.RoundingMethod.TO_NEAREST_EVEN),
     "half_away": _half_away,
     "half_up": _half_up,
@@ -114,7 +124,7 @@ def _on_floats(f: Callable[[Array], Array], x: Array) -> Array:
     return f(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-def _round_places(x: Array, *, decimals: int, mode: str) -> Array:
+def _round_places(x: Array, *, decimals: int, mode: RoundMode) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x if decimals >= 0 else _round_integer(x, 10 ** min(-decimals, 21), mode)
     wide = widen(x)
@@ -128,7 +138,7 @@ def _round_places(x: Array, *, decimals: int, mode: str) -> Array:
     return rounded
 
 
-def _round_scaled(x: Array, decimals: int, mode: str) -> Array:
+def _round_scaled(x: Array, decimals: int, mode: RoundMode) -> Array:
     power = 1.0
     for _ in range(min(abs(decimals), 309)):
         power *= 10  # Past 1e22 this differs from 10.0**n, and is what NumPy does.
@@ -141,7 +151,7 @@ def _round_scaled(x: Array, decimals: int, mode: str) -> Array:
     return unscale(_round_places(scale(x, factor), decimals=0, mode=mode), factor)
 
 
-def _round_integer(x: Array, unit: int, mode: str) -> Array:
+def _round_integer(x: Array, unit: int, mode: RoundMode) -> Array:
     if x.dtype == jnp.bool_ or unit // 2 > jnp.iinfo(x.dtype).max:
         return jnp.zeros_like(x)
     if jnp.iinfo(x.dtype).bits < 8:

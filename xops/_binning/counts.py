@@ -1,18 +1,21 @@
 """Counting the values in each bin."""
 
+from typing import get_args
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from xops import extend
 from xops._binning import order
-from xops._binning.checks import check_values
-from xops._binning.search import operands, search
+from xops._binning.search import check_values, operands, search
 from xops._compiler import thresholds
-from xops._indexing import overflow, scatter_nd
+from xops._indexing import arguments
 from xops._indexing.arguments import check_count
+from xops._indexing.scatter import scatter_nd
 from xops.extend import ArrayLike
 from xops.extend._host import x64_is_on
+from xops.typing import Encoding
 
 
 def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -> Array:
@@ -49,11 +52,11 @@ def histogram(x: ArrayLike, bins: ArrayLike, weights: ArrayLike | None = None) -
                 rounded = jnp.asarray(x), jnp.asarray(bins)
             return _histogram(*rounded, weights)
 
-        overflow.check_totals("histogram", "weights", counts, rerun, weights, places=[x, bins])
+        arguments.check_totals("histogram", "weights", counts, rerun, weights, places=[x, bins])
     return counts
 
 
-def discretize(x: ArrayLike, bins: ArrayLike, *, output: str = "int") -> Array:
+def discretize(x: ArrayLike, bins: ArrayLike, *, output: Encoding = "int") -> Array:
     """`digitize(x, bins)`, encoded as Keras's `Discretization` layer encodes it.
 
     | `output` | Holds | Shape, for `x` of shape `(batch, m)` |
@@ -137,9 +140,9 @@ def _count(x: Array, bins: Array) -> Array:
 
 
 @extend.public("x", "bins")
-def _discretize(x: ArrayLike, bins: ArrayLike, output: str) -> Array:
+def _discretize(x: ArrayLike, bins: ArrayLike, output: Encoding) -> Array:
     x, bins = operands("discretize", x, "bins", bins)
-    extend.check_choice("discretize", "output", output, ("int", "one_hot", "multi_hot", "count"))
+    extend.check_choice("discretize", "output", output, get_args(Encoding))
     if bins.ndim != 1 and (bins.ndim != 2 or bins.shape[:1] != x.shape[-1:]):
         raise ValueError(
             "discretize: `bins` must be one row of edges, or a row for each feature in the last "

@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 
 from xops import extend
 from xops._binning import order
-from xops._indexing import gather_nd
 from xops._indexing.arguments import check_count
+from xops._indexing.gather import gather_nd
 from xops.extend import ArrayLike
 
 _MOST_BINS = 2**24

@@ -1,6 +1,8 @@
 """Finding where values fall among sorted edges."""
 
+import weakref
 from functools import partial
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,13 @@ from jax import Array
 
 from xops import extend
 from xops._binning import order
-from xops._binning.checks import check_values
 from xops._compiler import thresholds
 from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
+from xops.typing import Side
+
+# A JAX array never changes, so it is fetched and checked once: {(id, may_fall): array}.
+_ordered: weakref.WeakValueDictionary[tuple[int, bool], Array] = weakref.WeakValueDictionary()
 
 
 def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
@@ -41,7 +46,7 @@ def digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Array:
     return indices
 
 
-def searchsorted(table: ArrayLike, x: ArrayLike, side: str = "left") -> Array:
+def searchsorted(table: ArrayLike, x: ArrayLike, side: Side = "left") -> Array:
     """Where to insert each value to keep its row sorted: `table[..., i-1] < x <= table[..., i]`.
 
     NaN sorts last, and different dtypes compare by exact value. There is no gradient.
@@ -77,9 +82,9 @@ def _digitize(x: ArrayLike, bins: ArrayLike, right: bool) -> Array:
 
 
 @extend.public("table", "x")
-def _searchsorted(table: ArrayLike, x: ArrayLike, side: str) -> Array:
+def _searchsorted(table: ArrayLike, x: ArrayLike, side: Side) -> Array:
     x, table = operands("searchsorted", x, "table", table)
-    extend.check_choice("searchsorted", "side", side, ("left", "right"))
+    extend.check_choice("searchsorted", "side", side, get_args(Side))
     if table.ndim == 0 or (table.ndim > 1 and table.shape[:-1] != x.shape[:-1]):
         raise ValueError(
             "searchsorted: `table` must be one row, or have a row for each row of `x`, got "
@@ -97,6 +102,29 @@ def operands(op: str, x: ArrayLike, name: str, edges: ArrayLike) -> tuple[Array,
     for length in edges.shape:
         check_count(op, f"the entries along an axis of `{name}`", length)
     return x, edges
+
+
+def check_values(op: str, name: str, edges: ArrayLike, *, may_fall: bool = True) -> None:
+    """Raise if known `edges` are out of order."""
+    if (id(edges), may_fall) in _ordered or (values := extend.known(edges)) is None:
+        return
+    if not (values[..., :-1] <= values[..., 1:]).all():
+        _check_order(op, name, values, may_fall)
+    if isinstance(edges, Array):
+        _ordered[id(edges), may_fall] = edges
+
+
+def _check_order(op: str, name: str, edges: np.ndarray, may_fall: bool) -> None:
+    left, right = edges[..., :-1], edges[..., 1:]
+    rises, falls = (left <= right) | (right != right), (left >= right) | (left != left)
+    falling = may_fall & ~(edges[..., :1] <= edges[..., -1:]) & (right == right)[..., -1:]
+    wrong = ~np.where(falling, falls, rises)
+    if wrong.any():
+        index = tuple(np.argwhere(wrong)[0].tolist())
+        raise ValueError(
+            f"{op}: `{name}` must be {'monotonic' if may_fall else 'in rising order'}, got "
+            f"{left[index]!s} at {list(index)} and then {right[index]!s}. Sort it."
+        )
 
 
 def _search(

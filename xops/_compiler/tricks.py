@@ -68,9 +68,7 @@ def stored_on_cpu(x: Array) -> Array:
         return lax.cond(never, change, lambda x: x, x)
     # A branch copies its result. A loop keeps its state in place, unless axes of size 1 let XLA
     # choose another layout for it.
-    state = never, x.reshape([n for n in x.shape if n != 1])
-    _, stored = lax.while_loop(lambda s: s[0], lambda s: (~s[0], change(s[1])), state)
-    return stored.reshape(x.shape)
+    return _only_if(never, change, x.reshape([n for n in x.shape if n != 1])).reshape(x.shape)
 
 
 def cond_in_place(
@@ -81,14 +79,16 @@ def cond_in_place(
     On a CPU, older XLA copies all of `x` in a branch, but not in a loop that runs at most once.
     """
 
-    def only_if(runs: Array, f: Callable[[Array], Array], x: Array) -> Array:
-        return lax.while_loop(lambda s: s[0], lambda s: (~s[0], f(s[1])), (runs, x))[1]
-
     def by_loops(x: Array) -> Array:
         # Behind a branch too, or XLA would hoist its work out of the loop, and always do it.
-        x = only_if(test, lambda x: lax.cond(test, if_true, lambda x: x, x), x)
-        return only_if(~test, if_false, x)
+        x = _only_if(test, lambda x: lax.cond(test, if_true, lambda x: x, x), x)
+        return _only_if(~test, if_false, x)
 
     return lax.platform_dependent(
         x, cpu=by_loops, default=lambda x: lax.cond(test, if_true, if_false, x)
     )
+
+
+def _only_if(runs: Array, f: Callable[[Array], Array], x: Array) -> Array:
+    """`f(x)` if `runs`, and otherwise `x`, as a loop that runs at most once."""
+    return lax.while_loop(lambda s: s[0], lambda s: (~s[0], f(s[1])), (runs, x))[1]

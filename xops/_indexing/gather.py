@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, keys, primitives
+from xops._indexing import arguments, primitives
 from xops._indexing.indices import (
     check_in_range,
     in_range,
@@ -17,6 +17,7 @@ from xops._indexing.indices import (
 )
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
 from xops.extend import ArrayLike
+from xops.typing import IndexMode
 
 
 def gather_nd(
@@ -25,7 +26,7 @@ def gather_nd(
     *,
     fill_value: ArrayLike = 0,
     batch_dims: int = 0,
-    mode: str = "drop",
+    mode: IndexMode = "drop",
     wrap_negative: bool = True,
     deterministic: bool = False,
     precise: bool = True,
@@ -66,7 +67,7 @@ def gather_nd(
     fill = None if type(fill_value) is int and fill_value == 0 else fill_value
     options = batch_dims, mode, wrap_negative, deterministic, precise, out_sharding
     result = _gather_nd(x, saturate(indices), fill, *options)
-    if fill is not None and not keys.is_key(result):
+    if fill is not None and not arguments.is_key(result):
         arguments.check_fill("gather_nd", fill, result.dtype)
     if mode == "error":
         shape = x.shape if hasattr(x, "shape") else jnp.asarray(x).shape
@@ -80,7 +81,7 @@ def _gather_nd(
     indices: Any,
     fill_value: Any,
     batch_dims: int,
-    mode: str,
+    mode: IndexMode,
     wrap_negative: bool,
     deterministic: bool,
     precise: bool,
@@ -88,7 +89,7 @@ def _gather_nd(
 ) -> Array:
     x = jnp.asarray(x)
     if fill_value is not None:
-        keys.check_alike("gather_nd", x, "fill_value", fill_value)
+        arguments.check_alike("gather_nd", x, "fill_value", fill_value)
     indices = arguments.as_indices("gather_nd", indices, x.shape, batch_dims, mode)
     sizes, split = indexed_sizes(x.shape, indices, batch_dims), split_of(x)
 
@@ -113,4 +114,4 @@ def _gather_nd(
     default = merge(like_indices, like_x)
     shape = indices.shape[:-1] + window
     placement = Placement("gather_nd", [x, indices], shape, default, out_sharding)
-    return placement.run(keys.word_by_word(gather), x, indices, fill_value)
+    return placement.run(arguments.word_by_word(gather), x, indices, fill_value)

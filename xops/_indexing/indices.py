@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, export
 
 from xops import extend
+from xops.typing import IndexMode
 
-MODES = ("drop", "clip", "error")
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 
 
@@ -67,7 +67,7 @@ def slice_shape(shape: Sequence[Any], indices: Any, batch_dims: int) -> tuple[An
     return tuple(shape[batch_dims + indices.shape[-1] :])
 
 
-def resolve(indices: Array, sizes: Sequence[Any], mode: str, wrap_negative: bool) -> Array:
+def resolve(indices: Array, sizes: Sequence[Any], mode: IndexMode, wrap_negative: bool) -> Array:
     """Wrap and clip as asked. What is still out of range is to be dropped."""
     limits = _limits(indices, sizes)
     if wrap_negative:

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
-from xops._indexing import arguments, overflow
-from xops._indexing.dtypes import has_nan
+from xops._indexing import arguments
+from xops._indexing.arguments import has_nan
 from xops._indexing.gather import gather_nd
 from xops._indexing.indices import saturate
 from xops._indexing.scatter import scatter_into_zeros
@@ -115,7 +115,7 @@ def restore_padding(rows: ArrayLike, indices: ArrayLike, shape: Sequence[int]) -
     indices = saturate(indices)
     result = _restore_padding(rows, indices, shape)
     if is_narrowed(rows) and (host := extend.known(indices)) is not None:
-        overflow.check_totals(
+        arguments.check_totals(
             "restore_padding",
             "rows",
             result,

@@ -2,19 +2,21 @@
 
 They take int32 coordinates, drop those out of range, and share four parameters: `batch_dims`,
 `deterministic`, `precise`, and `split`, which says how the table lies on the mesh. A mean is
-always precise.
+always precise. `Groups` applies them for one set of indices and one table.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from xops import extend
-from xops._indexing import kernels, means
-from xops._indexing.arguments import check_count, per_slice, spread
+from xops._indexing import kernels
+from xops._indexing.arguments import check_count, identity, per_slice, spread
 from xops._indexing.indices import in_range, indexed_sizes
 from xops._indexing.sharding import Split, gather_by_shard, update_by_shard
 from xops._indexing.slices import count_points, positions
@@ -101,8 +103,8 @@ def _scatter_batch(
     return scatter(indices, updates, shape=shape, **_one_more_batch_axis(**params))
 
 
-mean = extend.Op("segment_mean", partial(update_by_shard, means.mean))
-mean.def_lowering("cpu")(partial(update_by_shard, means.mean_on_cpu))
+mean = extend.Op("segment_mean", partial(update_by_shard, kernels.mean))
+mean.def_lowering("cpu")(partial(update_by_shard, kernels.mean_on_cpu))
 mean.def_shape(lambda counts, indices, updates, **_: jnp.zeros(counts.shape, updates.dtype))
 
 
@@ -202,3 +204,68 @@ def _weigh_ties(
         None if dx is None else _where(x_wins, dx * share),
         None if du is None else _where(wins, du * gather(share, indices, **params)),
     )
+
+
+@partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["indices"],
+    meta_fields=["shape", "batch_dims", "split", "deterministic", "precise"],
+)
+@dataclass(frozen=True)
+class Groups:
+    """Rows, grouped by the slot of a table that each one's index names.
+
+    Attributes:
+        indices: int32 coordinates. A row whose index is out of range is in no group.
+        shape: The shape of the table.
+    """
+
+    indices: Array
+    shape: tuple[Any, ...]
+    batch_dims: int
+    split: Split
+    deterministic: bool
+    precise: bool
+
+    def sum(self, rows: Array) -> Array:
+        """The sum of each group. `rows` may also have a single number for each index."""
+        rank = self.batch_dims + self.indices.shape[-1] + rows.ndim - (self.indices.ndim - 1)
+        params = self._params() | {"shape": self.shape[:rank], "split": self.split[:rank]}
+        return scatter(self.indices, rows, **params)
+
+    def counts(self) -> Array:
+        """The number of rows in each group, without the axes of a row."""
+        return self.sum(jnp.ones(self.indices.shape[:-1], jnp.int32))
+
+    def divided_sum(self, rows: Array, counts: Array) -> Array:
+        """The sums of real floats over `counts`, with no drift or overflow."""
+        params = self._params()
+        del params["precise"]
+        return mean(jnp.broadcast_to(counts, self.shape), self.indices, rows, **params)
+
+    def reduce(self, rows: Array, how: str) -> Array:
+        """Each group under `"add"`, `"mul"`, `"min"` or `"max"`, starting from its identity."""
+        start = jnp.full(self.shape, identity(how, rows.dtype))
+        params = self._params() | {"reduce": how, "x_can_tie": False}
+        return update(start, self.indices, rows, **params)
+
+    def update(self, table: Array, rows: Array, how: str) -> Array:
+        """`table`, with each group combined into its slot."""
+        return update(table, self.indices, rows, reduce=how, **self._params())
+
+    def read(self, table: Array) -> Array:
+        """For each row its group's slot of `table`, or zeros if it has no group."""
+        return gather(table, self.indices, **self._params())
+
+    def kept(self, rows: Array, fill: Any = 0) -> Array:
+        """`rows`, with `fill` in those that have no group."""
+        valid = in_range(self.indices, indexed_sizes(self.shape, self.indices, self.batch_dims))
+        return jnp.where(per_slice(valid, rows), rows, fill)
+
+    def per_slot(self, x: Array) -> Array:
+        """Give `x`, which has one value for each slot, the rank of the table."""
+        return jnp.expand_dims(x, range(x.ndim, len(self.shape)))
+
+    def _params(self) -> dict[str, Any]:
+        names = "batch_dims", "split", "deterministic", "precise"
+        return {name: getattr(self, name) for name in names}

@@ -1,20 +1,21 @@
 """Reducing and normalizing the rows that share an id."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import jax.numpy as jnp
 from jax import Array
 
 from xops import extend
-from xops._indexing import arguments, keys, overflow, statistics
-from xops._indexing.groups import Groups
+from xops._indexing import arguments, statistics
 from xops._indexing.indices import as_int32, saturate
+from xops._indexing.primitives import Groups
 from xops._indexing.sharding import OutSharding, Placement, merge, split_of
 from xops.extend import ArrayLike
 from xops.extend._host import is_narrowed
+from xops.typing import SegmentReduction
 
-_REDUCTIONS: dict[str, Callable[[Groups, Array], Array]] = {
+_REDUCTIONS: dict[SegmentReduction, Callable[[Groups, Array], Array]] = {
     "sum": Groups.sum,
     "mean": statistics.mean,
     "prod": lambda segments, x: segments.reduce(x, "mul"),
@@ -31,7 +32,7 @@ def segment_reduce(
     ids: ArrayLike,
     num_segments: int,
     *,
-    reduce: str = "sum",
+    reduce: SegmentReduction = "sum",
     fill_value: ArrayLike | None = None,
     deterministic: bool = False,
     precise: bool = True,
@@ -74,7 +75,7 @@ def segment_reduce(
     ids, options = saturate(ids), (deterministic, precise)
     result = _segment_reduce(x, ids, num_segments, reduce, fill_value, *options, out_sharding)
     if reduce in ("sum", "prod") and is_narrowed(x):
-        overflow.check_totals(
+        arguments.check_totals(
             "segment_reduce",
             "x",
             result,
@@ -93,14 +94,14 @@ def _segment_reduce(
     x: Any,
     ids: Any,
     num_segments: int,
-    reduce: str,
+    reduce: SegmentReduction,
     fill_value: Any,
     deterministic: bool,
     precise: bool,
     out_sharding: OutSharding,
 ) -> Array:
     op = "segment_reduce"
-    extend.check_choice(op, "reduce", reduce, _REDUCTIONS)
+    extend.check_choice(op, "reduce", reduce, get_args(SegmentReduction))
     x, ids = _as_rows(op, x, ids, num_segments)
     if reduce not in ("sum", "mean", "prod"):
         extend.check_real(op, "x", x)
@@ -162,7 +163,7 @@ def _as_rows(op: str, x: Any, ids: Any, num_segments: int) -> tuple[Array, Array
     """`x` and int32 `ids`, having checked that there is an id for each row."""
     arguments.check_size(op, "num_segments", num_segments)
     x, ids = jnp.asarray(x), as_int32(op, "ids", ids)
-    keys.check_not_keys(op, "x", x)
+    arguments.check_not_keys(op, "x", x)
     if x.shape[: ids.ndim] != ids.shape:
         raise ValueError(
             f"{op}: `ids` must have the shape of the leading axes of `x`, one id for each row, "

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 
 from xops import extend
-from xops._indexing.groups import Groups
-from xops._indexing.means import SHRINK
+from xops._indexing.kernels import SHRINK
+from xops._indexing.primitives import Groups
 from xops._indexing.slices import count_points
 from xops.extend._precision import float_dtype, widen
 

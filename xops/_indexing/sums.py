@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array, export, lax
 
 from xops._compiler import thresholds, tricks
-from xops._indexing import crowding
 from xops._indexing.indices import HIGHEST, in_range, indexed_sizes, slice_shape
 from xops._indexing.slices import count_points, keep_only, positions, put, running_sum, take
 from xops.extend import may_be_split
@@ -25,6 +24,7 @@ from xops.extend._sharding import vary_together
 AddAt: TypeAlias = Callable[[Array, Array], Array]
 """Given a table and indices, adds the updates there, one at a time and in the table's dtype."""
 
+_CROWD = LONG_SUM * 7 // 4  # A slot is crowded if it seems to have more updates than this.
 _SMALL_TABLE = 8  # A table with this many updates for each slot is small.
 _FEW_SLOTS = LONG_SUM // 4  # A table for each block then takes a quarter of the updates' memory.
 
@@ -92,15 +92,15 @@ def _by_crowding(
         return plain(x)
     if batch_dims > 0 and may_be_split(indices):  # To agree on a branch, devices would communicate.
         return careful(x)
-    is_crowded = crowding.is_crowded(x.shape, indices, batch_dims)
-    return tricks.cond_in_place(is_crowded, careful, plain, x)
+    crowded = is_crowded(x.shape, indices, batch_dims)
+    return tricks.cond_in_place(crowded, careful, plain, x)
 
 
 def _may_drift(x: Array, indices: Array, batch_dims: int) -> bool:
     """Whether the dtype and the shapes allow a sum that drifts."""
     if x.dtype not in (np.float32, np.complex64) or 0 in (*x.shape, *indices.shape):
         return False
-    return crowding.may_be_crowded(indices, batch_dims)
+    return _may_be_crowded(indices, batch_dims)
 
 
 def _is_small_on_mesh(x: Array, indices: Array, batch_dims: int) -> bool:
@@ -147,7 +147,7 @@ def _add_by_spilling(
     ends = running_sum(shares.reshape(*batch, prod(sizes))).reshape(shares.shape)
     share, end = (take(table, indices, batch_dims) for table in (shares, ends))
     crowded = (share > 1) & in_range(indices, sizes)
-    choice = lax.rem(crowding.scramble(positions(indices, batch_dims)), jnp.maximum(share, 1))
+    choice = lax.rem(_scramble(positions(indices, batch_dims)), jnp.maximum(share, 1))
     row = keep_only(crowded, (end - share + choice)[..., None], batch_dims)
 
     spare = (*batch, points // per_row + 1)
@@ -163,3 +163,52 @@ def _counts(x: Array, indices: Array, batch_dims: int) -> Array:
     """The number of updates to each slot."""
     zeros = jnp.zeros(x.shape[: batch_dims + indices.shape[-1]], jnp.int32)
     return put(zeros, indices, jnp.ones(indices.shape[:-1], jnp.int32), batch_dims, "add")
+
+
+def _may_be_crowded(indices: Array, batch_dims: int) -> bool:
+    """Whether there are enough indices to crowd a slot."""
+    points = count_points(indices, batch_dims)
+    return export.is_symbolic_dim(points) or points > _CROWD
+
+
+def is_crowded(shape: tuple[int, ...], indices: Array, batch_dims: int) -> Array:
+    """Whether the indices crowd a slot of a table of this shape, in any batch entry.
+
+    To count every index would cost as much as to scatter scalars. So one index in each
+    `COUNT_STRIDE` is counted, at a place that a hash picks, so that no order or period of the
+    indices hides a slot. A slot with `LONG_SUM` updates seldom counts as crowded. One with
+    `SINGLE_STAGE_SUM`, the most that can safely be added in a row, is missed with a chance below
+    1e-11.
+    """
+    sample, sizes = _sample(indices, batch_dims), indexed_sizes(shape, indices, batch_dims)
+    # The slots of a large table share counters, which can only make one seem more crowded.
+    counters = jnp.zeros(sample.shape[:-1], jnp.int32)
+    slot, *others = jnp.unstack(sample.astype(jnp.uint32), axis=-1)
+    for coordinate, size in zip(others, sizes[1:], strict=True):
+        slot = slot * jnp.uint32(size) + coordinate
+    counter = lax.rem(slot, jnp.uint32(counters.shape[-1])).astype(jnp.int32)
+    lands = in_range(sample, sizes).astype(jnp.int32)
+    counts = put(counters, counter[..., None], lands, batch_dims, "add")
+    return counts.max(initial=0) > _CROWD // thresholds.COUNT_STRIDE
+
+
+def _sample(indices: Array, batch_dims: int) -> Array:
+    """One of each `COUNT_STRIDE` indices, in the shape `(*batch, samples, depth)`."""
+    batch, points = indices.shape[:batch_dims], count_points(indices, batch_dims)
+    stride = np.int32(thresholds.COUNT_STRIDE)
+    block = lax.broadcasted_iota(jnp.int32, (*batch, points // int(stride) + 1, 1), batch_dims)
+    place = block * stride + lax.rem(_scramble(block), stride)
+    # By coordinates, since to flatten the indices could move them all between devices.
+    coordinates: list[Array] = []
+    for size in reversed(indices.shape[batch_dims + 1 : -1]):
+        place, coordinate = jnp.divmod(place, jnp.int32(size))
+        coordinates.insert(0, coordinate)
+    return take(indices, jnp.concatenate([place, *coordinates], -1), batch_dims)
+
+
+def _scramble(position: Array) -> Array:
+    """A hash of int32 that is not negative."""
+    bits = position.astype(jnp.uint32)
+    for _ in range(2):
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x9E3779B1)  # 2**32 over the golden ratio.
+    return ((bits ^ (bits >> 16)) >> 1).astype(jnp.int32)

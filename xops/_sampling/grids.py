@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,21 +10,21 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from xops import extend
-from xops._indexing import gather_nd
+from xops._indexing.gather import gather_nd
 from xops._indexing.sharding import Placement, merge, split_of
 from xops._sampling import arguments, taps
-from xops._sampling.blending import blend
+from xops._sampling.blend import blend
 from xops._sampling.taps import Taps
 from xops._windows import geometry
 from xops.extend import ArrayLike
 from xops.extend._precision import float_dtype
+from xops.typing import GridPadding, Interpolation
 
-_METHODS: dict[str, Callable[[Array], Taps]] = {
+_METHODS: dict[Interpolation, Callable[[Array], Taps]] = {
     "nearest": taps.nearest,
     "linear": taps.linear,
     "cubic": taps.cubic,
 }
-_PADDINGS = ("zeros", "border", "reflection")
 _MARGIN = 3  # From this many cells outside an image, no method reads any of it.
 
 
@@ -33,8 +33,8 @@ def grid_sample(
     x: ArrayLike,
     grid: ArrayLike,
     *,
-    method: str = "linear",
-    padding: str = "zeros",
+    method: Interpolation = "linear",
+    padding: GridPadding = "zeros",
     align_corners: bool = False,
     channels_first: bool = False,
 ) -> Array:
@@ -67,8 +67,8 @@ def grid_sample(
     """
     op = "grid_sample"
     x, grid = jnp.asarray(x), jnp.asarray(grid)
-    extend.check_choice(op, "method", method, _METHODS)
-    extend.check_choice(op, "padding", padding, _PADDINGS)
+    extend.check_choice(op, "method", method, get_args(Interpolation))
+    extend.check_choice(op, "padding", padding, get_args(GridPadding))
     batch_dims = _check_grid(x, grid)
     if channels_first:
         x = jnp.moveaxis(x, batch_dims, -1)
@@ -117,7 +117,7 @@ def _check_grid(x: Array, grid: Array) -> int:
 
 
 def _taps_along(
-    coordinate: Array, size: int, method: str, padding: str, align_corners: bool
+    coordinate: Array, size: int, method: Interpolation, padding: GridPadding, align_corners: bool
 ) -> Taps:
     """The taps of a grid along one axis of the image."""
     if padding == "reflection":

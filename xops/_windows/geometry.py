@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export
+from jax.typing import ArrayLike
 
+from xops._compiler import thresholds
 from xops.extend import Window
 from xops.extend._window import axes_of, spatial_dims, window_of
-from xops.extend._window_axis import WindowAxis, cut, pad, read_tap
+from xops.extend._window_axis import WindowAxis, cut, pad, pad_to_reach, read_tap
 
 
 class Mapped(Protocol):
@@ -145,6 +148,26 @@ def cells(spatial: Sequence[Axis]) -> int:
     return prod(axis.width for axis in spatial)
 
 
+def slides(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
+    """Whether no axis is adaptive."""
+    return all(isinstance(axis, WindowAxis) for axis in spatial)
+
+
+def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
+    """Whether a window has few enough cells to unroll."""
+    return slides(spatial) and cells(spatial) <= thresholds.POOL_UNROLL
+
+
+def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
+    """Whether a cell lies in few enough windows to unroll."""
+    return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= thresholds.POOL_UNROLL
+
+
+def lags(spatial: Sequence[WindowAxis]) -> list[tuple[int, ...]]:
+    """Every combination of the lags of the axes."""
+    return list(product(*(axis.lags for axis in spatial)))
+
+
 def channel_dim(spatial: Sequence[Mapped]) -> int:
     """The negative axis of the channels, which come just after or just before the spatial axes."""
     return -1 if spatial[-1].dim == -2 else spatial[0].dim - 1
@@ -209,3 +232,14 @@ def repeat(x: Array, times: int, dim: int) -> Array:
     column = jnp.expand_dims(x, dim)
     copies = jnp.broadcast_to(column, resized(column.shape, {dim: times}))
     return copies.reshape(resized(x.shape, {dim: x.shape[dim] * times}))
+
+
+def split(axis: Axis, x: Array, fill: ArrayLike) -> Array:
+    """`x` with an axis of windows before `axis.dim`, which then runs over the cells of each."""
+    if isinstance(axis, WindowAxis):
+        dim = x.ndim + axis.dim
+        shape = (*x.shape[:dim], axis.output, axis.width, *x.shape[dim + 1 :])
+        return pad_to_reach(x, [axis], fill).reshape(shape)
+    offsets = np.arange(axis.width)
+    x = take(x, np.minimum(axis.starts[:, None] + offsets, axis.size - 1), axis.dim)
+    return jnp.where(along(axis.dim, offsets < axis.counts()[:, None], x.ndim), x, fill)

@@ -9,9 +9,8 @@ from xops.extend._arguments import (
     static_value,
 )
 from xops.extend._call import Call
-from xops.extend._exact import exact_divide, exact_multiply
+from xops.extend._exact import exact_divide, exact_multiply, materialize
 from xops.extend._host import check_fits, known, unwrap
-from xops.extend._materialize import materialize
 from xops.extend._op import Op, op
 from xops.extend._sharding import may_be_split, mesh_of
 from xops.extend._window import Window

@@ -33,6 +33,9 @@ def public(*arrays: str) -> Callable[[Function], Function]:
     its checks run once for each signature and an eager call is one dispatch. An integer that
     JAX would wrap is refused, by `check_fits`.
 
+    Args:
+        *arrays: The names of the parameters that are arrays.
+
     Examples:
         >>> @xops.extend.public("x")
         ... def tile(x, repeats):
@@ -125,6 +128,13 @@ def promote(*arrays: ArrayLike) -> list[Array]:
     """Convert arrays to their common dtype by JAX's rules. Weak types stay weak if all are.
 
     A NumPy or Python integer that would wrap in that dtype raises a `ValueError`.
+
+    Args:
+        *arrays: Arrays, scalars or lists.
+
+    Examples:
+        >>> xops.extend.promote(np.int8([1, 2]), 3)
+        [Array([1, 2], dtype=int8), Array(3, dtype=int8)]
     """
     arrays = unwrap(arrays)
     named = {f"arrays[{i}]": x for i, x in enumerate(arrays)}
@@ -140,14 +150,37 @@ def promote(*arrays: ArrayLike) -> list[Array]:
 
 
 def check_choice(op: str, name: str, value: object, choices: Collection[object]) -> None:
-    """Raise a `ValueError` unless the argument `name` of `op` is one of `choices`."""
+    """Raise a `ValueError` unless the argument `name` of `op` is one of `choices`.
+
+    Args:
+        op: The op's name, for the error.
+        name: The argument's name, for the error.
+        value: The argument.
+        choices: The values that it may have.
+
+    Examples:
+        >>> xops.extend.check_choice("blur", "edge", "wrap", ["zeros", "border"])
+        Traceback (most recent call last):
+        ValueError: blur: `edge` must be one of 'zeros', 'border', got 'wrap'.
+    """
     if value not in tuple(choices):
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{op}: `{name}` must be one of {listed}, got {value!r}.")
 
 
 def check_real(op: str, name: str, x: Array) -> None:
-    """Raise a `TypeError` unless the argument `name` of `op` holds bools, integers or floats."""
+    """Raise a `TypeError` unless the argument `name` of `op` holds bools, integers or floats.
+
+    Args:
+        op: The op's name, for the error.
+        name: The argument's name, for the error.
+        x: The argument, as an array.
+
+    Examples:
+        >>> xops.extend.check_real("blur", "x", jnp.array([1j]))
+        Traceback (most recent call last):
+        TypeError: blur: `x` must be real, got dtype complex64. ...
+    """
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating)):
         raise TypeError(
             f"{op}: `{name}` must be real, got dtype {x.dtype}. Convert it to a float or "

@@ -1,24 +1,30 @@
-"""Float division and multiplication that round as IEEE 754 says, whatever XLA would prefer.
+"""Ops that run as they are written, whatever XLA would prefer.
 
 XLA multiplies by the reciprocal of a constant divisor, regroups chains of products and
-quotients, and contracts `a * b + c`. Accelerators also divide float32 only approximately.
+quotients, contracts `a * b + c`, and may compute a value again for everything that reads it.
+Accelerators also divide float32 only approximately.
 """
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from xops._compiler import tricks
 from xops.extend._arguments import ArrayLike, promote, public
-from xops.extend._long_division import divide_float32
 from xops.extend._op import op
 from xops.extend._precision import narrow, widen
+
+_SIGN, _INFINITY, _NAN = -(2**31), 0x7F800000, 0x7FC00000
 
 
 @public("x", "y")
 def exact_divide(x: ArrayLike, y: ArrayLike) -> Array:
     """`x / y`, correctly rounded on every platform.
+
+    Args:
+        x: The dividend, a real array.
+        y: The divisor, a real array that broadcasts with `x`.
 
     Examples:
         >>> jax.jit(lambda x: xops.extend.exact_divide(x, 7.0))(jnp.array([45.5]))
@@ -32,12 +38,43 @@ def exact_divide(x: ArrayLike, y: ArrayLike) -> Array:
 def exact_multiply(x: ArrayLike, y: ArrayLike) -> Array:
     """`x * y`, rounded once and never merged with the arithmetic around it.
 
+    Args:
+        x: Real array.
+        y: Real array that broadcasts with `x`.
+
     Examples:
         >>> jax.jit(lambda x: xops.extend.exact_multiply(x, x) - 1)(1 + 2.0**-12) * 2**11
         Array(1., dtype=float32...)
     """
     x, y, _ = promote(x, y, 1.0)
     return _multiply(x, y)
+
+
+def materialize(x: ArrayLike) -> Array:
+    """Return `x`, computed once and kept in memory, and not again for each of its readers.
+
+    Args:
+        x: A table, or another array that is read often.
+
+    Examples:
+        >>> squares = xops.extend.materialize(jnp.arange(4) ** 2)
+        >>> squares[jnp.array([3, 1, 3])]
+        Array([9, 1, 9], dtype=int32)
+    """
+    return _materialize(x)
+
+
+@op("materialize")
+def _materialize(x: Array) -> Array:
+    return lax.optimization_barrier(x)
+
+
+@_materialize.def_lowering("cpu")
+def _materialize_on_cpu(x: Array) -> Array:
+    return tricks.stored_on_cpu(x)
+
+
+_materialize.def_transpose(0)(lambda cotangent, _: _materialize(cotangent))
 
 
 @op("exact_multiply")
@@ -59,7 +96,7 @@ def _multiply_jvp(
 def _divide(x: Array, y: Array) -> Array:
     if x.dtype.itemsize > 4:
         return _divide_in_hardware(x, y)
-    return narrow(divide_float32(*jnp.broadcast_arrays(widen(x), widen(y))), x.dtype)
+    return narrow(_divide_float32(*jnp.broadcast_arrays(widen(x), widen(y))), x.dtype)
 
 
 @_divide.def_lowering("cpu")
@@ -81,3 +118,57 @@ def _divide_jvp(operands: Sequence[Array], tangents: Sequence[Array | None]) -> 
 
 _divide.def_shape(jnp.divide)
 _multiply.def_shape(jnp.multiply)
+
+
+def divide_wide(wrapped: Array, estimate: Array, divisor: Array) -> tuple[Array, Array]:
+    """The nearest quotient of a wide integer, and a remainder of at most about half the divisor.
+
+    Accelerators have no integer divider, and divide float32 to within a few units in the last
+    place. An estimate of a quotient leaves a small remainder, though, which int32 holds exactly
+    even where the dividend wraps around. That remainder then corrects the estimate.
+
+    Args:
+        wrapped: The low 32 bits of the dividend, as int32.
+        estimate: The dividend in float32, to within 16 units in the last place.
+        divisor: A positive int32 below `2**24`, for which the quotient is at most `2**25`.
+    """
+    inverse = 1 / divisor.astype(jnp.float32)
+    quotient = (estimate * inverse).astype(jnp.int32)
+    rest = wrapped - quotient * divisor
+    missed = jnp.rint(rest.astype(jnp.float32) * inverse).astype(jnp.int32)
+    return quotient + missed, rest - missed * divisor
+
+
+def _divide_float32(x: Array, y: Array) -> Array:
+    """`x / y` as IEEE 754 defines it, subnormals included, for operands of one shape."""
+    x_bits, y_bits = x.view(jnp.int32), y.view(jnp.int32)
+    x_size, y_size = x_bits & ~_SIGN, y_bits & ~_SIGN
+    infinite = (x_size == _INFINITY) | (y_size == 0)
+    zero = (x_size == 0) | (y_size == _INFINITY)
+    undefined = infinite & zero | (x_size > _INFINITY) | (y_size > _INFINITY)
+
+    size = jnp.where(infinite, _INFINITY, jnp.where(zero, 0, _divide_sizes(x_size, y_size)))
+    return jnp.where(undefined, _NAN, size | (x_bits ^ y_bits) & _SIGN).view(jnp.float32)
+
+
+def _divide_sizes(x: Array, y: Array) -> Array:
+    """The bits of the quotient, from those of two positive, finite floats."""
+    (top, x_exponent), (divisor, y_exponent) = _unpack(x), _unpack(y)
+    smaller = (top < divisor).astype(jnp.int32)
+    top, exponent = top << smaller, x_exponent - y_exponent - smaller + 127
+    quotient, rest = divide_wide(top << 24, top.astype(jnp.float32) * 2.0**24, divisor)
+    quotient -= (rest < 0).astype(jnp.int32)
+
+    # One of the quotient's 25 bits is rounded off, and more if it is subnormal.
+    extra = jnp.clip(1 - exponent, 0, 25)
+    halves = quotient >> extra
+    past_tie = (rest != 0) | (halves << extra != quotient)
+    mantissa = (halves + (past_tie | (halves & 2 != 0)).astype(jnp.int32)) >> 1
+    # The mantissa's leading bit adds one to the exponent, and so does a carry.
+    return jnp.where(exponent < 255, (jnp.maximum(exponent - 1, 0) << 23) + mantissa, _INFINITY)
+
+
+def _unpack(bits: Array) -> tuple[Array, Array]:
+    """The mantissa as an integer whose leading bit is bit 23, and the biased exponent."""
+    shift = jnp.maximum(lax.clz(bits) - 8, 0)
+    return (bits << shift) & 0x7FFFFF | 0x800000, jnp.maximum(bits >> 23, 1) - shift

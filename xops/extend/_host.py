@@ -43,7 +43,17 @@ def unwrap(x: Any, *, keep: type | tuple[type, ...] = ()) -> Any:
 
 
 def known(x: object) -> np.ndarray | None:
-    """The value of `x` on the host, or `None` if it is traced or spans other processes."""
+    """The value of `x` on the host, or `None` if it is traced or spans other processes.
+
+    Args:
+        x: An array, a scalar or a list.
+
+    Examples:
+        >>> xops.extend.known([1, 2])
+        array([1, 2])
+        >>> jax.jit(lambda x: xops.extend.known(x) is None)(1.0)
+        Array(True, dtype=bool)
+    """
     x = unwrap(x)
     return np.asarray(x) if is_known(x) else None
 
@@ -80,6 +90,11 @@ def check_fits(op: str, name: str, x: object) -> None:
 
     With x64 off, JAX keeps the low 32 bits of a NumPy int64 or uint64 and says nothing. Call
     this on the argument as it arrived, before `jnp.asarray` or `jit` has seen it.
+
+    Args:
+        op: The op's name, for the error.
+        name: The argument's name, for the error.
+        x: The argument.
 
     Examples:
         >>> xops.extend.check_fits("tile", "x", np.array([2**32]))

@@ -21,7 +21,7 @@ from xops.extend._sharding import (
     vary_like,
     vary_together,
 )
-from xops.extend._vjp import jvp_from_vjp
+from xops.extend._vjp import Pushforward
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -144,7 +144,7 @@ class Op:
         `None` stands for zero, and for the cotangent of an integer result. Forward mode works
         too, if the rule is linear in `cotangent` and JAX can differentiate it.
         """
-        self._jvp_rule = jvp_from_vjp(self, rule)
+        self._jvp_rule = self._jvp_from_vjp(rule)
         self._forget_programs()
         return rule
 
@@ -235,7 +235,16 @@ class Op:
                 for rule, x in zip(rules, operands, strict=True)
             ]
 
-        return jvp_from_vjp(self, vjp)
+        return self._jvp_from_vjp(vjp)
+
+    def _jvp_from_vjp(self, vjp: Callable[..., Any]) -> Callable[..., Any]:
+        """A JVP rule that applies a second op to the tangents, whose transpose is `vjp`."""
+        rules = Pushforward(self._name, self, vjp, self._multiple)
+        push = Op(f"{self._name}_jvp", rules.body, multiple_results=True)
+        push.def_shape(rules.zeros)
+        push.def_jvp(rules.jvp)
+        push._joint_transpose = rules.transpose
+        return partial(rules.jvp_of_f, push)
 
     def _jvp(self, operands: Any, tangents: Any, /, **encoded: Any) -> Any:
         params, vmaps = decode_params(encoded)
@@ -311,7 +320,19 @@ class Op:
 
 
 def op(name: str, *, multiple_results: bool = False) -> Callable[[Callable[..., Any]], Op]:
-    """Decorate a function to make it the body of an `Op`."""
+    """Decorate a function to make it the body of an `Op`.
+
+    Args:
+        name: The op's name. Its primitive is `xops_<name>`.
+        multiple_results: Whether the function returns a tuple of arrays.
+
+    Examples:
+        >>> @xops.extend.op("power")
+        ... def power(x, *, n):
+        ...     return x**n
+        >>> power(jnp.arange(3), n=2)
+        Array([0, 1, 4], dtype=int32)
+    """
     return partial(Op, name, multiple_results=multiple_results)
 
 

@@ -14,7 +14,7 @@ def mesh_of(*arrays: ArrayLike) -> AbstractMesh:
     """Return the mesh of the context, or else of the first array that has one. It may be empty.
 
     Args:
-        arrays: JAX or NumPy arrays, traced or not.
+        *arrays: JAX or NumPy arrays, traced or not.
 
     Examples:
         >>> xops.extend.mesh_of(jnp.ones(3)).empty
@@ -31,7 +31,7 @@ def may_be_split(*arrays: ArrayLike) -> bool:
     or a branch that would make the devices communicate.
 
     Args:
-        arrays: JAX or NumPy arrays, traced or not.
+        *arrays: JAX or NumPy arrays, traced or not.
 
     Examples:
         >>> xops.extend.may_be_split(jnp.ones(3))

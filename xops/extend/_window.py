@@ -5,21 +5,16 @@ from dataclasses import dataclass
 from functools import reduce
 from itertools import product
 from math import prod
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
+from xops.extend._arguments import ArrayLike
 from xops.extend._host import check_fits, unwrap
 from xops.extend._window_axis import Tap, WindowAxis, pad_to_reach, read_tap
-
-PerAxis: TypeAlias = int | Sequence[int]
-"""One number for all spatial axes, or one for each."""
-
-Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
-"""`"valid"`, `"same"`, a number of cells, or a number or `(before, after)` pair for each axis."""
+from xops.typing import Padding, PerAxis
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,10 @@ class Window:
         dilation: The step between the cells of a window.
         padding: The cells of padding before and after the input.
         output: The number of windows. Under `ceil_mode` the last may overhang the padding.
+
+    Examples:
+        >>> xops.extend.Window.over("pool", (6, 1), (2,))
+        Window(size=(6,), shape=(2,), strides=(2,), dilation=(1,), padding=((0, 0),), output=(3,))
     """
 
     size: tuple[int, ...]
@@ -56,6 +55,16 @@ class Window:
         channels_first: bool = False,
     ) -> "Window":
         """Check the arguments of a window op such as `xops.avg_pool`, and lay the window out.
+
+        Args:
+            op: The op's name, for errors.
+            x_shape: The shape of the input, `(*batch, *spatial, channels)`.
+            window: A size for each of the 1 to 3 spatial axes.
+            strides: The step between windows, for all axes or for each. By default, `window`.
+            padding: `"valid"`, `"same"`, an int, or an int or `(before, after)` pair for each axis.
+            dilation: The step between the cells of a window, for all axes or for each.
+            ceil_mode: Whether to keep a last window that overhangs the padding.
+            channels_first: Whether the input is `(*batch, channels, *spatial)`.
 
         Examples:
             >>> window = xops.extend.Window.over("pool", (8, 7, 7, 3), (2, 2), padding="same")
@@ -109,7 +118,8 @@ class Window:
     def counts(self, include_pad: bool = False) -> np.ndarray:
         """The number of the input's cells in each window, as an array of shape `output`.
 
-        With `include_pad` the padding counts too, but not what overhangs it.
+        Args:
+            include_pad: Whether the padding counts too. What overhangs it never does.
 
         Examples:
             >>> xops.extend.Window.over("pool", (4, 1), (3,), 1, "same").counts()
@@ -157,6 +167,11 @@ class Window:
         self, x: ArrayLike, fill: ArrayLike = 0, *, channels_first: bool = False
     ) -> tuple[Array, "Window"]:
         """`x` padded or cropped by `reach`, and the same windows over that, with no padding.
+
+        Args:
+            x: Array of shape `(*batch, *size, channels)`.
+            fill: The scalar to pad with.
+            channels_first: Whether the input is `(*batch, channels, *spatial)`.
 
         Examples:
             >>> window = xops.extend.Window.over("pool", (2, 1), (3,), 1, "same")

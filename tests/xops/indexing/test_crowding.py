@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import xops
 from tests import helpers
 from tests.xops.indexing.test_long_sums import PLATFORMS, TENTH, N, assert_no_drift
-from xops._indexing import crowding
+from xops._indexing import sums
 from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM
 
 pytestmark = pytest.mark.slow
@@ -51,7 +51,7 @@ def test_the_gradient_of_an_embedding_with_one_common_token(platform, rng):
 
 @pytest.mark.parametrize("shape", [(2**21,), (2**11, 2**10), (2**15, 8, 8)], ids=str)
 def test_no_order_of_the_indices_hides_a_crowded_slot(shape, rng):
-    is_crowded = jax.jit(lambda ids: crowding.is_crowded((SLOTS,), ids.reshape(*shape, 1), 0))
+    is_crowded = jax.jit(lambda ids: sums.is_crowded((SLOTS,), ids.reshape(*shape, 1), 0))
     others = rng.integers(SLOTS, size=2**21, dtype=np.int32)
     spread = np.arange(SINGLE_STAGE_SUM)
     periodic = [spread * period + period - 1 for period in range(1, 129)]
@@ -63,7 +63,7 @@ def test_no_order_of_the_indices_hides_a_crowded_slot(shape, rng):
 
 def test_what_is_not_crowded(rng):
     def is_crowded(shape, indices):
-        return jax.jit(partial(crowding.is_crowded, shape, batch_dims=0))(np.int32(indices))
+        return jax.jit(partial(sums.is_crowded, shape, batch_dims=0))(np.int32(indices))
 
     full = np.arange(64 * LONG_SUM)[:, None] % 64
     assert not is_crowded((64,), full)

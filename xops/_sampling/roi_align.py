@@ -12,7 +12,7 @@ from xops._indexing.arguments import check_count
 from xops._indexing.indices import as_int32, saturate
 from xops._indexing.sharding import Placement, merge, split_of
 from xops._sampling import arguments, taps
-from xops._sampling.blending import blend
+from xops._sampling.blend import blend
 from xops._sampling.taps import Taps
 from xops.extend import ArrayLike
 from xops.extend._precision import float_dtype

@@ -1,4 +1,4 @@
-"""Moving values to and from the cells that max-pool indices name."""
+"""`max_unpool`, and the ops that move values to and from the cells that a max pool's indices name."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -11,8 +11,9 @@ from jax import Array, lax
 
 from xops import extend
 from xops._indexing.indices import saturate
-from xops._windows import folding, geometry
+from xops._windows import geometry
 from xops._windows.geometry import Axes, Axis
+from xops._windows.pooling import reductions
 from xops.extend import ArrayLike
 from xops.extend._precision import SINGLE_STAGE_SUM, widen
 from xops.extend._window_axis import WindowAxis
@@ -130,12 +131,12 @@ def pick(x: Array, indices: Array, *, spatial: Axes) -> Array:
 def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
     """Add each value of `y` to the cell that its index names."""
     wide = widen(y)
-    if folding.has_few_lags(spatial):
+    if reductions.has_few_lags(spatial):
         # Each cell asks the few windows that hold it, so nothing scatters.
         here, read = positions(spatial, y.ndim), geometry.read_lag
         terms = [
             jnp.where(read(indices, spatial, lag, -1) == here, read(wide, spatial, lag, 0), 0)
-            for lag in folding.lags(spatial)
+            for lag in reductions.lags(spatial)
         ]
         return reduce(lax.add, terms).astype(y.dtype)
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution."""
+"""`depthwise_conv`, its two transposes, and the lowering that each platform gets."""
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -11,14 +11,16 @@ from jax import Array, lax
 
 from xops import extend
 from xops._compiler import thresholds
-from xops._windows import convolving, correlating, geometry
-from xops._windows.convolving import with_stand_in
+from xops._windows import geometry
+from xops._windows.depthwise import kernel_gradient, native
+from xops._windows.depthwise.native import with_stand_in
 from xops._windows.geometry import channel_dim
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
 from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM, accumulator
-from xops.extend._window import Padding, PerAxis, axes_of, window_of
+from xops.extend._window import axes_of, window_of
 from xops.extend._window_axis import WindowAxis, map_tap, pad_to_reach
+from xops.typing import Padding, PerAxis
 
 Axes: TypeAlias = tuple[WindowAxis, ...]
 Number: TypeAlias = Array | np.int32
@@ -124,7 +126,7 @@ def _conv_natively(x: Array, kernel: Array, *, window: Window, channels_first: b
     by_hand = partial(_conv_by_slices if small else _conv_by_patches, spatial=spatial)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return by_hand(x, kernel)
-    return with_stand_in(partial(convolving.convolve, spatial=spatial), by_hand)(x, kernel)
+    return with_stand_in(partial(native.convolve, spatial=spatial), by_hand)(x, kernel)
 
 
 @_conv.def_lowering("cpu")
@@ -188,7 +190,7 @@ def _conv_by_patches(x: Array, kernel: Array, spatial: Axes) -> Array:
 def _correlate(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
     """For each tap and channel, the inner product of `y` with the cells of `x` at that tap."""
     spatial = axes_of(window, channels_first)
-    natively = partial(convolving.correlate, spatial=spatial)
+    natively = partial(native.correlate, spatial=spatial)
     if geometry.cells(spatial) > thresholds.DEPTHWISE_UNROLL:
         return natively(x, y)
 
@@ -204,7 +206,7 @@ def _correlate(x: Array, y: Array, *, window: Window, channels_first: bool) -> A
 def _correlate_on_cpu(x: Array, y: Array, *, window: Window, channels_first: bool) -> Array:
     padded, inner = window.pad(x, channels_first=channels_first)
     spatial = axes_of(inner, channels_first)
-    return correlating.by_rows(padded, y, spatial).reshape(_kernel_shape(x, spatial))
+    return kernel_gradient.by_rows(padded, y, spatial).reshape(_kernel_shape(x, spatial))
 
 
 def _kernel_shape(x: Array, spatial: Axes) -> Sequence[int]:
@@ -224,7 +226,7 @@ _strided_transpose = extend.Op("depthwise_conv_transpose", _conv_of_unstrided)
 
 @_strided_transpose.def_lowering("tpu")
 def _transpose_on_tpu(y: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
-    natively = partial(convolving.convolve_back, spatial=axes_of(window, channels_first))
+    natively = partial(native.convolve_back, spatial=axes_of(window, channels_first))
     unstrided = partial(_conv_of_unstrided, window=window, channels_first=channels_first)
     return with_stand_in(natively, unstrided)(y, kernel)
 

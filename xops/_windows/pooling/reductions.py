@@ -1,10 +1,12 @@
-"""Algorithms that reduce each window to a value, and that spread values back over windows."""
+"""Algorithms that reduce each window to a value, and that spread values back over windows.
+
+A CPU reduces `by_slices`. An accelerator has window reductions of its own, and reduces `at_once`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import product
-from math import gcd, prod
+from math import gcd
 from typing import TypeAlias, TypeGuard, TypeVar
 
 import jax
@@ -16,41 +18,21 @@ from jax.typing import ArrayLike
 from xops import extend
 from xops._compiler import thresholds, tricks
 from xops._windows import geometry
-from xops._windows.geometry import Axes, Axis
+from xops._windows.geometry import Axes, Axis, has_few_lags, has_few_taps, lags, slides, split
 from xops.extend._precision import LONG_SUM
 from xops.extend._window import window_of
 from xops.extend._window_axis import WindowAxis, pad, pad_to_reach, read_tap
 
 Cells = TypeVar("Cells", Array, tuple[Array, Array])
-"""What is folded: an array, or values with their positions."""
+"""What is reduced: an array, or values with their positions."""
 
 Identity: TypeAlias = ArrayLike | tuple[ArrayLike, ArrayLike]
 Combine: TypeAlias = Callable[[Cells, Cells], Cells]
-Fold: TypeAlias = Callable[[Array, Axes, ArrayLike, Combine[Array]], Array]
-
-
-def slides(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
-    """Whether no axis is adaptive."""
-    return all(isinstance(axis, WindowAxis) for axis in spatial)
-
-
-def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
-    """Whether a window has few enough cells to unroll."""
-    return slides(spatial) and geometry.cells(spatial) <= thresholds.POOL_UNROLL
-
-
-def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
-    """Whether a cell lies in few enough windows to unroll."""
-    return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= thresholds.POOL_UNROLL
-
-
-def lags(spatial: Sequence[WindowAxis]) -> list[tuple[int, ...]]:
-    """Every combination of the lags of the axes."""
-    return list(product(*(axis.lags for axis in spatial)))
+Reduction: TypeAlias = Callable[[Array, Axes, ArrayLike, Combine[Array]], Array]
 
 
 def by_reduction(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
-    """Fold with XLA's reductions: a small window at once, a large one an axis at a time."""
+    """Reduce with XLA's reductions: a small window at once, a large one an axis at a time."""
     if combine is lax.max:
         combine = tricks.max_or_nan
     drifts = combine is lax.add and jnp.issubdtype(x.dtype, jnp.floating)
@@ -100,7 +82,7 @@ def _sum_in_blocks(x: Array, axis: WindowAxis, zero: ArrayLike) -> Array:
 
 
 def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
-    """Fold shifted slices, which a CPU vectorizes across channels as it does no reduction."""
+    """Reduce shifted slices, which a CPU vectorizes across channels as it does no reduction."""
     if has_few_taps(spatial):
         return reduce(
             combine, [read_tap(x, spatial, tap, identity) for tap in window_of(spatial).taps]
@@ -144,24 +126,24 @@ def _in_tiles(spatial: Axes, channels: int) -> tuple[Axes, Axes] | None:
 
 
 def shorten(x: Array, dim: int, identity: ArrayLike, combine: Combine[Array]) -> Array:
-    """One level of a tree: cut an axis into equal parts, and fold those onto one another."""
+    """One level of a tree: cut an axis into equal parts, and combine those onto one another."""
     size = x.shape[dim]
     length = -(-size // thresholds.BRANCHES)
     parts = WindowAxis(dim, size, length, width=-(-size // length), dilation=length)
     return by_slices(x, (parts,), identity, combine)
 
 
-def spread(y: Array, spatial: Axes, fold: Fold) -> Array:
+def spread(y: Array, spatial: Axes, reduction: Reduction) -> Array:
     """The transpose of a sum: each cell of the input adds up the windows that hold it."""
     zero = np.zeros((), y.dtype)
     if has_few_lags(spatial):
         return reduce(lax.add, [_share(y, spatial, lag) for lag in lags(spatial)])
     if len(spatial) > 1:
-        return reduce(lambda y, axis: spread(y, (axis,), fold), reversed(spatial), y)
+        return reduce(lambda y, axis: spread(y, (axis,), reduction), reversed(spatial), y)
     (axis,) = spatial
     if isinstance(axis, WindowAxis):
         y = geometry.unstride(y, [axis])
-    return fold(y, (axis.transposed(),), zero, lax.add)
+    return reduction(y, (axis.transposed(),), zero, lax.add)
 
 
 def _share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Array:
@@ -178,7 +160,7 @@ def _share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Arra
 def reduce_window(
     x: Cells, spatial: Sequence[WindowAxis], identity: Identity, combine: Combine[Cells]
 ) -> Cells:
-    """Fold with one of XLA's window reductions."""
+    """Reduce with one of XLA's window reductions."""
     ndim = jax.tree.leaves(x)[0].ndim
     shape, strides, dilation, padding = [1] * ndim, [1] * ndim, [1] * ndim, [(0, 0)] * ndim
     for axis in spatial:
@@ -194,12 +176,45 @@ def reduce_window(
     return lax.reduce_window(x, identity, combine, shape, strides, padding, None, dilation)
 
 
-def split(axis: Axis, x: Array, fill: ArrayLike) -> Array:
-    """`x` with an axis of windows before `axis.dim`, which then runs over the cells of each."""
-    if isinstance(axis, WindowAxis):
-        dim = x.ndim + axis.dim
-        shape = (*x.shape[:dim], axis.output, axis.width, *x.shape[dim + 1 :])
-        return pad_to_reach(x, [axis], fill).reshape(shape)
-    offsets = np.arange(axis.width)
-    x = geometry.take(x, np.minimum(axis.starts[:, None] + offsets, axis.size - 1), axis.dim)
-    return jnp.where(geometry.along(axis.dim, offsets < axis.counts()[:, None], x.ndim), x, fill)
+def at_once(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
+    """A `Reduction` by a single reduction wherever that does no more work than one for each axis."""
+    if _is_small(spatial):
+        return reduce_window(x, spatial, identity, combine)
+    if _are_tiles(spatial):
+        combine = tricks.max_or_nan if combine is lax.max else combine
+        return reduce_cells_at_once(x, spatial, identity, combine)
+    return by_reduction(x, spatial, identity, combine)
+
+
+def reduce_cells_at_once(
+    x: Cells, spatial: Axes, identity: Identity, combine: Combine[Cells]
+) -> Cells:
+    """`reduce_cells`, with nothing stored between one axis and the next if possible."""
+    if _is_small(spatial):
+        return reduce_window(x, spatial, identity, combine)
+    if not _are_tiles(spatial):
+        return reduce_cells(x, spatial, identity, combine)
+    for axis in spatial:  # An axis counts from the end, so a split moves only those before it.
+        x = jax.tree.map(partial(split, axis), x, identity)
+    last = jax.tree.leaves(x)[0].ndim + spatial[-1].dim
+    return lax.reduce(x, identity, combine, [last - 2 * i for i in reversed(range(len(spatial)))])
+
+
+def spread_at_once(y: Array, spatial: Axes) -> Array:
+    """`spread` as one window reduction, over `y` with zeros for the skipped windows."""
+    if not _is_small(spatial):
+        return spread(y, spatial, at_once)
+
+    def total(x: Array) -> Array:
+        return reduce_window(x, spatial, np.zeros((), y.dtype), lax.add)
+
+    x = jax.ShapeDtypeStruct(geometry.input_shape(y, spatial), y.dtype)
+    return jax.linear_transpose(total, x)(y)[0]
+
+
+def _is_small(spatial: Axes) -> TypeGuard[tuple[WindowAxis, ...]]:
+    return slides(spatial) and geometry.cells(spatial) <= thresholds.NATIVE_WINDOW
+
+
+def _are_tiles(spatial: Axes) -> bool:
+    return all(isinstance(axis, WindowAxis) and axis.tiled for axis in spatial)

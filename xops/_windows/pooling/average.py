@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,18 +12,19 @@ from jax.typing import DTypeLike
 
 from xops import extend
 from xops._compiler import thresholds, tricks
-from xops._windows import folding, geometry, overflow, reducing
-from xops._windows.folding import Fold
+from xops._windows import geometry, overflow
 from xops._windows.geometry import Axes, PoolWindow
 from xops._windows.overflow import Guard
+from xops._windows.pooling import reductions
+from xops._windows.pooling.reductions import Reduction
 from xops.extend import ArrayLike
 from xops.extend._precision import may_overflow, widen
-from xops.extend._window import Padding, PerAxis
+from xops.typing import MeanRounding, Padding, PerAxis
 
 Counts: TypeAlias = Array | np.number
 
 # Whether to add one to the floored quotient `q`, given the remainder `r` of a division by `n`.
-_ROUNDS_UP: dict[str, Callable[[Array, Array, Counts], Array | bool]] = {
+_ROUNDS_UP: dict[MeanRounding, Callable[[Array, Array, Counts], Array | bool]] = {
     "half_away": lambda q, r, n: (2 * r > n) | (2 * r == n) & (q >= 0),
     "half_even": lambda q, r, n: (2 * r > n) | (2 * r == n) & (q & 1 == 1),
     "half_up": lambda q, r, n: 2 * r >= n,
@@ -42,7 +43,7 @@ def avg_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = False,
-    rounding: str = "half_away",
+    rounding: MeanRounding = "half_away",
     channels_first: bool = False,
 ) -> Array:
     """The mean of each window: its sum, divided once by the number of its cells.
@@ -71,7 +72,7 @@ def avg_pool(
         Array([[101]], dtype=int8)
     """
     x = jnp.asarray(x)
-    extend.check_choice("avg_pool", "rounding", rounding, _ROUNDS_UP)
+    extend.check_choice("avg_pool", "rounding", rounding, get_args(MeanRounding))
     layout = extend.Window.over(
         "avg_pool", x.shape, window, strides, padding, dilation,
         ceil_mode=ceil_mode, channels_first=channels_first,
@@ -104,7 +105,12 @@ def adaptive_avg_pool(x: ArrayLike, size: Sequence[int], *, channels_first: bool
 
 
 def _average(
-    op: str, x: Array, window: PoolWindow, channels_first: bool, include_pad: bool, rounding: str
+    op: str,
+    x: Array,
+    window: PoolWindow,
+    channels_first: bool,
+    include_pad: bool,
+    rounding: MeanRounding,
 ) -> Array:
     extend.check_real(op, "x", x)
     spatial = geometry.pool_axes(window, channels_first)
@@ -138,19 +144,19 @@ def _counts(spatial: Axes, include_pad: bool, ndim: int, dtype: DTypeLike) -> Co
 
 
 def _mean(
-    fold: Fold,
+    reduction: Reduction,
     guard: Guard,
     x: Array,
     *,
     window: PoolWindow,
     channels_first: bool,
     count_include_pad: bool,
-    rounding: str,
+    rounding: MeanRounding,
 ) -> Array:
     spatial = geometry.pool_axes(window, channels_first)
     if jnp.issubdtype(x.dtype, jnp.integer):
-        return _integer_mean(fold, x, spatial, count_include_pad, rounding)
-    return _float_mean(fold, guard, x, spatial, count_include_pad)
+        return _integer_mean(reduction, x, spatial, count_include_pad, rounding)
+    return _float_mean(reduction, guard, x, spatial, count_include_pad)
 
 
 def _mean_transpose(
@@ -177,13 +183,19 @@ def _windows_of_a_cell(axis: geometry.Axis) -> int:
     return axis.transposed().width if isinstance(axis, geometry.AdaptiveAxis) else len(axis.lags)
 
 
-def _float_mean(fold: Fold, guard: Guard, x: Array, spatial: Axes, include_pad: bool) -> Array:
+def _float_mean(
+    reduction: Reduction, guard: Guard, x: Array, spatial: Axes, include_pad: bool
+) -> Array:
     is_global = all(axis.output == 1 for axis in spatial)
-    if fold is folding.by_slices and is_global and not folding.fills_vectors(spatial, x.shape[-1]):
-        fold = folding.by_reduction  # Even a CPU has a tuned kernel for a global sum.
+    if (
+        reduction is reductions.by_slices
+        and is_global
+        and not reductions.fills_vectors(spatial, x.shape[-1])
+    ):
+        reduction = reductions.by_reduction  # Even a CPU has a tuned kernel for a global sum.
 
     def mean(x: Array) -> Array:
-        return _divide(fold(x, spatial, np.zeros((), x.dtype), lax.add), spatial, include_pad)
+        return _divide(reduction(x, spatial, np.zeros((), x.dtype), lax.add), spatial, include_pad)
 
     cells = geometry.cells(spatial)
     if not may_overflow(x.dtype, cells):
@@ -210,13 +222,15 @@ def _digit_bits(spatial: Axes) -> int:
     return 30 - (geometry.cells(spatial) - 1).bit_length()
 
 
-def _integer_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool, rounding: str) -> Array:
+def _integer_mean(
+    reduction: Reduction, x: Array, spatial: Axes, include_pad: bool, rounding: MeanRounding
+) -> Array:
     """Long division in int32: sum each digit of `x` on its own, from the signed top one down."""
     bits, counts = _digit_bits(spatial), _counts(spatial, include_pad, x.ndim, np.int32)
     top, *lower = reversed(range(0, jnp.iinfo(x.dtype).bits, bits))
 
     def total(digit: Array) -> Array:
-        return fold(digit, spatial, np.int32(0), lax.add)
+        return reduction(digit, spatial, np.int32(0), lax.add)
 
     quotient, rest = jnp.divmod(total((x >> top).astype(jnp.int32)), counts)
     quotient = quotient.astype(x.dtype)
@@ -228,14 +242,14 @@ def _integer_mean(fold: Fold, x: Array, spatial: Axes, include_pad: bool, roundi
 
 
 def _pooling(name: str) -> extend.Op:
-    pooling = extend.Op(name, partial(_mean, reducing.at_once, overflow.sum_twice))
-    pooling.def_lowering("cpu")(partial(_mean, folding.by_slices, overflow.sum_again_if_needed))
+    pooling = extend.Op(name, partial(_mean, reductions.at_once, overflow.sum_twice))
+    pooling.def_lowering("cpu")(partial(_mean, reductions.by_slices, overflow.sum_again_if_needed))
     pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
     return pooling
 
 
-def _transpose_by(fold: Fold, guard: Guard) -> Callable[..., Array]:
-    return partial(_mean_transpose, partial(folding.spread, fold=fold), guard)
+def _transpose_by(reduction: Reduction, guard: Guard) -> Callable[..., Array]:
+    return partial(_mean_transpose, partial(reductions.spread, reduction=reduction), guard)
 
 
 def _pool(x: Array, *, window: PoolWindow, **params: object) -> Array:
@@ -247,13 +261,13 @@ _avg_pool = _pooling("avg_pool")
 _adaptive_avg_pool = _pooling("adaptive_avg_pool")
 
 _avg_pool_transpose = extend.Op(
-    "avg_pool_transpose", _transpose_by(reducing.at_once, overflow.sum_twice)
+    "avg_pool_transpose", _transpose_by(reductions.at_once, overflow.sum_twice)
 )
 _avg_pool_transpose.def_lowering("cpu")(
-    _transpose_by(folding.by_slices, overflow.sum_again_if_needed)
+    _transpose_by(reductions.by_slices, overflow.sum_again_if_needed)
 )
 _avg_pool_transpose.def_lowering("tpu")(
-    partial(_mean_transpose, reducing.spread_at_once, overflow.sum_twice)
+    partial(_mean_transpose, reductions.spread_at_once, overflow.sum_twice)
 )
 _avg_pool_transpose.def_shape(partial(geometry.zeros_after_pool, geometry.input_shape))
 

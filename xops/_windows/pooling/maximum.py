@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from math import prod
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,16 +12,54 @@ from jax.typing import DTypeLike
 
 from xops import extend
 from xops._compiler import tricks
-from xops._windows import folding, geometry, reducing, routing
+from xops._windows import geometry
 from xops._windows.geometry import Axes, PoolWindow
+from xops._windows.pooling import reductions, unpool
 from xops.extend import ArrayLike
-from xops.extend._window import Padding, PerAxis, window_of
+from xops.extend._window import window_of
 from xops.extend._window_axis import WindowAxis, map_tap
+from xops.typing import Padding, PerAxis
 
 Pair: TypeAlias = tuple[Array, Array]
 """Cells, and their positions."""
 
 
+@overload
+def max_pool(
+    x: ArrayLike,
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: Literal[False] = False,
+    channels_first: bool = False,
+) -> Array: ...
+@overload
+def max_pool(
+    x: ArrayLike,
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: Literal[True],
+    channels_first: bool = False,
+) -> tuple[Array, Array]: ...
+@overload
+def max_pool(
+    x: ArrayLike,
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool,
+    channels_first: bool = False,
+) -> Array | tuple[Array, Array]: ...
 @extend.public("x")
 def max_pool(
     x: ArrayLike,
@@ -33,7 +71,7 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     channels_first: bool = False,
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """The maximum of each window, which is NaN if any of its cells is.
 
     The index and the whole gradient go to the first maximum in row-major order, or to the last
@@ -66,10 +104,30 @@ def max_pool(
     return _maximum("max_pool", x, layout, bool(channels_first), return_indices)
 
 
+@overload
+def adaptive_max_pool(
+    x: ArrayLike,
+    size: Sequence[int],
+    *,
+    return_indices: Literal[False] = False,
+    channels_first: bool = False,
+) -> Array: ...
+@overload
+def adaptive_max_pool(
+    x: ArrayLike,
+    size: Sequence[int],
+    *,
+    return_indices: Literal[True],
+    channels_first: bool = False,
+) -> tuple[Array, Array]: ...
+@overload
+def adaptive_max_pool(
+    x: ArrayLike, size: Sequence[int], *, return_indices: bool, channels_first: bool = False
+) -> Array | tuple[Array, Array]: ...
 @extend.public("x")
 def adaptive_max_pool(
     x: ArrayLike, size: Sequence[int], *, return_indices: bool = False, channels_first: bool = False
-) -> Any:
+) -> Array | tuple[Array, Array]:
     """The maximum of each window of `adaptive_avg_pool`.
 
     Ties, NaN, indices and gradients are those of `max_pool`.
@@ -114,8 +172,10 @@ def _lowest(dtype: DTypeLike) -> np.ndarray:
     return infinity if infinity == -np.inf else np.asarray(jnp.finfo(dtype).min, dtype)
 
 
-def _largest(fold: folding.Fold, x: Array, *, window: PoolWindow, channels_first: bool) -> Array:
-    return fold(x, geometry.pool_axes(window, channels_first), _lowest(x.dtype), lax.max)
+def _largest(
+    reduction: reductions.Reduction, x: Array, *, window: PoolWindow, channels_first: bool
+) -> Array:
+    return reduction(x, geometry.pool_axes(window, channels_first), _lowest(x.dtype), lax.max)
 
 
 def _largest_jvp(
@@ -130,12 +190,12 @@ def _largest_jvp(
     if dx is None:
         return y, None
     spatial = geometry.pool_axes(window, channels_first)
-    return y, routing.pick(dx, _argmax_pool(x, y, spatial=spatial), spatial=spatial)
+    return y, unpool.pick(dx, _argmax_pool(x, y, spatial=spatial), spatial=spatial)
 
 
 def _pooling(name: str) -> extend.Op:
-    pooling = extend.Op(name, partial(_largest, reducing.at_once))
-    pooling.def_lowering("cpu")(partial(_largest, folding.by_slices))
+    pooling = extend.Op(name, partial(_largest, reductions.at_once))
+    pooling.def_lowering("cpu")(partial(_largest, reductions.by_slices))
     pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
     pooling.def_jvp(_largest_jvp)
     return pooling
@@ -148,10 +208,10 @@ def _pool(x: Array, window: PoolWindow, channels_first: bool) -> Array:
 
 def _argmax(reduce_cells: Callable[..., Pair], x: Array, y: Array, *, spatial: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
-    if folding.has_few_taps(spatial) and _offsets_fit(spatial):
+    if reductions.has_few_taps(spatial) and _offsets_fit(spatial):
         # Stored, or each cell of the gradient would search the windows that hold it again.
         return extend.materialize(_search_taps(tricks.rounded(x), tricks.rounded(y), spatial))
-    positions = jnp.broadcast_to(routing.positions(spatial, x.ndim), x.shape)
+    positions = jnp.broadcast_to(unpool.positions(spatial, x.ndim), x.shape)
     nothing = _lowest(x.dtype), np.int32(-1)
     return reduce_cells((x, positions), spatial, nothing, _better)[1]
 
@@ -167,7 +227,7 @@ def _better(a: Pair, b: Pair) -> Pair:
 def _offsets_fit(spatial: Sequence[WindowAxis]) -> bool:
     """Whether int32 holds what `_search_taps` adds up, which padding can make exceed the image."""
     farthest = [max(axis.extent, axis.stride, axis.before) for axis in spatial]
-    return routing.row_major(spatial, farthest) < 2**31
+    return unpool.row_major(spatial, farthest) < 2**31
 
 
 def _search_taps(x: Array, y: Array, spatial: Sequence[WindowAxis]) -> Array:
@@ -185,7 +245,7 @@ def _search_taps(x: Array, y: Array, spatial: Sequence[WindowAxis]) -> Array:
     scores = []
     for taps in window_of(spatial).taps:
         steps = [tap * axis.dilation for axis, tap in zip(spatial, taps, strict=True)]
-        offset = routing.row_major(spatial, steps)
+        offset = unpool.row_major(spatial, steps)
         scores.append(map_tap(partial(score, offset), spatial, taps, zero, x, y))
     top = reduce(lax.max, scores)
     offsets = jnp.where(top >= np.uint32(half), top, ~top) & np.uint32(half - 1)
@@ -193,11 +253,11 @@ def _search_taps(x: Array, y: Array, spatial: Sequence[WindowAxis]) -> Array:
         geometry.along(a.dim, lax.iota(jnp.int32, a.output) * a.stride - a.before, x.ndim)
         for a in spatial
     ]
-    return jnp.where(top == 0, -1, routing.row_major(spatial, starts) + offsets.astype(jnp.int32))
+    return jnp.where(top == 0, -1, unpool.row_major(spatial, starts) + offsets.astype(jnp.int32))
 
 
 _max_pool = _pooling("max_pool")
 _adaptive_max_pool = _pooling("adaptive_max_pool")
-_argmax_pool = extend.Op("argmax_pool", partial(_argmax, reducing.reduce_cells))
-_argmax_pool.def_lowering("cpu")(partial(_argmax, folding.reduce_cells))
+_argmax_pool = extend.Op("argmax_pool", partial(_argmax, reductions.reduce_cells_at_once))
+_argmax_pool.def_lowering("cpu")(partial(_argmax, reductions.reduce_cells))
 _argmax_pool.def_shape(lambda x, y, *, spatial: jnp.zeros(y.shape, jnp.int32))

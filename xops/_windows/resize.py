@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import TypedDict, Unpack
+from typing import TypedDict, Unpack, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,10 +14,10 @@ from xops import extend
 from xops._compiler import thresholds, tricks
 from xops._windows import geometry, overflow
 from xops._windows.overflow import Guard
-from xops._windows.resampling import Resampling, Table
 from xops.extend import ArrayLike
 from xops.extend._precision import may_overflow, widen
 from xops.extend._window import spatial_dims
+from xops.typing import Coordinates, Interpolation
 
 HEADROOM = 4
 """A power of two above 1.375**3, the most by which a cubic's partial sums exceed its cells."""
@@ -27,8 +28,8 @@ class Params(TypedDict):
 
     size: tuple[int, ...]
     scale: Sequence[float] | None
-    method: str
-    coordinates: str
+    method: Interpolation
+    coordinates: Coordinates
     antialias: bool
     channels_first: bool
 
@@ -39,8 +40,8 @@ def resize(
     size: Sequence[int] | None = None,
     *,
     scale: Sequence[float] | None = None,
-    method: str = "linear",
-    coordinates: str | None = None,
+    method: Interpolation = "linear",
+    coordinates: Coordinates | None = None,
     antialias: bool = False,
     channels_first: bool = False,
 ) -> Array:
@@ -76,11 +77,10 @@ def resize(
     """
     x = jnp.asarray(x)
     extend.check_real("resize", "x", x)
-    extend.check_choice("resize", "method", method, ["nearest", "linear", "cubic"])
+    extend.check_choice("resize", "method", method, get_args(Interpolation))
     if coordinates is None:
         coordinates = "asymmetric" if method == "nearest" else "half_pixel"
-    choices = ["half_pixel", "align_corners", "asymmetric"]
-    extend.check_choice("resize", "coordinates", coordinates, choices)
+    extend.check_choice("resize", "coordinates", coordinates, get_args(Coordinates))
     if antialias and method == "nearest":
         raise ValueError("resize: `antialias` needs method 'linear' or 'cubic', got 'nearest'.")
     if (size is None) == (scale is None):
@@ -104,22 +104,6 @@ def resize(
     )
     geometry.check_gatherable("resize", _steps(x.shape, params))
     return _resize(x, **params)
-
-
-def _steps(x_shape: tuple[int, ...], params: Params) -> list[Resampling]:
-    """The axes that change, in the order in which they are resampled."""
-    size = params["size"]
-    dims = spatial_dims(len(size), params["channels_first"])
-    factors = params["scale"] or (None,) * len(size)
-    options = params["method"], params["coordinates"], params["antialias"]
-    steps = [
-        Resampling(dim, x_shape[dim], n, factor, *options)
-        for dim, n, factor in zip(dims, size, factors, strict=True)
-    ]
-    # Shrinking comes first, so that no step is larger than both the input and the result.
-    if all(isinstance(axis.output - axis.size, int) for axis in steps):
-        steps.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
-    return [axis for axis in steps if not axis.copies]
 
 
 def _scaled_size(x: Array, scale: Sequence[float] | None, channels_first: bool) -> tuple[int, ...]:
@@ -153,6 +137,117 @@ def _scaled(n: int, scale: float) -> int:
             f"{scale}. Pass `size`."
         )
     return n * numerator // denominator
+
+
+Table = tuple[np.ndarray, np.ndarray]
+"""Indices and weights, both of shape `(outputs, taps)`. Rows are filled up with weights of zero."""
+
+
+@dataclass(frozen=True)
+class _Resampling:
+    """A resize along the negative axis `dim`. `scale` is the one the user gave, if any."""
+
+    dim: int
+    size: int
+    output: int
+    scale: float | None
+    method: Interpolation
+    coordinates: Coordinates
+    antialias: bool
+
+    @property
+    def step(self) -> float:
+        """The distance between two outputs, in cells of the input."""
+        if self.coordinates == "align_corners":
+            return (self.size - 1) / (self.output - 1) if self.output > 1 else 0.0
+        return self.size / self.output if self.scale is None else 1 / self.scale
+
+    @property
+    def copies(self) -> bool:
+        """Whether the axis stays as it is. PyTorch ignores some scales too small to add a cell."""
+        ignores_scale = self.method == "linear" or self.antialias
+        return self.size == self.output and (ignores_scale or self.step == 1 or self.size == 1)
+
+    def table(self) -> Table:
+        """The cells that each output reads."""
+        if self.method == "nearest":
+            indices, weights = self._nearest()[:, None], np.ones((self.output, 1))
+        else:
+            indices, weights = self._filtered() if self.antialias else self._interpolated()
+        return indices.clip(0, self.size - 1), weights
+
+    def transposed_table(self) -> Table:
+        """The outputs that read each cell."""
+        indices, weights = self.table()
+        outputs, taps = np.nonzero(weights)
+        pairs, pair = np.unique(indices[outputs, taps] * self.output + outputs, return_inverse=True)
+        cells, readers = np.divmod(pairs, self.output)
+        slots = np.arange(pairs.size) - np.searchsorted(cells, cells)
+        shape = (self.size, slots.max() + 1)
+        table = np.zeros(shape, int), np.zeros(shape)
+        table[0][cells, slots] = readers
+        table[1][cells, slots] = np.bincount(pair, weights[outputs, taps])
+        return table
+
+    def _nearest(self) -> np.ndarray:
+        outputs = np.arange(self.output)
+        if self.coordinates == "align_corners":
+            gaps = max(self.output - 1, 1)
+            return (2 * outputs * (self.size - 1) + gaps) // (2 * gaps)
+        centers = outputs + (0.5 if self.coordinates == "half_pixel" else 0)
+        if max(self.size, self.output) > 2**22:  # Here float32 would miss by whole cells.
+            return (centers * self.step).astype(int)
+        # PyTorch works in float32, which decides some exact ties.
+        return (centers.astype(np.float32) * np.float32(self.step)).astype(int)
+
+    def _interpolated(self) -> Table:
+        shift = 0.5 if self.coordinates == "half_pixel" else 0
+        centers = (np.arange(self.output)[:, None] + shift) * self.step - shift
+        if self.method == "linear":
+            centers = centers.clip(0, self.size - 1)
+            indices = np.floor(centers).astype(int) + np.arange(2)
+            return indices, _triangle(indices - centers)
+        indices = np.floor(centers).astype(int) + np.arange(-1, 3)
+        return indices, _cubic(indices - centers, -0.75)
+
+    def _filtered(self) -> Table:
+        """Pillow's filter: stretched when shrinking, cut off at the edges and normalized."""
+        shift = 0 if self.coordinates == "asymmetric" else 0.5  # PyTorch shifts corners too.
+        centers = (np.arange(self.output)[:, None] + shift) * self.step - shift
+        stretch = max(self.step, 1)
+        radius = stretch * (1 if self.method == "linear" else 2)
+        taps = np.arange(min(int(np.ceil(2 * radius)), self.size))
+        indices = np.maximum(np.floor(centers - radius).astype(int) + 1, 0) + taps
+        distances = (indices - centers) / stretch
+        weights = _triangle(distances) if self.method == "linear" else _cubic(distances, -0.5)
+        weights *= indices < self.size
+        return indices, weights / weights.sum(1, keepdims=True)
+
+
+def _triangle(distance: np.ndarray) -> np.ndarray:
+    return np.maximum(1 - abs(distance), 0)
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    """Keys's kernel, whose slope at a distance of one is `a`."""
+    d = np.minimum(abs(distance), 2)
+    return np.where(d < 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) ** 2)
+
+
+def _steps(x_shape: tuple[int, ...], params: Params) -> list[_Resampling]:
+    """The axes that change, in the order in which they are resampled."""
+    size = params["size"]
+    dims = spatial_dims(len(size), params["channels_first"])
+    factors = params["scale"] or (None,) * len(size)
+    options = params["method"], params["coordinates"], params["antialias"]
+    steps = [
+        _Resampling(dim, x_shape[dim], n, factor, *options)
+        for dim, n, factor in zip(dims, size, factors, strict=True)
+    ]
+    # Shrinking comes first, so that no step is larger than both the input and the result.
+    if all(isinstance(axis.output - axis.size, int) for axis in steps):
+        steps.sort(key=lambda axis: (1, -axis.dim) if axis.output > axis.size else (0, axis.dim))
+    return [axis for axis in steps if not axis.copies]
 
 
 def _mix(x: Array, table: Table, dim: int, shrink: bool = False) -> Array:

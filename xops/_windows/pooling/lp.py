@@ -1,4 +1,4 @@
-"""Pooling by a norm."""
+"""`lp_pool`: pooling by a norm."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops import extend
-from xops._windows import folding, geometry, tiling
-from xops._windows.maximum import max_pool
+from xops._windows import geometry, patches
+from xops._windows.pooling import reductions
+from xops._windows.pooling.maximum import max_pool
 from xops.extend import ArrayLike, Window
 from xops.extend._precision import float_dtype, widen
-from xops.extend._window import Padding, PerAxis, axes_of
+from xops.extend._window import axes_of
+from xops.typing import Padding, PerAxis
 
 
 @extend.public("x")
@@ -71,14 +73,14 @@ class _Cells:
     """The cells of every window, to be reduced in one fused loop if they are few."""
 
     def __init__(self, window: Window):
-        self._window, self._few = window, folding.has_few_taps(axes_of(window))
+        self._window, self._few = window, reductions.has_few_taps(axes_of(window))
         self._axes = tuple(range(-len(window.size) - 1, -1))
 
     def of(self, x: Array) -> list[Array]:
         """An array for each cell, or else the patches."""
         if self._few:
             return [self._window.read(x, tap) for tap in self._window.taps]
-        return [tiling.unfold(x, window=self._window)]
+        return [patches.unfold_op(x, window=self._window)]
 
     def beside(self, y: Array) -> Array:
         """A value for each window, ready to broadcast against its cells."""
