@@ -12,11 +12,19 @@ from quant._graph.layers.base import (
     RowWise,
 )
 from quant._graph.tensor import CODES, FLOAT
-from quant._ops.elementwise.activations import hard_swish, leaky_relu, logistic, relu, relu6, tanh
-from quant._ops.elementwise.functions import elu, gelu
-from quant._ops.elementwise.piecewise import clip_to_one, float_clip_to_one
-from quant._ops.rows import log_softmax
-from quant._ops.softmax import softmax_layer
+from quant._ops.elementwise.activations import (
+    clip_to_one,
+    elu,
+    float_clip_to_one,
+    gelu,
+    hard_swish,
+    leaky_relu,
+    logistic,
+    relu,
+    relu6,
+    tanh,
+)
+from quant._ops.softmax import log_softmax, softmax_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 

@@ -12,7 +12,8 @@ from jax import Array
 from quant._graph.layers.base import Layer, Result, require
 from quant._graph.tensor import Shape, Tensor, bias_scale
 from quant._ops.recurrent import lstm
-from quant._ops.recurrent.float_dense import ACTIVATIONS
+from quant._ops.recurrent.integer_lstm import integer_lstm
+from quant._ops.recurrent.lstm import ACTIVATIONS
 from quant._ops.recurrent.svdf import float_svdf, integer_svdf
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -176,7 +177,7 @@ class Lstm(Gated):
             return Lstm.in_float(self, x, **operands)
         gate_scales = dict(zip(lstm.GATES, self.gate_scales, strict=False))
         inner = lstm.Inner(gate_scales, self.gated_scale, self.gated_zero_point)
-        return [*lstm.integer_lstm(x, *gather(operands), self.options(self.time_major), inner, out)]
+        return [*integer_lstm(x, *gather(operands), self.options(self.time_major), inner, out)]
 
     def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
         x, (_, weights) = tensors["x"], gather(tensors)
