@@ -10,7 +10,7 @@ from jax import Array, lax
 
 import xops
 from quant._arithmetic.rescaling import nearest_even
-from quant._ops.core.operands import Padding, PerAxis, check_window, kept_params, spatial_axes
+from quant._ops.core.operands import check_window, kept_params, spatial_axes
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.pad import pad_with_zero_point
 from quant._ops.reductions import mean_codes, ordered_sum, sum_codes
@@ -21,6 +21,7 @@ from quant._tensor.layout import check_shared
 from quant._tensor.params import QParams, map_leaves
 from quant._tensor.qarray import QArray
 from xops.extend import Window, check_choice, exact_divide
+from xops.typing import MeanRounding, Padding, PerAxis
 
 _ROUNDINGS = None, "half_away", "half_even", "half_up", "floor", "trunc"
 
@@ -35,7 +36,7 @@ def avg_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = False,
-    rounding: str | None = None,
+    rounding: MeanRounding | None = None,
     channels_first: bool = False,
 ) -> QArray:
     """`xops.avg_pool` of a `QArray`, with its arguments and derivative. Parameters are kept.
@@ -155,7 +156,11 @@ def _padding_with_overhang(layout: Window) -> list[tuple[int, int]]:
 
 
 def _integer(
-    values: Array, params: QParams, layout: Window, include_pad: bool, rounding: str = "half_away"
+    values: Array,
+    params: QParams,
+    layout: Window,
+    include_pad: bool,
+    rounding: MeanRounding = "half_away",
 ) -> Array:
     """Divide the sum of the codes by their number."""
     padding = _padding_with_overhang(layout) if 0 not in layout.size else list(layout.padding)

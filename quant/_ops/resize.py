@@ -25,6 +25,7 @@ from quant._tensor.params import with_leaves
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_multiply
+from xops.typing import Coordinates, Interpolation
 
 _HALF = np.float32(0.5)
 
@@ -41,8 +42,8 @@ def resize(
     size: Sequence[int] | None = None,
     *,
     scale: Sequence[float] | None = None,
-    method: str = "linear",
-    coordinates: str | None = None,
+    method: Interpolation = "linear",
+    coordinates: Coordinates | None = None,
     antialias: bool = False,
     channels_first: bool = False,
 ) -> QArray:

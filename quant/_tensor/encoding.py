@@ -12,6 +12,7 @@ from quant._numerics import HUGE, AnyArray, moderating_power
 from quant._tensor.formats import code_type
 from quant._tensor.params import QParams, with_scale
 from xops import extend
+from xops.typing import RoundMode
 
 
 class Quantizer(NamedTuple):
@@ -22,7 +23,7 @@ class Quantizer(NamedTuple):
         reciprocal: Whether it multiplies by `1 / scale` instead of dividing.
     """
 
-    tie: str
+    tie: RoundMode
     reciprocal: bool
 
 

@@ -25,6 +25,7 @@ from quant._ops.pooling import avg_pool, max_pool
 from quant._ops.resize import resize_bilinear, resize_nearest
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
+from xops.typing import Coordinates
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class ResizeBilinear(Resize):
     label = "RESIZE_BILINEAR"
 
     def in_float(self, x: Array) -> Array:
-        unaligned = "half_pixel" if self.half_pixel_centers else "asymmetric"
+        unaligned: Coordinates = "half_pixel" if self.half_pixel_centers else "asymmetric"
         coordinates = "align_corners" if self.align_corners else unaligned
         return xops.resize(x, self.size, coordinates=coordinates)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,12 +16,6 @@ from quant._tensor.layout import check_shared, fit
 from quant._tensor.params import QParams, check_params, map_leaves
 from quant._tensor.qarray import QArray, check_quantized
 from xops.extend import Window
-
-PerAxis: TypeAlias = int | Sequence[int]
-"""One number for all spatial axes, or one for each."""
-
-Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
-"""Whatever `xops.extend.Window.over` takes as `padding`."""
 
 
 class Operand(NamedTuple):

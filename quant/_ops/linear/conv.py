@@ -10,7 +10,6 @@ from quant._arithmetic.ratios import multiplier, ratio32
 from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice, rounded_twice_up
 from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
-from quant._ops.core.operands import Padding, PerAxis
 from quant._ops.core.results import keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear import accumulator
@@ -34,6 +33,7 @@ from quant._tensor.blocks import common_run, runs_of
 from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray
 from xops.extend import ArrayLike, Window
+from xops.typing import Padding, PerAxis
 
 
 def conv(

@@ -11,6 +11,7 @@ from quant._graph.graph import Graph, Node
 from quant._graph.rewriter import ReadOnce, Rule, rule
 from quant._graph.target import Illegal
 from xops.extend import Window
+from xops.typing import Padding
 
 # Under CMSIS-NN, a transpose of five axes silently writes nothing.
 _MOST_AXES = 4
@@ -166,7 +167,7 @@ def _at_every_cell(window: Window) -> Window:
     return _lay_out(replace(window, strides=(1, 1)), "same")
 
 
-def _lay_out(window: Window, padding: str) -> Window:
+def _lay_out(window: Window, padding: Padding) -> Window:
     """A window of the same size, shape, strides and dilation, with other padding."""
     image = (*window.size, 1)
     return Window.over("convert", image, window.shape, window.strides, padding, window.dilation)

@@ -177,7 +177,7 @@ def reduce_window(
 
 
 def at_once(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
-    """A `Reduction` by a single reduction wherever that does no more work than one for each axis."""
+    """Reduce all axes together, wherever that does no more work than an axis at a time."""
     if _is_small(spatial):
         return reduce_window(x, spatial, identity, combine)
     if _are_tiles(spatial):

@@ -1,4 +1,4 @@
-"""`max_unpool`, and the ops that move values to and from the cells that a max pool's indices name."""
+"""`max_unpool`, and the ops that move values to and from the cells that a pool's indices name."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
