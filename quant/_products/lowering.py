@@ -17,6 +17,7 @@ from quant._products import matrices
 from quant._products.float_matmul import is_thin_and_long
 from quant._products.integer_matmul import multiply
 from quant._products.matrices import Axes, Codes
+from quant._tensor.formats import format_of
 from quant._tensor.qarray import QArray
 
 Operand: TypeAlias = Array | QArray
@@ -201,12 +202,12 @@ def _bytes(codes: Codes, offset: bool) -> list[tuple[int, Array, AnyArray]]:
     """The codes as one or two bytes, each with its shift and its own zero point."""
     values = codes.values
     zero_point = codes.zero_point if offset else np.zeros([1] * values.ndim, np.int32)
-    if values.dtype == np.int16:
+    if format_of(values.dtype).bits > 8:
         return [
             (8, (values >> 8).astype(jnp.int8), zero_point >> 8),
             (0, values.astype(jnp.uint8), zero_point & 255),
         ]
-    return [(0, values if values.dtype == np.uint8 else values.astype(jnp.int8), zero_point)]
+    return [(0, values.astype(format_of(values.dtype).unpacked_dtype), zero_point)]
 
 
 def _join(totals: Sequence[tuple[int, Array]]) -> Array:

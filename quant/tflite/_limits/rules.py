@@ -154,7 +154,7 @@ def _can_skip_padding(window: Window) -> bool:
     return as_many and _starts(_at_every_cell(window)) == _starts(window)
 
 
-def _padded_as(window: Window, name: str) -> Window | None:
+def _padded_as(window: Window, name: Padding) -> Window | None:
     """The same windows under the padding of this name, if it gives them."""
     try:
         named = _lay_out(window, name)
