@@ -127,7 +127,8 @@ def _name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value |
     if isinstance(layer, layers.AveragePool):
         layer = replace(layer, count_include_pad=False)
 
-    for name in ["valid"] if counts_padding else ["valid", "same"]:
+    names: list[Padding] = ["valid"] if counts_padding else ["valid", "same"]
+    for name in names:
         if (named := _padded_as(window, name)) is not None:
             legal = replace(layer, window=named)
             return None if legal == operation.layer else operation.but(legal)
