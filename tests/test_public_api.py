@@ -123,12 +123,14 @@ QUANT_ORDER = [
     "_arithmetic",
     "_ops",
     "_graph",
-    "tflite._target",
     "_model",
+    "tflite",
     "_convert",
     "_model.model",  # `Model.recalibrate` runs the stages of a conversion.
     "_convert.convert",
-    "tflite",
+    "tflite._read",
+    "tflite._write",
+    "tflite.__init__",
     "_compat",
     "__init__",
 ]

@@ -1,7 +1,9 @@
-"""The calibration data, checked one batch at a time."""
+"""The calibration data: a stream of checked batches, and a bounded sample of it."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -14,10 +16,14 @@ Batch: TypeAlias = list[Array | np.ndarray]
 """Examples for each input: finite float32, int32, uint8 or bool."""
 
 
+_MOST_EXAMPLES = 32
+
+
 class Stream:
-    """Iterates over the batches that have examples.
+    """The batches that have examples, checked as they are read. It can be iterated once.
 
     Attributes:
+        first: The first of them, which is read at once.
         keys: If the batches are dicts, their keys in the order of the inputs. These are `names`
             if they were given, and otherwise the first batch's, sorted.
     """
@@ -30,11 +36,28 @@ class Stream:
             )
         self._op, self._calibration, self._names = op, calibration, names
         self.keys: list[str] | None = None
+        self._rest = self._checked_batches()
+        self.first = next(self._rest)
 
     def __iter__(self) -> Iterator[Batch]:
+        return itertools.chain([self.first], self._rest)
+
+    @contextmanager
+    def hint_if_one_array(self) -> Iterator[None]:
+        """Add a note to an error from the block, if an array was passed for a list of batches."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            if hasattr(self._calibration, "shape"):
+                error.add_note(
+                    "`calibration` is one array, so its rows were taken as batches: pass [x]."
+                )
+            raise
+
+    def _checked_batches(self) -> Iterator[Batch]:
         op, first, dtypes = self._op, None, None
         for index, batch in enumerate(_with_progress(self._calibration)):
-            arrays = [_array(op, index, x) for x in self._in_order(index, batch)]
+            arrays = [_checked_array(op, index, x) for x in self._in_order(index, batch)]
             shapes = [x.shape for x in arrays]
             if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
                 raise ValueError(
@@ -76,7 +99,44 @@ class Stream:
         return batch if isinstance(batch, tuple) else [batch]
 
 
-def _array(op: str, index: int, x: Any) -> Array | np.ndarray:
+class Sample:
+    """Copies of evenly spaced examples. When there are too many, every other one is dropped.
+
+    They are handed out in batches of `batch_size`, so that one compiled program runs them all.
+    """
+
+    def __init__(self, batch_size: int):
+        self._batch_size = batch_size
+        self._examples: list[list[np.ndarray]] = []
+        self._seen, self._spacing = 0, 1
+
+    def drawn_from(self, stream: Iterable[Batch]) -> Iterator[Batch]:
+        """The same batches, sampled as they pass."""
+        for batch in stream:
+            arrays = list(map(on_host, batch))
+            start, self._seen = self._seen, self._seen + len(arrays[0])
+            while self._seen > _MOST_EXAMPLES * self._spacing:
+                self._examples, self._spacing = self._examples[::2], 2 * self._spacing
+            rows = range(-start % self._spacing, len(arrays[0]), self._spacing)
+            self._examples += [[np.array(x[row]) for x in arrays] for row in rows]
+            yield batch
+
+    def batches(self) -> list[list[np.ndarray]]:
+        """The examples in batches of one size. The last is filled up with the first examples."""
+        arrays = [np.stack(column) for column in zip(*self._examples, strict=True)]
+        size = self._batch_size
+        starts = range(0, len(self._examples), size)
+        return [[x.take(range(i, i + size), 0, mode="wrap") for x in arrays] for i in starts]
+
+
+def on_host(x: Array | np.ndarray) -> np.ndarray:
+    """A batch, or this process's share of one that spans several."""
+    if isinstance(x, Array) and extend.known(x) is None:
+        return np.asarray(x.addressable_data(0))
+    return np.asarray(x)
+
+
+def _checked_array(op: str, index: int, x: Any) -> Array | np.ndarray:
     x = x if isinstance(x, Array) else np.asarray(x)
     if x.dtype in (bool, np.uint8):
         return x
@@ -115,43 +175,3 @@ def _with_progress(items: Iterable[Any]) -> Iterator[Any]:
             show(done)
     finally:
         print(file=sys.stderr)
-
-
-_MOST_EXAMPLES = 32
-
-
-class Sample:
-    """Copies of evenly spaced examples. When there are too many, every other one is dropped.
-
-    They are handed out in batches of `batch_size`, so that one compiled program runs them all.
-    """
-
-    def __init__(self, batch_size: int):
-        self._batch_size = batch_size
-        self._examples: list[list[np.ndarray]] = []
-        self._seen, self._spacing = 0, 1
-
-    def drawn_from(self, stream: Iterable[Batch]) -> Iterator[Batch]:
-        """The same batches, sampled as they pass."""
-        for batch in stream:
-            arrays = list(map(on_host, batch))
-            start, self._seen = self._seen, self._seen + len(arrays[0])
-            while self._seen > _MOST_EXAMPLES * self._spacing:
-                self._examples, self._spacing = self._examples[::2], 2 * self._spacing
-            rows = range(-start % self._spacing, len(arrays[0]), self._spacing)
-            self._examples += [[np.array(x[row]) for x in arrays] for row in rows]
-            yield batch
-
-    def batches(self) -> list[list[np.ndarray]]:
-        """The examples in batches of one size. The last is filled up with the first examples."""
-        arrays = [np.stack(column) for column in zip(*self._examples, strict=True)]
-        size = self._batch_size
-        starts = range(0, len(self._examples), size)
-        return [[x.take(range(i, i + size), 0, mode="wrap") for x in arrays] for i in starts]
-
-
-def on_host(x: Array | np.ndarray) -> np.ndarray:
-    """A batch, or this process's share of one that spans several."""
-    if isinstance(x, Array) and extend.known(x) is None:
-        return np.asarray(x.addressable_data(0))
-    return np.asarray(x)

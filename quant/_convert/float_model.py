@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quant._graph.graph import Graph
+from quant._graph.target import Limits, Target
 from quant._tensor.params import QParams
 
 INT8, UINT8, INT16, FLOAT32 = map(np.dtype, ["int8", "uint8", "int16", "float32"])
@@ -17,6 +18,7 @@ class FloatModel(NamedTuple):
 
     Attributes:
         graph: The graph.
+        target: The format that it is converted for.
         constants: The value of each constant.
         pinned: The learned parameters of some activations.
         learned_scales: The learned scales of some weights, one for each output channel.
@@ -25,6 +27,7 @@ class FloatModel(NamedTuple):
     """
 
     graph: Graph
+    target: Target
     constants: dict[str, np.ndarray]
     pinned: dict[str, QParams]
     learned_scales: dict[str, np.ndarray]
@@ -32,10 +35,15 @@ class FloatModel(NamedTuple):
     dtypes: Mapping[str, np.dtype] = MappingProxyType({})
 
     @property
+    def limits(self) -> Limits:
+        """What the kernels of the graph's runtime can do."""
+        return self.target.limits(self.graph.runtime)
+
+    @property
     def feedback(self) -> dict[str, str]:
         """From some inputs to the outputs that are fed back to them."""
         return dict(self.graph.feedback)
 
     def dtype(self, name: str) -> np.dtype:
-        """What a real tensor is to be held in."""
+        """The dtype that a real tensor will be stored in."""
         return self.dtypes.get(name, INT8)

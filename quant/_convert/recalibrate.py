@@ -8,21 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from quant._convert.accuracy.warnings import AccuracyWarning
-from quant._convert.calibrate import feedback
-from quant._convert.calibrate.calibration import calibrate_activations
-from quant._convert.data import Batch, Sample, Stream
-from quant._convert.float_model import FloatModel
-from quant._convert.quantize.quantization import complaints, finish
+from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
+from quant._convert.calibrate.calibration import observe
+from quant._convert.data import Batch, Stream
+from quant._convert.float_model import FLOAT32, FloatModel
+from quant._convert.options import checked_feedback
+from quant._convert.quantize.quantization import quantize_tensors
 from quant._convert.recognize.integers import pixel_params
 from quant._graph import layers
 from quant._graph.graph import Graph
+from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
 from quant._model import batches, weights
 from quant.tflite._limits.target import LITERT
 
 _SAMPLE_BATCH = 8
-_BIASES = {"int8": "int32", "int16": "int64", "float32": "float32"}
 
 
 def recalibrate(
@@ -30,22 +30,42 @@ def recalibrate(
     stored: weights.Arrays,
     calibration: Iterable[Any],
     given: Mapping[str, np.ndarray],
-    fed_back: Mapping[int, int] | None,
+    feedback: Mapping[int, int] | None,
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     """The same graph and its constants, with new scales for the `given` float weights."""
+    target = LITERT
     if not any(tensor.scale for tensor in graph.tensors.values()):
         raise ValueError(
             "recalibrate: the model must have scales, got a float model. `with_weights` changes "
             "its weights, and `convert` quantizes it."
         )
-    if obstacle := next(_obstacles(graph, stored), None):
+    if obstacle := next(_obstacles(graph, stored, target.limits(graph.runtime)), None):
         raise ValueError(
             f"recalibrate: the model must compute in int8, int16 or float32 and have no state, "
             f"got {obstacle}. `with_weights` changes its weights at the scales that it has."
         )
+    model = _float_model(graph, stored, given, feedback, target)
+    data = _checked_inputs(graph, Stream("recalibrate", calibration, graph.inputs))
+    batch_size = _SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph)
+    calibrated = observe(model, data, "minmax", batch_size)
+    one_scale = {name for name in model.constants if len(graph.tensors[name].scale) == 1}
+    quantized = quantize_tensors(calibrated, one_scale)
+    for message in accuracy_warnings(quantized):
+        warnings.warn(f"recalibrate: {message}", AccuracyWarning, stacklevel=3)
+    return quantized.graph, quantized.stored
+
+
+def _float_model(
+    graph: Graph,
+    stored: weights.Arrays,
+    given: Mapping[str, np.ndarray],
+    feedback: Mapping[int, int] | None,
+    target: Target,
+) -> FloatModel:
+    """A quantized graph in floats, with the `given` weights. It remembers each tensor's dtype."""
     constants = jax.device_get(weights.decode(graph, stored, {})) | dict(given)
     tensors = {
-        name: replace(tensor, dtype=np.dtype(np.float32), scale=(), zero_point=())
+        name: replace(tensor, dtype=FLOAT32, scale=(), zero_point=())
         for name, tensor in graph.tensors.items()
         if tensor.is_real
     }
@@ -53,27 +73,18 @@ def recalibrate(
     readers = (node for node in graph.nodes if node.operands.get("x") in pixels)
     pinned = {node.results[0]: pixel_params() for node in readers}
     float_graph = replace(graph, tensors={**graph.tensors, **tensors})
-    if fed_back is not None:
-        float_graph = replace(float_graph, feedback=_pairs(graph, float_graph, fed_back))
+    if feedback is not None:
+        float_graph = replace(float_graph, feedback=_feedback_names(graph, float_graph, feedback))
     dtypes = {name: graph.tensors[name].dtype for name in tensors}
-    floats = FloatModel(float_graph, constants, pinned, {}, {}, dtypes)
-    one_scale = {name for name in constants if len(graph.tensors[name].scale) == 1}
-
-    sample = Sample(_SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph))
-    stream = _fitting(graph, Stream("recalibrate", calibration, graph.inputs))
-    stream = sample.drawn_from(feedback.with_later_calls(floats, stream))
-    calibrated = calibrate_activations(floats, stream, "minmax", LITERT)
-    calibrated = feedback.widen_inputs(floats, calibrated, LITERT)
-    finished = finish(floats, calibrated, LITERT, one_scale)
-    for complaint in complaints(floats, calibrated, finished, sample, LITERT):
-        warnings.warn(f"recalibrate: {complaint}", AccuracyWarning, stacklevel=3)
-    return finished.graph, finished.stored
+    return FloatModel(float_graph, target, constants, pinned, {}, {}, dtypes)
 
 
-def _pairs(graph: Graph, floats: Graph, given: Mapping[int, int]) -> tuple[tuple[str, str], ...]:
+def _feedback_names(
+    graph: Graph, floats: Graph, given: Mapping[int, int]
+) -> tuple[tuple[str, str], ...]:
     """The argument `feedback`, by name."""
     ports = ([floats.tensors[name] for name in names] for names in (graph.inputs, graph.outputs))
-    places = feedback.checked("recalibrate", given, *ports)
+    places = checked_feedback("recalibrate", given, *ports)
     pairs = tuple((graph.inputs[i], graph.outputs[j]) for i, j in sorted(places.items()))
     for x, y in pairs:
         if graph.tensors[x].dtype != graph.tensors[y].dtype:
@@ -88,7 +99,8 @@ def _is_pixels(tensor: Tensor) -> bool:
     return (tensor.kind, tensor.scale, tensor.zero_point) == ("uint8", (1.0,), (0,))
 
 
-def _fitting(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+def _checked_inputs(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+    """The same batches, unless one does not fit the graph's inputs or holds codes."""
     for batch in stream:
         batches.check_inputs(graph, batch)
         for name, x in zip(graph.inputs, batch, strict=True):
@@ -101,8 +113,8 @@ def _fitting(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
         yield batch
 
 
-def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
-    """All that `convert` would not have written, and that so has no rule for its scales."""
+def _obstacles(graph: Graph, constants: Mapping[str, object], limits: Limits) -> Iterator[str]:
+    """Describe each part of a graph that `convert` would not write, so cannot find scales for."""
     yield from (f"the state {variable.name!r}" for variable in graph.state)
     tensors, biases = graph.tensors, set()
     for node in graph.nodes:
@@ -123,7 +135,9 @@ def _obstacles(graph: Graph, constants: Mapping[str, object]) -> Iterator[str]:
             if not tensor.is_real:
                 continue
             if name in biases:
-                kinds = [_BIASES.get(tensors[node.operands["x"]].kind)]
+                x = tensors[node.operands["x"]]
+                bias = {**limits.bias_dtypes, FLOAT32: FLOAT32}.get(x.dtype)
+                kinds = [] if bias is None else [bias.name]
             elif isinstance(layer, layers.Weighted) and is_constant:
                 kinds = ["int8", "float32"]
             else:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quant._graph.draft import Operation, Value, in_order
 from quant._graph.graph import Graph, Node
 from quant._graph.layers import Layer
@@ -31,6 +33,14 @@ class Limits:
         softmax_sum: What a row's exponentials must add up to less than, if the greatest is 1.
         without_int8: The layers that compute only in floats.
         without_int16: The layers that have no kernel for int16 codes, or too coarse a one.
+        non_negative: The layers whose kernels fail on a code below that of zero.
+        int8_constants: The layers and roles whose constants are int8 beside int16 activations.
+        through_int8: The conversions from one dtype to another that must pass through int8.
+        quantize_reach: How many ranges away from zero a float may be before its code overflows.
+        bias_dtypes: The dtype of a bias, for each dtype of activations.
+        bias_limits: What the codes of such a bias must stay below.
+        saturating_ratios: For each dtype, a ratio of scales that the kernels take, at which a
+            product of one step saturates the result.
         absent: The layers that have no kernel at all.
         has_hybrids: Whether floats can be multiplied by quantized weights.
     """
@@ -41,6 +51,13 @@ class Limits:
     softmax_sum: float
     without_int8: tuple[type[Layer], ...]
     without_int16: tuple[type[Layer], ...]
+    non_negative: tuple[type[Layer], ...]
+    int8_constants: tuple[tuple[type[Layer], str], ...]
+    through_int8: tuple[tuple[np.dtype, np.dtype], ...]
+    quantize_reach: float
+    bias_dtypes: Mapping[np.dtype, np.dtype]
+    bias_limits: Mapping[np.dtype, int]
+    saturating_ratios: Mapping[np.dtype, float]
     absent: tuple[type[Layer], ...] = ()
     has_hybrids: bool = True
 
@@ -57,6 +74,7 @@ class Target:
         padding_rules: Spell padding as the format can.
         can_skip_padding: Whether those rules can spell a pool that skips this window's padding.
         fixed_params: The int8 scale and zero point that the results of some layers must have.
+        fixed_int16_scale: The scale of those results in int16.
         shared_params: Further layers whose result must have the parameters of their operands.
         limits: Those of the runtime with this name.
         in_precision: A layer with the options that suit one of `convert`'s precisions.
@@ -66,6 +84,7 @@ class Target:
     padding_rules: Sequence[Rule]
     can_skip_padding: Callable[[Window], bool]
     fixed_params: Mapping[type[Layer], tuple[float, int]]
+    fixed_int16_scale: float
     shared_params: tuple[type[Layer], ...]
     limits: Callable[[str], Limits]
     in_precision: Callable[[Layer, str], Layer]

@@ -1,1 +1,1 @@
-"""Measuring what quantizing lost, and raising precisions where it lost too much."""
+"""Measuring what quantizing lost, and warning where it lost too much."""

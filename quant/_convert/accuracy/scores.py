@@ -9,7 +9,6 @@ from quant._convert.accuracy.simulation import parts_of
 from quant._convert.calibrate.grids import fixed_grids, leaders_of
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
-from quant._graph.target import Target
 
 # Healthy networks keep 20 dB and more. At this, the error is a quarter of the signal.
 _LEAST_SQNR_DB = 12
@@ -31,26 +30,26 @@ class Part(NamedTuple):
     channels: slice | np.ndarray = slice(None)
 
 
-def parts(model: FloatModel, output: str, expected: Results, target: Target) -> Iterator[Part]:
+def parts(model: FloatModel, output: str, expected: Results) -> Iterator[Part]:
     """An output, what is joined into it, and its channels that are far smaller than the rest."""
     yield Part(f"`{output}`", output)
     for name in parts_of(model.graph, output):
         yield Part(f"The part `{name}` of `{output}`", name)
     values = expected[output]
     # Small probabilities beside large ones are no fault.
-    if values.dtype.kind != "f" or values.ndim < 2 or has_fixed_grid(model, output, target):
+    if values.dtype.kind != "f" or values.ndim < 2 or has_fixed_grid(model, output):
         return
     if (small := _small_channels(values)).size:
         listed = np.array2string(small, separator=", ", threshold=8)
         yield Part(f"`{output}[..., {listed}]`", output, small)
 
 
-def ruin(part: Part, actual: Results, expected: Results) -> str:
-    """How bad a part is, in words, or nothing if it will do."""
+def describe_damage(part: Part, actual: Results, expected: Results) -> str:
+    """Say in words how far a part is from float if it is ruined, or else return ""."""
     got, want = (x[part.tensor][..., part.channels] for x in (actual, expected))
     if want.dtype.kind != "f":
         share = np.mean(got == want)
-        return f"agrees with float only {share:.0%} of the time" * int(share < _LEAST_AGREEMENT)
+        return f"agrees with float only {share:.0%} of the time" if share < _LEAST_AGREEMENT else ""
     errors, _ = _powers(got, want)
     # The worst few examples may be outliers that calibration was asked to clip.
     kept = np.argsort(errors)[: len(errors) - len(errors) // 16]
@@ -68,13 +67,13 @@ def sqnr_db(got: np.ndarray, want: np.ndarray) -> float:
         return float(10 * np.log10(signal / noise)) if noise else np.inf
 
 
-def has_fixed_grid(model: FloatModel, name: str, target: Target) -> bool:
+def has_fixed_grid(model: FloatModel, name: str) -> bool:
     """Whether a tensor holds the results of a layer whose grid the format fixes."""
     makers = {node.results[0]: node for node in model.graph.nodes}
     while (maker := makers.get(name)) and isinstance(maker.layer, _KEEP_CODES):
         name = maker.operands["x"]
-    leaders = leaders_of(model, target)
-    return leaders.get(name) in {leaders[fixed] for fixed in fixed_grids(model, target)}
+    leaders = leaders_of(model)
+    return leaders.get(name) in {leaders[fixed] for fixed in fixed_grids(model)}
 
 
 def _powers(got: np.ndarray, want: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,11 @@
-"""Choosing the parameters of each activation from a stream of batches."""
+"""The stage that runs a float model on the calibration data, to choose each activation's grid."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from math import ceil, prod
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,49 +14,50 @@ from jax import Array
 
 from quant._arrays.quantize import fake_quantize
 from quant._calibration.observer import Observer
-from quant._convert.calibrate.grids import Grid, given_grids, leaders_of
-from quant._convert.data import Batch
+from quant._convert.accuracy.simulation import simulate
+from quant._convert.calibrate.equalization import equalize
+from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
+from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
+from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
+from quant._convert.options import Method
 from quant._graph import layers
-from quant._graph.graph import Graph
-from quant._graph.target import Target
+from quant._graph.graph import Graph, Node
 from quant._model import execution
 from quant._tensor.params import QParams
 
 # Larger batches are run in parts, so that a deep network's activations stay within about 1 GB.
 _ACTIVATIONS_AT_ONCE = 2**28 // 4
 
+
 # A row of logits that all lie below this is masked as a whole, so nobody reads its softmax.
 _MASKED = -5e3
 
+# How many further calls a batch whose state is all zeros is followed for.
+_CALLS_FROM_ZERO = 32
 
-class Calibration(NamedTuple):
-    """What a float model did on the calibration data.
 
-    Attributes:
-        grids: Of each float activation, and of each constant that must share an activation's.
-        extremes: For each float tensor that has no other's values, the least and the greatest of
-            zero and its values: two rows, with a column for each index of its last axis.
-        least_peaks: For the result of each softmax, the least of its rows' greatest logits.
-        largest_sums: For the result of each softmax, the largest sum of a row's exponentials,
-            where the greatest counts as 1.
+def calibrate_model(
+    model: FloatModel, batches: Iterable[Batch], method: Method, batch_size: int
+) -> CalibratedModel:
+    """`observe` a model, and then change it where narrow values would share a grid with wide ones.
+
+    The changes go by all the data and not by the sample, so every process makes the same.
     """
-
-    grids: dict[str, Grid]
-    extremes: dict[str, np.ndarray]
-    least_peaks: dict[str, float]
-    largest_sums: dict[str, float]
+    return _unshare(equalize(observe(model, batches, method, batch_size)))
 
 
-def calibrate_activations(
-    model: FloatModel, stream: Iterable[Batch], method: str, target: Target
-) -> Calibration:
-    """Run a model on all the data."""
-    graph = model.graph
-    leaders = leaders_of(model, target)
-    chosen = {leaders[name]: grid for name, grid in given_grids(model, target).items()}
+def observe(
+    model: FloatModel, batches: Iterable[Batch], method: Method, batch_size: int
+) -> CalibratedModel:
+    """Run a model on all the data, and keep a sample of it in batches of `batch_size`."""
+    graph, sample = model.graph, Sample(batch_size)
+    leaders = leaders_of(model)
+    chosen = {leaders[name]: grid for name, grid in given_grids(model).items()}
     # A layer that keeps its operands' parameters gives nothing outside their range.
-    kept = {y for node in graph.nodes if target.shares_params(node.layer) for y in node.results}
+    kept = {
+        y for node in graph.nodes if model.target.shares_params(node.layer) for y in node.results
+    }
     watched = tuple((x, leaders[x]) for x in leaders if x not in kept)
 
     observers = {leader: Observer(method=method) for _, leader in watched if leader not in chosen}
@@ -62,8 +65,10 @@ def calibrate_activations(
     extremes: dict[str, np.ndarray] = {}
     peaks: dict[str, float] = {}
     sums: dict[str, float] = {}
-    for inputs in in_parts(graph, stream):
-        observers, *seen = _observe(graph, watched, observers, constants, model.pinned, inputs)
+    for inputs in _in_parts(graph, sample.drawn_from(_with_later_calls(model, batches))):
+        observers, *seen = _observe_batch(
+            graph, watched, observers, constants, model.pinned, inputs
+        )
         ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
         for name, (low, high) in ends.items():
             lowest, highest = extremes.get(name, (low, high))
@@ -72,11 +77,14 @@ def calibrate_activations(
             peaks[name] = min(float(peak), peaks.get(name, np.inf))
             sums[name] = max(float(total), sums.get(name, 0))
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
-    return Calibration({x: chosen[leader] for x, leader in leaders.items()}, extremes, peaks, sums)
+    grids = {x: chosen[leader] for x, leader in leaders.items()}
+    return _widen_fed_back_inputs(
+        CalibratedModel(model, grids, extremes, peaks, sums, sample.batches())
+    )
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])
-def _observe(
+def _observe_batch(
     graph: Graph,
     watched: tuple[tuple[str, str], ...],
     observers: Mapping[str, Observer],
@@ -98,7 +106,7 @@ def _observe(
     values |= constants
     updated, ends = dict(observers), {}
     for name, leader in watched:
-        ends[name] = _ends(values[name])
+        ends[name] = _extremes(values[name])
         if leader not in updated:
             continue
         # The extremes are all that "minmax" needs, which spares it a pass over the tensor.
@@ -106,12 +114,12 @@ def _observe(
         updated[leader] = updated[leader].update(
             jnp.stack(ends[name]) if is_minmax else values[name]
         )
-    rows = {node.results[0]: _rows(values[node.operands["x"]]) for node in softmaxes}
+    rows = {node.results[0]: _softmax_statistics(values[node.operands["x"]]) for node in softmaxes}
     return updated, ends, rows
 
 
 @jax.jit
-def _ends(x: Array) -> tuple[Array, Array]:
+def _extremes(x: Array) -> tuple[Array, Array]:
     """The least and the greatest of zero and the finite values, along the last axis."""
     x = jnp.where(jnp.isfinite(x), x, 0)
     x = x if x.ndim > 1 else x[..., None]
@@ -119,13 +127,13 @@ def _ends(x: Array) -> tuple[Array, Array]:
     return x.min(axes, initial=0), x.max(axes, initial=0)
 
 
-def _rows(logits: Array) -> tuple[Array, Array]:
+def _softmax_statistics(logits: Array) -> tuple[Array, Array]:
     """The least peak of the rows that are not masked as a whole, and the largest sum."""
     peaks = logits.max(-1, keepdims=True)
     return jnp.where(peaks > _MASKED, peaks, np.inf).min(), jnp.exp(logits - peaks).sum(-1).max()
 
 
-def in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
+def _in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
     """The batches, split where they are too large to run at once."""
     each = sum(prod(tensor.shape) for tensor in graph.tensors.values() if tensor.batched)
     most = max(_ACTIVATIONS_AT_ONCE // each, 1)
@@ -140,3 +148,75 @@ def in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
 
 def _is_split(x: Array | np.ndarray) -> bool:
     return isinstance(x, Array) and not x.is_fully_replicated
+
+
+def _with_later_calls(model: FloatModel, stream: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches, and after each whose state is all zeros, the calls that might follow it.
+
+    In those, the other inputs are dealt out anew among the examples.
+    """
+    graph = model.graph
+    fed = {graph.inputs.index(x): y for x, y in model.feedback.items()}
+    rng = np.random.default_rng(0)
+    for batch in stream:
+        yield batch
+        if not fed or any(batch[i].any() for i in fed):
+            continue
+        for part in _in_parts(graph, [list(map(on_host, batch))]):
+            inputs = list(map(np.asarray, part))
+            for _ in range(_CALLS_FROM_ZERO):
+                outputs, dealt = simulate(model, {}, [inputs]), rng.permutation(len(inputs[0]))
+                inputs = [outputs[fed[i]] if i in fed else x[dealt] for i, x in enumerate(inputs)]
+                if not all(np.isfinite(inputs[i]).all() for i in fed):
+                    raise ValueError(
+                        "convert: the state must stay finite when it is fed back, got NaN or "
+                        "infinity. Calibrate on states that occur in use, and not on zeros."
+                    )
+                yield list(inputs)
+
+
+def _widen_fed_back_inputs(calibrated: CalibratedModel) -> CalibratedModel:
+    """Count whatever an output took among the values of the input that it is fed to."""
+    ranges, feedback = own_ranges(calibrated), calibrated.model.feedback
+    extremes = {x: np.reshape(hull([ranges[x], ranges[y]]), (2, 1)) for x, y in feedback.items()}
+    return calibrated._replace(extremes=calibrated.extremes | extremes)
+
+
+def _unshare(calibrated: CalibratedModel) -> CalibratedModel:
+    """Requantize a narrow tensor where it joins wide ones, if anything else reads it."""
+    model = calibrated.model
+    graph, ranges = model.graph, own_ranges(calibrated)
+    readers = Counter(name for node in graph.nodes for name in node.operands.values())
+    readers.update([*graph.outputs, *model.feedback])
+    # The tensors that others read, and those that take their parameters from such a one.
+    wanted = {name for name in (*graph.inputs, *graph.computed) if readers[name] > 1}
+    tensors, nodes, lines = dict(graph.tensors), [], dict(model.lines)
+    grids, extremes, freed = dict(calibrated.grids), dict(calibrated.extremes), []
+    names = (name for i in count() if (name := f"quantize_{i}") not in tensors)
+    for node in graph.nodes:
+        operands, (result, *_) = dict(node.operands), node.results
+        shared = {
+            r: x
+            for r, x in operands.items()
+            if x in grids and model.target.shares_params(node.layer)
+        }
+        for role, x in shared.items():
+            is_crowded = 0 < ranges[x].width * CROWDED < 255 * grids[x].scale
+            if len(shared) > 1 and x in wanted and is_crowded:
+                operands[role] = copy = next(names)
+                tensors[copy], grids[copy] = replace(tensors[x], name=copy), grids[x]
+                extremes[copy], lines[copy] = np.reshape(ranges[x], (2, 1)), lines.get(result, "")
+                nodes.append(Node(layers.Quantize(), {"x": x}, (copy,)))
+                freed.append(x)
+            elif x in wanted or len(node.results) > 1:
+                wanted.update(node.results)
+        nodes.append(replace(node, operands=operands))
+    if not freed:
+        return calibrated
+    model = model._replace(graph=replace(graph, tensors=tensors, nodes=tuple(nodes)), lines=lines)
+    unshared = calibrated._replace(model=model, grids=grids, extremes=extremes)
+    ranges = own_ranges(unshared)
+    for group in free_groups(model):
+        if not set(group).isdisjoint(freed):
+            grids |= dict.fromkeys(group, Grid.over(*hull(ranges[name] for name in group)))
+    return unshared._replace(grids=grids)

@@ -1,4 +1,4 @@
-"""Moving the sizes of channels into the next layer's weights, where they differ enough to matter.
+"""Equalization: the sizes of channels that differ widely move into the next layer's weights.
 
 A tensor has one scale, so a channel that is far smaller than the others gets few codes. Between
 two weighted layers, a channel may be divided by any positive number that the later layer
@@ -11,12 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid, leaders_of
-from quant._convert.float_model import FloatModel
+from quant._convert.calibrate.ranges import CalibratedModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
-from quant._graph.target import Target
 
 # Channels are equalized if that would make the noise in the next layer so many times smaller.
 _LEAST_GAIN = 12
@@ -29,12 +27,11 @@ class _Span(NamedTuple):
     readers: list[Node]
 
 
-def equalize(
-    model: FloatModel, calibration: Calibration, target: Target
-) -> tuple[FloatModel, Calibration]:
+def equalize(calibrated: CalibratedModel) -> CalibratedModel:
     """The same function, with channels of like ranges."""
-    graph, constants, extremes = model.graph, dict(model.constants), dict(calibration.extremes)
-    grids, leaders = dict(calibration.grids), leaders_of(model, target)
+    model = calibrated.model
+    graph, constants, extremes = model.graph, dict(model.constants), dict(calibrated.extremes)
+    grids, leaders = dict(calibrated.grids), leaders_of(model)
     readers = defaultdict(list)
     for node in graph.nodes:
         for name in node.operands.values():
@@ -44,11 +41,8 @@ def equalize(
 
     # Backwards, so that a depthwise reader's weights say how much each channel matters.
     for node in reversed(graph.nodes):
-        result = node.results[0]
-        if not isinstance(node.layer, layers.Weighted) or node.layer.activation not in (
-            None,
-            "relu",
-        ):
+        layer, result = node.layer, node.results[0]
+        if not isinstance(layer, layers.Weighted) or layer.activation not in (None, "relu"):
             continue
         if result not in extremes or (span := _span(graph, result, readers)) is None:
             continue
@@ -64,8 +58,8 @@ def equalize(
             continue
 
         weights, bias = node.operands["weights"], node.operands["bias"]
-        swapped = constants[weights].swapaxes(node.layer.channel_axis, -1) / factors
-        constants[weights] = swapped.swapaxes(node.layer.channel_axis, -1)
+        swapped = constants[weights].swapaxes(layer.channel_axis, -1) / factors
+        constants[weights] = swapped.swapaxes(layer.channel_axis, -1)
         constants[bias] = constants[bias] / factors
         for reader, kernel in zip(span.readers, kernels, strict=True):
             name = reader.operands["weights"]
@@ -74,7 +68,9 @@ def equalize(
             extremes[name] = extremes[name] / np.resize(factors, extremes[name].shape[1])
             grid = Grid.over(extremes[name].min(), extremes[name].max())
             grids |= {x: grid for x in span.tensors if leaders[x] == leaders[name]}
-    return model._replace(constants=constants), calibration._replace(grids=grids, extremes=extremes)
+    return calibrated._replace(
+        model=model._replace(constants=constants), grids=grids, extremes=extremes
+    )
 
 
 def _factors(sizes: np.ndarray, gains: np.ndarray) -> np.ndarray | None:
@@ -111,9 +107,8 @@ def _reads_channels(graph: Graph, node: Node, channels: int) -> bool:
     shapes = graph.operand_shapes(node)
     if isinstance(node.layer, layers.DepthwiseConv):
         return shapes["x"][-1] == channels
-    is_grouped = shapes["weights"][-1] != shapes["x"][-1] and not isinstance(
-        node.layer, layers.Dense
-    )
+    is_dense = isinstance(node.layer, layers.Dense)
+    is_grouped = shapes["weights"][-1] != shapes["x"][-1] and not is_dense
     return not is_grouped and shapes["weights"][-1] % channels == 0
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from quant._convert.float_model import INT16, FloatModel
-from quant._graph.target import Target
 from quant._tensor.params import QParams
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -50,24 +49,28 @@ class Grid(NamedTuple):
         return low * self.scale, high * self.scale
 
 
-def fixed_grids(model: FloatModel, target: Target) -> dict[str, Grid]:
+def fixed_grids(model: FloatModel) -> dict[str, Grid]:
     """The grids that the format fixes."""
     grids: dict[str, Grid] = {}
     for node in model.graph.nodes:
-        if fixed := target.fixed_params.get(type(node.layer)):
+        if fixed := model.target.fixed_params.get(type(node.layer)):
             is_wide = model.dtype(node.results[0]) == INT16
-            grid = Grid(2.0**-15, 0, np.iinfo(INT16).max) if is_wide else Grid(*fixed)
+            grid = (
+                Grid(model.target.fixed_int16_scale, 0, np.iinfo(INT16).max)
+                if is_wide
+                else Grid(*fixed)
+            )
             grids |= dict.fromkeys(node.results, grid)
     return grids
 
 
-def given_grids(model: FloatModel, target: Target) -> dict[str, Grid]:
+def given_grids(model: FloatModel) -> dict[str, Grid]:
     """The grids that training or the format has fixed."""
     learned = {name: Grid.of(params) for name, params in model.pinned.items()}
-    return learned | fixed_grids(model, target)
+    return learned | fixed_grids(model)
 
 
-def leaders_of(model: FloatModel, target: Target) -> dict[str, str]:
+def leaders_of(model: FloatModel) -> dict[str, str]:
     """One name for all the real activations, and constants, that must share parameters."""
     graph = model.graph
 
@@ -83,7 +86,7 @@ def leaders_of(model: FloatModel, target: Target) -> dict[str, str]:
         return name
 
     for node in graph.nodes:
-        if target.shares_params(node.layer) and node.results[0] in parents:
+        if model.target.shares_params(node.layer) and node.results[0] in parents:
             for name in reals((*node.operands.values(), *node.results)):
                 parents[leader(name)] = leader(node.results[0])
     for x, y in model.feedback.items():
@@ -91,10 +94,10 @@ def leaders_of(model: FloatModel, target: Target) -> dict[str, str]:
     return {name: leader(name) for name in parents}
 
 
-def free_groups(model: FloatModel, target: Target) -> list[list[str]]:
+def free_groups(model: FloatModel) -> list[list[str]]:
     """The sets of tensors that share a grid which calibration may choose."""
-    leaders = leaders_of(model, target)
-    given = {leaders[name] for name in given_grids(model, target)}
+    leaders = leaders_of(model)
+    given = {leaders[name] for name in given_grids(model)}
     groups = defaultdict(list)
     for name, leader in leaders.items():
         if leader not in given:

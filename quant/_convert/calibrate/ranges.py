@@ -6,20 +6,48 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.calibrate.calibration import Calibration
-from quant._convert.calibrate.grids import given_grids
+from quant._convert.calibrate.grids import Grid, given_grids
 from quant._convert.float_model import INT8, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.layers.base import Moving
-from quant._graph.target import Target
 
 # The least factor that is taken for that of a mask.
 MASK_FACTOR = 1e4
 
+# A tensor whose range is so many times narrower than the one it shares is worth a layer.
+CROWDED = 8
+
+
+class CalibratedModel(NamedTuple):
+    """A float model, and what it did on the calibration data.
+
+    Attributes:
+        model: The float model.
+        grids: Of each float activation, and of each constant that must share an activation's.
+        extremes: For each float tensor that has no other's values, the least and the greatest of
+            zero and its values: two rows, with a column for each index of its last axis.
+        least_peaks: For the result of each softmax, the least of its rows' greatest logits.
+        largest_sums: For the result of each softmax, the largest sum of a row's exponentials,
+            where the greatest counts as 1.
+        sample: A few batches from all over the data, on which accuracy is judged.
+    """
+
+    model: FloatModel
+    grids: dict[str, Grid]
+    extremes: dict[str, np.ndarray]
+    least_peaks: dict[str, float]
+    largest_sums: dict[str, float]
+    sample: list[list[np.ndarray]]
+
+    def flat_softmaxes(self) -> list[Node]:
+        """The softmaxes with a row so flat that it comes close to aborting the int8 kernel."""
+        sums, limit = self.largest_sums, self.model.limits.softmax_sum
+        return [n for n in self.model.graph.nodes if sums.get(n.results[0], 0) > 0.9 * limit]
+
 
 class Range(NamedTuple):
-    """Some real values, among which is zero."""
+    """An interval of real values that holds zero."""
 
     low: float
     high: float
@@ -69,30 +97,29 @@ def hull(ranges: Iterable[Range]) -> Range:
     return Range(min(lows), max(highs))
 
 
-def own_ranges(model: FloatModel, calibration: Calibration, target: Target) -> dict[str, Range]:
+def own_ranges(calibrated: CalibratedModel) -> dict[str, Range]:
     """The range that each float tensor needs, were it to share parameters with no later one."""
-    ranges = {name: Range(*grid.ends) for name, grid in calibration.grids.items()}
-    for name, values in (model.constants | calibration.extremes).items():
+    model = calibrated.model
+    ranges = {name: Range(*grid.ends) for name, grid in calibrated.grids.items()}
+    for name, values in (model.constants | calibrated.extremes).items():
         if values.dtype.kind == "f":
             ranges[name] = Range(float(values.min(initial=0)), float(values.max(initial=0)))
-    given = given_grids(model, target).items()
+    given = given_grids(model).items()
     ranges |= {name: Range(*grid.ends) for name, grid in given if model.dtype(name) == INT8}
     for node in model.graph.nodes:
-        if target.shares_params(node.layer):
+        if model.target.shares_params(node.layer):
             joined = hull(ranges[name] for name in node.operands.values() if name in ranges)
             ranges |= {name: joined for name in node.results if name in ranges}
     return ranges
 
 
-def needs(
-    model: FloatModel, ranges: Mapping[str, Range], peaks: Mapping[str, float]
-) -> dict[str, Need]:
+def needs(calibrated: CalibratedModel, ranges: Mapping[str, Range]) -> dict[str, Need]:
     """What the readers of each tensor need of it, worked out from the outputs back."""
-    graph = model.graph
+    graph = calibrated.model.graph
     found = dict.fromkeys(graph.outputs, Need())
     for node in reversed(graph.nodes):
         after = _either(found[name] for name in node.results if name in found)
-        by_role = dict(_of_operands(model, node, after, ranges, peaks))
+        by_role = dict(_of_operands(calibrated, node, after, ranges))
         for role, name in node.operands.items():
             need = by_role.get(role, Need())
             found[name] = _either([need, found.get(name, need)])
@@ -105,12 +132,10 @@ def _either(some: Iterable[Need]) -> Need:
 
 
 def _of_operands(
-    model: FloatModel,
-    node: Node,
-    after: Need,
-    ranges: Mapping[str, Range],
-    peaks: Mapping[str, float],
+    calibrated: CalibratedModel, node: Node, after: Need, ranges: Mapping[str, Range]
 ) -> Iterator[tuple[str, Need]]:
+    """What a node needs of its operands, by role, given the need `after` it."""
+    model, peaks = calibrated.model, calibrated.least_peaks
     layer, (result, *_) = node.layer, node.results
     if result not in ranges:
         return

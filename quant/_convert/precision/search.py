@@ -1,4 +1,4 @@
-"""Finding few layers whose precision must rise for the outputs to reach an SQNR.
+"""The search for few layers whose precision must rise for the outputs to reach an SQNR.
 
 A step raises one layer to int16 or to float32. The steps are ranked by the noise that they would
 take from the outputs. The fewest first ones that suffice are taken, and those that can be spared
@@ -17,9 +17,10 @@ from jax import Array
 
 from quant._convert.accuracy import scores, simulation
 from quant._convert.calibrate.grids import Grid
-from quant._convert.quantize import weights as quantizing
-from quant._convert.quantize.plan import Plan
-from quant._convert.quantize.quantization import Job
+from quant._convert.calibrate.ranges import CalibratedModel
+from quant._convert.quantize.dtypes import Plan, assign_dtypes
+from quant._convert.quantize.quantization import quantize_tensors
+from quant._convert.quantize.weights import real_values
 from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._model import execution
@@ -52,17 +53,18 @@ class _Rounding(NamedTuple):
 
 
 class Search:
-    """Tries plans for a `job` on some `batches`. No layer is lowered from the user's `plan`."""
+    """Tries plans for a model on its sample. No layer gets a lower precision than at the `start`."""
 
-    def __init__(self, job: Job, plan: Plan, batches: Sequence[Sequence[np.ndarray]]):
-        model, target = job.model, job.target
-        self._model, self._plan, self._follow, self._batches = model, plan, job.follow, batches
-        graph = model.graph
+    def __init__(self, calibrated: CalibratedModel, start: Plan):
+        model, graph = calibrated.model, calibrated.model.graph
+        self._calibrated, self._model, self._start = calibrated, model, start
+        self._batches = calibrated.sample
         self._probed, self._probes = simulation.with_probes(model, graph.nodes)
         self._hybrids = {
             node.results[0]: node.layer
             for node in graph.nodes
-            if isinstance(node.layer, layers.Weighted) and plan[node.results[0]] == "dynamic"
+            if isinstance(node.layer, layers.Weighted)
+            and start.precisions[node.results[0]] == "dynamic"
         }
         # An index is as good as the values that it is chosen from.
         makers = {node.results[0]: node for node in self._probed.graph.nodes}
@@ -76,13 +78,13 @@ class Search:
         self._expected = self._simulate(_Rounding({}, model.constants, {}))
         self._parts: list[scores.Part] = []
         for y in graph.outputs:  # A part is judged as its join reads it, so by its probe.
-            wholes = scores.parts(model, y, self._expected, target)
+            wholes = scores.parts(model, y, self._expected)
             self._parts += [part for part in wholes if part.tensor == y]
             self._parts += [scores.Part(x, x) for x in simulation.parts_of(self._probed.graph, y)]
         self._scores: dict[frozenset[_Step], float] = {}
 
-    def suffices_as_it_is(self, least_db: float) -> bool:
-        """Whether the user's own plan reaches an SQNR."""
+    def start_suffices(self, least_db: float) -> bool:
+        """Whether the plan at the start reaches an SQNR."""
         return self._score([]) >= least_db
 
     def plan_for(self, least_db: float) -> Plan:
@@ -105,7 +107,7 @@ class Search:
         return self._after(kept)
 
     def _after(self, steps: Sequence[_Step]) -> Plan:
-        return {**self._plan, **dict(steps)}
+        return self._start.with_precisions(dict(steps))
 
     def _affordable_trials(self) -> int:
         graph = self._model.graph
@@ -120,7 +122,7 @@ class Search:
         if (key := frozenset(steps)) not in self._scores:
             actual, expected = self._simulate(self._rounding(self._after(steps))), self._expected
             ratios = [scores.sqnr_db(actual[y], expected[y]) for y in self._judged.values()]
-            is_ruined = any(scores.ruin(part, actual, expected) for part in self._parts)
+            is_ruined = any(scores.describe_damage(part, actual, expected) for part in self._parts)
             self._scores[key] = -np.inf if is_ruined else min(ratios, default=np.inf)
         return self._scores[key]
 
@@ -134,23 +136,24 @@ class Search:
         return results
 
     def _rounding(self, plan: Plan) -> _Rounding:
-        placement, finished = self._follow(plan)
-        graph, of_placed = self._model.graph, finished.grids
-        reals = finished.stored | quantizing.real_values(finished.graph, finished.stored)
-        places = dict(placement.written)
+        typed = assign_dtypes(self._calibrated, plan)
+        quantized = quantize_tensors(typed.calibrated)
+        graph, of_typed = self._model.graph, quantized.grids
+        reals = quantized.stored | real_values(quantized.graph, quantized.stored)
+        places = dict(typed.written)
         constants = {}
         for node in graph.nodes:
             for role, name in node.operands.items():
-                read = placement.read.get((node.results[0], role))
+                read = typed.read.get((node.results[0], role))
                 if name in self._model.constants:
-                    constants[name] = reals[placement.read[node.results[0], role]]
+                    constants[name] = reals[typed.read[node.results[0], role]]
                 elif (probe := self._probes.get((node.results[0], role))) and read:
                     places[probe] = read
-        grids = {name: of_placed[x] for name, x in places.items() if x in of_placed}
+        grids = {name: of_typed[x] for name, x in places.items() if x in of_typed}
         for name in self._hybrids:
-            if plan[name] == "dynamic":
+            if plan.precisions[name] == "dynamic":
                 grids[self._probes[name, "x"]] = simulation.BY_ROW
-        outputs = {y: of_placed[y] for y in graph.outputs if y in of_placed}
+        outputs = {y: of_typed[y] for y in graph.outputs if y in of_typed}
         return _Rounding(grids, constants, outputs)
 
     @cached_property
@@ -160,7 +163,7 @@ class Search:
         steps: list[_Step] = []
         for precision, lower in ("int16", ["int8"]), ("float32", ["int8", "int16", "dynamic"]):
             noise = self._noise(self._after(steps), gains, with_weights=precision == "float32")
-            names = [name for name, asked in self._plan.items() if asked in lower]
+            names = [name for name, asked in self._start.precisions.items() if asked in lower]
             steps += [_Step(name, precision) for name in sorted(names, key=lambda x: -noise[x])]
         return steps
 

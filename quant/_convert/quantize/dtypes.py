@@ -1,4 +1,4 @@
-"""Giving each tensor a dtype, with a layer that converts it wherever two dtypes meet.
+"""The dtype of each tensor, with a layer that converts it wherever two dtypes meet.
 
 A tensor keeps its name, and a copy of it in another dtype is named like `add_0/int16`.
 """
@@ -11,67 +11,63 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
-from quant._convert.calibrate.ranges import Range, hull, needs, own_ranges
+from quant._convert.calibrate.ranges import CalibratedModel, Range, hull, needs, own_ranges
 from quant._convert.float_model import FLOAT32, INT8, INT16, UINT8, FloatModel
-from quant._convert.quantize import plan as precision
-from quant._convert.quantize.plan import Plan
 from quant._graph import layers
 from quant._graph.graph import Node
-from quant._graph.target import Target
 from quant._graph.tensor import Tensor
 
-# A kernel rounds floats to int32 before it saturates, so values this many ranges away are clamped.
-_FAR = 2**12
+_ACTIVATIONS = {"int8": INT8, "int16": INT16, "dynamic": FLOAT32, "float32": FLOAT32}
 
 
-class Placement(NamedTuple):
-    """A `model` with dtypes and its `calibration`, and where the plain model's tensors went.
+class Plan(NamedTuple):
+    """What each layer of a model is to compute in.
 
     Attributes:
-        written: For each input and each result of the plain model, the tensor that is fed or that
+        precisions: Each layer's, under the name of its first result. A `QUANTIZE` has none: it
+            serves the layers around it.
+        ends: The dtypes of some inputs and outputs. The others are like the layers beside them.
+    """
+
+    precisions: Mapping[str, str]
+    ends: Mapping[str, np.dtype]
+
+    def with_precisions(self, changes: Mapping[str, str]) -> "Plan":
+        """The same plan, with other precisions for some layers."""
+        return self._replace(precisions={**self.precisions, **changes})
+
+
+class TypedModel(NamedTuple):
+    """A `calibrated` model whose tensors have dtypes, and where the original's tensors went.
+
+    Attributes:
+        written: For each input and each result of the original, the tensor that is fed or that
             the layer writes.
         read: For a layer's first result and the role of an operand, the tensor that it reads.
     """
 
-    model: FloatModel
-    calibration: Calibration
+    calibrated: CalibratedModel
     written: dict[str, str]
     read: dict[tuple[str, str], str]
 
 
-def place(
-    model: FloatModel,
-    calibration: Calibration,
-    plan: Plan,
-    ends: Mapping[str, np.dtype],
-    target: Target,
-) -> Placement:
-    """Follow a plan. An input or output that is not among `ends` is like the layers beside it."""
-    placer = _Placer(model, plan, ends, _bounds(model, calibration, target), target)
-    placed = placer.placed_model()
-    moved = _calibration_for(placed, placer.origins, model, calibration, target)
-    moved = moved._replace(
-        least_peaks={placer.written[y]: x for y, x in calibration.least_peaks.items()},
-        largest_sums={placer.written[y]: x for y, x in calibration.largest_sums.items()},
+def assign_dtypes(calibrated: CalibratedModel, plan: Plan) -> TypedModel:
+    """Give each tensor the dtype that a plan calls for, and convert between unlike ones."""
+    builder = _Builder(calibrated.model, plan, _clamp_bounds(calibrated))
+    typed = _carry_calibration(calibrated, builder.build(), builder.origins)._replace(
+        least_peaks={builder.written[y]: x for y, x in calibrated.least_peaks.items()},
+        largest_sums={builder.written[y]: x for y, x in calibrated.largest_sums.items()},
     )
-    return Placement(placed, moved, placer.written, placer.read)
+    return TypedModel(typed, builder.written, builder.read)
 
 
-class _Placer:
+class _Builder:
     """Builds the model with dtypes, a node at a time."""
 
-    def __init__(
-        self,
-        model: FloatModel,
-        plan: Plan,
-        ends: Mapping[str, np.dtype],
-        bounds: Mapping[str, Range],
-        target: Target,
-    ):
-        self._model, self._plan, self._ends, self._target = model, plan, dict(ends), target
-        self._bounds = bounds
+    def __init__(self, model: FloatModel, plan: Plan, bounds: Mapping[str, Range]):
+        self._model, self._bounds = model, bounds
+        self._precisions, self._ends = plan.precisions, dict(plan.ends)
         self._added_constants: dict[str, np.ndarray] = {}
         self._nodes: list[Node] = []
         self._tensors: dict[str, Tensor] = {}
@@ -83,7 +79,7 @@ class _Placer:
         self.written: dict[str, str] = {}
         self.read: dict[tuple[str, str], str] = {}
 
-    def placed_model(self) -> FloatModel:
+    def build(self) -> FloatModel:
         model, graph = self._model, self._model.graph
         wanted = self._wanted_dtypes()
         for x, y in model.feedback.items():  # The two must be alike, and the wider one decides.
@@ -99,6 +95,7 @@ class _Placer:
 
         return FloatModel(
             replace(graph, tensors=self._tensors, nodes=tuple(self._nodes)),
+            model.target,
             moved(model.constants) | self._added_constants,
             {name: model.pinned[origin] for name, origin in self._pinned.items()},
             moved(model.learned_scales),
@@ -113,8 +110,8 @@ class _Placer:
         wanted: dict[str, np.dtype] = {}
         for node in reversed(graph.nodes):
             name = node.results[0]
-            if name in self._plan:
-                dtype = precision.activation_dtype(model, node, self._plan[name], self._target)
+            if name in self._precisions:
+                dtype = _activation_dtype(model, node, self._precisions[name])
             else:
                 dtype = INT8 if name in model.pinned else _widest(readers[name])
             wanted |= dict.fromkeys(node.results, dtype)
@@ -124,7 +121,7 @@ class _Placer:
             wanted[x] = INT8 if x in model.pinned else _widest(readers[x])
         for node in graph.nodes:  # A `QUANTIZE` that only an output needs is like its operand.
             name = node.results[0]
-            if name not in self._plan and name not in model.pinned and not readers[name]:
+            if name not in self._precisions and name not in model.pinned and not readers[name]:
                 wanted[name] = wanted[node.operands["x"]]
         return wanted
 
@@ -148,7 +145,7 @@ class _Placer:
             layer = _converter(source, dtype, graph.tensors[first])
         else:
             operands = {role: self._operand(node, role, dtype) for role in node.operands}
-            layer = self._target.in_precision(layer, self._plan[first])
+            layer = self._model.target.in_precision(layer, self._precisions[first])
         self.read |= {(first, role): name for role, name in operands.items()}
 
         routes = {name: self._route(name, dtype) for name in node.results}
@@ -156,18 +153,18 @@ class _Placer:
             self.written[name] = self._declare(name, dtype, name if len(route) == 1 else None)
         self._nodes.append(Node(layer, operands, tuple(self.written[y] for y in node.results)))
         for name, route in routes.items():
-            self._follow(name, route)
+            self._convert_along(name, route)
 
     def _route(self, name: str, dtype: np.dtype) -> list[np.dtype]:
         """The dtypes that a result passes through, of which the last bears its name."""
-        route = [dtype]
-        if name in self._model.pinned or (dtype, self._ends.get(name)) == (INT16, UINT8):
+        route, through_int8 = [dtype], self._model.limits.through_int8
+        if name in self._model.pinned or (dtype, self._ends.get(name)) in through_int8:
             route.append(INT8)
         if name in self._ends:
             route.append(self._ends[name])
         return [dtype for dtype, _ in groupby(route)]
 
-    def _follow(self, name: str, route: list[np.dtype]) -> None:
+    def _convert_along(self, name: str, route: list[np.dtype]) -> None:
         chain = [self.written[name]]
         for dtype in route[1:]:
             is_last = len(chain) == len(route) - 1
@@ -181,7 +178,7 @@ class _Placer:
         name = node.operands[role]
         if name not in self._model.constants:
             return self._copy(name, dtype)
-        dtype = precision.constant_dtype(node, role, self._plan[node.results[0]], dtype)
+        dtype = _constant_dtype(self._model, node, role, self._precisions[node.results[0]], dtype)
         copies = self._copies[name]
         if dtype not in copies:
             copies[dtype] = self._declare(name, dtype, None if copies else name)
@@ -194,7 +191,7 @@ class _Placer:
         if not self._model.graph.tensors[name].is_real:
             return copies[source]
         if dtype not in copies:
-            by_int8 = (source, dtype) == (UINT8, INT16)  # Not every runtime goes straight there.
+            by_int8 = (source, dtype) in self._model.limits.through_int8
             copies[dtype] = self._convert(self._copy(name, INT8 if by_int8 else source), dtype)
         return copies[dtype]
 
@@ -210,9 +207,8 @@ class _Placer:
         origin = self.origins[x]
         if self._dtypes[x] != FLOAT32 or dtype == FLOAT32 or origin not in self._bounds:
             return x
-        for layer, bound in zip(
-            (layers.Maximum(), layers.Minimum()), self._bounds[origin], strict=True
-        ):
+        low, high = self._bounds[origin]
+        for layer, bound in (layers.Maximum(), low), (layers.Minimum(), high):
             if np.isfinite(bound):
                 constant, result = (self._declare(origin, FLOAT32, None) for _ in range(2))
                 self._tensors[constant] = Tensor(constant, (1,), FLOAT32, batched=False)
@@ -234,12 +230,30 @@ class _Placer:
         return name
 
 
-def _bounds(model: FloatModel, calibration: Calibration, target: Target) -> dict[str, Range]:
+def _activation_dtype(model: FloatModel, node: Node, precision: str) -> np.dtype:
+    """The dtype that a layer computes in."""
+    if isinstance(node.layer, layers.Gather) and node.operands["x"] in model.constants:
+        return FLOAT32 if precision == "float32" else INT8  # A table is held as weights are.
+    has_no_kernel = isinstance(node.layer, model.limits.without_int16)
+    return FLOAT32 if precision == "int16" and has_no_kernel else _ACTIVATIONS[precision]
+
+
+def _constant_dtype(
+    model: FloatModel, node: Node, role: str, precision: str, activations: np.dtype
+) -> np.dtype:
+    """The dtype of a constant operand. An integer bias goes by that of the activations."""
+    if isinstance(node.layer, layers.Weighted) and role == "weights":
+        return FLOAT32 if precision == "float32" else INT8
+    stays_int8 = (type(node.layer), role) in model.limits.int8_constants
+    return INT8 if stays_int8 and activations == INT16 else activations
+
+
+def _clamp_bounds(calibrated: CalibratedModel) -> dict[str, Range]:
     """For each tensor with values far beyond those that its readers tell apart, where to clamp."""
-    ranges, bounds = own_ranges(model, calibration, target), {}
-    for name, need in needs(model, ranges, calibration.least_peaks).items():
+    ranges, bounds = own_ranges(calibrated), {}
+    for name, need in needs(calibrated, ranges).items():
         if name in ranges and (part := need.cut(ranges[name])) != ranges[name]:
-            (low, high), far = ranges[name], _FAR * part.width
+            (low, high), far = ranges[name], calibrated.model.limits.quantize_reach * part.width
             bounds[name] = Range(-far if low < -far else -np.inf, far if high > far else np.inf)
     return bounds
 
@@ -254,30 +268,26 @@ def _widest(dtypes: Iterable[np.dtype]) -> np.dtype:
     return max(dtypes, key=lambda dtype: dtype.itemsize, default=INT8)
 
 
-def _calibration_for(
-    placed: FloatModel,
-    origins: Mapping[str, str],
-    model: FloatModel,
-    calibration: Calibration,
-    target: Target,
-) -> Calibration:
-    """Grids for the placed model. Tensors that shared one may now have ranges of their own."""
-    ranges, leaders = own_ranges(model, calibration, target), leaders_of(placed, target)
+def _carry_calibration(
+    calibrated: CalibratedModel, typed: FloatModel, origins: Mapping[str, str]
+) -> CalibratedModel:
+    """The calibration of the `typed` model. Tensors that shared a grid may now have their own."""
+    ranges, leaders = own_ranges(calibrated), leaders_of(typed)
     extremes = {
-        name: calibration.extremes.get(origins[name], np.reshape(ranges[origins[name]], (2, 1)))
+        name: calibrated.extremes.get(origins[name], np.reshape(ranges[origins[name]], (2, 1)))
         for name in leaders
     }
-    grids = {name: calibration.grids[origins[name]] for name in leaders}
-    given = {leaders[name]: grid for name, grid in given_grids(placed, target).items()}
+    grids = {name: calibrated.grids[origins[name]] for name in leaders}
+    given = {leaders[name]: grid for name, grid in given_grids(typed).items()}
     grids |= {name: given[leader] for name, leader in leaders.items() if leader in given}
-    calibration = calibration._replace(grids=grids, extremes=extremes)
+    carried = calibrated._replace(model=typed, grids=grids, extremes=extremes)
 
-    ranges = own_ranges(placed, calibration, target)
-    unchanged = set(map(frozenset, free_groups(model, target)))
-    for group in free_groups(placed, target):
+    ranges = own_ranges(carried)
+    unchanged = set(map(frozenset, free_groups(calibrated.model)))
+    for group in free_groups(typed):
         if frozenset(origins[name] for name in group) not in unchanged:
             low, high = hull(ranges[name] for name in group)
             least, greatest = grids[group[0]].ends  # What `method` clipped stays clipped.
             grid = Grid.over(max(low, least), min(high, greatest))
             grids |= dict.fromkeys(group, grid if low < high else Grid(1.0, 0))
-    return calibration
+    return carried._replace(grids=grids)

@@ -1,72 +1,65 @@
-"""From a calibrated float model with dtypes to a quantized one, and what is wrong with it."""
+"""The stage that turns a calibrated float model into a quantized graph, by a plan."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert import ends
-from quant._convert.accuracy.warnings import Judge
-from quant._convert.calibrate import repairs
-from quant._convert.calibrate.calibration import Calibration
 from quant._convert.calibrate.grids import Grid
-from quant._convert.data import Sample
-from quant._convert.float_model import FLOAT32, FloatModel
-from quant._convert.quantize import weights
-from quant._convert.quantize.dtypes import Placement, place
-from quant._convert.quantize.plan import Plan
+from quant._convert.calibrate.ranges import CalibratedModel
+from quant._convert.float_model import FLOAT32, INT8, UINT8, FloatModel
+from quant._convert.quantize.dtypes import Plan, assign_dtypes
+from quant._convert.quantize.repairs import repair_grids
+from quant._convert.quantize.weights import quantize_constants
+from quant._graph import layers
 from quant._graph.graph import Graph
-from quant._graph.target import Target
 
 
-class Finished(NamedTuple):
-    """A quantized `graph` with its `stored` constants, and how they came about.
+class QuantizedModel(NamedTuple):
+    """A quantized `graph` with its `stored` constants, and what they were made from.
 
     Attributes:
         grids: Those of the quantized activations.
-        mended: The float model, with constants that are cut to what their readers tell apart.
+        source: The float model with the same layers and tensors.
+        repaired: That model, with constants that are cut to what their readers tell apart.
     """
 
     graph: Graph
     stored: dict[str, np.ndarray]
     grids: dict[str, Grid]
-    mended: FloatModel
+    source: CalibratedModel
+    repaired: FloatModel
 
 
-class Job(NamedTuple):
-    """A float `model`, its `calibration`, the dtypes that some `ends` must have, and a `target`."""
-
-    model: FloatModel
-    calibration: Calibration
-    ends: Mapping[str, np.dtype]
-    target: Target
-
-    def follow(self, plan: Plan) -> tuple[Placement, Finished]:
-        """Quantize the model by a plan."""
-        placement = place(self.model, self.calibration, plan, self.ends, self.target)
-        return placement, finish(placement.model, placement.calibration, self.target)
+def quantize_model(calibrated: CalibratedModel, plan: Plan) -> QuantizedModel:
+    """Give each tensor the dtype that a plan calls for, and then its parameters and codes."""
+    return quantize_tensors(assign_dtypes(calibrated, plan).calibrated)
 
 
-def finish(
-    model: FloatModel, calibration: Calibration, target: Target, one_scale: Container[str] = ()
-) -> Finished:
-    """Mend the grids and quantize. No layer is added or removed.
+def quantize_tensors(source: CalibratedModel, one_scale: Container[str] = ()) -> QuantizedModel:
+    """Quantize a model whose tensors have their dtypes. No layer is added or removed.
 
     `one_scale` names the weights that may not have a scale for each channel.
     """
-    calibration = repairs.fit_int16(model, calibration, target)
-    mended, calibration = repairs.cut_ranges(model, calibration, target)
-    calibration = repairs.scale_dead(mended, calibration, target)
-    grids = weights.within_limits(mended, calibration.grids, target)
-    grids |= {end: grids[inner] for end, inner in ends.neighbours(model).items()}
-    grids = {name: grid for name, grid in grids.items() if model.dtype(name) != FLOAT32}
-    return Finished(*weights.quantize_model(mended, grids, one_scale), grids, mended)
+    repaired = repair_grids(source)
+    model = repaired.model
+    borrowed = {end: repaired.grids[inner] for end, inner in _uint8_neighbours(model).items()}
+    grids = {
+        x: grid for x, grid in (repaired.grids | borrowed).items() if model.dtype(x) != FLOAT32
+    }
+    graph, stored = quantize_constants(model, grids, one_scale)
+    return QuantizedModel(graph, stored, grids, source, model)
 
 
-def complaints(
-    model: FloatModel, calibration: Calibration, finished: Finished, sample: Sample, target: Target
-) -> list[str]:
-    """A message for each fault that finishing a model left."""
-    rounded = weights.real_values(finished.graph, finished.stored)
-    judge = Judge(model, rounded, calibration, finished.grids, sample.batches(), target)
-    return [*judge.beyond_limits(finished.mended), *judge.complaints()]
+def _uint8_neighbours(model: FloatModel) -> dict[str, str]:
+    """For each uint8 input or output, the int8 tensor beside it, whose grid it takes."""
+    found = {}
+    for node in model.graph.nodes:
+        if isinstance(node.layer, layers.Quantize):
+            x, (y,) = node.operands["x"], node.results
+            for end, inner in (x, y), (y, x):
+                if (model.dtype(end), model.dtype(inner)) == (UINT8, INT8):
+                    found[end] = inner
+    # An output that is fed back and its input must be alike, whatever is beside them.
+    fed_back = {*model.feedback, *model.feedback.values()}
+    return {end: inner for end, inner in found.items() if end not in fed_back}

@@ -1,96 +1,28 @@
-"""From a float graph and its activations' grids to a quantized one that its runtime can run."""
+"""The scales and codes of weights, biases and other constants."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from math import prod
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from quant._calibration.calibrate import calibrate
-from quant._convert.calibrate.grids import PEAK_CODE, Grid, free_groups
+from quant._convert.calibrate.grids import PEAK_CODE, Grid
 from quant._convert.float_model import FLOAT32, INT8, INT16, UINT8, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
-from quant._graph.target import Target
 from quant._graph.tensor import Tensor, bias_scale
-from quant._model.weights import BIAS_LIMIT
 
 _TINY = np.finfo(np.float32).tiny
 
-# From this ratio of scales on, a product of one step saturates the result. Kernels refuse 256.
-_SATURATING_RATIO = 255
 
-# The same for int16 codes times a code of 1. At 2**16 the kernel's shift would overflow.
-_SATURATING_INT16_RATIO = 3 * 2**14
+# A bias that outweighs all products by so many steps of an int8 or int16 result is a mask.
+_MASKING_STEPS = {INT8: 2**16, INT16: 2**20}
 
 
-class _Sums(NamedTuple):
-    """How a weighted layer holds its bias, for one width of activations.
-
-    Attributes:
-        dtype: That of the bias.
-        limit: Its codes stay below this.
-        masking_steps: A bias that outweighs all products by so many steps of the result is a mask.
-    """
-
-    dtype: type
-    limit: int
-    masking_steps: int
-
-
-_SUMS = {INT8: _Sums(np.int32, BIAS_LIMIT, 2**16), INT16: _Sums(np.int64, 2**40, 2**20)}
-
-
-def within_limits(model: FloatModel, grids: Mapping[str, Grid], target: Target) -> dict[str, Grid]:
-    """The grids, with those widened that are too fine for a kernel. Given ones cannot be."""
-    grids = dict(grids)
-    group_of = {name: group for group in free_groups(model, target) for name in group}
-    for _ in model.graph.nodes:  # A wider grid may be shared with an earlier layer's operand.
-        before = dict(grids)
-        for _, name, least in too_fine(model, grids, target):
-            wider = grids[name]._replace(scale=float(np.float32(least * 1.001)))
-            grids |= dict.fromkeys(group_of.get(name, ()), wider)
-        if grids == before:
-            break
-    return grids
-
-
-def too_fine(
-    model: FloatModel, grids: Mapping[str, Grid], target: Target
-) -> Iterator[tuple[Node, str, float]]:
-    """Each node whose kernel cannot take a tensor's scale, with that tensor and the least scale."""
-    limits = target.limits(model.graph.runtime)
-
-    def step(name: str) -> float:
-        if name in grids:
-            return grids[name].scale
-        values = model.constants[name]
-        return Grid.over(values.min(initial=0), values.max(initial=0), model.dtype(name)).scale
-
-    for node in model.graph.nodes:
-        layer, name, least = node.layer, node.results[0], 0.0
-        operands = [x for role, x in node.operands.items() if role != "bias"]
-        dtypes = {model.dtype(x) for x in (*operands, name)}
-        ratio = (limits.int16_ratios if INT16 in dtypes else limits.ratios).get(type(layer))
-        if FLOAT32 in dtypes:
-            continue
-        if isinstance(layer, layers.Softmax):
-            name, least = node.operands["x"], limits.logit_scale
-        elif ratio and not _factor(model, node):
-            steps = list(map(step, operands))
-            multiplies = isinstance(layer, layers.Multiply | layers.BatchMatMul | layers.Weighted)
-            least = (prod(steps) if multiplies else max(steps)) / ratio
-        if name in grids and grids[name].scale < least:
-            yield node, name, least
-
-
-def quantize_model(
-    model: FloatModel,
-    grids: Mapping[str, Grid],
-    one_scale: Container[str],
+def quantize_constants(
+    model: FloatModel, grids: Mapping[str, Grid], one_scale: Container[str]
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     """The graph with every tensor's parameters, and the constants as codes.
 
@@ -141,30 +73,34 @@ def _weights_and_biases(
     # A channel of zeros takes a typical scale, which leaves it room to train.
     scale = np.where(live, scale, np.median(scale[live]) if live.any() else 2.0**-14)
 
-    biases, most_ratio = [], 0.0
+    limits, biases, most_ratio = model.limits, [], 0.0
     for node in nodes:
         x, y = tensors[node.operands["x"]], tensors[node.results[0]]
         # Only the kernels of 8-bit codes limit the ratio. Floats keep their bias in float.
         most_ratio = max(most_ratio, y.scale[0] / x.scale[0] if x.dtype == INT8 else np.inf)
         if not x.scale:
             continue
-        (x_scale,), (y_scale,), sums = x.scale, y.scale, _SUMS[x.dtype]
+        (x_scale,), (y_scale,) = x.scale, y.scale
         scale = np.maximum(scale, np.float64(_TINY / min(x_scale, 1) * 2))  # No subnormal product.
         if bias := node.operands.get("bias"):
             x_width = (2 ** (8 * x.dtype.itemsize) - 1) * x_scale
-            reach = sizes.sum(1, np.float64) * x_width + sums.masking_steps * y_scale
+            reach = sizes.sum(1, np.float64) * x_width + _MASKING_STEPS[x.dtype] * y_scale
             offsets = model.constants[bias].ravel().astype(np.float64).clip(-reach, reach)
-            scale = np.maximum(scale, abs(offsets) / (x_scale * sums.limit * 0.999))
+            scale = np.maximum(
+                scale, abs(offsets) / (x_scale * limits.bias_limits[x.dtype] * 0.999)
+            )
             biases.append((x, tensors[bias], offsets))
     weights = replace(weights, axis=layer.channel_axis)
     weights = _with_params(weights, INT8, scale if by_channel else scale.max())
 
-    saturating = _saturating(weights, _SATURATING_RATIO * most_ratio)
+    saturating = _saturating(weights, limits.saturating_ratios[INT8] * most_ratio)
     chosen = [(saturating, _encode(weights, model.constants[weights.name]))]
     for x, tensor, offsets in biases:
         exact_scale = np.multiply(x.scale, weights.scale)  # That of a mask is beyond `bias_scale`.
         sum_scale = np.where(exact_scale > 1e29, exact_scale, bias_scale(x, weights))
-        codes = np.rint(offsets / sum_scale).astype(_SUMS[x.dtype].dtype).reshape(tensor.shape)
+        codes = (
+            np.rint(offsets / sum_scale).astype(limits.bias_dtypes[x.dtype]).reshape(tensor.shape)
+        )
         chosen.append((_with_params(tensor, codes.dtype, bias_scale(x, saturating)), codes))
     return chosen
 
@@ -176,7 +112,10 @@ def _constant(
     tensor, result, real = tensors[name], tensors[nodes[0].results[0]], model.constants[name]
     if tensor.scale:
         return tensor, _encode(tensor, real)
-    dtype, is_factor = model.dtype(name), all(_factor(model, node) == name for node in nodes)
+    dtype, is_factor = (
+        model.dtype(name),
+        all(constant_factor(model, node) == name for node in nodes),
+    )
     if dtype == INT16:  # A single factor is one code, so that its product can be shifted far.
         scale, zero_point = abs(real).max() / (1 if is_factor else PEAK_CODE), 0
         scale = max(float(scale), float(_TINY))
@@ -189,19 +128,17 @@ def _constant(
     if is_factor:
         pairs = [(n.results[0], x) for n in nodes for x in n.operands.values() if x != name]
         ratio = max(tensors[y].scale[0] / tensors[x].scale[0] for y, x in pairs)
-        most = _SATURATING_INT16_RATIO if dtype == INT16 else _SATURATING_RATIO
-        tensor = _saturating(tensor, most * ratio)
+        tensor = _saturating(tensor, model.limits.saturating_ratios[dtype] * ratio)
     return tensor, codes
 
 
-def _factor(model: FloatModel, node: Node) -> str | None:
+def constant_factor(model: FloatModel, node: Node) -> str | None:
     """The constant that a node multiplies by, if it has one whose scale may be lowered."""
     names = [name for name in node.operands.values() if name in model.constants]
     if not isinstance(node.layer, layers.Multiply) or len(names) != 1:
         return None
-    return (
-        None if model.dtype(names[0]) == INT16 and model.constants[names[0]].size > 1 else names[0]
-    )
+    (name,) = names
+    return None if model.dtype(name) == INT16 and model.constants[name].size > 1 else name
 
 
 def _saturating(factor: Tensor, enough: float) -> Tensor:

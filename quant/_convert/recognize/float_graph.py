@@ -1,21 +1,116 @@
-"""From a finished draft to a float graph, in which every tensor has a name."""
+"""The stage that turns a traced function into a float graph of layers, and checks the graph."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from quant._convert.accuracy.simulation import simulate
+from quant._convert.calibrate.ranges import MASK_FACTOR
+from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
+from quant._convert.options import Options, checked_feedback, checked_names
+from quant._convert.recognize import integers
 from quant._convert.recognize.errors import refusal
+from quant._convert.recognize.recognition import recognize, simplify
+from quant._convert.recognize.rules import activations
+from quant._convert.recognize.rules.fake_quantize import pin
+from quant._convert.trace.function import TracedFunction
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Graph, Node
+from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor
 from quant._tensor.params import QParams
 
 
-def build(
+class RecognizedModel(NamedTuple):
+    """The layers that compute a traced function.
+
+    Attributes:
+        model: Their graph.
+        pixels: The inputs that are uint8 pixels.
+        batches: The calibration data, whose ids are checked against the graph's tables when read.
+    """
+
+    model: FloatModel
+    pixels: list[str]
+    batches: Iterator[Batch]
+
+
+def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel:
+    """Match primitives to layers, simplify these, and check that they compute the function."""
+    tracing, target = traced.tracing, options.target
+    with traced.data.hint_if_one_array():
+        inputs, outputs = recognize(tracing.inputs, tracing.outputs, partial(_why_not, options))
+    names = traced.input_names + checked_names("output", options.output_names, len(outputs))
+
+    if layers.Gelu in options.limits.absent:
+        outputs = rewrite(outputs, [activations.without_gelu])
+    outputs = simplify(outputs, target)
+    rectify_operand = rule(*options.limits.non_negative)(_rectify_operand)
+    outputs = rewrite(outputs, [_subtract_before_scaling, rectify_operand])
+    outputs, pinned = pin(outputs, target)
+    feedback = checked_feedback("convert", options.feedback, tracing.inputs, tracing.outputs)
+    model = _build(inputs, outputs, pinned, target, options.runtime, names, feedback)
+
+    batches = integers.within_bounds(traced.data, tracing.inputs)
+    first = next(batches)  # Its ids are checked before anything looks them up.
+    _check_against_function(model, traced)
+    named = zip(traced.input_names, tracing.inputs, strict=True)
+    pixels = [name for name, x in named if integers.is_pixels(x)]
+    return RecognizedModel(model, pixels, itertools.chain([first], batches))
+
+
+def _why_not(options: Options, layer: layers.Layer) -> str | None:
+    """Return the reason that the runtime cannot run this layer, or None.
+
+    A `precision` that is a function needs the layers' names, so `requested_plan` checks it later.
+    """
+    if isinstance(layer, options.limits.absent) and not isinstance(layer, layers.Gelu):
+        return f"it needs {layer.label}, for which {options.runtime} has no kernel"
+    must_be_int8 = options.precision == "int8" and not options.may_raise_precision
+    return options.why_not_int8(layer) if must_be_int8 else None
+
+
+@rule(layers.Add)
+def _subtract_before_scaling(operation: Operation[layers.Add], read_once: ReadOnce) -> Value | None:
+    """Compute `c * mask - c` as `(mask - 1) * c`, whose zero is exact whatever `c` is."""
+    scaled, offset = operation.operands["a"], operation.operands["b"].data
+    product = scaled.made_by(layers.Multiply)
+    if product is None or offset is None or product.layer.activation or not read_once(scaled):
+        return None
+    factor = product.operands["b"].data
+    if factor is None or factor.size > 1 or offset.size > 1:
+        return None
+    if abs(factor.item()) < MASK_FACTOR or factor.item() != -offset.item():
+        return None
+    less_one = operation.but(
+        layers.Add(), a=product.operands["a"], b=draft.constant(-np.ones_like(offset))
+    )
+    return product.but(layers.Multiply(activation=operation.layer.activation), a=less_one)
+
+
+def _rectify_operand(operation: Operation, read_once: ReadOnce) -> Value | None:
+    """Put a relu before a layer, since terms that cancel can round to an int16 code below zero."""
+    x, maker = operation.x, operation.x.maker
+    if maker is None or not isinstance(maker.layer, layers.Fusing) or maker.layer.activation:
+        return None
+    if read_once(x):
+        return operation.but(x=maker.but(replace(maker.layer, activation="relu")))
+    is_sum = isinstance(maker.layer, layers.Add | layers.Subtract)
+    return operation.but(x=draft.apply(layers.Relu(), x=x)) if is_sum else None
+
+
+def _build(
     inputs: Sequence[Value],
     outputs: Sequence[Value],
     pinned: Mapping[Value, QParams],
@@ -24,9 +119,9 @@ def build(
     end_names: Sequence[str],
     feedback: Mapping[int, int],
 ) -> FloatModel:
-    """Freeze a draft. Users know tensors by these names, so the way of naming never changes.
+    """Name the tensors of a draft. Users know them by these names, so the naming never changes.
 
-    `end_names` are those of the inputs and then of the outputs. `feedback` pairs their places.
+    `end_names` are those of the inputs and then of the outputs. `feedback` pairs their indices.
     """
     outputs = _distinct(outputs)
     for i, j in feedback.items():  # An input cannot share parameters that are not its own choice.
@@ -75,6 +170,7 @@ def build(
     pairs = tuple((input_names[i], output_names[j]) for i, j in sorted(feedback.items()))
     return FloatModel(
         Graph(tensors, tuple(nodes), input_names, output_names, runtime, feedback=pairs),
+        target,
         {name: np.asarray(x.data, np.float32) for x, name in names.items() if x.data is not None},
         {name: pinned[x] for x, name in names.items() if x in pinned},
         {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
@@ -129,3 +225,33 @@ def _fixed_params(
             return target.fixed_params.get(type(value.maker.layer))
         value = next(iter(value.maker.operands.values()))
     return float(pinned[value].scale), int(pinned[value].zero_point)
+
+
+def _check_against_function(model: FloatModel, traced: TracedFunction) -> None:
+    """Raise a `ValueError` unless the model's outputs on the examples are the function's.
+
+    Where the tracing is `lossy`, a difference in a last bit can flip a whole step, so more is allowed.
+    """
+    with jax.default_matmul_precision("highest"):
+        expected = traced.function(*map(jnp.asarray, traced.examples))
+    results = simulate(model, {}, [traced.examples])
+    actual = [results[name] for name in model.graph.outputs]
+    for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if not np.isfinite(np.asarray(want, np.float64)).all():
+            raise ValueError(f"convert: output {i} of `fn` is not finite on the first batch.")
+        error = _relative_error(got, want)
+        if not error <= (5e-2 if traced.tracing.lossy else 1e-3):
+            raise ValueError(
+                f"convert: output {i} of the recognized graph differs from that of `fn` on the "
+                f"first batch (relative error {error:.2g}). If `fn` has a custom primitive or "
+                "depends on hidden state, rewrite it in plain operations."
+            )
+
+
+def _relative_error(actual: np.ndarray, expected: Array) -> float:
+    got, want = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    if got.shape != want.shape:
+        return np.inf
+    if jnp.issubdtype(actual.dtype, jnp.integer):
+        return float(np.mean(got != want)) / 10  # A near tie may fall either way.
+    return float(np.linalg.norm(got - want) / (np.linalg.norm(want) + 1e-30))

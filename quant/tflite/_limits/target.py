@@ -5,12 +5,17 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import inf
 
+import numpy as np
+
 from quant._graph import layers
 from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
+from quant._model.weights import BIAS_LIMIT
 from quant.tflite._limits.rules import _can_skip_padding, _join_axes, _join_in_stages, _name_padding
 from quant.tflite._operators import Options
 from quant.tflite._schema import Table, schema
+
+_INT8, _UINT8, _INT16 = map(np.dtype, ["int8", "uint8", "int16"])
 
 # DIV has kernels for codes, but a code of zero makes them fail.
 _ONLY_FLOATS = (
@@ -47,6 +52,14 @@ _REFERENCE = Limits(
     without_int8=_ONLY_FLOATS,
     # The table of an int16 RSQRT has 512 even steps, which miss the small variances of a norm.
     without_int16=(*_WITHOUT_INT16, layers.Rsqrt),
+    non_negative=(layers.Log, layers.Rsqrt, layers.Sqrt),
+    int8_constants=((layers.Prelu, "b"),),
+    through_int8=((_UINT8, _INT16), (_INT16, _UINT8)),  # Not every runtime goes straight there.
+    quantize_reach=2**12,  # A kernel rounds floats to int32 before it saturates.
+    bias_dtypes={_INT8: np.dtype(np.int32), _INT16: np.dtype(np.int64)},
+    bias_limits={_INT8: BIAS_LIMIT, _INT16: 2**40},
+    # The int8 kernels refuse 256. At 2**16 the shift of an int16 one would overflow.
+    saturating_ratios={_INT8: 255, _INT16: 3 * 2**14},
 )
 _XNNPACK = replace(
     _REFERENCE,
@@ -88,6 +101,7 @@ LITERT = Target(
         layers.Tanh: (1 / 128, 0),
         layers.L2Normalize: (1 / 128, 0),
     },
+    fixed_int16_scale=2**-15,
     # TFLite Micro's kernel only clamps, whatever the result's parameters are.
     shared_params=(layers.Relu6,),
     limits=lambda runtime: _LIMITS.get(runtime, _REFERENCE),

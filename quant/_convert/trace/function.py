@@ -1,0 +1,103 @@
+"""The stage that traces the user's function on a few examples of the first batch."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from quant._convert.data import Batch, Stream, on_host
+from quant._convert.options import Options, checked_names
+from quant._convert.trace.primitives import Tracing
+from quant._convert.trace.state import stateless
+from quant._tensor.qarray import QArray
+
+
+class TracedFunction(NamedTuple):
+    """The user's function, as a flat graph of primitives.
+
+    Attributes:
+        tracing: The primitives.
+        function: What was traced. It takes arrays one after another, and returns a list of them.
+        examples: The batch that it was traced on.
+        input_names: One for each of its arguments.
+        data: The calibration data, of which only the first batch has been read.
+    """
+
+    tracing: Tracing
+    function: Callable[..., list[Array]]
+    examples: list[np.ndarray]
+    input_names: list[str]
+    data: Stream
+
+    @property
+    def batch_size(self) -> int:
+        """A size of batch that the function is known to take."""
+        return len(self.examples[0])
+
+
+def trace_function(
+    fn: Callable[..., Any], calibration: Iterable[Any], options: Options
+) -> TracedFunction:
+    """Read the first batch of the calibration data, and trace `fn` on some of its examples."""
+    data = Stream("convert", calibration)
+    names = checked_names("input", options.input_names, len(data.first), data.keys)
+    with data.hint_if_one_array():
+        tracing, function, examples = _trace(_positional(stateless(fn), data.keys), data.first)
+    return TracedFunction(tracing, function, examples, names, data)
+
+
+def _positional(fn: Callable[..., Any], keys: Sequence[str] | None) -> Callable[..., Any]:
+    """`fn`, taking its arrays one after another even if it takes a dict with these keys."""
+    return fn if keys is None else lambda *xs: fn(dict(zip(keys, xs, strict=True)))
+
+
+def _trace(
+    fn: Callable[..., Any], batch: Batch
+) -> tuple[Tracing, Callable[..., list[Array]], list[np.ndarray]]:
+    """Return the tracing, the function that was traced, and the examples that it was traced on.
+
+    There are two or more examples, so that the batch axis is not mistaken for an axis of size 1.
+    """
+    count = len(batch[0])
+
+    def one_by_one(*xs: Array) -> Any:
+        def single(*example: Array) -> Any:
+            return jax.tree.map(lambda y: y[0], fn(*[x[None] for x in example]))
+
+        return jax.vmap(single)(*xs)
+
+    # A function may hard-code the size of its batches.
+    attempts = [(fn, min(max(count, 2), 8)), (fn, count) if count > 1 else (one_by_one, 2)]
+    errors = []
+    for candidate, size in attempts:
+        examples = [on_host(x).take(range(size), 0, mode="wrap") for x in batch]
+        try:
+            closed = jax.make_jaxpr(_flat(candidate))(*examples)
+        except (TypeError, ValueError) as error:
+            errors.append(error)
+            continue
+        if not closed.out_avals:
+            raise ValueError("convert: `fn` must return at least one array, got none.")
+        return Tracing(closed), _flat(candidate), examples
+    errors[0].add_note(
+        f"`fn` was called on arrays of shapes {[x.shape for x in batch]}, the first calibration "
+        "batch. A batch of several inputs is a tuple."
+    )
+    raise errors[0]
+
+
+def _flat(fn: Callable[..., Any]) -> Callable[..., list[Array]]:
+    """`fn`, returning the leaves of its result."""
+
+    def flat(*inputs: Array) -> list[Array]:
+        outputs = jax.tree.leaves(fn(*inputs), lambda y: isinstance(y, QArray))
+        if any(isinstance(y, QArray) for y in outputs):
+            raise TypeError(
+                "convert: `fn` must compute in floats, got a QArray among its outputs. Mark "
+                "learned parameters with `fake_quantize`."
+            )
+        return outputs
+
+    return flat
