@@ -15,7 +15,6 @@ from xops import extend
 Batch: TypeAlias = list[Array | np.ndarray]
 """Examples for each input: finite float32, int32, uint8 or bool."""
 
-
 _MOST_EXAMPLES = 32
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._graph.graph import Graph
+from quant._graph.graph import Graph, Node
 from quant._graph.target import Limits, Target
 from quant._tensor.params import QParams
 
@@ -43,6 +43,10 @@ class FloatModel(NamedTuple):
     def feedback(self) -> dict[str, str]:
         """From some inputs to the outputs that are fed back to them."""
         return dict(self.graph.feedback)
+
+    def shares_params(self, node: Node) -> bool:
+        """Whether a node's results must have the parameters of its operands."""
+        return self.target.shares_params(node.layer)
 
     def dtype(self, name: str) -> np.dtype:
         """The dtype that a real tensor will be stored in."""

@@ -174,7 +174,7 @@ class _Judge:
         if name not in grids or self._ranges[name].width * CROWDED >= np.ptp(grids[name].ends):
             return None
         for node in self.model.graph.nodes:
-            joins = self.model.target.shares_params(node.layer) and len(node.operands) > 1
+            joins = self.model.shares_params(node) and len(node.operands) > 1
             if joins and leaders.get(node.results[0]) == leaders[name]:
                 return node
         return None

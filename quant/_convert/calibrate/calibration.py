@@ -1,10 +1,10 @@
 """The stage that runs a float model on the calibration data, to choose each activation's grid."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from math import ceil, prod
 
 import jax
@@ -28,7 +28,6 @@ from quant._tensor.params import QParams
 
 # Larger batches are run in parts, so that a deep network's activations stay within about 1 GB.
 _ACTIVATIONS_AT_ONCE = 2**28 // 4
-
 
 # A row of logits that all lie below this is masked as a whole, so nobody reads its softmax.
 _MASKED = -5e3
@@ -55,9 +54,7 @@ def observe(
     leaders = leaders_of(model)
     chosen = {leaders[name]: grid for name, grid in given_grids(model).items()}
     # A layer that keeps its operands' parameters gives nothing outside their range.
-    kept = {
-        y for node in graph.nodes if model.target.shares_params(node.layer) for y in node.results
-    }
+    kept = {y for node in graph.nodes if model.shares_params(node) for y in node.results}
     watched = tuple((x, leaders[x]) for x in leaders if x not in kept)
 
     observers = {leader: Observer(method=method) for _, leader in watched if leader not in chosen}
@@ -66,9 +63,7 @@ def observe(
     peaks: dict[str, float] = {}
     sums: dict[str, float] = {}
     for inputs in _in_parts(graph, sample.drawn_from(_with_later_calls(model, batches))):
-        observers, *seen = _observe_batch(
-            graph, watched, observers, constants, model.pinned, inputs
-        )
+        observers, *seen = _measure(graph, watched, observers, constants, model.pinned, inputs)
         ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
         for name, (low, high) in ends.items():
             lowest, highest = extremes.get(name, (low, high))
@@ -78,13 +73,12 @@ def observe(
             sums[name] = max(float(total), sums.get(name, 0))
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
-    return _widen_fed_back_inputs(
-        CalibratedModel(model, grids, extremes, peaks, sums, sample.batches())
-    )
+    calibrated = CalibratedModel(model, grids, extremes, peaks, sums, sample.batches())
+    return _widen_fed_back_inputs(calibrated)
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])
-def _observe_batch(
+def _measure(
     graph: Graph,
     watched: tuple[tuple[str, str], ...],
     observers: Mapping[str, Observer],
@@ -100,10 +94,8 @@ def _observe_batch(
     softmaxes = [node for node in graph.nodes if isinstance(node.layer, layers.Softmax)]
     wanted = [name for name, _ in watched if name not in constants]
     wanted += [node.operands["x"] for node in softmaxes]
-    values = dict(
-        zip(wanted, execution.in_float(graph, constants, inputs, wanted, after), strict=True)
-    )
-    values |= constants
+    results = execution.in_float(graph, constants, inputs, wanted, after)
+    values = dict(zip(wanted, results, strict=True)) | dict(constants)
     updated, ends = dict(observers), {}
     for name, leader in watched:
         ends[name] = _extremes(values[name])
@@ -111,9 +103,8 @@ def _observe_batch(
             continue
         # The extremes are all that "minmax" needs, which spares it a pass over the tensor.
         is_minmax = updated[leader]._options.method == "minmax"
-        updated[leader] = updated[leader].update(
-            jnp.stack(ends[name]) if is_minmax else values[name]
-        )
+        shown = jnp.stack(ends[name]) if is_minmax else values[name]
+        updated[leader] = updated[leader].update(shown)
     rows = {node.results[0]: _softmax_statistics(values[node.operands["x"]]) for node in softmaxes}
     return updated, ends, rows
 
@@ -192,14 +183,10 @@ def _unshare(calibrated: CalibratedModel) -> CalibratedModel:
     wanted = {name for name in (*graph.inputs, *graph.computed) if readers[name] > 1}
     tensors, nodes, lines = dict(graph.tensors), [], dict(model.lines)
     grids, extremes, freed = dict(calibrated.grids), dict(calibrated.extremes), []
-    names = (name for i in count() if (name := f"quantize_{i}") not in tensors)
+    names = (name for i in itertools.count() if (name := f"quantize_{i}") not in tensors)
     for node in graph.nodes:
         operands, (result, *_) = dict(node.operands), node.results
-        shared = {
-            r: x
-            for r, x in operands.items()
-            if x in grids and model.target.shares_params(node.layer)
-        }
+        shared = {r: x for r, x in operands.items() if x in grids and model.shares_params(node)}
         for role, x in shared.items():
             is_crowded = 0 < ranges[x].width * CROWDED < 255 * grids[x].scale
             if len(shared) > 1 and x in wanted and is_crowded:

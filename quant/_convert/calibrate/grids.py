@@ -86,7 +86,7 @@ def leaders_of(model: FloatModel) -> dict[str, str]:
         return name
 
     for node in graph.nodes:
-        if model.target.shares_params(node.layer) and node.results[0] in parents:
+        if model.shares_params(node) and node.results[0] in parents:
             for name in reals((*node.operands.values(), *node.results)):
                 parents[leader(name)] = leader(node.results[0])
     for x, y in model.feedback.items():

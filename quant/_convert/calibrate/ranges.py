@@ -107,7 +107,7 @@ def own_ranges(calibrated: CalibratedModel) -> dict[str, Range]:
     given = given_grids(model).items()
     ranges |= {name: Range(*grid.ends) for name, grid in given if model.dtype(name) == INT8}
     for node in model.graph.nodes:
-        if model.target.shares_params(node.layer):
+        if model.shares_params(node):
             joined = hull(ranges[name] for name in node.operands.values() if name in ranges)
             ranges |= {name: joined for name in node.results if name in ranges}
     return ranges

@@ -53,7 +53,7 @@ class _Rounding(NamedTuple):
 
 
 class Search:
-    """Tries plans for a model on its sample. No layer gets a lower precision than at the `start`."""
+    """Tries plans for a model on its sample. No layer gets less precision than at the `start`."""
 
     def __init__(self, calibrated: CalibratedModel, start: Plan):
         model, graph = calibrated.model, calibrated.model.graph

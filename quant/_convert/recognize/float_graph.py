@@ -230,7 +230,7 @@ def _fixed_params(
 def _check_against_function(model: FloatModel, traced: TracedFunction) -> None:
     """Raise a `ValueError` unless the model's outputs on the examples are the function's.
 
-    Where the tracing is `lossy`, a difference in a last bit can flip a whole step, so more is allowed.
+    In a `lossy` tracing a difference in a last bit can flip a whole step, so more is allowed.
     """
     with jax.default_matmul_precision("highest"):
         expected = traced.function(*map(jnp.asarray, traced.examples))
