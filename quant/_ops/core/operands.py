@@ -9,11 +9,9 @@ import numpy as np
 from jax import Array
 
 from quant._numerics import INT32_MAX, AnyArray, namespace
-from quant._tensor import encoding
-from quant._tensor.encoding import decode
 from quant._tensor.gradient import frozen, without_gradient
 from quant._tensor.layout import check_shared, fit
-from quant._tensor.params import QParams, check_params, map_leaves
+from quant._tensor.params import QParams, check_params, decode, map_leaves, steps
 from quant._tensor.qarray import QArray, check_quantized
 from xops.extend import Window
 
@@ -44,7 +42,7 @@ class Operand(NamedTuple):
 
     @property
     def steps(self) -> Array:
-        return encoding.steps(self.codes, self.params)
+        return steps(self.codes, self.params)
 
     @property
     def real(self) -> Array:

@@ -27,9 +27,8 @@ from quant._ops.core.tables import (
     unary,
 )
 from quant._tensor.arguments import public
-from quant._tensor.encoding import decode, steps
 from quant._tensor.gradient import finish
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, decode, steps
 from quant._tensor.qarray import QArray
 from xops.extend import exact_divide, exact_multiply
 
