@@ -24,6 +24,7 @@ from quant._tensor.params import decode, encode, encode_covered, moderate, with_
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import exact_multiply
+from xops.typing import Coordinates, Interpolation
 
 _HALF = np.float32(0.5)
 
@@ -40,8 +41,8 @@ def resize(
     size: Sequence[int] | None = None,
     *,
     scale: Sequence[float] | None = None,
-    method: str = "linear",
-    coordinates: str | None = None,
+    method: Interpolation = "linear",
+    coordinates: Coordinates | None = None,
     antialias: bool = False,
     channels_first: bool = False,
 ) -> QArray:
@@ -105,7 +106,7 @@ def resize_bilinear(
             "resize_bilinear: `align_corners` and `half_pixel_centers` exclude each other, got "
             "both. LiteRT refuses that too."
         )
-    other = "half_pixel" if half_pixel_centers else "asymmetric"
+    other: Coordinates = "half_pixel" if half_pixel_centers else "asymmetric"
     return resize(x, size, coordinates="align_corners" if align_corners else other)
 
 

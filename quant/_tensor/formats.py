@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 import xops
 from quant._numerics import HUGE, TINY, AnyArray
 from xops import extend
+from xops.typing import RoundMode
 
 _Bytes = TypeVar("_Bytes", Array, np.ndarray)
 
@@ -97,7 +98,7 @@ class Quantizer(NamedTuple):
         reciprocal: Whether it multiplies by `1 / scale` instead of dividing.
     """
 
-    tie: str
+    tie: RoundMode
     reciprocal: bool
 
 
