@@ -24,6 +24,7 @@ from quant._compiler import thresholds as quant_thresholds
 from quant._compiler import tricks as quant_tricks
 from quant._ops.elementwise import activations
 from quant._products.float_conv import float_conv_layer
+from quant._products.float_matmul import float_matmul, sum_in_blocks
 from xops._compiler import thresholds, tricks
 from xops.extend import exact_divide as divide
 from xops.extend import exact_multiply as multiply
@@ -158,9 +159,8 @@ def requantize_in_float():
 
 def logistic():
     out = quant.QParams(1 / 256, -128)
-    return lambda x: activations.logistic(quant.QArray(x, PARAMS), out).values, codes(
-        2048, 1024
-    ).values
+    values = codes(2048, 1024).values
+    return lambda x: activations.logistic(quant.QArray(x, PARAMS), out).values, values
 
 
 def kernel_gradient(kernel, x):
@@ -205,6 +205,16 @@ def product(rows, block=None, activations=False):
         return partial(quant.einsum, "ti,io->to"), x, weights
 
     return work
+
+
+def thin_gradient():
+    gradient = jax.grad(lambda w, x: float_matmul(x, w).sum())
+    return gradient, normal(2, 2), np.full((2**20, 2), 0.1, np.float32)
+
+
+def very_long_product():
+    x = np.full((4, 2**17), 0.1, np.float32)
+    return partial(sum_in_blocks, axis=0, batch_rank=0), x, x.T
 
 
 def sampling_gradient(x, grid):
@@ -272,6 +282,9 @@ CHECKS = [
     Check(quant_thresholds, "SMALL_MATRIX", NEVER, product(1)),
     Check(quant_thresholds, "FUSED_ROWS", 0, product(1)),
     Check(quant_thresholds, "COLUMN_BYTES", NEVER, product(8)),
+    Check(quant_thresholds, "THIN_MATRIX", 0, thin_gradient, EXACT),
+    Check(quant_thresholds, "LONG_FLOAT_SUM", NEVER, thin_gradient, EXACT),
+    Check(quant_thresholds, "VERY_LONG_FLOAT_SUM", NEVER, very_long_product, EXACT),
     Check(quant_thresholds, "ORDERED_SUM_UNROLL", 1, softmax_in_order),
     Check(quant_tricks, "hidden_constants", lambda *xs: xs, elementwise(multiply_add), EXACT),
     Check(quant_tricks, "read_often", identity, logistic),

@@ -66,7 +66,7 @@ def _two_over_one_plus(x: np.ndarray) -> np.ndarray:
 
 
 def logistic_on_curve(position: AnyArray) -> AnyArray:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`, for an integer `position` of `3 * 2**12 * x`."""
     above = _read(position, 9).clip(None, 0x7FFF << 10)
     return (namespace(position).where(position < 0, 2**25 - 1 - above, above) + 2**9) >> 10
 
@@ -98,32 +98,16 @@ _POINTS = _points()
 
 @cache
 def micro_logistic_table(bits: int) -> np.ndarray:
-    """`1 / (1 + exp(-x))`."""
-    x = _positions(bits)
-    above = np.minimum(_interpolate(abs(x), 9), 0x7FFF << 10)
-    return ((np.where(x < 0, 2**25 - 1 - above, above) + 2**9) >> 10).astype(np.int16)
+    """TFLite Micro's table of `logistic_on_curve`, for inputs with so many integer bits."""
+    return np.asarray(logistic_on_curve(_positions(bits)), np.int16)
 
 
 @cache
 def micro_tanh_table(bits: int) -> np.ndarray:
-    """`tanh(x)`, which is `2 * logistic(2 * x) - 1`."""
-    x = _positions(bits)
-    size = _interpolate(abs(x), 8) - 2**23
-    return ((np.where(x < 0, -size - 1, size) + 2**7) >> 8).astype(np.int16)
+    """The same for `tanh_on_curve`."""
+    return np.asarray(tanh_on_curve(_positions(bits)), np.int16)
 
 
 def _positions(bits: int) -> np.ndarray:
     """Three times each input, with 12 fractional bits."""
     return np.floor(np.arange(-(2**15), 2**15) * 3 * 2.0 ** (bits - 3) + 0.5).astype(int)
-
-
-def _interpolate(position: np.ndarray, fraction_bits: int) -> np.ndarray:
-    def logistic(index: np.ndarray) -> np.ndarray:
-        return 2**16 / (1 + np.exp(-index / 24))
-
-    # Each point is raised by half of what the line to the next one falls short by.
-    index = np.arange(256)
-    shortfall = logistic(index + 0.5) - (logistic(index) + logistic(index + 1)) / 2
-    points = np.rint(logistic(index) + shortfall / 2)
-    points[-1] = 0xFFFF
-    return (np.interp(position / 2**fraction_bits, index, points) * 2**fraction_bits).astype(int)

@@ -1,4 +1,4 @@
-"""Sizes at which a lowering changes its algorithm. No code depends on them."""
+"""Sizes at which a lowering changes its algorithm. Only the rounding of floats depends on them."""
 
 CHUNK_BYTES = 12 * 2**20
 """How much memory a layer may use on one chunk of a batch, so that it stays in a CPU's cache.
@@ -71,6 +71,15 @@ FUSED_ROWS = 2
 
 COLUMN_BYTES = 2**20
 """For more rows, about how many bytes of floats a CPU makes from codes at a time."""
+
+THIN_MATRIX = 3
+"""Between matrices up to this wide, XLA on a CPU adds products one after another in float32."""
+
+LONG_FLOAT_SUM = 4096
+"""Past this many terms such a sum drifts."""
+
+VERY_LONG_FLOAT_SUM = 2**15
+"""Past this many terms, the sums of wider matrices can drift by 1e-3 too."""
 
 ORDERED_SUM_UNROLL = 16
 """The most terms of an ordered sum that a CPU adds without a loop, which is quick to compile."""

@@ -17,9 +17,6 @@ AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 # Primitives that hold a jaxpr without being one call of it, by the start of their names.
 _NOT_CALLS = ("scan", "while", "cond", "reduce", "scatter", "select_and")
 
-# Primitives that give their first operand, which a CPU works out anew from the others.
-_SHORTCUTS = ("xops_conv_of_rgb",)
-
 
 class Walker(ABC, Generic[T]):
     """Goes through a jaxpr in order, with a value of type `T` for each of its variables.
@@ -62,9 +59,7 @@ class Walker(ABC, Generic[T]):
             stack = lines.user_lines(equation)
             line = stack[0] if stack and (is_users or caller in stack) else caller or ""
             operands = [read(atom) for atom in equation.invars]
-            if equation.primitive.name in _SHORTCUTS:
-                results: Sequence[T] = operands[:1]
-            elif (callee := _callee(equation)) is not None:
+            if (callee := _callee(equation)) is not None:
                 results = self.call(equation, callee, operands, line)
             else:
                 results = self.apply(equation, operands, line)

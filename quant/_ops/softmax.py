@@ -199,9 +199,8 @@ def _fixed_point(row: Row, scale: Array, beta: np.float32, out: QParams) -> Arra
     total = terms.sum(-1, jnp.int32, keepdims=True)
     result = integer_format(out.dtype)
     flat = total >> min(20 + result.bits, 31) != 0
-    if (
-        not isinstance(row.gaps.shape[-1], int) or row.gaps.shape[-1] >= 2**12
-    ):  # The sum may have wrapped.
+    classes = row.gaps.shape[-1]
+    if not isinstance(classes, int) or classes >= 2**12:  # The sum may have wrapped.
         flat |= terms.sum(-1, jnp.float32, keepdims=True) > 2.0**30
     headroom = lax.clz(total)
     inverse = jnp.where(flat, 0, gemmlowp.one_over_one_plus(total << headroom & gemmlowp.ONE))
@@ -223,9 +222,8 @@ def _reciprocal(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array
 
 def _divide(row: Row, scale: Array, beta: np.float32, out: QParams) -> Array:
     # ONNX Runtime lifts its table to near overflow. Whole powers of two change no rounding.
-    room = (
-        float(np.float32(math.log(np.finfo(np.float32).max / np.float32(row.gaps.shape[-1])))) - 5
-    )
+    most = np.finfo(np.float32).max / np.float32(row.gaps.shape[-1])
+    room = float(np.float32(math.log(most))) - 5
 
     def power(gap: Array, scale: Array) -> Array:
         slope = jnp.maximum(exact_multiply(scale, -beta), -(2.0**64))  # Or the product overflows.
@@ -248,6 +246,7 @@ def _sum_rows(x: Array) -> Array:
 
 
 def _by_tables(row: Row, scale: Array, beta: np.float32, out: QParams, dtype: type) -> Array:
+    """LiteRT's kernel for int16 codes, which reads two interpolated tables."""
     powers = _int16_exponentials(row.gaps, scale, beta, dtype)
     powers = powers if row.where is None else jnp.where(row.where, powers, 0)
     return _int16_shares(powers, dtype) + out.zero_point
@@ -355,10 +354,8 @@ def _log_in_float32(x: Operand, out: QParams) -> Array:
         return libm.expf(exact_multiply(-scale, gap))
 
     gaps, greatest = _gaps(x)
-    size = gaps.shape[-1:]
-    row = Window(size, size, (1,), (1,), ((0, 0),), (1,))
     powers = tabulate(power, gaps, _GAPS, jnp.asarray(x.scale))
-    log_total = libm.logf(ordered_sum(powers[..., None], window=row)[..., 0])
+    log_total = libm.logf(_sum_rows(powers))
     offset = materialize(exact_divide(exact_multiply(greatest, x.scale) + log_total, out.scale))
     slope = exact_divide(x.scale, out.scale)
     return nearest_even(exact_multiply(x.codes, slope) - offset) + out.zero_point

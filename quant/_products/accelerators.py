@@ -22,6 +22,7 @@ from quant._tensor import blocks
 from quant._tensor.formats import format_of
 from quant._tensor.params import with_scale
 from quant._tensor.qarray import QArray, assemble
+from xops.extend import accumulator
 
 
 def multiply(a: Operand, b: QArray, plan: Plan) -> Array:
@@ -121,7 +122,7 @@ def _multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> A
 
 
 def _scaled_afterwards(floats: FloatProduct, x: Array, codes: Codes, **_: bool) -> Array:
-    x, wide, rank = x.astype(floats.dtype), matrices.wide(floats.dtype), codes.values.ndim - 2
+    x, wide, rank = x.astype(floats.dtype), accumulator(floats.dtype), codes.values.ndim - 2
     leading, rows = tuple(range(rank)), tuple(range(rank, x.ndim - 1))
     power = jnp.ones((), wide)
     if x.dtype != np.float16:  # Huge floats would overflow with codes that are not yet scaled.
@@ -137,7 +138,7 @@ def _scaled_afterwards(floats: FloatProduct, x: Array, codes: Codes, **_: bool) 
 def _weighted_sum(x: Array, codes: Codes, **_: bool) -> Array:
     """The product with a lone row, as one reduction that reads each code once."""
     rank, row = codes.values.ndim - 3, x.shape[codes.values.ndim - 2 : -1]
-    x = x.astype(matrices.wide(x.dtype)).reshape(*x.shape[: rank + 1], 1, x.shape[-1])
+    x = x.astype(accumulator(x.dtype)).reshape(*x.shape[: rank + 1], 1, x.shape[-1])
     total = (x * codes.real()).sum((rank, rank + 2))
     return jnp.expand_dims(total, tuple(range(rank, rank + len(row))))
 

@@ -4,8 +4,10 @@ A kernel takes a left side of shape `(*batch, groups, *rows, terms)` and codes o
 `(*batch, groups, columns, terms)`, and gives `(*batch, *rows, columns)` in at least float32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from math import ceil, prod
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,28 +15,34 @@ import numpy as np
 from jax import Array, lax
 
 from quant._compiler import thresholds
-from quant._products import matrix_vector
 from quant._products.float_matmul import sum_in_blocks
 from quant._products.lowering import (
     Operand,
     Plan,
-    _scaled_totals,
+    scaled_totals,
     as_matrices,
     multiply_codes,
     scaled,
 )
-from quant._products.matrices import Codes, wide
+from quant._products.matrices import Codes
 from quant._tensor.formats import format_of
 from quant._tensor.params import map_leaves, with_block
 from quant._tensor.qarray import QArray, assemble
+from xops.extend import accumulator, materialize
+
+Decode: TypeAlias = Callable[[Codes], Array]
+"""Gives what some codes stand for, in the dtype of the row."""
+
+_LANES = 32
+"""The most elements of a row of codes that a loop takes side by side."""
 
 
 def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
     """A `Multiply` for a CPU, on which floats meet the two halves of int4's bytes in turn."""
     (a_axes, b_axes), last = plan.axes, b.ndim - 1
-    halves = None if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch else nibbles(b)
+    halves = None if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch else _nibbles(b)
     if halves is None:
-        return as_matrices(multiply_codes_on_cpu, multiply_floats_on_cpu, a, b, plan)
+        return as_matrices(_multiply_codes_on_cpu, _multiply_floats_on_cpu, a, b, plan)
     if last in b_axes.summed:
         before = (slice(None),) * a_axes.summed[b_axes.summed.index(last)]
         even, odd = (
@@ -45,7 +53,7 @@ def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
     return columns.reshape(*columns.shape[:-2], b.shape[-1])
 
 
-def nibbles(q: QArray) -> list[QArray] | None:
+def _nibbles(q: QArray) -> list[QArray] | None:
     """The even and the odd int4 codes of the last axis as int8, which a CPU reads far faster.
 
     `None` if they are no int4, or do not come in pairs that share their block.
@@ -66,18 +74,16 @@ def nibbles(q: QArray) -> list[QArray] | None:
     return [half(even, 0), half(odd, 1)]
 
 
-def multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
+def _multiply_floats_on_cpu(x: Array, codes: Codes, *, terms_last: bool, on_mesh: bool) -> Array:
     """A CPU's product would store all the real values first, which takes longer than it does.
 
     `terms_last` says whether the summed axis is the last in memory.
     """
-    x, size = x.astype(wide(x.dtype)), codes.values.size
+    x, size = x.astype(accumulator(x.dtype)), codes.values.size
     if not isinstance(size * x.size, int) or size <= thresholds.SMALL_MATRIX or on_mesh:
         return _contract(x, _as_stored(codes, terms_last).real(), terms_last)
-    if matrix_vector.suits(x, codes, terms_last):
-        return matrix_vector.multiply(
-            x, codes, lambda part: part.real().astype(x.dtype), terms_last
-        )
+    if _suits_few_rows(x, codes, terms_last):
+        return _multiply_few_rows(x, codes, lambda part: part.real().astype(x.dtype), terms_last)
     return _by_columns(x, _as_stored(codes, terms_last), terms_last)
 
 
@@ -129,15 +135,15 @@ def _contract(x: Array, weights: Array, terms_last: bool) -> Array:
     return sum_in_blocks(x, weights.astype(x.dtype), summed, rank)
 
 
-def multiply_codes_on_cpu(
+def _multiply_codes_on_cpu(
     a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
 ) -> Array:
     """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
     are_bytes = all(format_of(x.values.dtype).bits <= 8 for x in (a, b))
     one_row = a.values.size == a.values.shape[-1]
-    if on_mesh or not (are_bytes and one_row and matrix_vector.suits(a.values, b, terms_last)):
+    if on_mesh or not (are_bytes and one_row and _suits_few_rows(a.values, b, terms_last)):
         return _group_by_group(a, b, offsets)
-    total = matrix_vector.multiply(_steps(a), b, _steps, terms_last)
+    total = _multiply_few_rows(_steps(a), b, _steps, terms_last)
     return scaled(
         total.astype(jnp.float32), a.scale.reshape(()), b.scale.ravel()[(None,) * (total.ndim - 1)]
     )
@@ -154,7 +160,7 @@ def _group_by_group(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
         def group(x: Array) -> Array:
             return x if x.shape[axis] == 1 else lax.dynamic_slice_in_dim(x, i, 1, axis)
 
-        part = _scaled_totals(jax.tree.map(group, a), jax.tree.map(group, b), offsets)
+        part = scaled_totals(jax.tree.map(group, a), jax.tree.map(group, b), offsets)
         return total + part.squeeze(axis)
 
     shape = (*a.values.shape[:axis], *a.values.shape[axis + 1 : -1], b.values.shape[-2])
@@ -163,3 +169,67 @@ def _group_by_group(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
 
 def _steps(codes: Codes) -> Array:
     return codes.values.astype(jnp.int32) - codes.zero_point
+
+
+def _suits_few_rows(x: Array, codes: Codes, terms_last: bool) -> bool:
+    """Whether `_multiply_few_rows` takes these operands, and is the fastest way."""
+    groups, _, terms = codes.values.shape[-3:]
+    if codes.values.ndim != 3 or not isinstance(x.size * codes.values.size, int):
+        return False
+    divides = _divisor(terms, _LANES) >= 8 if terms_last else _divisor(terms, 8) >= 4
+    few_rows = x.size <= thresholds.FUSED_ROWS * groups * terms
+    return divides and few_rows and codes.values.size > thresholds.SMALL_MATRIX
+
+
+def _multiply_few_rows(x: Array, codes: Codes, decode: Decode, terms_last: bool) -> Array:
+    """The product with a row or two and no batch axes, which takes as long as reading the codes.
+
+    XLA stores whatever it hands to a product or a plain sum. So one elementwise loop reads the
+    codes, weighs them and adds up a few, and only those partial sums are stored.
+    """
+    groups, columns, terms = codes.values.shape
+    rows = materialize(x.reshape(groups, -1, terms).swapaxes(0, 1))
+    kernel = _along_rows if terms_last else _down_columns
+    return kernel(rows, codes, decode).reshape(*x.shape[1:-1], columns)
+
+
+def _down_columns(x: Array, codes: Codes, decode: Decode) -> Array:
+    groups, columns, terms = codes.values.shape
+    unroll = _divisor(terms, _most_terms(x, terms_last=False))
+    x = x.reshape(len(x), groups, -1, unroll, 1)
+    values = codes.values.swapaxes(1, 2).reshape(groups, -1, unroll, columns)
+    params = [materialize(leaf.swapaxes(1, 2)) for leaf in codes[1:]]
+    products = [
+        x[:, :, :, i] * decode(Codes(values[:, :, i], *params))[None] for i in range(unroll)
+    ]
+    return materialize(reduce(lax.add, products)).sum((1, 2), x.dtype)
+
+
+def _along_rows(x: Array, codes: Codes, decode: Decode) -> Array:
+    groups, columns, terms = codes.values.shape
+    lanes = _divisor(terms, _LANES)
+    unroll = _divisor(groups * terms // lanes, _most_terms(x, terms_last=True))
+
+    def by_vector(leaf: Array) -> Array:
+        leaf = leaf.swapaxes(0, 1)
+        if leaf.shape[1] == 1:
+            return jnp.broadcast_to(materialize(leaf)[..., None], (len(leaf), 1, unroll, 1))
+        return materialize(jnp.repeat(leaf, terms // lanes, 1)).reshape(len(leaf), -1, unroll, 1)
+
+    x = x.reshape(len(x), 1, -1, unroll, lanes)
+    values = codes.values.swapaxes(0, 1).reshape(columns, -1, unroll, lanes)
+    laid_out = values, by_vector(codes.scale), by_vector(codes.zero_point)
+    parts = [Codes(*(leaf[:, :, i] for leaf in laid_out)) for i in range(unroll)]
+    products = [x[:, :, :, i] * decode(part)[None] for i, part in enumerate(parts)]
+    return materialize(reduce(lax.add, products)).sum((2, 3), x.dtype)
+
+
+def _most_terms(x: Array, terms_last: bool) -> int:
+    """How many terms a loop adds up at most. Each float term takes more registers."""
+    down_columns, along_rows = (8, 16) if jnp.issubdtype(x.dtype, jnp.floating) else (16, 24)
+    return along_rows if terms_last else down_columns
+
+
+def _divisor(size: int, most: int) -> int:
+    """The largest divisor of `size` up to `most`."""
+    return max(n for n in range(1, most + 1) if size % n == 0)

@@ -222,7 +222,12 @@ def _checked_axes(sides: Sequence[Operand], numbers: DimensionNumbers) -> tuple[
 
 _product = extend.Op("surrogate_product", partial(lowering.body, accelerators.multiply))
 _product.def_lowering("cpu")(partial(lowering.body, multiply_on_cpu))
-_product.def_shape(lowering.zeros)
+
+
+@_product.def_shape
+def _product_shape(*leaves: Array, plan: Plan) -> Array:
+    a, b = plan.tree.unflatten(leaves)
+    return lowering.zeros_for(a, b, plan)
 
 
 @_product.def_jvp

@@ -15,7 +15,7 @@ from jax import Array, lax
 import xops
 import xops_grad
 from quant._compiler import thresholds
-from quant._products.float_matmul import float_matmul
+from quant._products.float_matmul import float_matmul, multiply_and_sum
 from xops import extend
 from xops.extend import Window
 
@@ -38,31 +38,12 @@ def float_conv_layer(x: Array, kernel: Array, window: Window) -> Array:
     """XLA's convolution, which `convert` can read, with the faster derivative of `float_conv`."""
     plain = partial(_by_xla, groups=x.shape[-1] // kernel.shape[-2], window=window)
     twin = partial(float_conv, shape=kernel.shape, window=window)
-
-    def value(x: Array, kernel: Array) -> Array:
-        y = plain(x, kernel)
-        is_rgb = x.shape[-1] == kernel.shape[-2] == 3 and kernel.shape[-1] > 16
-        is_slow = is_rgb and jax.__version_info__ < (0, 12)
-        return _of_rgb(y, x, kernel, window=window) if is_slow else y
-
-    return xops_grad.surrogate(value, twin)(x, kernel)
+    return xops_grad.surrogate(plain, twin)(x, kernel)
 
 
 def batch_shape(x: Array, window: Window) -> tuple[int, ...]:
     """The axes of `x` before the spatial ones."""
     return x.shape[: -len(window.shape) - 1]
-
-
-@extend.op("conv_of_rgb")
-def _of_rgb(y: Array, *_: Array, window: Window) -> Array:
-    return y
-
-
-@_of_rgb.def_lowering("cpu")
-def _of_rgb_on_cpu(y: Array, x: Array, kernel: Array, *, window: Window) -> Array:
-    """`y` again with a fourth channel of zeros, on which older XLA is up to ten times as fast."""
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)])
-    return _by_xla(x, jnp.pad(kernel, [(0, 0)] * (kernel.ndim - 2) + [(0, 1), (0, 0)]), 1, window)
 
 
 def _by_xla(x: Array, kernel: Array, groups: int, window: Window) -> Array:
@@ -98,7 +79,7 @@ def _pointwise(x: Array, kernel: Array, groups: int, window: Window) -> Array:
     (tap,) = window.taps
     cells, matrix = window.read(x, tap), kernel.reshape(kernel.shape[-2:])
     if 1 in matrix.shape:  # A product with a vector would add its terms one after another.
-        return (cells[..., None] * matrix).sum(-2)
+        return multiply_and_sum(cells, matrix, axis=0, batch_rank=0)
     return float_matmul(cells, matrix)
 
 

@@ -5,14 +5,8 @@ from math import ceil, prod
 import jax.numpy as jnp
 from jax import Array, lax
 
+from quant._compiler import thresholds
 from quant._numerics import at_rank
-
-_THIN, _LONG = 3, 4096
-"""Between matrices up to `_THIN` wide, XLA on a CPU adds products one after another in float32,
-which drifts past `_LONG` terms."""
-
-_VERY_LONG = 2**15
-"""Past this many terms, the sums of wider matrices can drift by 1e-3 too."""
 
 
 def float_matmul(a: Array, b: Array) -> Array:
@@ -20,7 +14,7 @@ def float_matmul(a: Array, b: Array) -> Array:
     if a.ndim and b.ndim and _has_thin_gradient(a.shape, b.shape):
         rank = max(a.ndim, b.ndim, 2)
         left, right = at_rank(a, rank), at_rank(b[:, None] if b.ndim == 1 else b, rank)
-        total = jnp.sum(left[..., None] * right[..., None, :, :], -2)
+        total = multiply_and_sum(left, right, axis=rank - 2, batch_rank=rank - 2)
         return total.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
@@ -29,7 +23,8 @@ def is_thin_and_long(rows: int, terms: int, columns: int) -> bool:
     """Whether a gradient of a product of these sizes would drift."""
     if not isinstance(rows * terms * columns, int):
         return False
-    return max(terms, min(rows, columns)) <= _THIN and max(rows, columns) > _LONG
+    is_thin = max(terms, min(rows, columns)) <= thresholds.THIN_MATRIX
+    return is_thin and max(rows, columns) > thresholds.LONG_FLOAT_SUM
 
 
 def _has_thin_gradient(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
@@ -40,15 +35,23 @@ def _has_thin_gradient(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return is_thin_and_long(max(prod(rows), prod(columns)), a[-1], narrowest)
 
 
-def sum_in_blocks(a: Array, b: Array, axis: int, batch_rank: int) -> Array:
+def multiply_and_sum(a: Array, b: Array, axis: int, batch_rank: int) -> Array:
     """The product over the last axis of `a` and this `axis` of `b`, after their batch axes.
 
-    A very long sum is taken as a sum of blocks.
+    It takes no dot, so each gradient is a plain sum, which XLA adds up as a tree.
     """
+    rows = range(batch_rank, a.ndim - 1)
+    right, summed = jnp.expand_dims(b, rows), axis + len(rows)
+    left = jnp.expand_dims(a, [i for i in range(a.ndim - 1, right.ndim) if i != summed])
+    return (left * right).sum(summed)
+
+
+def sum_in_blocks(a: Array, b: Array, axis: int, batch_rank: int) -> Array:
+    """`multiply_and_sum` as a dot, which takes a very long sum as a sum of blocks."""
     terms, batch, highest = a.shape[-1], tuple(range(batch_rank)), lax.Precision.HIGHEST
-    if not isinstance(terms, int) or terms <= _VERY_LONG:
+    if not isinstance(terms, int) or terms <= thresholds.VERY_LONG_FLOAT_SUM:
         return lax.dot_general(a, b, (((a.ndim - 1,), (axis,)), (batch, batch)), highest)
-    count = ceil(terms / _LONG)
+    count = ceil(terms / thresholds.LONG_FLOAT_SUM)
 
     def in_blocks(x: Array, axis: int) -> Array:
         x = jnp.pad(x, [(0, -terms % count * (i == axis)) for i in range(x.ndim)])

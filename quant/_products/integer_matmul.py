@@ -32,6 +32,12 @@ def signed(codes: AnyArray, zero_point: AnyArray) -> tuple[AnyArray, AnyArray]:
     return (codes ^ middle).view(np.int8), zero_point - middle
 
 
+def as_bytes(codes: AnyArray, zero_point: AnyArray) -> list[tuple[AnyArray, AnyArray]]:
+    """The high and the low bytes of int16 codes, as 8-bit codes with their zero points."""
+    high, low = (codes >> 8).astype(np.int8), codes.astype(np.uint8)
+    return [(high, zero_point >> 8), (low, zero_point & 0xFF)]
+
+
 def is_zero(x: AnyArray) -> bool:
     """Whether `x` is known to be all zeros."""
     return isinstance(x, np.ndarray) and not x.any()

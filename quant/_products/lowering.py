@@ -14,11 +14,12 @@ from jax.tree_util import PyTreeDef
 from quant._compiler import thresholds
 from quant._numerics import AnyArray
 from quant._products import matrices
-from quant._products.float_matmul import is_thin_and_long
-from quant._products.integer_matmul import multiply
+from quant._products.float_matmul import is_thin_and_long, multiply_and_sum
+from quant._products.integer_matmul import as_bytes, multiply
 from quant._products.matrices import Axes, Codes
 from quant._tensor.formats import format_of
 from quant._tensor.qarray import QArray
+from xops.extend import accumulator
 
 Operand: TypeAlias = Array | QArray
 
@@ -56,15 +57,14 @@ Multiply: TypeAlias = Callable[[Operand, QArray, Plan], Array]
 
 def float_product(a: Array, b: Array, plan: Plan) -> Array:
     """The product of two float arrays, in the result's dtype or a wider one."""
-    wide = matrices.wide(plan.floats.dtype)
+    wide = accumulator(plan.floats.dtype)
     (a_axes, b_axes), rank = plan.axes, len(plan.axes[0].batch)
     rows, columns = free_shape(a, a_axes), free_shape(b, b_axes)
     runs = [a.shape[axis] for axis in a_axes.summed]
     if is_thin_and_long(prod(rows), prod(runs), prod(columns)):
         left = matrices.arrange(a.astype(wide), a_axes, runs).squeeze(rank)
         right = matrices.arrange(b.astype(wide), b_axes, runs).squeeze(rank)
-        left = jnp.expand_dims(left, range(-len(columns) - 1, -1))
-        return (left * jnp.expand_dims(right, range(rank, rank + len(rows)))).sum(-1)
+        return multiply_and_sum(left, right, axis=right.ndim - 1, batch_rank=rank)
     if plan.floats.dtype == wide:
         return native_product(a, b, plan)
 
@@ -80,7 +80,7 @@ def float_product(a: Array, b: Array, plan: Plan) -> Array:
 def native_product(a: Array, b: Array, plan: Plan) -> Array:
     """The product of two float arrays, as `lax.dot_general` takes it on an accelerator."""
     dtype, precision = plan.floats
-    result = dtype if dtype == plan.dtype else matrices.wide(dtype)
+    result = dtype if dtype == plan.dtype else accumulator(dtype)
     return dot(a.astype(dtype), b.astype(dtype), plan.axes, precision, result)
 
 
@@ -97,12 +97,6 @@ def free_shape(x: Operand, axes: Axes) -> list[int]:
     return [x.shape[axis] for axis in axes.free(x.ndim)]
 
 
-def zeros(*leaves: Array, plan: Plan) -> Array:
-    """Zeros of the result's type."""
-    a, b = plan.tree.unflatten(leaves)
-    return zeros_for(a, b, plan)
-
-
 def zeros_for(a: Operand, b: Operand, plan: Plan) -> Array:
     """Zeros of the type of the product of these sides."""
     a_axes, b_axes = plan.axes
@@ -114,7 +108,7 @@ def body(multiply: Multiply, *leaves: Array, plan: Plan) -> Array:
     """The product of any two sides."""
     a, b = plan.tree.unflatten(leaves)
     if a.size == 0 or b.size == 0:
-        return zeros(*leaves, plan=plan)
+        return zeros_for(a, b, plan)
     if not isinstance(a, QArray) and not isinstance(b, QArray):
         return float_product(a, b, plan).astype(plan.dtype)
 
@@ -173,10 +167,10 @@ def multiply_codes(a: Codes, b: Codes, offsets: Sequence[bool], **_: bool) -> Ar
     """
     axis = b.values.ndim - 3
     if a.values.shape[axis] != 1:
-        return _scaled_totals(a, b, offsets).sum(axis)
+        return scaled_totals(a, b, offsets).sum(axis)
     # With an axis for the one group, XLA would copy a transposed operand.
     a, b = jax.tree.map(lambda x: x.squeeze(axis), (a, b))
-    return _scaled_totals(a, b, offsets)
+    return scaled_totals(a, b, offsets)
 
 
 def scaled(total: Array, a: AnyArray, b: AnyArray) -> Array:
@@ -184,7 +178,7 @@ def scaled(total: Array, a: AnyArray, b: AnyArray) -> Array:
     return total * jnp.minimum(a, b) * jnp.maximum(a, b)
 
 
-def _scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
+def scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
     """The product within each group."""
     spare = tuple(range(b.values.ndim - 2, a.values.ndim - 2))
     b = Codes(*(jnp.expand_dims(x.swapaxes(-1, -2), spare) for x in b))
@@ -198,15 +192,13 @@ def _scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
     return scaled(total, a.scale, b.scale)
 
 
-def _bytes(codes: Codes, offset: bool) -> list[tuple[int, Array, AnyArray]]:
+def _bytes(codes: Codes, offset: bool) -> list[tuple[int, AnyArray, AnyArray]]:
     """The codes as one or two bytes, each with its shift and its own zero point."""
     values = codes.values
     zero_point = codes.zero_point if offset else np.zeros([1] * values.ndim, np.int32)
     if format_of(values.dtype).bits > 8:
-        return [
-            (8, (values >> 8).astype(jnp.int8), zero_point >> 8),
-            (0, values.astype(jnp.uint8), zero_point & 255),
-        ]
+        high, low = as_bytes(values, zero_point)
+        return [(8, *high), (0, *low)]
     return [(0, values.astype(format_of(values.dtype).unpacked_dtype), zero_point)]
 
 

@@ -44,11 +44,6 @@ class Codes(NamedTuple):
         return (self.values.astype(jnp.float32) - self.zero_point.astype(jnp.float32)) * self.scale
 
 
-def wide(dtype: np.dtype) -> np.dtype:
-    """The dtype in which floats of this one are summed."""
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
-
-
 def constant_runs(x: Array | QArray, summed: Sequence[int]) -> list[int]:
     """Along each summed axis, how many elements in a row share their parameters."""
     if not isinstance(x, QArray):

@@ -12,6 +12,7 @@ from xops.extend._call import Call
 from xops.extend._exact import exact_divide, exact_multiply, materialize
 from xops.extend._host import check_fits, known, unwrap
 from xops.extend._op import Op, op
+from xops.extend._precision import accumulator
 from xops.extend._sharding import may_be_split, mesh_of
 from xops.extend._window import Window
 
@@ -20,6 +21,7 @@ __all__ = [
     "Call",
     "Op",
     "Window",
+    "accumulator",
     "check_choice",
     "check_fits",
     "check_real",

@@ -138,11 +138,11 @@ def _in_fixed_point(f: Callable[[Array, int], Array], lowest: int) -> CodeRule:
 
 
 class _Int16Sigmoid(NamedTuple):
-    """The kernels of one function.
+    """The int16 kernels of LOGISTIC or TANH. They assume a result of scale `2**-15`.
 
     Attributes:
-        on_curve: The function in `logistic_curve`.
-        table: Its table in `gemmlowp16`, for an input with so many integer bits.
+        on_curve: The function, read from the logistic curve.
+        table: gemmlowp's table of it, for an input with so many integer bits.
         integer_bits: Those of the inputs that the kernels take as plain fixed point.
     """
 

@@ -16,6 +16,7 @@ from quant._ops.core.operands import frozen_params
 from quant._ops.core.results import produce
 from quant._ops.core.rules import RuleTable
 from quant._ops.linear.bias import Bias, add_bias, add_wide_bias, complete_bias
+from quant._products.integer_matmul import as_bytes
 from quant._tensor.formats import integer_format
 from quant._tensor.params import QParams, common_runtime
 from quant._tensor.qarray import QArray, faults
@@ -49,6 +50,7 @@ Rule: TypeAlias = FactorRule | ByBias
 
 
 OPTIMIZED = ByBias.always(rounded_twice_up)
+"""The rule of LiteRT's optimized kernels, which take the layers that XNNPACK leaves."""
 
 
 class Accumulator(NamedTuple):
@@ -78,18 +80,12 @@ def sum_products(
 ) -> Array | Wide:
     """A `product` of 8-bit codes, extended to int16 ones by taking them a byte at a time."""
     if a.dtype == np.int16:
-        high, low = (sum_products(product, *byte, b, b_zero) for byte in _bytes(a, a_zero))
+        high, low = (sum_products(product, *byte, b, b_zero) for byte in as_bytes(a, a_zero))
     elif b.dtype == np.int16:
-        high, low = (product(a, a_zero, *byte) for byte in _bytes(b, b_zero))
+        high, low = (product(a, a_zero, *byte) for byte in as_bytes(b, b_zero))
     else:
         return product(a, a_zero, b, b_zero)
     return wide.join_bytes(_widen(high), _widen(low))
-
-
-def _bytes(codes: AnyArray, zero_point: AnyArray) -> list[tuple[AnyArray, AnyArray]]:
-    """The high and the low bytes of int16 codes, as 8-bit codes with their zero points."""
-    (high, low), (high_zero, low_zero) = wide.split_bytes(codes), wide.split_bytes(zero_point)
-    return [(high.astype(np.int8), high_zero), (low.astype(np.uint8), low_zero)]
 
 
 def _widen(total: Array | Wide) -> Wide:
@@ -166,6 +162,11 @@ def _most_steps(op: str, q: QArray) -> int:
 
 
 def runs_on_xnnpack(x: QArray) -> bool:
+    """Whether XNNPACK would take a product of `x`. It never takes int16.
+
+    If so, a layer that is not `delegated`, such as one with computed weights, runs on LiteRT's
+    optimized kernels. To any other layer that makes no difference.
+    """
     return x.params.runtime == "litert_xnnpack" and x.params.dtype != np.int16
 
 
@@ -180,6 +181,7 @@ def by_16_codes(x: Wide, a: AnyArray, b: AnyArray, c: AnyArray) -> Array:
 
 
 def _in_vectors(shape: tuple[int, ...], length: int, x: Wide, *scales: AnyArray) -> Array:
+    """Round whole vectors of sums with ties up, and the last few as the reference kernels do."""
     count = int(np.prod(shape))
     in_vector = at_rank(jnp.arange(count).reshape(shape) < count - count % length, x.low.ndim)
     return jnp.where(in_vector, rounded_twice_up(x, *scales), rounded_twice(x, *scales))

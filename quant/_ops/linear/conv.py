@@ -12,8 +12,8 @@ from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
 from quant._ops.core.results import keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
-from quant._ops.linear import accumulator
 from quant._ops.linear.accumulator import (
+    by_8_channels,
     OPTIMIZED,
     Accumulator,
     ByBias,
@@ -119,17 +119,17 @@ def conv_layer(
     out: QParams,
     delegated: bool,
 ) -> QArray:
-    """`conv`, with as many groups as the shapes imply."""
+    """LiteRT's CONV_2D: `conv`, with as many groups as the shapes imply."""
     *_, inputs, outputs = kernel.shape
     groups = x.shape[-1] // inputs
     if delegated or not runs_on_xnnpack(x):
+        layout, dilation = (window.strides, window.padding), window.dilation
         return conv(
             x,
             kernel,
             bias,
-            window.strides,
-            window.padding,
-            dilation=window.dilation,
+            *layout,
+            dilation=dilation,
             groups=groups,
             activation=activation,
             out=out,
@@ -149,7 +149,7 @@ def depthwise_conv_layer(
     out: QParams,
     delegated: bool,
 ) -> QArray:
-    """`depthwise_conv`."""
+    """LiteRT's DEPTHWISE_CONV_2D."""
     if delegated or not runs_on_xnnpack(x):
         layout = window.strides, window.padding
         return depthwise_conv(
@@ -158,7 +158,7 @@ def depthwise_conv_layer(
     op, channels = "depthwise_conv", kernel.shape[-2:]
     check_length(op, prod(window.shape), x, kernel)
     parts = split_bias(op, bias)
-    rule = _BY_8_CHANNELS if x.params.dtype == np.int8 else multiplier
+    rule = ByBias.always(by_8_channels) if x.params.dtype == np.int8 else multiplier
     return conv_by_rule(op, rule, x, kernel, channels, parts, window, activation, out)
 
 
@@ -317,6 +317,3 @@ _GROUPED_RULES = _rules(_REFERENCE, _REFERENCE)
 # No depthwise kernel takes an int32 bias with int16 codes, so it counts as an int64 one.
 _DEPTHWISE = ByBias.always(by_short_multiplier)
 _DEPTHWISE_RULES = _rules(_DEPTHWISE, _DEPTHWISE)
-
-
-_BY_8_CHANNELS = ByBias.always(accumulator.by_8_channels)

@@ -40,7 +40,7 @@ Rescale: TypeAlias = Callable[[Array, Array, AnyArray, Array | None], Array]
 
 
 class Rows(NamedTuple):
-    """int8 `codes`, with a float32 `scale` and an int32 `zero_point` for each row."""
+    """int8 `codes`, with a float32 `scale` and an int32 `zero_point` for each row (last axis)."""
 
     codes: Array
     scale: Array

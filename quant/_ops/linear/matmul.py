@@ -1,8 +1,6 @@
 """The quantized matrix product, as a function and as LiteRT's two layers."""
 
-from collections.abc import Callable
 from math import ceil, prod
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +38,7 @@ from quant._products.einsum import einsum
 from quant._products.float_matmul import float_matmul
 from quant._products.integer_matmul import multiply
 from quant._products.matrices import in_whole_tiles
-from quant._tensor.arguments import Tree, public, reals
+from quant._tensor.arguments import public, reals
 from quant._tensor.blocks import common_runs, runs_of
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, common_runtime
@@ -101,7 +99,7 @@ def dense_layer(
     out: QParams,
     delegated: bool,
 ) -> QArray:
-    """`matmul`, which may also widen 8-bit codes to int16. XNNPACK leaves that too."""
+    """LiteRT's FULLY_CONNECTED. It may widen 8-bit codes to int16, which XNNPACK does not take."""
     widens = out.dtype.itemsize > a.params.dtype.itemsize
     falls_back = runs_on_xnnpack(a) and (widens or not delegated)
     if not falls_back and not widens:
@@ -112,7 +110,7 @@ def dense_layer(
 
 
 def batch_matmul(a: QArray, b: QArray, *, out: QParams) -> QArray:
-    """`a @ b`, with the shapes, dtypes and derivative of `matmul`. `b` has a known zero point."""
+    """LiteRT's BATCH_MATMUL, which rounds otherwise than `matmul`. `b` has a known zero point."""
     check_length("batch_matmul", a.shape[-1], a, b)
     rules = _BATCH_RULES_WITH_ZERO_POINT if np.any(b.zero_point) else _BATCH_RULES
     rule = find_rule("batch_matmul", rules, a, b, out)
@@ -169,7 +167,7 @@ def _matmul(
     if out is None:
         return result
     by_row = a.detach(), bias, fit("matmul", out, result.shape)
-    values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
+    values = _in_bands(result.values, by_row, b.detach(), activation)
     return assemble(values, result._params, result._carrier, a._extras.real_dtype)
 
 
@@ -178,13 +176,6 @@ def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
     rule = find_rule("matmul", _RULES, a, b, out)
     # LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
     return _BY_SHORT_MULTIPLIER if b._params.dtype == np.int16 else rule
-
-
-def _product(
-    by_row: tuple[QArray, Bias, QParams | None], b: QArray, activation: str | None
-) -> QArray:
-    a, bias, out = by_row
-    return matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
 
 
 def matmul_by_rule(
@@ -227,12 +218,13 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         raise ValueError(f"matmul: the batch axes must broadcast together, got shapes {a} and {b}.")
 
 
-Product: TypeAlias = Callable[..., QArray]
-"""`product(by_row, b, **options)`. It must be hashable, and close over nothing."""
+def _in_bands(
+    whole: Array, by_row: tuple[QArray, Bias, QParams], b: QArray, activation: str | None
+) -> Array:
+    """`whole`, the codes of a product, which a GPU finds a band of rows at a time if they are many.
 
-
-def in_bands(whole: Array, product: Product, by_row: Tree, b: QArray, **options: object) -> Array:
-    """`whole`, the codes of `product`, which a GPU finds band by band instead if they are many.
+    XLA seldom rescales inside a product's kernel, so it would store all the int32 sums. Those of a
+    band stay in the cache instead.
 
     Every leaf of `by_row` lines up with the last axes of `whole`, but for the very last.
     """
@@ -241,21 +233,17 @@ def in_bands(whole: Array, product: Product, by_row: Tree, b: QArray, **options:
     leaves, tree = jax.tree.flatten((by_row, b))
     if 4 * whole.size <= thresholds.GPU_BAND_BYTES or mesh_of(*leaves).size > 1:
         return whole
-    return _codes(whole, *leaves, tree=tree, product=product, options=tuple(options.items()))
+    return _banded_codes(whole, *leaves, tree=tree, activation=activation)
 
 
 @extend.op("product_in_bands")
-def _codes(whole: Array, *_: Array, **__: object) -> Array:
+def _banded_codes(whole: Array, *_: Array, **__: object) -> Array:
     return whole
 
 
-@_codes.def_lowering("cuda")
-def _codes_on_gpu(
-    whole: Array,
-    *leaves: Array,
-    tree: PyTreeDef,
-    product: Product,
-    options: tuple[tuple[str, object], ...],
+@_banded_codes.def_lowering("cuda")
+def _banded_codes_on_gpu(
+    whole: Array, *leaves: Array, tree: PyTreeDef, activation: str | None
 ) -> Array:
     by_row, b = tree.unflatten(leaves)
     axis = int(np.argmax(whole.shape[:-1])) - whole.ndim
@@ -269,7 +257,8 @@ def _codes_on_gpu(
             varies = x.ndim >= -axis and x.shape[axis] != 1
             return lax.dynamic_slice_in_dim(x, first, height, axis) if varies else x
 
-        part = product(jax.tree.map(band, by_row), b, **dict(options))
+        a, bias, out = jax.tree.map(band, by_row)
+        part = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
         return lax.dynamic_update_slice_in_dim(codes, part.values, first, axis)
 
     return lax.fori_loop(np.int32(0), np.int32(ceil(rows / height)), step, jnp.zeros_like(whole))

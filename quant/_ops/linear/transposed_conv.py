@@ -6,7 +6,7 @@ weight, and all the phases are the channels of one convolution.
 """
 
 from dataclasses import dataclass
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 import jax
@@ -28,6 +28,7 @@ from quant._ops.linear.accumulator import (
     check_length,
     find_rule,
     rescale_sums,
+    runs_on_xnnpack,
     sum_products,
     takes_int64,
 )
@@ -58,7 +59,7 @@ def transposed_conv(
     terms = reach * kernel.shape[-2]
     check_length(_OP, terms, x, kernel)
     rule = find_rule(_OP, _RULES, x, kernel, out)
-    if x.params.runtime == "litert_xnnpack" and not delegated and not takes_int64(x):
+    if runs_on_xnnpack(x) and not delegated:
         is_uint8 = x.params.dtype == np.uint8
         rule = ByBias.always(accumulator.by_16_codes if is_uint8 else accumulator.by_8_channels)
     x_zero = shared_params(_OP, "x", x, range(1, 4)).zero_point
@@ -85,11 +86,11 @@ _RULES: RuleTable[Rule] = RuleTable(
 )
 
 
-class _Axis(NamedTuple):
+class PhaseAxis(NamedTuple):
     """One spatial axis.
 
     Attributes:
-        phases: The stride, or less if the result ends before a second input would start.
+        phases: How many there are: the stride, or fewer if the result ends within the first.
         taps: How many weights each phase has, with zeros after the last of the kernel's.
         padding: The cells of padding before and after the input.
         kept: The cells of the interleaved phases that are the result.
@@ -105,30 +106,32 @@ class _Axis(NamedTuple):
 class Phases:
     """The transpose of a convolution of images whose windows are `forward`, without dilation.
 
-    A kernel has shape `(height, width, in, out)`.
+    A kernel has shape `(height, width, in, out)`. Unless it `keeps_all` the phases of a stride,
+    those that lie wholly after the result are left out.
     """
 
     forward: Window
+    keeps_all: bool = False
 
     def of_floats(self, x: Array, kernel: Array) -> Array:
         """The transposed convolution of real values."""
-        by_phase = jnp.asarray(self._sort(kernel, jnp.zeros(1, kernel.dtype)))
-        return self._interleave(float_conv(x, by_phase, shape=by_phase.shape, window=self._window))
+        by_phase = jnp.asarray(self.sort(kernel, jnp.zeros(1, kernel.dtype)))
+        return self._interleave(float_conv(x, by_phase, shape=by_phase.shape, window=self.window))
 
     def of_codes(
         self, x: AnyArray, x_zero: AnyArray, kernel: AnyArray, kernel_zero: AnyArray
     ) -> Array:
         """The int32 sums for `x - x_zero` and `kernel - kernel_zero`, which is a vector."""
-        by_phase = self._sort(on_host(kernel), kernel_zero)
+        by_phase = self.sort(on_host(kernel), kernel_zero)
         if kernel_zero.size > 1:
             repeats = by_phase.shape[-1] // kernel_zero.size
             kernel_zero = namespace(kernel_zero).tile(kernel_zero, repeats)
-        sums = convolve(x, x_zero, by_phase, kernel_zero, by_phase.shape, self._window)
+        sums = convolve(x, x_zero, by_phase, kernel_zero, by_phase.shape, self.window)
         return self._interleave(sums)
 
-    def _sort(self, kernel: AnyArray, zero: AnyArray) -> AnyArray:
+    def sort(self, kernel: AnyArray, zero: AnyArray) -> AnyArray:
         """The kernel of the ordinary convolution, filled up with each channel's `zero`."""
-        xp, (rows, columns) = namespace(kernel, zero), self._axes
+        xp, (rows, columns) = namespace(kernel, zero), self.axes
         height, width, inputs, outputs = kernel.shape
         extra = (0, rows.taps * rows.phases - height), (0, columns.taps * columns.phases - width)
         widths = (*extra, (0, 0), (0, 0))
@@ -140,25 +143,36 @@ class Phases:
 
     def _interleave(self, y: Array) -> Array:
         """The transposed convolution, from the ordinary one."""
-        rows, columns = self._axes
+        rows, columns = self.axes
         _, height, width, channels = y.shape
         channels //= rows.phases * columns.phases
-        tiles = _reshape_images(y, height, width, rows.phases, columns.phases, channels).swapaxes(
-            2, 3
-        )
+        tiles = _reshape_images(y, height, width, rows.phases, columns.phases, channels)
+        tiles = tiles.swapaxes(2, 3)
         whole = _reshape_images(tiles, height * rows.phases, width * columns.phases, channels)
         return whole[:, rows.kept, columns.kept]
 
     @property
-    def _window(self) -> Window:
+    def window(self) -> Window:
         """The windows of the ordinary convolution."""
-        taps, padding = [axis.taps for axis in self._axes], [axis.padding for axis in self._axes]
+        taps, padding = [axis.taps for axis in self.axes], [axis.padding for axis in self.axes]
         return Window.over("its window", (*self.forward.output, 1), taps, 1, padding)
 
     @property
-    def _axes(self) -> list[_Axis]:
-        w = self.forward
-        return list(map(_axis, w.output, w.size, w.shape, w.strides, w.padding))
+    def axes(self) -> list[PhaseAxis]:
+        """The layout of the rows and of the columns."""
+        return [self._axis(0), self._axis(1)]
+
+    def _axis(self, i: int) -> PhaseAxis:
+        forward = self.forward
+        start, end = forward.padding[i][0], forward.padding[i][0] + forward.size[i]
+        phases = forward.strides[i] if self.keeps_all else min(forward.strides[i], end)
+        taps = ceil(forward.shape[i] / phases)
+        # The uncropped result has a block of cells for each position of the ordinary convolution.
+        skipped = min(start // phases, taps - 1)
+        padding = taps - 1 - skipped, max(ceil(end / phases) - forward.output[i], 0)
+        return PhaseAxis(
+            phases, taps, padding, slice(start - skipped * phases, end - skipped * phases)
+        )
 
 
 def _reshape_images(x: Array, *shape: int) -> Array:
@@ -167,11 +181,3 @@ def _reshape_images(x: Array, *shape: int) -> Array:
     by_batch = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
     out_sharding = by_batch if sharding.mesh.explicit_axes else None
     return lax.reshape(x, (x.shape[0], *shape), out_sharding=out_sharding)
-
-
-def _axis(inputs: int, size: int, cells: int, stride: int, padding: tuple[int, int]) -> _Axis:
-    start, end = padding[0], padding[0] + size
-    phases = min(stride, end)
-    taps, last = (cells - 1) // phases + 1, (end - 1) // phases
-    first, offset = divmod(start, phases)
-    return _Axis(phases, taps, (taps - 1 - first, last + 1 - inputs), slice(offset, offset + size))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._arithmetic import sigmoids
-from quant._arithmetic.gemmlowp import high_multiply, rounding_shift
+from quant._arithmetic import gemmlowp, sigmoids
+from quant._arithmetic.gemmlowp import rounding_shift
 from quant._arithmetic.ratios import Multiplier, multiplier, ratio32
 from quant._arithmetic.rescaling import by_short_multiplier, rescale, round_twice
 from quant._arithmetic.wide import Wide
@@ -46,17 +46,17 @@ def _float32_multiplier(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Multiplier:
     return multiplier(np.minimum(ratio32(a, b, c), 2.0**30), 1.0, 1.0)
 
 
-def _shift(x: Array, a: float, b: float, c: float) -> Array:
+def _shift_into_cell(x: Array, a: float, b: float, c: float) -> Array:
     return rounding_shift(x, -round(math.log2(a * b / c)))
 
 
-def _multiply(x: Array, a: float, b: float, c: float) -> Array:
+def _multiply_into_cell(x: Array, a: float, b: float, c: float) -> Array:
     return round_twice(x, multiplier(a, b, c))
 
 
 _LITERT = Kernel(
     _float32_multiplier,
-    _shift,
+    _shift_into_cell,
     sigmoids.gemmlowp_logistic_table,
     sigmoids.gemmlowp_tanh_table,
     clamps_terms=False,
@@ -64,7 +64,7 @@ _LITERT = Kernel(
 )
 _MICRO = Kernel(
     multiplier,
-    _multiply,
+    _multiply_into_cell,
     sigmoids.micro_logistic_table,
     sigmoids.micro_tanh_table,
     clamps_terms=True,
@@ -174,7 +174,7 @@ def layer_norm(x: Array, gains: Array, gain_scale: float, bias: Array) -> Array:
     mean = (lax.div(total, count) << 10) + lax.div(lax.rem(total, count) << 10, count)
     variance = _variance(x, mean)
     guard = max(int(np.float32(10_000 * min(gain_scale, 1e5))), 1)
-    by = _inverse_square_root(jnp.where(variance < 1, guard, variance))
+    by = gemmlowp.inverse_root(jnp.where(variance < 1, guard, variance))
     scaled = round_twice((x << 10) - mean, by) * gains.astype(jnp.int32)[None] + bias
     return rescale(rounding_shift(scaled, 10), multiplier(gain_scale, 2.0**12, 1.0))
 
@@ -187,15 +187,3 @@ def _variance(x: Array, mean: Array) -> Array:
     upper, lower = abs(mean) >> 10, abs(mean) & 1023
     middle += ((low - lower * lower) >> 10) - 2 * upper * lower
     return high - upper * upper + (middle >> 10)
-
-
-def _inverse_square_root(x: Array) -> Multiplier:
-    """`1 / sqrt(x)` for a positive int32, by five Newton iterations with three integer bits."""
-    pairs = ((lax.clz(x) - 1) >> 1) - 1  # So many pairs of bits bring it to [2**27, 2**29).
-    half = rounding_shift(jnp.where(pairs < 0, x >> 2, x << 2 * pairs) >> 1, 1)
-    guess = jnp.full_like(x, 2**28)
-    for _ in range(5):
-        cube = high_multiply(high_multiply(guess, guess), guess) << 6
-        guess = (high_multiply(guess, 3 * 2**27) - high_multiply(half, cube)) << 3
-    mantissa = high_multiply(guess, round(2**30.5)) << jnp.maximum(pairs - 11, 0)
-    return Multiplier(jnp.where(x == 1, 2**31 - 1, mantissa), jnp.minimum(pairs - 11, 0))
