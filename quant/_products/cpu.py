@@ -19,10 +19,10 @@ from quant._products.float_matmul import sum_in_blocks
 from quant._products.lowering import (
     Operand,
     Plan,
-    scaled_totals,
     as_matrices,
     multiply_codes,
     scaled,
+    scaled_totals,
 )
 from quant._products.matrices import Codes
 from quant._tensor.formats import format_of

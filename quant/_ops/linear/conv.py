@@ -13,11 +13,11 @@ from quant._ops.core import operands
 from quant._ops.core.results import keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear.accumulator import (
-    by_8_channels,
     OPTIMIZED,
     Accumulator,
     ByBias,
     Rule,
+    by_8_channels,
     check_length,
     find_rule,
     rescale_sums,
