@@ -1,7 +1,7 @@
 """Padding."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,22 +21,23 @@ from xops.extend import ArrayLike
 
 Widths: TypeAlias = int | np.ndarray | Sequence[int] | Sequence[Sequence[int]]
 
-_COPYING = "constant", "edge", "reflect", "symmetric", "wrap", "empty"
-_COMPUTING = "maximum", "minimum", "mean", "median", "linear_ramp"
+
+CopyingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap", "empty"]
+PadMode: TypeAlias = Literal[CopyingMode, "maximum", "minimum", "mean", "median", "linear_ramp"]
 
 
 @public("x", reals=["constant_values"], sees_constants=True)
 def pad(
     x: QArray,
     pad_width: Widths,
-    mode: str = "constant",
+    mode: PadMode = "constant",
     *,
     constant_values: ArrayLike | None = None,
     stat_length: Widths | None = None,
     end_values: ArrayLike | None = None,
-    reflect_type: str | None = None,
+    reflect_type: Literal["even", "odd"] | None = None,
 ) -> QArray:
-    """`jnp.pad` of a `QArray`, with its arguments and derivative.
+    """`jnp.pad` of a `QArray`, with its derivative.
 
     The default padding is real zero, which is the zero point. Parameters that cannot hold a finite
     `constant_values` or `end_values` are calibrated again. `-jnp.inf` pads with the lowest code,
@@ -45,14 +46,18 @@ def pad(
     Args:
         x: A `QArray` whose parameters do not vary along a padded axis.
         pad_width: The cells to add: an int or a `(before, after)` pair, for all axes or for each.
-        mode: The name of a mode of `jnp.pad`, whose options the other arguments are.
+        mode: The name of a mode of `jnp.pad`, such as `"constant"`, `"edge"` or `"reflect"`.
+        constant_values: For `"constant"`, the real values to pad with.
+        stat_length: For `"maximum"`, `"minimum"`, `"mean"` and `"median"`, the cells to read.
+        end_values: For `"linear_ramp"`, the real values at which the ramps end.
+        reflect_type: For `"reflect"` and `"symmetric"`, `"even"` or `"odd"`.
 
     Examples:
         >>> quant.pad(quant.QArray([1, 2], quant.QParams(0.5, 10)), (1, 2)).values
         Array([10,  1,  2, 10, 10], dtype=int8)
     """
     params = kept_params("pad", x)
-    extend.check_choice("pad", "mode", mode, _COPYING + _COMPUTING)
+    extend.check_choice("pad", "mode", mode, get_args(PadMode))
     widths = _widths(pad_width, x.ndim)
     check_shared("pad", params, [axis for axis, width in enumerate(widths) if any(width)])
     if end_values is not None:  # As floats, which JAX cannot wrap as it does wide integers.
@@ -74,7 +79,7 @@ def pad(
             real = jnp.where(is_vast, real * jnp.inf, real)
             params = holding(real, params)
             codes = encode_covered(real, params)
-        elif mode in _COPYING and not options:
+        elif mode in get_args(CopyingMode) and not options:
             codes = pad_with_zero_point(x.values, params, widths or 0, mode).astype(jnp.int32)
         else:
             grid = moderate(params) if mode in ("mean", "median") else params

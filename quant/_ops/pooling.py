@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Literal, get_args, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +10,7 @@ from jax import Array, lax
 
 import xops
 from quant._arithmetic.rescaling import nearest_even
-from quant._graph.layers.layout import Padding
-from quant._ops.core.operands import PerAxis, check_window, kept_params, spatial_axes
+from quant._ops.core.operands import check_window, kept_params, spatial_axes
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.pad import pad_with_zero_point
 from quant._ops.reductions import mean_codes, ordered_sum, sum_codes
@@ -22,8 +21,6 @@ from quant._tensor.params import QParams, decode, map_leaves, moderate
 from quant._tensor.qarray import QArray
 from xops.extend import Window, check_choice, exact_divide
 from xops.typing import MeanRounding, Padding, PerAxis
-
-_ROUNDINGS = None, "half_away", "half_even", "half_up", "floor", "trunc"
 
 
 @public("x", sees_constants=True)
@@ -39,7 +36,7 @@ def avg_pool(
     rounding: MeanRounding | None = None,
     channels_first: bool = False,
 ) -> QArray:
-    """`xops.avg_pool` of a `QArray`, with its arguments and derivative. Parameters are kept.
+    """`xops.avg_pool` of a `QArray`, with its derivative. Parameters are kept.
 
     LiteRT and TFLite Micro average the codes themselves, so a tie goes away from code 0 and not
     from real zero. ONNX Runtime averages in float32. Padding that counts is real zero.
@@ -47,7 +44,15 @@ def avg_pool(
     Args:
         x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
             space.
-        rounding: `None` for the runtime's arithmetic, or how to round the mean of the codes.
+        window: A size for each of the 1 to 3 spatial axes.
+        strides: The step between windows, for all axes or for each. By default, `window`.
+        padding: `"valid"`, `"same"`, an int, or an int or `(before, after)` pair for each axis.
+        dilation: The step between the cells of a window, for all axes or for each.
+        ceil_mode: Whether to keep a last window that overhangs the padding.
+        count_include_pad: Whether padding counts as cells of zero. An overhang never does.
+        rounding: `None` for the runtime's arithmetic, or how to round the mean of the codes:
+            `"half_away"`, `"half_even"`, `"half_up"`, `"floor"` or `"trunc"`.
+        channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
 
     Examples:
         >>> x = quant.QArray([[1], [2], [-1], [-2]], quant.QParams(0.5, 10))
@@ -57,7 +62,7 @@ def avg_pool(
     params, layout = _lay_out(
         "avg_pool", x, window, strides, padding, dilation, ceil_mode, channels_first
     )
-    check_choice("avg_pool", "rounding", rounding, _ROUNDINGS)
+    check_choice("avg_pool", "rounding", rounding, (None, *get_args(MeanRounding)))
     twin = partial(
         xops.avg_pool,
         window=layout.shape,
@@ -84,6 +89,42 @@ def avg_pool(
     return finish(codes, params, twin, x)
 
 
+@overload
+def max_pool(
+    x: QArray,
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: Literal[False] = False,
+    channels_first: bool = False,
+) -> QArray: ...
+@overload
+def max_pool(
+    x: QArray,
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: Literal[True],
+    channels_first: bool = False,
+) -> tuple[QArray, Array]: ...
+@overload
+def max_pool(
+    x: QArray,
+    window: Sequence[int],
+    strides: PerAxis | None = None,
+    padding: Padding = "valid",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool,
+    channels_first: bool = False,
+) -> QArray | tuple[QArray, Array]: ...
 @public("x", sees_constants=True)
 def max_pool(
     x: QArray,
@@ -95,14 +136,21 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     channels_first: bool = False,
-) -> Any:
-    """`xops.max_pool` of a `QArray`, with its arguments and derivative. Parameters are kept.
+) -> QArray | tuple[QArray, Array]:
+    """`xops.max_pool` of a `QArray`, with its derivative. Parameters are kept.
 
     Every runtime gives the same codes. Among equal codes the first gets the whole gradient.
 
     Args:
         x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
             space.
+        window: A size for each of the 1 to 3 spatial axes.
+        strides: The step between windows, for all axes or for each. By default, `window`.
+        padding: `"valid"`, `"same"`, an int, or an int or `(before, after)` pair for each axis.
+        dilation: The step between the cells of a window, for all axes or for each.
+        ceil_mode: Whether to keep a last window that overhangs the padding.
+        return_indices: Whether to return the winners' positions too.
+        channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
 
     Returns:
         A `QArray`, and with `return_indices` the int32 indices too.

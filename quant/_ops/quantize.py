@@ -57,8 +57,11 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
     """The values of `x` under the parameters `out`, which may have another dtype.
 
     This is the runtime's own integer rule, so it can differ from `quantize(dequantize(x), out)`.
-    The derivative is 1, or 0 where the result was clipped. `None` calibrates each row, channel or
-    block of `x` again.
+    The derivative is 1, or 0 where the result was clipped.
+
+    Args:
+        x: The `QArray` to rescale.
+        out: The result's parameters, or `None` to calibrate each row, channel or block again.
 
     Examples:
         >>> x = quant.QArray([-128, 0, 127], quant.QParams(0.5, 0))

@@ -46,7 +46,7 @@ def resize(
     antialias: bool = False,
     channels_first: bool = False,
 ) -> QArray:
-    """`xops.resize` of a `QArray`, with its arguments and derivative. Parameters are kept.
+    """`xops.resize` of a `QArray`, with its derivative. Parameters are kept.
 
     Nearest, and linear along one or two axes, use the runtime's kernel. Runtimes have none for
     the rest, which is resized in float32 and quantized again: cubic, antialiased, linear along
@@ -59,6 +59,12 @@ def resize(
     Args:
         x: A `QArray` of shape `(*batch, *spatial, channels)`, whose parameters do not vary in
             space.
+        size: The result's size along each of the 1 to 3 spatial axes.
+        scale: In place of `size`, a factor for each spatial axis.
+        method: `"nearest"`, `"linear"` or `"cubic"`.
+        coordinates: `"half_pixel"`, `"align_corners"` or `"asymmetric"`, as in `xops.resize`.
+        antialias: Whether to use Pillow's filters, which widen when shrinking. Not for nearest.
+        channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
 
     Examples:
         >>> quant.resize(quant.QArray([[0], [10]], quant.QParams(0.5, 0)), (4,)).values[:, 0]

@@ -34,7 +34,16 @@ def einsum(
 ) -> Array:
     """`jnp.einsum` of two operands, where either or both may be quantized. The result is float.
 
-    The arithmetic, the options and the derivative are those of `dot_general`.
+    The arithmetic and the derivative are those of `dot_general`.
+
+    Args:
+        subscripts: The labels of both operands' axes and of the result's, such as `"ij,jk->ik"`.
+        a: A real array or a `QArray`.
+        b: Another.
+        precision: As in `lax.dot_general`. By default `jax.default_matmul_precision`.
+        preferred_element_type: The result's float dtype. By default that of the float operand, or
+            else float32.
+        out_sharding: A `PartitionSpec` or `NamedSharding` for the result.
 
     Examples:
         >>> x = quant.quantize([[127.0, 1.0], [0.0, 127 / 64]], axis=0, symmetric=True)

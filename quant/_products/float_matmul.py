@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from quant._compiler import thresholds
-from quant._numerics import at_rank
+from quant._numerics import AnyArray, at_rank
 
 
 def float_matmul(a: Array, b: Array) -> Array:
@@ -35,7 +35,7 @@ def _has_thin_gradient(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
     return is_thin_and_long(max(prod(rows), prod(columns)), a[-1], narrowest)
 
 
-def multiply_and_sum(a: Array, b: Array, axis: int, batch_rank: int) -> Array:
+def multiply_and_sum(a: AnyArray, b: AnyArray, axis: int, batch_rank: int) -> Array:
     """The product over the last axis of `a` and this `axis` of `b`, after their batch axes.
 
     It takes no dot, so each gradient is a plain sum, which XLA adds up as a tree.

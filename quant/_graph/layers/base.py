@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant._graph.tensor import Shape, Tensor, bias_scale
-from quant._ops.core.results import activate
+from quant._ops.core.results import Activation, activate
 from quant._ops.linear.bias import Bias
 from quant._tensor.gradient import finish
 from quant._tensor.layout import fit
@@ -113,7 +113,7 @@ class Elementwise(Layer):
 class Fusing(Layer):
     """A layer that may end in a fused `activation`: "relu", "relu6" or "relu_n1_to_1"."""
 
-    activation: str | None = field(default=None, kw_only=True)
+    activation: Activation | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from quant._graph.layers import (
 from quant._graph.passes.affine import Affine, affine, is_one
 from quant._graph.passes.weights import weighted, weights_of
 from quant._graph.rewriter import ReadOnce, rule
+from quant._ops.core.results import Activation
 from xops.extend import Window
 
 
@@ -128,7 +129,7 @@ def fuse_relu(relu: Operation, read_once: ReadOnce) -> Value | None:
     earlier = relu.x.made_by(Weighted, Binary)
     if earlier is None or earlier.layer.activation or not read_once(relu.x):
         return None
-    activation = "relu" if isinstance(relu.layer, Relu) else "relu6"
+    activation: Activation = "relu" if isinstance(relu.layer, Relu) else "relu6"
     return earlier.but(replace(earlier.layer, activation=activation))
 
 

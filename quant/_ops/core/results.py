@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +28,10 @@ from xops import extend
 BinaryRule: TypeAlias = Callable[[Operand, Operand, QParams], Array]
 """Gives the unclamped int32 codes of an op on two tensors, under the parameters of its result."""
 
-ACTIVATIONS = {
+Activation: TypeAlias = Literal["relu", "relu6", "relu_n1_to_1"]
+"""An activation that an op can apply to its result."""
+
+ACTIVATIONS: dict[Activation | None, tuple[float | None, float | None]] = {
     None: (None, None),
     "relu": (0.0, None),
     "relu6": (0.0, 6.0),
@@ -60,7 +63,7 @@ def produce(
     twin: Callable[..., Array],
     inputs: tuple[Tree, ...],
     shape: tuple[int, ...],
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
     bad: Sequence[AnyArray] | None = None,
 ) -> QArray:
@@ -102,7 +105,7 @@ def keeps_groups(out: QParams | None, *operands: QArray) -> bool:
 
 
 def produce_by_groups(
-    op: str, real: Array, runs: Runs, like: QArray, activation: str | None = None
+    op: str, real: Array, runs: Runs, like: QArray, activation: Activation | None = None
 ) -> QArray:
     """Make a result that `keeps_groups` from that of the float op. An overflow counts as huge."""
     extend.check_choice(op, "activation", activation, ACTIVATIONS)
@@ -116,7 +119,7 @@ def binary(
     twin: Callable[[Array, Array], Array],
     a: QArray,
     b: QArray,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """The result of an op on two tensors that broadcast: `rule`'s codes, `twin`'s derivative."""
@@ -128,7 +131,11 @@ def binary(
 
 @public("a", "b", takes_blocks=True)
 def binary_by_groups(
-    op: str, twin: Callable[[Array, Array], Array], a: QArray, b: QArray, activation: str | None
+    op: str,
+    twin: Callable[[Array, Array], Array],
+    a: QArray,
+    b: QArray,
+    activation: Activation | None,
 ) -> QArray:
     """`binary` in float, for a result that keeps the rows, channels and blocks of both sides."""
     _broadcast_shape(op, a, b)
@@ -146,7 +153,7 @@ def _broadcast_shape(op: str, a: QArray, b: QArray) -> tuple[int, ...]:
         ) from None
 
 
-def clamp(q: QArray, activation: str | None) -> QArray:
+def clamp(q: QArray, activation: Activation | None) -> QArray:
     """Apply a fused activation to the result of an op that has none of its own."""
     if activation is None:
         return q
@@ -154,7 +161,7 @@ def clamp(q: QArray, activation: str | None) -> QArray:
     return produce("clamp", lambda _: codes, lambda x: x, (q,), q.shape, activation, q.params)
 
 
-def activate(x: Array, activation: str | None) -> Array:
+def activate(x: Array, activation: Activation | None) -> Array:
     """Clip, with derivative zero at the bounds as well, like `jax.nn.relu6`. Integers stay so."""
     low, high = ACTIVATIONS[activation]
     x = x if low is None else jnp.where(x <= int(low), int(low), x)

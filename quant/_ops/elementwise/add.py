@@ -15,7 +15,7 @@ from quant._arithmetic.ratios import multiplier, nearest_power, ratio32
 from quant._arithmetic.rescaling import nearest_even, rescale, round_twice
 from quant._numerics import namespace
 from quant._ops.core.operands import Operand, check_types, delegate
-from quant._ops.core.results import BinaryRule, binary, binary_by_groups, keeps_groups
+from quant._ops.core.results import Activation, BinaryRule, binary, binary_by_groups, keeps_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.params import QParams, encode
@@ -28,7 +28,7 @@ Rule: TypeAlias = Callable[[Combine, Operand, Operand, QParams], Array]
 
 
 def add(
-    a: QArray, b: QArray, *, activation: str | None = None, out: QParams | None = None
+    a: QArray, b: QArray, *, activation: Activation | None = None, out: QParams | None = None
 ) -> QArray:
     """`activation(a + b)`, rounded as the runtime does.
 
@@ -54,9 +54,17 @@ def add(
 
 
 def sub(
-    a: QArray, b: QArray, *, activation: str | None = None, out: QParams | None = None
+    a: QArray, b: QArray, *, activation: Activation | None = None, out: QParams | None = None
 ) -> QArray:
-    """`activation(a - b)`, with the arguments and the derivative of `add`.
+    """`activation(a - b)`, rounded as the runtime does.
+
+    The derivative is the float op's, and zero where the result was clipped.
+
+    Args:
+        a: Any parameters, per tensor, per channel or by blocks.
+        b: Broadcasts with `a`.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, as in `add`.
 
     Examples:
         >>> a = quant.quantize([1.0, -2.0], quant.QParams(0.5, 3))
@@ -70,12 +78,16 @@ def sub(
     return _sub(a, b, out, activation, False)
 
 
-def add_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
+def add_layer(
+    a: QArray, b: QArray, activation: Activation | None, out: QParams, shifts: bool
+) -> QArray:
     """LiteRT's ADD. `shifts` is its `pot_scale_int16`, which allows the kernel of `_by_shifts`."""
     return _add(a, b, out, activation, shifts)
 
 
-def sub_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
+def sub_layer(
+    a: QArray, b: QArray, activation: Activation | None, out: QParams, shifts: bool
+) -> QArray:
     """LiteRT's SUB, with the arguments of `add_layer`."""
     return _sub(a, b, out, activation, shifts)
 
@@ -98,13 +110,17 @@ def comparable(x: QArray) -> Array:
 
 
 @public("a", "b", "out", sees_constants=True)
-def _add(a: QArray, b: QArray, out: QParams | None, activation: str | None, shifts: bool) -> QArray:
+def _add(
+    a: QArray, b: QArray, out: QParams | None, activation: Activation | None, shifts: bool
+) -> QArray:
     rule = _find_rule("add", _ADD_RULES, a, b, out, shifts)
     return binary("add", partial(rule, operator.add), operator.add, a, b, activation, out)
 
 
 @public("a", "b", "out", sees_constants=True)
-def _sub(a: QArray, b: QArray, out: QParams | None, activation: str | None, shifts: bool) -> QArray:
+def _sub(
+    a: QArray, b: QArray, out: QParams | None, activation: Activation | None, shifts: bool
+) -> QArray:
     rule = _find_rule("sub", _SUB_RULES, a, b, out, shifts)
     return binary("sub", partial(rule, operator.sub), operator.sub, a, b, activation, out)
 

@@ -12,7 +12,7 @@ from quant._arithmetic.ratios import known_multiplier, multiplier, ratio32
 from quant._arithmetic.rescaling import LIMIT, nearest_even, rescale, rounded_twice
 from quant._arrays import slopes
 from quant._ops.core.operands import Operand, check_types
-from quant._ops.core.results import BinaryRule, binary, binary_by_groups, keeps_groups
+from quant._ops.core.results import Activation, BinaryRule, binary, binary_by_groups, keeps_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._products.integer_matmul import is_zero
 from quant._tensor.arguments import public
@@ -22,9 +22,17 @@ from xops import extend
 
 
 def mul(
-    a: QArray, b: QArray, *, activation: str | None = None, out: QParams | None = None
+    a: QArray, b: QArray, *, activation: Activation | None = None, out: QParams | None = None
 ) -> QArray:
-    """`activation(a * b)`, with the arguments of `add` and the float product's derivative.
+    """`activation(a * b)`, rounded as the runtime does.
+
+    The derivative is the float op's, and zero where the result was clipped.
+
+    Args:
+        a: Any parameters, per tensor, per channel or by blocks.
+        b: Broadcasts with `a`.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, as in `add`.
 
     Examples:
         >>> a = quant.quantize([1.0, -3.0], quant.QParams(0.5, 3))
@@ -37,7 +45,7 @@ def mul(
     return _mul(a, b, out, activation)
 
 
-def div(a: QArray, b: QArray, activation: str | None, out: QParams) -> QArray:
+def div(a: QArray, b: QArray, activation: Activation | None, out: QParams) -> QArray:
     """DIV, for known scales.
 
     LiteRT refuses a divisor of zero. Here it gives the code at an end, or zero for `0 / 0`.
@@ -47,7 +55,7 @@ def div(a: QArray, b: QArray, activation: str | None, out: QParams) -> QArray:
 
 
 @public("a", "b", "out", sees_constants=True)
-def _mul(a: QArray, b: QArray, out: QParams | None, activation: str | None) -> QArray:
+def _mul(a: QArray, b: QArray, out: QParams | None, activation: Activation | None) -> QArray:
     rule = _MUL_RULES.find("mul", a._params, b._params, out)
     return binary("mul", rule, operator.mul, a, b, activation, out)
 

@@ -13,7 +13,7 @@ from quant._arithmetic.rescaling import FactorRule, WideRule, rounded_twice, rou
 from quant._arithmetic.wide import Wide
 from quant._numerics import INT32_MAX, AnyArray, at_rank, lifted_product, saturate
 from quant._ops.core.operands import frozen_params
-from quant._ops.core.results import produce
+from quant._ops.core.results import Activation, produce
 from quant._ops.core.rules import RuleTable
 from quant._ops.linear.bias import Bias, add_bias, add_wide_bias, complete_bias
 from quant._products.integer_matmul import as_bytes
@@ -100,7 +100,7 @@ def rescale_sums(
     b: QArray,
     sums: Accumulator,
     bias: Bias,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """Add the bias and rescale by `rule`, with the derivative of the float `product(a, b)`."""

@@ -10,7 +10,7 @@ from quant._arithmetic.ratios import multiplier, ratio32
 from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice, rounded_twice_up
 from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
-from quant._ops.core.results import keeps_groups, produce_by_groups
+from quant._ops.core.results import Activation, keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear.accumulator import (
     OPTIMIZED,
@@ -45,7 +45,7 @@ def conv(
     *,
     dilation: PerAxis = 1,
     groups: int = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: QParams | None = None,
 ) -> QArray:
     """`activation(x * kernel + bias)` for the cross-correlation `*`, summed exactly.
@@ -88,13 +88,23 @@ def depthwise_conv(
     padding: Padding = "valid",
     *,
     dilation: PerAxis = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: QParams | None = None,
 ) -> QArray:
     """`conv` with a group for each channel.
 
-    The kernel is `(*window, channels, multiplier)`, and its parameters may vary along the last
-    two axes. Output channel `c * multiplier + m` comes from input channel `c`.
+    Output channel `c * multiplier + m` comes from input channel `c`.
+
+    Args:
+        x: Shape `(*batch, *spatial, channels)`, with parameters as in `conv`.
+        kernel: Shape `(*window, channels, multiplier)`. With `out`, its parameters may vary only
+            along the last two axes.
+        bias: Floats, or integer codes at the scale `x.scale * kernel.scale`.
+        strides: The distance between windows, for all axes or for each.
+        padding: `"valid"`, `"same"`, an int, or an int or pair for each axis.
+        dilation: The distance between the cells of a window.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, in the dtype of `x`.
 
     Examples:
         >>> params = quant.QParams(0.5, 0)
@@ -115,7 +125,7 @@ def conv_layer(
     kernel: QArray,
     bias: Array | Bias | None,
     window: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
@@ -145,7 +155,7 @@ def depthwise_conv_layer(
     kernel: QArray,
     bias: Array | Bias | None,
     window: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
@@ -170,7 +180,7 @@ def _conv(
     real: AnyArray | None,
     high: AnyArray | None,
     out: QParams | None,
-    activation: str | None,
+    activation: Activation | None,
     strides: PerAxis,
     padding: Padding,
     dilation: PerAxis,
@@ -199,7 +209,7 @@ def _depthwise_conv(
     real: AnyArray | None,
     high: AnyArray | None,
     out: QParams | None,
-    activation: str | None,
+    activation: Activation | None,
     strides: PerAxis,
     padding: Padding,
     dilation: PerAxis,
@@ -226,7 +236,7 @@ def conv_by_rule(
     channels: tuple[int, ...],
     bias: Bias,
     window: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
@@ -244,7 +254,7 @@ def conv_by_rule(
 
 
 def _conv_by_groups(
-    op: str, x: QArray, kernel: QArray, bias: Bias, window: Window, activation: str | None
+    op: str, x: QArray, kernel: QArray, bias: Bias, window: Window, activation: Activation | None
 ) -> QArray:
     """`conv_by_rule` in float, for a result that keeps the examples and channels of both sides."""
     channels = kernel.shape[-2:] if op == "depthwise_conv" else kernel.shape[-1:]

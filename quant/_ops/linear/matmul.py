@@ -19,7 +19,7 @@ from quant._arithmetic.rescaling import (
 from quant._compiler import thresholds
 from quant._numerics import AnyArray, at_rank, on_host
 from quant._ops.core import operands
-from quant._ops.core.results import keeps_groups, produce_by_groups
+from quant._ops.core.results import Activation, keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear.accumulator import (
     OPTIMIZED,
@@ -52,7 +52,7 @@ def matmul(
     b: QArray,
     bias: ArrayLike | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: QParams | None = None,
 ) -> QArray:
     """`activation(a @ b + bias)`, summed exactly and rescaled as the runtime's dense layer is.
@@ -95,7 +95,7 @@ def dense_layer(
     a: QArray,
     b: QArray,
     bias: Array | Bias | None,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
@@ -124,7 +124,7 @@ def _matmul_by_groups(
     codes: AnyArray | None,
     real: AnyArray | None,
     high: AnyArray | None,
-    activation: str | None,
+    activation: Activation | None,
 ) -> QArray:
     _check_matrices(a.shape, b.shape)
     common_runtime("matmul", a._params, b._params)
@@ -160,7 +160,7 @@ def _matmul(
     real: AnyArray | None,
     high: AnyArray | None,
     out: QParams | None,
-    activation: str | None,
+    activation: Activation | None,
 ) -> QArray:
     bias = Bias(codes, real, high)
     result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
@@ -183,7 +183,7 @@ def matmul_by_rule(
     a: QArray,
     b: QArray,
     bias: Bias,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """`matmul`, rescaled by any rule."""
@@ -219,7 +219,7 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 
 
 def _in_bands(
-    whole: Array, by_row: tuple[QArray, Bias, QParams], b: QArray, activation: str | None
+    whole: Array, by_row: tuple[QArray, Bias, QParams], b: QArray, activation: Activation | None
 ) -> Array:
     """`whole`, the codes of a product, which a GPU finds a band of rows at a time if they are many.
 
@@ -243,7 +243,7 @@ def _banded_codes(whole: Array, *_: Array, **__: object) -> Array:
 
 @_banded_codes.def_lowering("cuda")
 def _banded_codes_on_gpu(
-    whole: Array, *leaves: Array, tree: PyTreeDef, activation: str | None
+    whole: Array, *leaves: Array, tree: PyTreeDef, activation: Activation | None
 ) -> Array:
     by_row, b = tree.unflatten(leaves)
     axis = int(np.argmax(whole.shape[:-1])) - whole.ndim

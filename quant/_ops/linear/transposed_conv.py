@@ -19,6 +19,7 @@ from quant._arithmetic.ratios import multiplier, ratio32
 from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice
 from quant._numerics import AnyArray, at_rank, namespace, on_host
 from quant._ops.core.operands import shared_params
+from quant._ops.core.results import Activation
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear import accumulator
 from quant._ops.linear.accumulator import (
@@ -47,7 +48,7 @@ def transposed_conv(
     kernel: QArray,
     bias: Array | Bias | None,
     forward: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
