@@ -3,6 +3,7 @@
 import ast
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
 import tomllib
@@ -73,6 +74,29 @@ def test_nothing_is_public_by_accident(package):
     assert reachable == set(package.__all__)
 
 
+def documented():
+    """Every public function, and every public method of `Model`."""
+    for package in PACKAGES:
+        for name in package.__all__:
+            if inspect.isfunction(value := getattr(package, name)):
+                yield f"{package.__name__}.{name}", value
+    for name, value in inspect.getmembers(quant.Model, inspect.isfunction):
+        if name == "__call__" or not name.startswith(("_", "tree_")):
+            yield f"Model.{name}", value
+
+
+def test_every_docstring_has_its_arguments_and_an_example():
+    lacking = []
+    for name, f in documented():
+        text = inspect.getdoc(f) or ""
+        described = re.findall(r"^    \**(\w+):", text.partition("\nArgs:\n")[2], re.MULTILINE)
+        missing = inspect.signature(f).parameters.keys() - {"self", *described}
+        lacking += [f"{name}: {argument}" for argument in sorted(missing)]
+        if ">>> " not in text:
+            lacking.append(f"{name}: an example")
+    assert not lacking
+
+
 def test_every_public_op_is_in_the_table():
     functions = {
         f"{package.__name__}.{name}"
@@ -109,8 +133,9 @@ def test_imports_run_one_way_and_use_public_names(package, forbidden):
         assert not [name for name in names if name.startswith(forbidden + private)], path
 
 
-# quant's parts, each of which may import only those before it.
-QUANT_ORDER = [
+# quant's parts, each of which may import only those before it. So quantized arrays and `autoquant`
+# can be read without anything that is about a runtime's exact bits.
+QUANTIZED_ARRAYS = [
     "_compiler",
     "_numerics",
     "_text_tables",
@@ -120,6 +145,8 @@ QUANT_ORDER = [
     "_products",
     "_jaxpr",
     "_autoquant",
+]
+EXACT_BITS = [
     "_arithmetic",
     "_ops",
     "_graph",
@@ -131,9 +158,8 @@ QUANT_ORDER = [
     "tflite._read",
     "tflite._write",
     "tflite.__init__",
-    "_compat",
-    "__init__",
 ]
+QUANT_ORDER = [*QUANTIZED_ARRAYS, *EXACT_BITS, "_compat", "__init__"]
 
 
 def part_of(name):
