@@ -19,7 +19,6 @@ from jax.sharding import PartitionSpec
 from xops import extend
 from xops._compiler import thresholds
 from xops._windows import geometry
-from xops._windows.pooling import reductions
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
 from xops.extend._precision import widen
@@ -143,7 +142,7 @@ def _unfold_by_slices(x: Array, *, window: Window) -> Array:
     if 0 in x.shape:
         return _zero_patches(x, window=window)
     axes = axes_of(window)
-    if reductions.has_few_taps(axes) and not all(axis.tiled for axis in axes):
+    if geometry.has_few_taps(axes) and not all(axis.tiled for axis in axes):
         cells = jnp.stack([read_tap(x, axes, tap, 0) for tap in window.taps], -2)
         return cells.reshape(*cells.shape[:-2], *window.shape, x.shape[-1])
     for done, axis in enumerate(reversed(axes)):  # The cells of those done lie after this axis.
@@ -181,7 +180,7 @@ def _exchanged(axis: WindowAxis) -> WindowAxis:
 
 def _cut_strip(x: Array, axis: WindowAxis) -> Array:
     if axis.tiled:
-        return reductions.split(axis, x, 0)
+        return geometry.split(axis, x, 0)
     if axis.output < axis.width:
         return _cut_strip(x, _exchanged(axis)).swapaxes(axis.dim - 1, axis.dim)
     if axis.width <= thresholds.POOL_UNROLL:
@@ -197,7 +196,7 @@ def _fold_op(patches: Array, *, window: Window) -> Array:
     if 0 in patches.shape:
         return _zero_image(patches, window=window)
     x, axes = widen(patches), axes_of(window)
-    if reductions.has_few_taps(axes) and not all(axis.tiled for axis in axes):
+    if geometry.has_few_taps(axes) and not all(axis.tiled for axis in axes):
         shares = [_place(x[..., *tap, :], axes, tap) for tap in window.taps]
         return reduce(jnp.add, shares).astype(patches.dtype)
     for i, axis in enumerate(axes):

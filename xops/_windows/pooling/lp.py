@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from xops import extend
 from xops._windows import geometry, patches
-from xops._windows.pooling import reductions
 from xops._windows.pooling.maximum import max_pool
 from xops.extend import ArrayLike, Window
 from xops.extend._precision import float_dtype, widen
@@ -73,7 +72,7 @@ class _Cells:
     """The cells of every window, to be reduced in one fused loop if they are few."""
 
     def __init__(self, window: Window):
-        self._window, self._few = window, reductions.has_few_taps(axes_of(window))
+        self._window, self._few = window, geometry.has_few_taps(axes_of(window))
         self._axes = tuple(range(-len(window.size) - 1, -1))
 
     def of(self, x: Array) -> list[Array]:

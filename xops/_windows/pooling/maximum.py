@@ -208,7 +208,7 @@ def _pool(x: Array, window: PoolWindow, channels_first: bool) -> Array:
 
 def _argmax(reduce_cells: Callable[..., Pair], x: Array, y: Array, *, spatial: Axes) -> Array:
     """The position in `x` of each maximum `y`."""
-    if reductions.has_few_taps(spatial) and _offsets_fit(spatial):
+    if geometry.has_few_taps(spatial) and _offsets_fit(spatial):
         # Stored, or each cell of the gradient would search the windows that hold it again.
         return extend.materialize(_search_taps(tricks.rounded(x), tricks.rounded(y), spatial))
     positions = jnp.broadcast_to(unpool.positions(spatial, x.ndim), x.shape)

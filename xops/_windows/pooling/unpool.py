@@ -13,7 +13,6 @@ from xops import extend
 from xops._indexing.indices import saturate
 from xops._windows import geometry
 from xops._windows.geometry import Axes, Axis
-from xops._windows.pooling import reductions
 from xops.extend import ArrayLike
 from xops.extend._precision import SINGLE_STAGE_SUM, widen
 from xops.extend._window_axis import WindowAxis
@@ -131,12 +130,12 @@ def pick(x: Array, indices: Array, *, spatial: Axes) -> Array:
 def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
     """Add each value of `y` to the cell that its index names."""
     wide = widen(y)
-    if reductions.has_few_lags(spatial):
+    if geometry.has_few_lags(spatial):
         # Each cell asks the few windows that hold it, so nothing scatters.
         here, read = positions(spatial, y.ndim), geometry.read_lag
         terms = [
             jnp.where(read(indices, spatial, lag, -1) == here, read(wide, spatial, lag, 0), 0)
-            for lag in reductions.lags(spatial)
+            for lag in geometry.lags(spatial)
         ]
         return reduce(lax.add, terms).astype(y.dtype)
 
