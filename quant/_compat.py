@@ -16,6 +16,7 @@ from quant._calibration.ranges import Options
 from quant._graph.graph import Graph, Node
 from quant._graph.tensor import Shape, Tensor
 from quant._model.report import Footprint
+from quant._tensor.storage import Extras
 from quant.tflite._operators import OPERATORS
 
 
@@ -70,6 +71,7 @@ _OLD_MODULES: dict[str, dict[str, type]] = {
     "quant._model.graph": {"Graph": _Graph, "Layer": _Layer, "Tensor": _Tensor},
     "quant._tensor.observer": {"Observer": Observer},
     "quant._tensor.ranges": {"Options": Options},
+    "quant._tensor.statics": {"Extras": Extras},  # In a pickled tree structure, of version 2.
 }
 
 for _name, _members in _OLD_MODULES.items():

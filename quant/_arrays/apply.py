@@ -13,7 +13,7 @@ from quant._arrays import axis_tracking
 from quant._arrays.quantize import quantize, quantize_groups
 from quant._arrays.slopes import with_finite_gradient_at_zero
 from quant._numerics import namespace
-from quant._tensor.arguments import Tree, is_qarray, qarrays, reals, unwrapped
+from quant._tensor.arguments import Tree, is_qarray, qarrays, reals
 from quant._tensor.blocks import ALL, EACH, Runs, is_per_tensor, runs_of
 from quant._tensor.formats import format_of
 from quant._tensor.params import QParams, check_params, common_runtime, with_scale
@@ -44,7 +44,7 @@ def apply(f: Callable[..., Tree], *args: Tree, out: QParams | None = None) -> Tr
         >>> quant.apply(jnp.transpose, rows).scale.shape
         (1, 2)
     """
-    args = tuple(map(unwrapped, args))
+    args = tuple(x if isinstance(x, list | tuple) else extend.unwrap(x, keep=QArray) for x in args)
     if out is not None:
         check_params("apply", "out", out)
     for leaf in jax.tree.leaves(args, is_leaf=is_qarray):

@@ -19,9 +19,9 @@ from quant._tensor.arguments import Tree, carries_gradient, real_array, real_ope
 from quant._tensor.blocks import runs_of
 from quant._tensor.gradient import frozen
 from quant._tensor.indexing import Key
-from quant._tensor.params import with_block
+from quant._tensor.params import with_block, with_leaves
 from quant._tensor.placement import Placement
-from quant._tensor.qarray import QArray, assemble, check_quantized
+from quant._tensor.qarray import At, QArray, assemble, check_quantized
 from xops import extend
 from xops.extend import ArrayLike
 
@@ -176,8 +176,7 @@ def _with_own_params(value: ArrayLike | QArray, like: QArray) -> QArray:
         same_codes = given.dtype == target.dtype and given.narrow >= target.narrow
         same_blocks = given.block == target.block or given.scale.size == 1
         if same_codes and same_blocks and broadcasts_to(given.scale.shape, target.scale.shape):
-            leaves = given.scale, given.zero_point
-            own = jax.tree.unflatten(jax.tree.structure(with_block(target, given.block)), leaves)
+            own = with_leaves(with_block(target, given.block), given.scale, given.zero_point)
             return assemble(value.values, own, value._carrier)
     return quantize_groups(_real(value, like), runs_of(like), like, target.narrow)
 
@@ -190,7 +189,7 @@ def _make_room(q: QArray, key: tuple[Key, ...], real: Array) -> QArray:
     return assemble(values, params, q._carrier, q._extras.real_dtype)
 
 
-def _at(q: QArray) -> _At:
+def _at(q: QArray) -> At:
     """`q.at[index].get()` is `q[index]`, and `q.at[index].set(value)` is an updated copy.
 
     `get` takes an `out_sharding`. `set` takes real values or a `QArray`. Where the region has

@@ -1,4 +1,4 @@
-"""Joining quantized arrays so that each keeps its parameters, which loses nothing."""
+"""Joining, widening and scaling quantized arrays, which keeps every code and so loses nothing."""
 
 from collections.abc import Sequence
 
@@ -21,10 +21,19 @@ from quant._tensor.blocks import (
     storable,
     subdivide,
 )
-from quant._tensor.formats import format_of, integer_format
+from quant._tensor.formats import format_of
 from quant._tensor.gradient import frozen, graft
 from quant._tensor.layout import for_each_element
-from quant._tensor.params import QParams, common_runtime, steps, with_leaves, with_narrow
+from quant._tensor.params import (
+    QParams,
+    common_runtime,
+    encode,
+    steps,
+    unchecked_params,
+    with_leaves,
+    with_narrow,
+    with_scale,
+)
 from quant._tensor.qarray import QArray, assemble, faults
 from quant._tensor.validity import spoil
 from xops import extend
@@ -40,10 +49,10 @@ def join(arrays: Sequence[QArray], axis: int) -> QArray:
     for x in arrays[:1] if runs[axis] == ALL else arrays:
         own = x._params if x._carrier is not None else frozen(x._params)
         parts.append([subdivide(leaf, own, x.shape, runs) for leaf in (own.scale, own.zero_point)])
-    leaves = [namespace(*each).concatenate(each, axis) for each in zip(*parts, strict=True)]
+    scale, zero_point = (namespace(*x).concatenate(x, axis) for x in zip(*parts, strict=True))
     narrow = all(x._params.narrow for x in arrays)
     runtime = common_runtime("concatenate", *(x._params for x in arrays))
-    params = QParams.tree_unflatten((dtype, narrow, runtime, block_of(runs)), leaves)
+    params = unchecked_params(scale, zero_point, dtype, narrow, runtime, block_of(runs))
     carrier = None
     if any(x._carrier is not None for x in arrays):
         carrier = jnp.concatenate(jax.tree.leaves([x.attach()._carrier for x in arrays]), axis)
@@ -57,8 +66,8 @@ def with_wider_codes(x: QArray, dtype: np.dtype) -> QArray:
     if old.dtype == dtype:
         return x
     values, zero_point = format_of(old.dtype).widen(x.values, old.zero_point, format_of(dtype))
-    leaves = spoil(old.scale, [faults(x)]), zero_point
-    params = QParams.tree_unflatten((dtype, old.narrow, old.runtime, old.block), leaves)
+    scale = spoil(old.scale, [faults(x)])
+    params = unchecked_params(scale, zero_point, dtype, old.narrow, old.runtime, old.block)
     return assemble(values, params, x._carrier, x._extras.real_dtype)
 
 
@@ -115,8 +124,8 @@ def scaled(q: QArray, factor: ArrayLike, divides: bool = False) -> QArray:
     )
     kept = jnp.where(jnp.signbit(by), -1, 1) * steps(q.values, before)
     # A scale that underflows, as for a factor of zero, cannot keep the codes.
-    fewer = integer_format(old.dtype).count_steps(real, np.asarray(TINY), old.runtime)
-    codes = jnp.where(unclipped.scale < TINY, fewer, kept) + unclipped.zero_point
+    fewer = encode(real, with_scale(unclipped, np.asarray(TINY)))
+    codes = jnp.where(unclipped.scale < TINY, fewer, kept + unclipped.zero_point)
 
     # Like any other result of per-tensor operands, it then has the use of the lowest code.
     new = with_narrow(new, new.narrow and not is_per_tensor(q))

@@ -1,7 +1,7 @@
-"""Quantizing real values."""
+"""`quantize`, `dequantize` and `fake_quantize`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import Array
 
 from quant._calibration.calibrate import calibrate
 from quant._calibration.groups import calibrate_groups
-from quant._calibration.ranges import Options
+from quant._calibration.ranges import CalibrateOptions, Options
 from quant._numerics import AnyArray
 from quant._tensor.arguments import is_traced, public, qarrays, real_array
 from quant._tensor.blocks import Runs, storable
@@ -18,20 +18,24 @@ from quant._tensor.gradient import finish, gate, step_size_slope
 from quant._tensor.layout import check_fit, fit, fit_blocks, for_each_element
 from quant._tensor.params import (
     QParams,
+    Runtime,
     decode,
     encode,
     encode_covered,
     mark_calibrated,
+    unchecked_params,
     with_scale,
 )
-from quant._tensor.qarray import QArray, _dequantize, assemble, check_quantized, faults
+from quant._tensor.qarray import QArray, assemble, check_quantized, faults
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 from xops.extend import ArrayLike
 
 
 def quantize(
-    x: ArrayLike | QArray, params: QParams | None = None, **calibrate_options: Any
+    x: ArrayLike | QArray,
+    params: QParams | None = None,
+    **calibrate_options: Unpack[CalibrateOptions],
 ) -> QArray:
     """Quantize: `clip(round(x / scale) + zero_point, qmin, qmax)`, in float32.
 
@@ -67,6 +71,51 @@ def quantize(
     return assemble(q.values, kept, q._carrier, _real_dtype(x))
 
 
+def dequantize(q: QArray) -> Array:
+    """The real values of `q`: `float32(values - zero_point) * scale`, rounded once.
+
+    A product past the largest float32 saturates. The gradient goes to whatever `q` was computed
+    from. A stored `QArray` gets none.
+
+    Args:
+        q: A quantized array.
+
+    Examples:
+        >>> quant.dequantize(quant.QArray([-1, 0, 3], quant.QParams(0.5, -1)))
+        Array([0. , 0.5, 2. ], dtype=float32)
+    """
+    check_quantized("dequantize", "q", q)
+    return q.dequantize()
+
+
+@public("params", reals=["x"])
+def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
+    """`dequantize(quantize(x, params))` as one float op, which keeps a float dtype.
+
+    The derivative in `x` is 1, or 0 where `x` was clipped or NaN. With `n = code - zero_point`,
+    the derivative in the scale is `n - x / scale`, or `n` where `x` was clipped. A result past
+    the largest number of the dtype saturates.
+
+    Args:
+        x: Real array.
+        params: Parameters that broadcast to `x`.
+
+    Examples:
+        >>> quant.fake_quantize([0.3, 100.0], quant.QParams(0.25, 0))
+        Array([ 0.25, 31.75], dtype=float32)
+    """
+    quantized, x = qarrays(x), real_array("fake_quantize", x)
+    check_fit("fake_quantize", params, x.shape)
+    if params.block is not None:
+        params = fit("fake_quantize", params, x.shape)
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
+    static = {"dtype": params.dtype, "narrow": params.narrow, "runtime": params.runtime}
+    result = _fake_quantize(x.astype(dtype), params.scale, params.zero_point, **static)
+    if quantized:  # Quantizing has turned the NaN of a bad scale into zero.
+        return jnp.where(x == x, result, x)
+    return result
+
+
 def _real_dtype(x: ArrayLike | QArray) -> str:
     """The float dtype of `x`. Integers, lists and Python numbers have none, and get float32."""
     if isinstance(x, QArray):
@@ -95,7 +144,7 @@ def quantize_groups(x: ArrayLike | QArray, runs: Runs, like: QArray, symmetric: 
 
 @public(reals=["x"])
 def _quantize_groups(
-    x: ArrayLike | QArray, dtype: np.dtype, runtime: str, runs: Sequence[int], symmetric: bool
+    x: ArrayLike | QArray, dtype: np.dtype, runtime: Runtime, runs: Sequence[int], symmetric: bool
 ) -> QArray:
     x = real_array("quantize", x).astype(jnp.float32)
     return encode_array(x, calibrate_groups(x, runs, dtype, runtime, symmetric), covers=True)
@@ -113,38 +162,15 @@ def encode_array(x: Array, params: QParams, covers: bool, bad: Sequence[AnyArray
 
 
 def drop_nan(x: Array) -> Array:
+    """`x` with zero for each NaN, which is the float twin of quantizing."""
     return jnp.where(x == x, x, 0)
-
-
-@public("params", reals=["x"])
-def fake_quantize(x: ArrayLike | QArray, params: QParams) -> Array:
-    """`dequantize(quantize(x, params))` as one float op, which keeps a float dtype.
-
-    The derivative in `x` is 1, or 0 where `x` was clipped or NaN. With `n = code - zero_point`,
-    the derivative in the scale is `n - x / scale`, or `n` where `x` was clipped. A result past
-    the largest number of the dtype saturates.
-
-    Examples:
-        >>> quant.fake_quantize([0.3, 100.0], quant.QParams(0.25, 0))
-        Array([ 0.25, 31.75], dtype=float32)
-    """
-    quantized, x = qarrays(x), real_array("fake_quantize", x)
-    check_fit("fake_quantize", params, x.shape)
-    if params.block is not None:
-        params = fit("fake_quantize", params, x.shape)
-    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-    static = {"dtype": params.dtype, "narrow": params.narrow, "runtime": params.runtime}
-    result = _fake_quantize(x.astype(dtype), params.scale, params.zero_point, **static)
-    if quantized:  # Quantizing has turned the NaN of a bad scale into zero.
-        return jnp.where(x == x, result, x)
-    return result
 
 
 @extend.op("fake_quantize")
 def _fake_quantize(
-    x: Array, scale: Array, zero_point: Array, *, dtype: np.dtype, narrow: bool, runtime: str
+    x: Array, scale: Array, zero_point: Array, *, dtype: np.dtype, narrow: bool, runtime: Runtime
 ) -> Array:
-    params = QParams.tree_unflatten((dtype, narrow, runtime), (scale, zero_point))
+    params = unchecked_params(scale, zero_point, dtype, narrow, runtime)
     codes = jnp.clip(encode(x, params), params.qmin, params.qmax)
     return decode(codes, with_scale(params, nan_where(bad_scale(scale), scale)), x.dtype)
 
@@ -159,10 +185,10 @@ def _fake_quantize_jvp(
     *,
     dtype: np.dtype,
     narrow: bool,
-    runtime: str,
+    runtime: Runtime,
 ) -> tuple[Array, Array | None]:
     (x, scale, zero_point), (dx, dscale, _) = operands, tangents
-    params = QParams.tree_unflatten((dtype, narrow, runtime), (scale, zero_point))
+    params = unchecked_params(scale, zero_point, dtype, narrow, runtime)
     codes = encode(x, params)
     clamped = jnp.clip(codes, params.qmin, params.qmax)
     inside = (codes == clamped) & (x == x)
@@ -174,17 +200,3 @@ def _fake_quantize_jvp(
         term = (dscale * nan_where(bad_scale(scale), slope)).astype(wide)
         tangent = term if tangent is None else tangent + term
     return _fake_quantize(*operands, dtype=dtype, narrow=narrow, runtime=runtime), tangent
-
-
-def dequantize(q: QArray) -> Array:
-    """The real values of `q`: `float32(values - zero_point) * scale`, rounded once.
-
-    A product past the largest float32 saturates. The gradient goes to whatever `q` was computed
-    from. A stored `QArray` gets none.
-
-    Examples:
-        >>> quant.dequantize(quant.QArray([-1, 0, 3], quant.QParams(0.5, -1)))
-        Array([0. , 0.5, 2. ], dtype=float32)
-    """
-    check_quantized("dequantize", "q", q)
-    return _dequantize(q, np.dtype(np.float32))

@@ -12,11 +12,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from quant._calibration import ranges
-from quant._calibration.ranges import Axes, Options, per_channel
+from quant._calibration.ranges import Axes, Method, Options, per_channel
 from quant._numerics import AnyArray
 from quant._tensor.arguments import public
 from quant._tensor.formats import format_of
-from quant._tensor.params import QParams, decode, encode, mark_calibrated
+from quant._tensor.params import QParams, Runtime, decode, encode, mark_calibrated
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
@@ -32,8 +32,8 @@ def calibrate(
     block: int | None = None,
     symmetric: bool = False,
     dtype: DTypeLike = jnp.int8,
-    runtime: str = "litert_reference",
-    method: str = "minmax",
+    runtime: Runtime = "litert_reference",
+    method: Method = "minmax",
     percentile: float = 99.99,
 ) -> QParams:
     """Choose parameters for `x`. For 8 bits, `scale = (high - low) / 255` with `low` lowest.
@@ -71,8 +71,8 @@ def _calibrate(
     axis: int | Sequence[int] | None,
     symmetric: bool,
     dtype: DTypeLike,
-    runtime: str,
-    method: str,
+    runtime: Runtime,
+    method: Method,
     percentile: float,
     block: int | None,
 ) -> QParams:

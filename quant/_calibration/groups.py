@@ -1,4 +1,4 @@
-"""Choosing parameters for the groups of elements that some `Runs` describe.
+"""Choosing parameters for the groups that some `Runs` describe, and widening them for new values.
 
 Unlike those of `calibrate`, a block may also be shared along other axes.
 """
@@ -16,13 +16,21 @@ from quant._tensor import blocks
 from quant._tensor.blocks import ALL, EACH, block_of, runs_of, storable, subdivide
 from quant._tensor.gradient import frozen, without_gradient
 from quant._tensor.layout import for_each_element
-from quant._tensor.params import QParams, decode, encode, with_block, with_leaves, with_scale
+from quant._tensor.params import (
+    QParams,
+    Runtime,
+    decode,
+    encode,
+    with_block,
+    with_leaves,
+    with_scale,
+)
 from quant._tensor.qarray import QArray, faults
 from quant._tensor.validity import nan_where, spoil
 
 
 def calibrate_groups(
-    x: Array, runs: Sequence[int], dtype: np.dtype, runtime: str, symmetric: bool
+    x: Array, runs: Sequence[int], dtype: np.dtype, runtime: Runtime, symmetric: bool
 ) -> QParams:
     """Parameters that cover the finite values of each group.
 
@@ -60,11 +68,6 @@ def holding(real: Array, params: QParams) -> QParams:
     return with_leaves(params, scale, jnp.where(changes, tight.zero_point, params.zero_point))
 
 
-def _overflows(real: Array, runs: Sequence[int], params: QParams) -> Array:
-    low, high = (encode(end, params) for end in group_extremes(real, runs))
-    return (low < params.qmin) | (high > params.qmax)
-
-
 @jax.jit
 def widen(q: QArray, staying: Array, written: Array) -> tuple[Array, QParams]:
     """The codes of `q` and their parameters, changed in each group that cannot hold `written`.
@@ -96,3 +99,8 @@ def widen(q: QArray, staying: Array, written: Array) -> tuple[Array, QParams]:
     codes = jnp.clip(encode(staying, for_each_element("set", new, q.values)), new.qmin, new.qmax)
     changed = subdivide(changes, old, q.shape, [ALL if run == ALL else EACH for run in runs])
     return jnp.where(changed, codes.astype(new.dtype), q.values), new
+
+
+def _overflows(real: Array, runs: Sequence[int], params: QParams) -> Array:
+    low, high = (encode(end, params) for end in group_extremes(real, runs))
+    return (low < params.qmin) | (high > params.qmax)

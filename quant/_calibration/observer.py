@@ -16,44 +16,17 @@ from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
 from quant._calibration import ranges
-from quant._calibration.ranges import Axes, Options
+from quant._calibration.ranges import Axes, Method, Options
 from quant._numerics import AnyArray
 from quant._tensor import storage
 from quant._tensor.arguments import real_operand
 from quant._tensor.gradient import without_gradient
-from quant._tensor.params import KeyedLeaves, Leaf, QParams, with_scale
+from quant._tensor.params import QParams, Runtime, with_scale
 from quant._tensor.qarray import QArray
+from quant._tensor.storage import KeyedLeaves, Leaf
 from quant._tensor.validity import nan_where
 from xops import extend
 from xops.extend import ArrayLike
-
-_SWEEP = 5184445 / 2**23
-"""The golden ratio's fraction, with few enough bits that adding it never rounds."""
-
-
-def _split_counts(histogram: Array) -> tuple[Array, Array]:
-    """The whole counts in a stored histogram, and its threshold."""
-    counts = jnp.floor(histogram)
-    return counts, histogram[..., :1] - counts[..., :1]
-
-
-def _add_counts(counts: Array, new: Array, threshold: Array) -> Array:
-    """The histogram to store, from float32 `counts` and `new` ones, negative bins first."""
-    slot = lax.broadcasted_iota(jnp.int32, new.shape, new.ndim - 1)
-    counts, threshold = (lax.broadcast_to_rank(x, new.ndim) for x in (counts, threshold))
-    new += jnp.where(slot == new.shape[-1] // 2, counts[..., :1] + new[..., :1], 0)
-    unit = _unit(counts + new)
-    whole = jnp.floor(new / unit)
-    rounded = (whole + (new / unit - whole > threshold).astype(jnp.float32)) * unit
-    threshold = jnp.where(unit.max(-1, keepdims=True) > 1, (threshold + _SWEEP) % 1, threshold)
-    return jnp.where(slot == 0, threshold, counts + rounded)
-
-
-def _unit(count: Array) -> Array:
-    """The distance from `count` to the next whole number that float32 holds."""
-    exponent = lax.bitcast_convert_type(count, jnp.int32) & 0x7F800000
-    return jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32) * 2.0**-23, 1)
-
 
 # Bins for each sign. A tensor has every octave. A channel has the 32 below its largest magnitude,
 # and its first bin takes all that is smaller.
@@ -66,10 +39,18 @@ _LEAF_NAMES = "low", "high", "counts"
 class Observer:
     """`calibrate` for data that comes in batches, in memory that does not grow.
 
-    An immutable pytree, which takes the options of `calibrate`. `"minmax"` gives exactly what
-    `calibrate` gives on all the data. The other methods read a histogram whose bins are under 1%
-    wide: 256 KB a tensor, or 32 KB a channel. With `axis`, the first update sets the shape of the
-    state, so make one before using the observer as a `scan` carry.
+    An immutable pytree. `"minmax"` gives exactly what `calibrate` gives on all the data. The other
+    methods read a histogram whose bins are under 1% wide: 256 KB a tensor, or 32 KB a channel.
+
+    Args:
+        axis: The axis or axes that keep parameters of their own. The first update then sets the
+            shape of the state, so make one before using the observer as a `scan` carry.
+        block: The length of a run with parameters of its own, along the axis that `axis` leaves.
+        symmetric: Whether to calibrate on magnitudes, with a fixed zero point.
+        dtype: int4, int8, uint8 or int16.
+        runtime: See `QParams`.
+        method: `"minmax"`, `"percentile"` or `"mse"`. See `calibrate`.
+        percentile: From 50 to 100.
 
     Examples:
         >>> observer = quant.Observer(symmetric=True)
@@ -86,8 +67,8 @@ class Observer:
         block: int | None = None,
         symmetric: bool = False,
         dtype: DTypeLike = jnp.int8,
-        runtime: str = "litert_reference",
-        method: str = "minmax",
+        runtime: Runtime = "litert_reference",
+        method: Method = "minmax",
         percentile: float = 99.99,
     ):
         self._options = ranges.checked_options(
@@ -97,11 +78,24 @@ class Observer:
         self._state: tuple[Leaf, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
 
     def update(self, x: ArrayLike | QArray) -> "Observer":
-        """A new observer that has also seen `x`."""
+        """Return a new observer that has also seen `x`.
+
+        Args:
+            x: A batch of real values. With `axis`, all batches have the same rank and channels.
+
+        Examples:
+            >>> quant.Observer().update([0.0, 51.0]).update([255.0]).params()
+            QParams(scale=1.0, zero_point=-128, dtype=int8)
+        """
         return _update(self, real_operand("Observer", "x", x))
 
     def params(self) -> QParams:
-        """The parameters for all that has been seen."""
+        """Return the parameters for all that has been seen.
+
+        Examples:
+            >>> quant.Observer(axis=1).update(jnp.ones((8, 3))).params().scale.shape
+            (1, 3)
+        """
         return _params(self)
 
     def __repr__(self) -> str:
@@ -225,6 +219,44 @@ def _slide(counts: Array, distance: Array) -> Array:
     moved = jnp.take_along_axis(sides, source, -1, mode="fill", fill_value=0)
     piled = jnp.where(place <= distance, sides, 0).sum(-1, keepdims=True)
     return jnp.where(place == 0, piled, moved).reshape(*shape, 2 * bins)
+
+
+_SWEEP = 5184445 / 2**23
+"""The golden ratio's fraction, with few enough bits that adding it never rounds."""
+
+
+def _split_counts(histogram: Array) -> tuple[Array, Array]:
+    """The whole counts in a stored histogram, and its threshold."""
+    counts = jnp.floor(histogram)
+    return counts, histogram[..., :1] - counts[..., :1]
+
+
+def _add_counts(counts: Array, new: Array, threshold: Array) -> Array:
+    """The histogram to store, from float32 `counts` and `new` ones, negative bins first.
+
+    Past `2**24` a float32 moves in units of 2 or more, so adding a small batch and rounding to
+    nearest could add nothing, for ever. Instead an addend is rounded up or down to whole units, by
+    comparing its fraction with a threshold that sweeps evenly over `[0, 1)` from one update to the
+    next.
+
+    The threshold is kept in the histogram, whose layout checkpoints fix. The first bin of each sign
+    stands for zero, so the positive one counts for both and the negative one is free. It stays 0
+    until a count reaches `2**24`.
+    """
+    slot = lax.broadcasted_iota(jnp.int32, new.shape, new.ndim - 1)
+    counts, threshold = (lax.broadcast_to_rank(x, new.ndim) for x in (counts, threshold))
+    new += jnp.where(slot == new.shape[-1] // 2, counts[..., :1] + new[..., :1], 0)
+    unit = _unit(counts + new)
+    whole = jnp.floor(new / unit)
+    rounded = (whole + (new / unit - whole > threshold).astype(jnp.float32)) * unit
+    threshold = jnp.where(unit.max(-1, keepdims=True) > 1, (threshold + _SWEEP) % 1, threshold)
+    return jnp.where(slot == 0, threshold, counts + rounded)
+
+
+def _unit(count: Array) -> Array:
+    """The distance from `count` to the next whole number that float32 holds."""
+    exponent = lax.bitcast_convert_type(count, jnp.int32) & 0x7F800000
+    return jnp.maximum(lax.bitcast_convert_type(exponent, jnp.float32) * 2.0**-23, 1)
 
 
 @jax.jit

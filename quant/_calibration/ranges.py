@@ -6,7 +6,7 @@ Symmetric calibration sees magnitudes, so its range always starts at zero.
 import math
 from collections.abc import Callable, Sequence
 from numbers import Integral, Real
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from quant._tensor import blocks, placement
 from quant._tensor.arguments import real_array
 from quant._tensor.formats import code_dtype, format_of
 from quant._tensor.gradient import without_gradient
-from quant._tensor.params import RUNTIMES, QParams, map_leaves, with_block
+from quant._tensor.params import RUNTIMES, QParams, Runtime, map_leaves, with_block
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
@@ -27,15 +27,30 @@ from xops.extend import ArrayLike
 Axes: TypeAlias = int | tuple[int, ...] | None
 """The axes that keep parameters of their own. With `None` the parameters are scalars."""
 
+Method: TypeAlias = Literal["minmax", "percentile", "mse"]
+"""How to find the range to cover."""
+
+
+class CalibrateOptions(TypedDict, total=False):
+    """The keyword arguments of `calibrate`, for a function that passes them on."""
+
+    axis: int | Sequence[int] | None
+    block: int | None
+    symmetric: bool
+    dtype: DTypeLike
+    runtime: Runtime
+    method: Method
+    percentile: float
+
 
 class Options(NamedTuple):
-    """The options of `calibrate`. Released pickles hold the first six fields, in this order."""
+    """The same options, checked. Released pickles hold the first six fields, in this order."""
 
     axis: Axes
     symmetric: bool
     dtype: np.dtype
-    runtime: str
-    method: str
+    runtime: Runtime
+    method: Method
     percentile: float
     block: int | None = None
 
@@ -45,14 +60,14 @@ def checked_options(
     axis: int | Sequence[int] | None,
     symmetric: bool,
     dtype: DTypeLike,
-    runtime: str,
-    method: str,
+    runtime: Runtime,
+    method: Method,
     percentile: float,
     block: int | None = None,
 ) -> Options:
     """The options as plain hashable values, or an error."""
     extend.check_choice(op, "runtime", runtime, RUNTIMES)
-    extend.check_choice(op, "method", method, ["minmax", "percentile", "mse"])
+    extend.check_choice(op, "method", method, get_args(Method))
     if not isinstance(percentile, Real) or not 50 <= float(percentile) <= 100:
         raise ValueError(f"{op}: `percentile` must lie in [50, 100], got {percentile!r}.")
     return Options(

@@ -20,7 +20,6 @@ from quant._graph.layers import Indexing
 from quant._graph.layers.base import Result
 from quant._graph.tensor import Tensor
 from quant._model.weights import with_params
-from quant._tensor.arguments import unwrapped
 from quant._tensor.params import common_runtime
 from quant._tensor.qarray import QArray
 from xops import extend
@@ -36,7 +35,7 @@ def check_inputs(graph: Graph, inputs: Sequence[ArrayLike | QArray]) -> list[Res
     if len(inputs) != len(tensors):
         expected = ", ".join(f"{tensor.name!r} {tensor}" for tensor in tensors)
         raise TypeError(f"Model: expected {len(tensors)} inputs ({expected}), got {len(inputs)}.")
-    pairs = zip(tensors, map(unwrapped, inputs), strict=True)
+    pairs = zip(tensors, [extend.unwrap(x, keep=QArray) for x in inputs], strict=True)
     arrays = [_as_input(graph, tensor, x) for tensor, x in pairs]
     own, given, resizable = own_size(graph), size(arrays), is_resizable(graph)
     for tensor, x in zip(tensors, arrays, strict=True):

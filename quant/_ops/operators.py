@@ -17,7 +17,7 @@ from quant._ops.elementwise.add import add, sub
 from quant._ops.elementwise.mul import mul
 from quant._ops.linear.matmul import matmul
 from quant._products.float_matmul import float_matmul
-from quant._tensor.arguments import Argument, carries_gradient, real_array, real_operand, unwrapped
+from quant._tensor.arguments import Argument, carries_gradient, real_array, real_operand
 from quant._tensor.qarray import QArray
 from xops import extend
 
@@ -29,7 +29,7 @@ def _install_arithmetic(name: str, on_floats: FloatOp, on_codes: IntegerOp | Non
     """Install an operator and its reflection, which use `on_codes` if it takes both sides."""
 
     def method(a: Argument, b: Argument) -> QArray:
-        a, b = unwrapped(a), unwrapped(b)
+        a, b = extend.unwrap(a, keep=QArray), extend.unwrap(b, keep=QArray)
         if not (_is_operand(a) and _is_operand(b)):
             return NotImplemented
         if on_codes and _has_kernels(a) and _has_kernels(b):
@@ -53,7 +53,7 @@ def _install_unary(name: str, f: Callable[[QArray], QArray]) -> None:
 
 def _install_comparison(name: str, on_floats: FloatOp) -> None:
     def method(q: QArray, other: Argument) -> Array:
-        if not _is_operand(other := unwrapped(other)):
+        if not _is_operand(other := extend.unwrap(other, keep=QArray)):
             return NotImplemented
         return on_floats(q.dequantize(), jnp.asarray(real_operand(name, "b", other)))
 

@@ -1,31 +1,30 @@
-"""`public`: what `xops.extend.public` is to arrays, for functions of quantized tensors."""
+"""The arguments of functions of quantized arrays, alone and in pytrees.
+
+`public` is to those functions what `xops.extend.public` is to functions of plain arrays.
+"""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, export, lax
+from jax import Array, lax
 
-from quant._tensor.params import (
-    QParams,
-)
+from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, without_blocks
-from quant._tensor.validity import (
-    check_zero_point,
-)
+from quant._tensor.validity import check_zero_point
 from xops import extend
 from xops.extend import ArrayLike, static_value
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 Tree: TypeAlias = Any
 """A pytree, in which a `QArray` counts as one leaf."""
-
 
 Argument: TypeAlias = Any
 """A `QArray`, a list of them, a `QParams`, `None`, or anything like an array."""
@@ -36,7 +35,7 @@ def public(
     reals: Sequence[str] = (),
     sees_constants: bool = False,
     takes_blocks: bool = False,
-) -> Callable[[Function], Function]:
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Jit a function whose arguments named in `operands` are traced, and the others static.
 
     Inside the jit every float looks as if it might be differentiated, so this wrapper decides
@@ -51,7 +50,7 @@ def public(
     """
     operands = (*operands, *reals)
 
-    def decorate(f: Function) -> Function:
+    def decorate(f: Callable[..., Result]) -> Callable[..., Result]:
         op, names = f.__name__.lstrip("_"), list(inspect.signature(f).parameters)
 
         @functools.wraps(f)
@@ -81,7 +80,7 @@ def public(
             inlined = sees_constants and is_traced(arrays) and _in_jit()
             return (plain if inlined else jitted)[carries_gradient(arrays)](**given)
 
-        return cast(Function, call)
+        return call
 
     return decorate
 
@@ -99,20 +98,38 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _in_jit() -> bool:
-    """Whether even an operation without arguments is being recorded."""
-    return is_traced(lax.iota(jnp.int32, 1))
+def is_qarray(x: object) -> bool:
+    """Whether `x` is a `QArray`, for the `is_leaf` of `jax.tree`."""
+    return isinstance(x, QArray)
 
 
-def unwrapped(x: Argument) -> Argument:
-    """`extend.unwrap`, but a `QArray` stays one, also if a variable holds it."""
-    is_wrapper = not isinstance(x, QArray | Array | type) and hasattr(x, "__jax_array__")
-    return unwrapped(x.__jax_array__()) if is_wrapper and not export.is_symbolic_dim(x) else x
+def real_array(op: str, x: ArrayLike | QArray, name: str = "x") -> Array:
+    """`x` as an array of real numbers. A `QArray` is dequantized."""
+    if x is None or isinstance(x, QParams):
+        raise TypeError(f"{op}: `{name}` must be an array, got {type(x).__name__}.")
+    x = jnp.asarray(x)
+    extend.check_real(op, name, x)
+    return x
+
+
+def reals(tree: Tree) -> Tree:
+    """`tree` with every `QArray` dequantized."""
+    return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
+
+
+def qarrays(tree: Tree) -> list[QArray]:
+    """Every `QArray` in `tree`."""
+    return [x for x in jax.tree.leaves(tree, is_leaf=is_qarray) if is_qarray(x)]
 
 
 def real_operand(op: str, name: str, x: Argument) -> Argument:
     """An operand, with wide host integers made float32 before JAX can wrap them to 32 bits."""
     return _operand(op, name, _wide_integers_as_floats(x))
+
+
+def _in_jit() -> bool:
+    """Whether even an operation without arguments is being recorded."""
+    return is_traced(lax.iota(jnp.int32, 1))
 
 
 def _wide_integers_as_floats(x: Argument) -> Argument:
@@ -146,7 +163,7 @@ def _operand(op: str, name: str, x: Argument) -> Argument:
     if isinstance(x, QParams):
         check_zero_point(op, x.zero_point, x.dtype)
         return x
-    x = unwrapped(x)
+    x = extend.unwrap(x, keep=QArray)
     if x is None or isinstance(x, QArray | Array | float):
         return x
     if isinstance(x, list | tuple) and any(map(is_qarray, x)):
@@ -161,27 +178,3 @@ def _operand(op: str, name: str, x: Argument) -> Argument:
         raise TypeError(
             f"{op}: `{name}` must be numeric or quantized, got {type(x).__name__} ({error})"
         ) from None
-
-
-def is_qarray(x: object) -> bool:
-    """Whether `x` is a `QArray`, for the `is_leaf` of `jax.tree`."""
-    return isinstance(x, QArray)
-
-
-def real_array(op: str, x: ArrayLike | QArray, name: str = "x") -> Array:
-    """`x` as an array of real numbers. A `QArray` is dequantized."""
-    if x is None or isinstance(x, QParams):
-        raise TypeError(f"{op}: `{name}` must be an array, got {type(x).__name__}.")
-    x = jnp.asarray(x)
-    extend.check_real(op, name, x)
-    return x
-
-
-def reals(tree: Tree) -> Tree:
-    """`tree` with every `QArray` dequantized."""
-    return jax.tree.map(lambda x: x.dequantize() if is_qarray(x) else x, tree, is_leaf=is_qarray)
-
-
-def qarrays(tree: Tree) -> list[QArray]:
-    """Every `QArray` in `tree`."""
-    return [x for x in jax.tree.leaves(tree, is_leaf=is_qarray) if is_qarray(x)]

@@ -1,7 +1,10 @@
-"""Parameters that each cover a run of elements along one axis.
+"""Which elements of an array share their parameters.
 
-A block is the shape of such a run: its length on one axis, and 1 on the others. Like the
-parameters, it lines up with the last axes of the values.
+The elements that share one scale and zero point are a group. A run is how many neighbours along
+one axis share, so a run for each axis describes the groups.
+
+A block is how `QParams` holds runs that are shorter than their axis: their length on that one
+axis, and 1 on the others. Like the parameters, it lines up with the last axes of the values.
 """
 
 import math
@@ -17,6 +20,14 @@ if TYPE_CHECKING:
     from quant._tensor.qarray import QArray
 
 Block: TypeAlias = tuple[int, ...]
+
+Run: TypeAlias = int | None
+"""`ALL`, `EACH`, the length of a block, or `None` along an axis of size 1, which cannot tell."""
+
+Runs: TypeAlias = tuple[Run, ...]
+
+ALL, EACH = 0, 1
+"""With these two, the run that keeps apart whatever two others do is their `gcd`."""
 
 
 def checked_length(op: str, length: object) -> int:
@@ -85,15 +96,6 @@ def spread(leaf: AnyArray, axis: int, times: int, size: int) -> AnyArray:
     before, runs, after = leaf.shape[:axis], leaf.shape[axis], leaf.shape[axis + 1 :]
     copies = xp.broadcast_to(xp.expand_dims(leaf, axis + 1), (*before, runs, times, *after))
     return copies.reshape(*before, runs * times, *after)[(slice(None),) * axis + (slice(size),)]
-
-
-Run: TypeAlias = int | None
-"""`ALL`, `EACH`, the length of a block, or `None` along an axis of size 1, which cannot tell."""
-
-Runs: TypeAlias = tuple[Run, ...]
-
-ALL, EACH = 0, 1
-"""With these two, the run that keeps apart whatever two others do is their `gcd`."""
 
 
 def is_per_tensor(*arrays: "QArray") -> bool:

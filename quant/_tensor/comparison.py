@@ -72,6 +72,10 @@ def compare(actual: ArrayLike | QArray, expected: ArrayLike | QArray) -> Compari
 
     Equal infinities agree, and so do two NaNs. The result passes no gradient.
 
+    Args:
+        actual: The values to judge.
+        expected: The reference, of the same shape.
+
     Returns:
         The scalars `max_error`, `max_steps` (in steps of the coarser quantized side), `sqnr_db`,
         `cosine` and `clipped` (the share of values outside the quantized side's range).
@@ -112,6 +116,12 @@ def assert_close(
 
     `scale` is that of the coarser quantized side, or 0 if there is none. The rounding of
     dequantizing is allowed for, so codes one apart are one step apart. The values must be known.
+
+    Args:
+        actual: The values to judge.
+        expected: The reference, of the same shape.
+        steps: How many steps they may differ by.
+        atol: A further difference to allow, in real units.
 
     Raises:
         AssertionError: Naming the worst element.

@@ -14,7 +14,7 @@ from quant._tensor.arguments import Tree, carries_gradient, is_qarray, is_traced
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, map_leaves, with_scale
 from quant._tensor.qarray import QArray, assemble, faults
-from quant._tensor.statics import PLAIN
+from quant._tensor.storage import PLAIN
 from quant._tensor.validity import bad_scale, nan_where, spoil
 from xops import extend
 

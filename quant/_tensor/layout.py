@@ -1,4 +1,4 @@
-"""What happens to a parameter, kept at the rank of the values, when the values are rearranged."""
+"""How parameters line up with values, and follow them when the values are reshaped."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -14,12 +14,73 @@ from jax.sharding import PartitionSpec
 from quant._numerics import AnyArray, broadcast, broadcasts_to
 from quant._tensor import blocks, placement
 from quant._tensor.blocks import Block
-from quant._tensor.params import (
-    QParams,
-    check_params,
-    map_leaves,
-    with_block,
-)
+from quant._tensor.params import QParams, check_params, map_leaves, with_block
+
+
+def fit(op: str, params: QParams, shape: Sequence[int]) -> QParams:
+    """`params` at the rank of `shape`, with those of a block repeated for each of its elements."""
+    params = fit_blocks(op, params, shape)
+    if params.block is None:
+        return params
+    axis, length = blocks.axis_of(params.block), max(params.block)
+    spread = map_leaves(lambda leaf: blocks.spread(leaf, axis, length, shape[axis]), params)
+    return with_block(spread, None)
+
+
+def fit_blocks(op: str, params: QParams, shape: Sequence[int]) -> QParams:
+    """`params` at the rank of `shape`, to whose elements or blocks they must broadcast."""
+    check_fit(op, params, shape)
+
+    def lift(leaf: AnyArray) -> AnyArray:
+        missing = len(shape) - np.ndim(leaf)
+        return np.reshape(leaf, (1,) * missing + np.shape(leaf)) if missing else leaf
+
+    lifted = map_leaves(lift, params)
+    if params.block is None:
+        return lifted
+    return with_block(lifted, blocks.find(lifted.scale.shape, shape, max(params.block)))
+
+
+def for_each_element(op: str, params: QParams, values: Array) -> QParams:
+    """`fit`, with the repeated parameters of blocks split over a mesh as the values are."""
+    return map_leaves(partial(placement.beside, values), fit(op, params, values.shape))
+
+
+def check_fit(op: str, params: QParams, shape: Sequence[int]) -> None:
+    """Raise unless `params` broadcast to `shape`."""
+    check_params(op, "params", params)
+    if params.block is not None:
+        _check_blocks_fit(op, params, params.block, shape)
+        return
+    for own in map(np.shape, (params.scale, params.zero_point)):
+        if not broadcasts_to(own, shape):
+            raise ValueError(
+                f"{op}: the parameters must broadcast to the shape of the values, got shapes "
+                f"{own} and {tuple(shape)}. Give them size 1 on every axis but the channels'."
+            )
+
+
+def _check_blocks_fit(op: str, params: QParams, block: Block, shape: Sequence[int]) -> None:
+    owns = [np.shape(params.scale), np.shape(params.zero_point)]
+    if len(block) > len(shape) or not all(
+        broadcasts_to(own, blocks.grid(shape, block)) for own in owns
+    ):
+        raise ValueError(
+            f"{op}: the parameters must have an entry for each block of the values, got shapes "
+            f"{owns[0]} and {tuple(shape)} with block={block}. A mesh may split the axis of the "
+            "blocks only into whole ones."
+        )
+
+
+def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x") -> None:
+    """Refuse parameters, at the rank of `name`, that vary along an axis that the op combines."""
+    for axis in axes:
+        if params.scale.shape[axis] != 1:
+            raise ValueError(
+                f"{op}: the parameters of `{name}` must not vary along axis {axis}, got shape "
+                f"{params.scale.shape}. Quantize per tensor or along another axis, give `out` to "
+                "the op that made it, or use `quant.requantize` first."
+            )
 
 
 def repeat(leaf: AnyArray, values: Array, axis: int) -> AnyArray:
@@ -96,69 +157,3 @@ def unchanged_ends(old: Sequence[int], new: Sequence[int]) -> tuple[int, int]:
 
     before = count(old, new)
     return before, count(old[before:][::-1], new[before:][::-1])
-
-
-def check_fit(op: str, params: QParams, shape: Sequence[int]) -> None:
-    """Raise unless `params` broadcast to `shape`."""
-    check_params(op, "params", params)
-    if params.block is not None:
-        _check_blocks_fit(op, params, params.block, shape)
-        return
-    for own in map(np.shape, (params.scale, params.zero_point)):
-        if not broadcasts_to(own, shape):
-            raise ValueError(
-                f"{op}: the parameters must broadcast to the shape of the values, got shapes "
-                f"{own} and {tuple(shape)}. Give them size 1 on every axis but the channels'."
-            )
-
-
-def _check_blocks_fit(op: str, params: QParams, block: Block, shape: Sequence[int]) -> None:
-    owns = [np.shape(params.scale), np.shape(params.zero_point)]
-    if len(block) > len(shape) or not all(
-        broadcasts_to(own, blocks.grid(shape, block)) for own in owns
-    ):
-        raise ValueError(
-            f"{op}: the parameters must have an entry for each block of the values, got shapes "
-            f"{owns[0]} and {tuple(shape)} with block={block}. A mesh may split the axis of the "
-            "blocks only into whole ones."
-        )
-
-
-def check_shared(op: str, params: QParams, axes: Iterable[int], name: str = "x") -> None:
-    """Refuse parameters, at the rank of `name`, that vary along an axis that the op combines."""
-    for axis in axes:
-        if params.scale.shape[axis] != 1:
-            raise ValueError(
-                f"{op}: the parameters of `{name}` must not vary along axis {axis}, got shape "
-                f"{params.scale.shape}. Quantize per tensor or along another axis, give `out` to "
-                "the op that made it, or use `quant.requantize` first."
-            )
-
-
-def fit(op: str, params: QParams, shape: Sequence[int]) -> QParams:
-    """`params` at the rank of `shape`, with those of a block repeated for each of its elements."""
-    params = fit_blocks(op, params, shape)
-    if params.block is None:
-        return params
-    axis, length = blocks.axis_of(params.block), max(params.block)
-    spread = map_leaves(lambda leaf: blocks.spread(leaf, axis, length, shape[axis]), params)
-    return with_block(spread, None)
-
-
-def fit_blocks(op: str, params: QParams, shape: Sequence[int]) -> QParams:
-    """`params` at the rank of `shape`, to whose elements or blocks they must broadcast."""
-    check_fit(op, params, shape)
-
-    def lift(leaf: AnyArray) -> AnyArray:
-        missing = len(shape) - np.ndim(leaf)
-        return np.reshape(leaf, (1,) * missing + np.shape(leaf)) if missing else leaf
-
-    lifted = map_leaves(lift, params)
-    if params.block is None:
-        return lifted
-    return with_block(lifted, blocks.find(lifted.scale.shape, shape, max(params.block)))
-
-
-def for_each_element(op: str, params: QParams, values: Array) -> QParams:
-    """`fit`, with the repeated parameters of blocks split over a mesh as the values are."""
-    return map_leaves(partial(placement.beside, values), fit(op, params, values.shape))

@@ -1,8 +1,8 @@
-"""`QParams`: the affine map between codes and real values."""
+"""`QParams`: the map between codes and real values, with `encode` and `decode` under it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,23 +15,15 @@ from quant._numerics import AnyArray, broadcast, moderating_power
 from quant._tensor import blocks, storage
 from quant._tensor.blocks import Block
 from quant._tensor.formats import code_dtype, format_of
-from quant._tensor.validity import (
-    checked_scale,
-    checked_zero_point,
-)
+from quant._tensor.storage import KeyedLeaves, Leaf, Static
+from quant._tensor.validity import checked_scale, checked_zero_point
 from xops import extend
 from xops.extend import ArrayLike
 
-RUNTIMES = ("litert_reference", "litert_xnnpack", "tflite_micro", "onnxruntime")
+Runtime: TypeAlias = Literal["litert_reference", "litert_xnnpack", "tflite_micro", "onnxruntime"]
+"""A runtime whose arithmetic `quant` reproduces. The arithmetic of a name never changes."""
 
-
-Static: TypeAlias = tuple[Any, ...]
-"""The fields that are not leaves: `dtype`, `narrow`, `runtime`, and `block` if there is one."""
-
-Leaf: TypeAlias = Any
-"""An array, or whatever else a transformation or a library puts in a pytree."""
-
-KeyedLeaves: TypeAlias = Sequence[tuple[GetAttrKey, Leaf]]
+RUNTIMES: tuple[Runtime, ...] = get_args(Runtime)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -65,7 +57,7 @@ class QParams:
     zero_point: AnyArray
     dtype: np.dtype
     narrow: bool
-    runtime: str
+    runtime: Runtime
     block: Block | None = None
 
     # Calibration gives valid parameters, so ops need not check them although they are traced.
@@ -79,7 +71,7 @@ class QParams:
         dtype: DTypeLike = jnp.int8,
         *,
         narrow: bool = False,
-        runtime: str = "litert_reference",
+        runtime: Runtime = "litert_reference",
         block: int | Sequence[int] | None = None,
     ):
         dtype = code_dtype("QParams", dtype)
@@ -147,40 +139,39 @@ _FIELDS = "scale", "zero_point", "dtype", "narrow", "runtime", "block"
 _SCALE, _ZERO_POINT = GetAttrKey("scale"), GetAttrKey("zero_point")
 
 
-def _static(params: QParams) -> Static:
-    static = params.dtype, params.narrow, params.runtime
-    return static if params.block is None else (*static, params.block)
+def encode(x: Array, params: QParams) -> Array:
+    """The codes of `x`, not yet clamped. Integer ones are int32."""
+    return format_of(params.dtype).encode(x, params.scale, params.zero_point, params.runtime)
 
 
-def static_to_fields(static: Static) -> storage.Fields:
-    """The fields that are not leaves, as plain values."""
-    dtype, narrow, runtime, *block = static
-    fields = {"dtype": dtype.name, "narrow": narrow, "runtime": runtime}
-    return fields | {"block": list(block[0])} if block else fields
+def encode_covered(x: Array, params: QParams) -> Array:
+    """`encode` under parameters that were chosen to cover the finite values of `x`.
+
+    Rounding the zero point can push the maximum a code too far. That is no clipping.
+    """
+    codes = encode(x, params)
+    return jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
 
 
-def static_from_fields(fields: storage.Fields) -> Static:
-    """The inverse of `static_to_fields`."""
-    static = code_dtype("QParams", fields["dtype"]), fields["narrow"], fields["runtime"]
-    return (*static, tuple(fields["block"])) if "block" in fields else static
+def decode(codes: Array, params: QParams, dtype: DTypeLike = jnp.float32) -> Array:
+    """The real values of codes, computed in float32 and saturated to the float `dtype`."""
+    return format_of(params.dtype).decode(codes, params.scale, params.zero_point, dtype)
 
 
-def to_fields(params: QParams) -> storage.Fields:
-    """What a pickle holds of `params`."""
-    static = static_to_fields(_static(params))
-    return {"scale": params.scale, "zero_point": params.zero_point, **static}
+def steps(codes: Array, params: QParams) -> Array:
+    """How far each code is from the zero point, in int32."""
+    return codes.astype(jnp.int32) - params.zero_point
 
 
-def from_fields(fields: storage.Fields) -> QParams:
-    """The inverse of `to_fields`. It checks no leaf, since an optimizer's state has others."""
-    leaves = fields["scale"], fields["zero_point"]
-    return QParams.tree_unflatten(static_from_fields(fields), leaves)
+def moderate(params: QParams) -> QParams:
+    """`params` with a scale far from the ends of float32, for an op that is linear in the values.
+
+    Decoding, computing and encoding under these gives the same codes, and no sum overflows.
+    """
+    return with_scale(params, params.scale * moderating_power(params.scale))
 
 
-storage.register_for_export(QParams, static_to_fields, static_from_fields)
-
-
-def common_runtime(op: str, *params: QParams | None) -> str:
+def common_runtime(op: str, *params: QParams | None) -> Runtime:
     """The one runtime that these parameters name, skipping `None`."""
     names = sorted({p.runtime for p in params if p is not None})
     if len(names) > 1:
@@ -203,6 +194,18 @@ def check_params(op: str, name: str, params: object) -> None:
 def kind(x: object) -> str:
     """What an argument is. A jit makes tracers of arrays and numbers alike."""
     return "a plain array or number" if isinstance(x, jax.Array | np.ndarray) else type(x).__name__
+
+
+def unchecked_params(
+    scale: AnyArray,
+    zero_point: AnyArray,
+    dtype: np.dtype,
+    narrow: bool,
+    runtime: Runtime,
+    block: Block | None = None,
+) -> QParams:
+    """`QParams` of fields that are taken as they are, with no check and no conversion."""
+    return QParams.tree_unflatten((dtype, narrow, runtime, block), (scale, zero_point))
 
 
 def map_leaves(f: Callable[[AnyArray], AnyArray], params: QParams) -> QParams:
@@ -243,7 +246,7 @@ def _replace(params: QParams, **changes: object) -> QParams:
 
 def describe(params: QParams) -> str:
     """The fields of `params` as keyword arguments, without the defaults."""
-    fields = [f"scale={show(params.scale)}", f"zero_point={show(params.zero_point)}"]
+    fields = [f"scale={_show(params.scale)}", f"zero_point={_show(params.zero_point)}"]
     fields += [f"dtype={params.dtype}"] + ["narrow=True"] * params.narrow
     if params.runtime != "litert_reference":
         fields.append(f"runtime={params.runtime!r}")
@@ -252,7 +255,7 @@ def describe(params: QParams) -> str:
     return ", ".join(fields)
 
 
-def show(leaf: Leaf) -> str:
+def _show(leaf: Leaf) -> str:
     """A leaf on one line. Transformations put any object there."""
     if not isinstance(leaf, np.ndarray | jax.Array) or (value := extend.known(leaf)) is None:
         return repr(leaf)
@@ -262,33 +265,23 @@ def show(leaf: Leaf) -> str:
     return " ".join(text.split())
 
 
-def encode(x: Array, params: QParams) -> Array:
-    """The codes of `x`, not yet clamped. Integer ones are int32."""
-    return format_of(params.dtype).encode(x, params.scale, params.zero_point, params.runtime)
+def _static(params: QParams) -> Static:
+    static = params.dtype, params.narrow, params.runtime
+    return static if params.block is None else (*static, params.block)
 
 
-def encode_covered(x: Array, params: QParams) -> Array:
-    """`encode` under parameters that were chosen to cover the finite values of `x`.
-
-    Rounding the zero point can push the maximum a code too far. That is no clipping.
-    """
-    codes = encode(x, params)
-    return jnp.where(jnp.isfinite(x), jnp.clip(codes, params.qmin, params.qmax), codes)
+def to_fields(params: QParams) -> storage.Fields:
+    """What a pickle holds of `params`."""
+    static = storage.params_static_to_fields(_static(params))
+    return {"scale": params.scale, "zero_point": params.zero_point, **static}
 
 
-def steps(codes: Array, params: QParams) -> Array:
-    """How far each code is from the zero point, in int32."""
-    return codes.astype(jnp.int32) - params.zero_point
+def from_fields(fields: storage.Fields) -> QParams:
+    """The inverse of `to_fields`. It checks no leaf, since an optimizer's state has others."""
+    leaves = fields["scale"], fields["zero_point"]
+    return QParams.tree_unflatten(storage.params_static_from_fields(fields), leaves)
 
 
-def decode(codes: Array, params: QParams, dtype: DTypeLike = jnp.float32) -> Array:
-    """The real values of codes, computed in float32 and saturated to the float `dtype`."""
-    return format_of(params.dtype).decode(codes, params.scale, params.zero_point, dtype)
-
-
-def moderate(params: QParams) -> QParams:
-    """`params` with a scale far from the ends of float32, for an op that is linear in the values.
-
-    Decoding, computing and encoding under these gives the same codes, and no sum overflows.
-    """
-    return with_scale(params, params.scale * moderating_power(params.scale))
+storage.register_for_export(
+    QParams, storage.params_static_to_fields, storage.params_static_from_fields
+)

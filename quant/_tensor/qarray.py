@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,10 @@ from jax.typing import DTypeLike
 
 import xops_grad
 from quant._numerics import AnyArray, on_host
-from quant._tensor import blocks, indexing, layout, placement, statics, storage
+from quant._tensor import blocks, indexing, layout, placement, storage
 from quant._tensor.formats import format_of
 from quant._tensor.layout import fit, fit_blocks, for_each_element
 from quant._tensor.params import (
-    KeyedLeaves,
-    Leaf,
     QParams,
     decode,
     describe,
@@ -31,28 +29,10 @@ from quant._tensor.params import (
     with_scale,
 )
 from quant._tensor.placement import Placement
-from quant._tensor.statics import PLAIN, Extras, Static
-from quant._tensor.validity import bad_scale, checked_array, nan_where
+from quant._tensor.storage import PLAIN, Extras, KeyedLeaves, Leaf, Static
+from quant._tensor.validity import bad_scale, checked_codes, nan_where
 from xops import extend
 from xops.extend import ArrayLike
-
-_SPECIFIC = {
-    "dtype": "Its codes have `q.values.dtype`, and it stands for floats of `q.real_dtype`.",
-    "astype": "Use `q.dequantize(dtype)` for floats, or `quant.quantize` for other codes.",
-    "sharding": "Read `q.values.sharding`, and move it with `q.place(sharding)`.",
-    "dot": "Use `quant.einsum` or `quant.dot_general`.",
-    "mean": "Use `quant.mean(q)`, or `q.dequantize().mean()` for a float result.",
-}
-
-
-def missing_attribute(name: str) -> AttributeError:
-    """The error for an attribute that a `QArray` lacks."""
-    message = f"'QArray' object has no attribute {name!r}"
-    if name in _SPECIFIC:
-        return AttributeError(f"{message}. {_SPECIFIC[name]}")
-    if not name.startswith("_") and hasattr(np.ndarray, name):
-        return AttributeError(f"{message}. Use `q.dequantize().{name}` on its real values.")
-    return AttributeError(message)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -95,10 +75,10 @@ class QArray:
 
     def __init__(self, values: ArrayLike, params: QParams, dtype: DTypeLike = jnp.float32):
         self._params = fit_blocks("QArray", params, np.shape(values))  # type: ignore[arg-type]
-        self._values = _codes(values, params.dtype)
+        self._values = checked_codes(values, params.dtype)
         self._carrier = None
         real_dtype = _float_dtype("QArray", dtype, "That of the codes is `params.dtype`.").name
-        self._extras = statics.describe_blocks(self._params.block, self.shape, real_dtype)
+        self._extras = storage.describe_blocks(self._params.block, self.shape, real_dtype)
 
     @property
     def values(self) -> Array:
@@ -145,25 +125,53 @@ class QArray:
         return codes + sum(leaf.size * leaf.dtype.itemsize for leaf in others)
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> Array:
-        """The real values, computed in float32. Those too large for the float `dtype` saturate."""
+        """Return the real values, computed in float32.
+
+        Args:
+            dtype: The float dtype of the result. Values that are too large for it saturate.
+
+        Examples:
+            >>> quant.QArray([1, 3], quant.QParams(0.5, 0)).dequantize(jnp.bfloat16)
+            Array([0.5, 1.5], dtype=bfloat16)
+        """
         check_quantized("dequantize", "q", self)
         return _dequantize(self, _float_dtype("dequantize", dtype, "The codes are `q.values`."))
 
     def detach(self) -> "QArray":
-        """The stored form, which passes no gradient."""
+        """Return the stored form, which has no carrier and passes no gradient.
+
+        Examples:
+            >>> jax.grad(lambda x: quant.quantize(x).detach().dequantize())(2.0)
+            Array(0., dtype=float32...)
+        """
         return self._with_carrier(None)
 
     def attach(self) -> "QArray":
-        """The differentiable form, which a `scan` carry or a `cond` branch may have to match."""
+        """Return the differentiable form, which a `scan` carry or a `cond` branch may need.
+
+        Examples:
+            >>> q = quant.quantize([1.0, 2.0])
+            >>> len(jax.tree.leaves(q)), len(jax.tree.leaves(q.attach()))
+            (3, 4)
+        """
         if self._carrier is not None:
             return self
         return self._with_carrier(jnp.zeros_like(self._values, jnp.float32))
 
     def place(self, sharding: Placement) -> "QArray":
-        """Split the codes by a `NamedSharding` or a `PartitionSpec`, and the parameters to match.
+        """Split the codes over a mesh, and the parameters to match.
 
         `jax.device_put` would split every leaf alike, which fails along an axis where they share
         one scale.
+
+        Args:
+            sharding: A `NamedSharding` or a `PartitionSpec` for the codes.
+
+        Examples:
+            >>> mesh = jax.make_mesh((1,), ("rows",))
+            >>> q = quant.quantize(jnp.ones((4, 2))).place(jax.NamedSharding(mesh, jax.P("rows")))
+            >>> q.values.sharding.spec[0]
+            'rows'
         """
         named = placement.resolve("place", sharding, self._values)
 
@@ -174,7 +182,15 @@ class QArray:
         return self._rearrange(lambda x: placement.put(x, named), params)
 
     def batched(self, axis: int = 0) -> "QArray":
-        """Repeat the parameters along `axis`, so that `vmap` and `scan` can split every leaf."""
+        """Repeat the parameters along `axis`, so that `vmap` and `scan` can split every leaf.
+
+        Args:
+            axis: The axis that will be mapped.
+
+        Examples:
+            >>> quant.quantize(jnp.ones((4, 2))).batched().scale.shape
+            (4, 1)
+        """
         if not -self.ndim <= operator.index(axis) < self.ndim:
             raise ValueError(
                 f"batched: `axis` must be an axis of the array, got axis={axis} and shape "
@@ -186,9 +202,23 @@ class QArray:
         repeated = map_leaves(lambda leaf: layout.repeat(leaf, self._values, axis), params)
         return self._rearrange(lambda x: x, repeated)
 
-    def reshape(self, *shape: int | Sequence[int], **numpy_options: Any) -> Any:
-        """Reshape. Parameters are repeated along any axis that merges with one of channels."""
-        if numpy_options:  # Only `jnp.reshape` passes these, and like its kin it dequantizes.
+    @overload
+    def reshape(self, *shape: int | Sequence[int]) -> "QArray": ...
+    @overload
+    def reshape(self, *shape: int | Sequence[int], order: str, **numpy_options: Any) -> Array: ...
+    def reshape(self, *shape: int | Sequence[int], **numpy_options: Any) -> "QArray | Array":
+        """Reshape. Parameters are repeated along any axis that merges with one of channels.
+
+        Args:
+            *shape: The new shape, as one sequence or as several integers. One may be -1.
+            **numpy_options: What `jnp.reshape` passes. With any, the result is dequantized, as
+                that of every `jax.numpy` function is.
+
+        Examples:
+            >>> quant.quantize(jnp.ones((4, 6)), axis=0).reshape(4, 2, 3).scale.shape
+            (4, 1, 1)
+        """
+        if numpy_options:
             return self.dequantize().reshape(*shape, **numpy_options)
         new = self._values.reshape(*shape).shape
         return self._rearrange(
@@ -196,7 +226,15 @@ class QArray:
         )
 
     def squeeze(self, axis: int | Sequence[int] | None = None) -> "QArray":
-        """Remove these axes, which must have size 1, or else all that have."""
+        """Remove axes of size 1.
+
+        Args:
+            axis: The axis or axes to remove, or `None` for all that have size 1.
+
+        Examples:
+            >>> quant.quantize(jnp.ones((1, 3, 1))).squeeze(0).shape
+            (3, 1)
+        """
         if axis is None:
             axis = [i for i, n in enumerate(self.shape) if n == 1]
         squeeze = operator.methodcaller("squeeze", tuple(np.atleast_1d(axis).astype(int).tolist()))
@@ -205,11 +243,28 @@ class QArray:
         return assemble(values, map_leaves(squeeze, self._params), carrier, self._extras.real_dtype)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "QArray":
-        """Permute the axes, by default into reverse order."""
+        """Permute the axes of the codes and of their parameters.
+
+        Args:
+            *axes: The new order, as one sequence or as several integers. The default reverses it.
+
+        Examples:
+            >>> quant.quantize(jnp.ones((2, 3)), axis=0).transpose().scale.shape
+            (1, 2)
+        """
         return self._permute(operator.methodcaller("transpose", *axes))
 
     def swapaxes(self, axis1: int, axis2: int) -> "QArray":
-        """Exchange two axes."""
+        """Exchange two axes.
+
+        Args:
+            axis1: One axis.
+            axis2: The other.
+
+        Examples:
+            >>> quant.quantize(jnp.ones((2, 3, 4))).swapaxes(0, -1).shape
+            (4, 3, 2)
+        """
         return self._permute(operator.methodcaller("swapaxes", axis1, axis2))
 
     @property
@@ -238,36 +293,36 @@ class QArray:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
-            raise missing_attribute(name)
+            raise _missing_attribute(name)
 
-    if TYPE_CHECKING:  # `quant._ops` installs these, since the ops need this class.
+    if TYPE_CHECKING:  # `_arrays/at.py` and `_ops/operators.py` install these.
 
         @property
-        def at(self) -> Any: ...
+        def at(self) -> "At": ...
         def __getitem__(self, key: indexing.Key) -> "QArray": ...
 
-        def __add__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __radd__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __sub__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __rsub__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __mul__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __rmul__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __matmul__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __rmatmul__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __truediv__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __rtruediv__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __mod__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __rmod__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __pow__(self, other: "ArrayLike | QArray") -> "QArray": ...
-        def __rpow__(self, other: "ArrayLike | QArray") -> "QArray": ...
+        def __add__(self, other: ArrayLike) -> "QArray": ...
+        def __radd__(self, other: ArrayLike) -> "QArray": ...
+        def __sub__(self, other: ArrayLike) -> "QArray": ...
+        def __rsub__(self, other: ArrayLike) -> "QArray": ...
+        def __mul__(self, other: ArrayLike) -> "QArray": ...
+        def __rmul__(self, other: ArrayLike) -> "QArray": ...
+        def __matmul__(self, other: ArrayLike) -> "QArray": ...
+        def __rmatmul__(self, other: ArrayLike) -> "QArray": ...
+        def __truediv__(self, other: ArrayLike) -> "QArray": ...
+        def __rtruediv__(self, other: ArrayLike) -> "QArray": ...
+        def __mod__(self, other: ArrayLike) -> "QArray": ...
+        def __rmod__(self, other: ArrayLike) -> "QArray": ...
+        def __pow__(self, other: ArrayLike) -> "QArray": ...
+        def __rpow__(self, other: ArrayLike) -> "QArray": ...
         def __neg__(self) -> "QArray": ...
         def __abs__(self) -> "QArray": ...
         def __eq__(self, other: object) -> Array: ...  # type: ignore[override]
         def __ne__(self, other: object) -> Array: ...  # type: ignore[override]
-        def __lt__(self, other: "ArrayLike | QArray") -> Array: ...
-        def __le__(self, other: "ArrayLike | QArray") -> Array: ...
-        def __gt__(self, other: "ArrayLike | QArray") -> Array: ...
-        def __ge__(self, other: "ArrayLike | QArray") -> Array: ...
+        def __lt__(self, other: ArrayLike) -> Array: ...
+        def __le__(self, other: ArrayLike) -> Array: ...
+        def __gt__(self, other: ArrayLike) -> Array: ...
+        def __ge__(self, other: ArrayLike) -> Array: ...
 
     def __bool__(self) -> bool:
         return bool(self.dequantize())
@@ -300,7 +355,7 @@ class QArray:
         carrier = None if _is_tensor(self) else self._carrier
         fields = {"values": self._values, "carrier": carrier, **to_fields(self._params)}
         return storage.reduce_to(
-            QArray, {**fields, **statics.qarray_static_to_fields(self._static)}
+            QArray, {**fields, **storage.qarray_static_to_fields(self._static)}
         )
 
     def __setstate__(self, fields: storage.Fields) -> None:
@@ -333,7 +388,7 @@ class QArray:
         params = QParams.tree_unflatten(static[:3], (scale, zero_point))
         extras = static[3] if static[3:] else PLAIN
         if extras.run:
-            params = with_block(params, statics.recover_block(extras, scale, values))
+            params = with_block(params, storage.recover_block(extras, scale, values))
         values = storage.without_cast(values)
         return _from_parts(values, params, carrier[0] if carrier else None, extras)
 
@@ -341,8 +396,21 @@ class QArray:
 QArray.__module__ = "quant"  # Pickles name the class, and must outlive this file.
 _VALUES, _CARRIER = GetAttrKey("values"), GetAttrKey("carrier")
 storage.register_for_export(
-    QArray, statics.qarray_static_to_fields, statics.qarray_static_from_fields
+    QArray, storage.qarray_static_to_fields, storage.qarray_static_from_fields
 )
+
+
+class At(Protocol):
+    """The type of `q.at`."""
+
+    def __getitem__(self, key: indexing.Key) -> "Region": ...
+
+
+class Region(Protocol):
+    """The type of `q.at[index]`."""
+
+    def get(self, *, out_sharding: Placement | None = None) -> QArray: ...
+    def set(self, value: ArrayLike) -> QArray: ...
 
 
 def assemble(
@@ -358,7 +426,7 @@ def assemble(
         params = with_block(
             params, blocks.find(params.scale.shape, values.shape, max(params.block))
         )
-    extras = statics.describe_blocks(params.block, values.shape, real_dtype)
+    extras = storage.describe_blocks(params.block, values.shape, real_dtype)
     return _from_parts(values, params, carrier, extras)
 
 
@@ -429,22 +497,20 @@ def _squeeze(leaf: Leaf) -> Leaf:
     return leaf.reshape(()) if shape and all(n == 1 for n in shape) else leaf
 
 
-def _codes(given: ArrayLike, dtype: np.dtype) -> Array:
-    values = given if hasattr(given, "dtype") else _listed_codes(given, dtype)
-    if values.dtype != dtype:
-        raise TypeError(
-            f"QArray: `values` must have the parameters' dtype, {dtype}, got {values.dtype}. "
-            "Convert codes with `astype`, and real values with `quant.quantize`."
-        )
-    return jnp.asarray(values)
+_ADVICE = {
+    "dtype": "Its codes have `q.values.dtype`, and it stands for floats of `q.real_dtype`.",
+    "astype": "Use `q.dequantize(dtype)` for floats, or `quant.quantize` for other codes.",
+    "sharding": "Read `q.values.sharding`, and move it with `q.place(sharding)`.",
+    "dot": "Use `quant.einsum` or `quant.dot_general`.",
+    "mean": "Use `quant.mean(q)`, or `q.dequantize().mean()` for a float result.",
+}
 
 
-def _listed_codes(given: ArrayLike, dtype: np.dtype) -> AnyArray:
-    """Python integers as codes of this dtype, which they must fit. Other numbers are left."""
-    listed = checked_array("QArray", "values", given)
-    if not isinstance(listed, np.ndarray) or (listed.dtype.kind not in "iu" and listed.size):
-        return listed
-    codes = listed.astype(dtype)
-    if (bad := codes.astype(np.int64) != listed).any():
-        raise ValueError(f"QArray: `values` must fit {dtype}, got {listed[bad][0]}.")
-    return codes
+def _missing_attribute(name: str) -> AttributeError:
+    """The error for an attribute that a `QArray` lacks."""
+    message = f"'QArray' object has no attribute {name!r}"
+    if name in _ADVICE:
+        return AttributeError(f"{message}. {_ADVICE[name]}")
+    if not name.startswith("_") and hasattr(np.ndarray, name):
+        return AttributeError(f"{message}. Use `q.dequantize().{name}` on its real values.")
+    return AttributeError(message)

@@ -1,4 +1,4 @@
-"""What pickles, copies and exported functions hold of our pytrees.
+"""How our pytrees are held: their static parts, and their pickles, copies and exports.
 
 A stored form is a dict of plain values with a format version. Every version that a release has
 written must open for good, so a change to what is stored takes the next number.
@@ -8,13 +8,18 @@ import copy
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax import export
+from jax.tree_util import GetAttrKey
+
+from quant._tensor import blocks
+from quant._tensor.blocks import Block
+from quant._tensor.formats import code_dtype
 
 FORMAT_VERSION = 2
 """Version 1 is what release 0.1.0 wrote, which carries no number."""
@@ -22,12 +27,27 @@ FORMAT_VERSION = 2
 Fields: TypeAlias = Mapping[str, Any]
 Reduced: TypeAlias = tuple[Callable[..., object], tuple[type], Fields]
 Tree = TypeVar("Tree")
-Static = TypeVar("Static")
+Data = TypeVar("Data")
+
+Leaf: TypeAlias = Any
+"""An array, or whatever else a transformation or a library puts in a pytree."""
+
+KeyedLeaves: TypeAlias = Sequence[tuple[GetAttrKey, Leaf]]
+
+Static: TypeAlias = tuple[Any, ...]
+"""The part of a `QParams` or a `QArray` that is not leaves: `dtype`, `narrow` and `runtime`.
+
+A `QParams` adds its block if it has one, and a `QArray` its `Extras` unless they are `PLAIN`.
+"""
 
 
 def reduce_to(cls: type, fields: Fields) -> Reduced:
     """What `__reduce__` returns to pickle `fields`, which `cls.__setstate__` gets back."""
     return object.__new__, (cls,), {"format": FORMAT_VERSION, **jax.tree.map(_to_numpy, fields)}
+
+
+def _to_numpy(leaf: object) -> object:
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def check_format(name: str, fields: Fields) -> None:
@@ -66,17 +86,17 @@ def without_cast(leaf: Any) -> Any:
 
 
 def register_for_export(
-    cls: type, to_fields: Callable[[Static], Fields], from_fields: Callable[[Fields], Static]
+    cls: type, to_fields: Callable[[Data], Fields], from_fields: Callable[[Fields], Data]
 ) -> None:
     """Let `jax.export` serialize the pytree `cls`, under the name `quant.<class name>`.
 
     The two functions turn its static data into JSON values and back.
     """
 
-    def serialize(static: Static) -> bytes:
+    def serialize(static: Data) -> bytes:
         return json.dumps({"format": FORMAT_VERSION, **to_fields(static)}).encode()
 
-    def deserialize(data: bytes) -> Static:
+    def deserialize(data: bytes) -> Data:
         fields = json.loads(data)
         check_format(cls.__name__, fields)
         return from_fields(fields)
@@ -89,5 +109,65 @@ def register_for_export(
     )
 
 
-def _to_numpy(leaf: object) -> object:
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+class Extras(NamedTuple):
+    """What only some `QArray`s have.
+
+    Attributes:
+        run: The length of a block, or 0 if there are none.
+        uneven_size: The size of the blocks' axis if the last is shorter, and otherwise 0.
+        real_dtype: The name of the float dtype that the array stands for.
+    """
+
+    run: int = 0
+    uneven_size: int = 0
+    real_dtype: str = "float32"
+
+
+PLAIN = Extras()
+
+
+def describe_blocks(block: Block | None, shape: tuple[int, ...], real_dtype: str) -> Extras:
+    """The extras of values of this shape."""
+    if block is None:
+        return Extras(real_dtype=real_dtype)
+    size = shape[blocks.axis_of(block)]
+    return Extras(max(block), size if size % max(block) else 0, real_dtype)
+
+
+def recover_block(extras: Extras, scale: Leaf, values: Leaf) -> Block | None:
+    """The block of leaves that a transformation has handed back.
+
+    If it has cut through the runs, as `shard_map` can, the result fits no values and ops refuse it.
+    """
+    own, shape = getattr(scale, "shape", None), getattr(values, "shape", None)
+    if not isinstance(own, tuple) or not isinstance(shape, tuple) or len(own) != len(shape):
+        return (extras.run,)
+    block = blocks.find(own, shape, extras.run)
+    if describe_blocks(block, shape, extras.real_dtype).uneven_size != extras.uneven_size:
+        return (extras.run, *[1] * len(shape))
+    return block
+
+
+def params_static_to_fields(static: Static) -> Fields:
+    """The static part of a `QParams` as plain values."""
+    dtype, narrow, runtime, *block = static
+    fields = {"dtype": dtype.name, "narrow": narrow, "runtime": runtime}
+    return fields | {"block": list(block[0])} if block else fields
+
+
+def params_static_from_fields(fields: Fields) -> Static:
+    """The inverse of `params_static_to_fields`."""
+    static = code_dtype("QParams", fields["dtype"]), fields["narrow"], fields["runtime"]
+    return (*static, tuple(fields["block"])) if "block" in fields else static
+
+
+def qarray_static_to_fields(static: Static) -> Fields:
+    """The static part of a `QArray` as plain values."""
+    fields = dict(params_static_to_fields(static[:3]))
+    return fields | {"extras": list(static[3])} if static[3:] else fields
+
+
+def qarray_static_from_fields(fields: Fields) -> Static:
+    """The inverse of `qarray_static_to_fields`."""
+    extras = (Extras(*fields["extras"]),) if "extras" in fields else ()
+    return (*params_static_from_fields(fields)[:3], *extras)

@@ -1,7 +1,8 @@
-"""Parameters that no constructor checked: traced ones, and those put in leaf by leaf.
+"""Checking codes, scales and zero points.
 
-A traced value cannot raise, so real values and gradients under a bad scale are NaN instead. Codes
-cannot be NaN, so an op passes the fault on in the scale of its result.
+Known values raise. A traced value cannot, and nor can one that was put in leaf by leaf, so real
+values and gradients under a bad scale are NaN instead. Codes cannot be NaN, so an op passes the
+fault on in the scale of its result.
 """
 
 from collections.abc import Iterable
@@ -9,11 +10,62 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from quant._numerics import TINY, AnyArray, namespace, on_host
 from quant._tensor.formats import format_of
 from xops import extend
 from xops.extend import ArrayLike
+
+
+def checked_codes(given: ArrayLike, dtype: np.dtype) -> Array:
+    """The `values` of a `QArray` as a JAX array of this dtype, or an error."""
+    values = given if hasattr(given, "dtype") else _listed_codes(given, dtype)
+    if values.dtype != dtype:
+        raise TypeError(
+            f"QArray: `values` must have the parameters' dtype, {dtype}, got {values.dtype}. "
+            "Convert codes with `astype`, and real values with `quant.quantize`."
+        )
+    return jnp.asarray(values)
+
+
+def checked_scale(scale: ArrayLike) -> AnyArray:
+    """The `scale` of a `QParams` in float32, or an error."""
+    given = _numbers("scale", scale)
+    with np.errstate(over="ignore"):
+        scale32 = given.astype(np.float32)
+    if isinstance(given, np.ndarray) and (bad := bad_scale(scale32)).any():
+        raise ValueError(
+            f"QParams: `scale` must be positive and finite in float32, got {given[bad][0]!s}. "
+            "For a tensor of zeros, use 1."
+        )
+    return scale32
+
+
+def checked_zero_point(zero_point: ArrayLike, dtype: np.dtype) -> AnyArray:
+    """The `zero_point` of a `QParams` in int32, or an error."""
+    given = _numbers("zero_point", zero_point)
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(
+            f"QParams: `zero_point` must be an integer, got dtype {given.dtype}. Round it and "
+            "convert it to int32."
+        )
+    check_zero_point("QParams", given, dtype)
+    return given.astype(np.int32)
+
+
+def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
+    """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
+    if not isinstance(zero_point, np.ndarray):
+        return
+    codes = format_of(dtype)
+    if zero_point.size == 1 and not codes.bad_zero_point(zero_point.item()):
+        return  # Every eager op checks its parameters, and Python compares one number faster.
+    if (bad := codes.bad_zero_point(zero_point)).any():
+        raise ValueError(
+            f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
+            f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."
+        )
 
 
 def bad_scale(scale: AnyArray) -> AnyArray:
@@ -61,20 +113,6 @@ def checked_array(op: str, name: str, x: ArrayLike) -> AnyArray:
     return jnp.asarray(x)
 
 
-def check_zero_point(op: str, zero_point: AnyArray, dtype: np.dtype) -> None:
-    """Raise a `ValueError` if a zero point on the host is not a code of this dtype."""
-    if not isinstance(zero_point, np.ndarray):
-        return
-    codes = format_of(dtype)
-    if zero_point.size == 1 and not codes.bad_zero_point(zero_point.item()):
-        return  # Every eager op checks its parameters, and Python compares one number faster.
-    if (bad := codes.bad_zero_point(zero_point)).any():
-        raise ValueError(
-            f"{op}: `zero_point` must lie in [{codes.lowest}, {codes.highest}] for {dtype}, got "
-            f"{zero_point[bad][0]}. Check `dtype`, which a checkpoint takes from its template."
-        )
-
-
 def _numbers(name: str, x: ArrayLike) -> AnyArray:
     array = checked_array("QParams", name, x)
     if not any(jnp.issubdtype(array.dtype, base) for base in (jnp.integer, jnp.floating)):
@@ -82,24 +120,12 @@ def _numbers(name: str, x: ArrayLike) -> AnyArray:
     return array
 
 
-def checked_scale(scale: ArrayLike) -> AnyArray:
-    given = _numbers("scale", scale)
-    with np.errstate(over="ignore"):
-        scale32 = given.astype(np.float32)
-    if isinstance(given, np.ndarray) and (bad := bad_scale(scale32)).any():
-        raise ValueError(
-            f"QParams: `scale` must be positive and finite in float32, got {given[bad][0]!s}. "
-            "For a tensor of zeros, use 1."
-        )
-    return scale32
-
-
-def checked_zero_point(zero_point: ArrayLike, dtype: np.dtype) -> AnyArray:
-    given = _numbers("zero_point", zero_point)
-    if not jnp.issubdtype(given.dtype, jnp.integer):
-        raise TypeError(
-            f"QParams: `zero_point` must be an integer, got dtype {given.dtype}. Round it and "
-            "convert it to int32."
-        )
-    check_zero_point("QParams", given, dtype)
-    return given.astype(np.int32)
+def _listed_codes(given: ArrayLike, dtype: np.dtype) -> AnyArray:
+    """Python integers as codes of this dtype, which they must fit. Other numbers are left."""
+    listed = checked_array("QArray", "values", given)
+    if not isinstance(listed, np.ndarray) or (listed.dtype.kind not in "iu" and listed.size):
+        return listed
+    codes = listed.astype(dtype)
+    if (bad := codes.astype(np.int64) != listed).any():
+        raise ValueError(f"QArray: `values` must fit {dtype}, got {listed[bad][0]}.")
+    return codes

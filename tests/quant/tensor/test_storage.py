@@ -47,6 +47,12 @@ def test_a_pickle_from_the_first_release_opens():
     assert_identical(pickle.loads(base64.b64decode(GOLDEN)), weights())
 
 
+def test_the_static_part_of_a_pickled_tree_structure_opens():
+    extras = pickle.loads(b"cquant._tensor.statics\nExtras\n(I2\nI0\nVbfloat16\ntR.")
+    q = quant.quantize(jnp.ones((4, 2), jnp.bfloat16), axis=1, block=2)
+    assert jax.tree.structure(q).node_data()[1][3] == extras
+
+
 def test_pickles_hold_only_public_names_and_the_stored_form():
     for q in [weights(), quant.quantize([1.0, 2.0]), jax.jit(quant.quantize)(jnp.ones(3))]:
         data = pickle.dumps(q)
