@@ -16,6 +16,7 @@ from quant._calibration.ranges import Options
 from quant._graph.graph import Graph, Node
 from quant._graph.tensor import Shape, Tensor
 from quant._model.report import Footprint
+from quant._tensor.params import Runtime
 from quant._tensor.storage import Extras
 from quant.tflite._operators import OPERATORS
 
@@ -50,7 +51,7 @@ class _Graph:
     layers: tuple[_Layer, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    runtime: str
+    runtime: Runtime
     source: bytes | None
 
     @cached_property

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
+from quant._calibration.ranges import Method
 from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
 from quant._convert.calibrate.calibration import calibrate_model
-from quant._convert.options import IoDtype, Method, Options, Precision, Runtime
+from quant._convert.options import IoDtype, Options, Precision
 from quant._convert.precision.choice import choose_precisions, requested_plan
 from quant._convert.quantize.quantization import quantize_model
 from quant._convert.recognize.float_graph import recognize_model
 from quant._convert.trace.function import trace_function
 from quant._model.model import Model, new_model
+from quant._tensor.params import Runtime
 from quant.tflite._limits.target import LITERT
 
 

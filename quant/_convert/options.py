@@ -7,15 +7,14 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
+from quant._calibration.ranges import Method
 from quant._convert.trace.primitives import Traced
 from quant._graph import layers
 from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
-from quant._tensor.params import RUNTIMES
+from quant._tensor.params import RUNTIMES, Runtime
 from xops import extend
 
-Runtime: TypeAlias = Literal["litert_reference", "litert_xnnpack", "tflite_micro", "onnxruntime"]
-Method: TypeAlias = Literal["minmax", "percentile", "mse"]
 Precision: TypeAlias = Literal["int8", "int16", "dynamic", "float32"]
 IoDtype: TypeAlias = Literal["int8", "uint8", "float32"]
 

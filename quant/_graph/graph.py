@@ -8,7 +8,7 @@ from math import prod
 from quant._graph import layers
 from quant._graph.layers import Layer
 from quant._graph.tensor import Shape, Tensor
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, Runtime
 
 # The operand at whose zero each layer is singular.
 _SINGULAR = {layers.Sqrt: "x", layers.Rsqrt: "x", layers.Log: "x", layers.Divide: "b"}
@@ -70,7 +70,7 @@ class Graph:
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    runtime: str
+    runtime: Runtime
     source: bytes | None = None
     part: int = 0
     state: tuple[Variable, ...] = ()

@@ -14,13 +14,13 @@ from jax import Array
 
 from quant._arrays.quantize import fake_quantize
 from quant._calibration.observer import Observer
+from quant._calibration.ranges import Method
 from quant._convert.accuracy.simulation import simulate
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
 from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
-from quant._convert.options import Method
 from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._model import execution

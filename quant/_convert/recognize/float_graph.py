@@ -29,7 +29,7 @@ from quant._graph.graph import Graph, Node
 from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, Runtime
 
 
 class RecognizedModel(NamedTuple):
@@ -115,7 +115,7 @@ def _build(
     outputs: Sequence[Value],
     pinned: Mapping[Value, QParams],
     target: Target,
-    runtime: str,
+    runtime: Runtime,
     end_names: Sequence[str],
     feedback: Mapping[int, int],
 ) -> FloatModel:

@@ -10,6 +10,7 @@ import numpy as np
 from quant._graph.graph import Node
 from quant._graph.tensor import Shape, Tensor, byte_count
 from quant._tensor.formats import INTEGER_FORMATS
+from quant._tensor.params import Runtime
 from quant.tflite import _buffers
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
@@ -46,7 +47,7 @@ class Draft:
         renamed: The tensor that now stands for an index of the file, if not the one of its name.
     """
 
-    def __init__(self, subgraph: Subgraph, runtime: str, allowance: Allowance):
+    def __init__(self, subgraph: Subgraph, runtime: Runtime, allowance: Allowance):
         self.subgraph, self.runtime, self.allowance = subgraph, runtime, allowance
         self.tensors: dict[str, Tensor] = {}
         self.constants: dict[str, np.ndarray] = {}

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from quant._model.model import Model, new_model
-from quant._tensor.params import RUNTIMES
+from quant._tensor.params import RUNTIMES, Runtime
 from quant.tflite import _container
 from quant.tflite._read.reader import read_graph
 from quant.tflite._schema import Table, text
@@ -14,7 +14,7 @@ from xops import extend
 
 def load(
     path_or_bytes: str | os.PathLike[str] | bytes,
-    runtime: str = "litert_reference",
+    runtime: Runtime = "litert_reference",
     *,
     signature: str | None = None,
 ) -> Model:

@@ -9,6 +9,7 @@ from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import require
 from quant._graph.tensor import Tensor
+from quant._tensor.params import Runtime
 from quant.tflite._limits.contradictions import contradictions
 from quant.tflite._limits.target import xnnpack_declines
 from quant.tflite._operators import OPERATORS, Options
@@ -28,7 +29,7 @@ class Reading(NamedTuple):
     contradictions: list[str]
 
 
-def read_graph(subgraph: Subgraph, runtime: str, source: bytes) -> Reading:
+def read_graph(subgraph: Subgraph, runtime: Runtime, source: bytes) -> Reading:
     """Read one graph of the file `source`."""
     if missing := list(support.missing(subgraph)):
         raise NotImplementedError("; ".join(dict.fromkeys(missing)))
