@@ -17,8 +17,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import xops
 from xops_grad._check_gradients import compare_with_differences, forward_mode
-from xops_grad._chosen import chosen_gradients, custom_rule_hides_one, smoothed
-from xops_grad._jaxprs import equations
+from xops_grad._chosen import chosen_gradients, custom_rule_hides_one, equations, smoothed
 from xops_grad._probe import (
     Flat,
     flatten,

@@ -9,23 +9,41 @@ and of every other derivative rule.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    Var,
+    jaxpr_as_fun,
+    primitives,
+)
 from jax.interpreters import batching, mlir
 
-from xops_grad._jaxprs import AnyJaxpr, equations, rewrite
+from xops.extend import Nested, open_jaxpr
 from xops_grad._probe import flatten, float_part, is_float
+from xops_grad._surrogate import surrogate
+
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 
 _CHOSEN = frozenset(
     {"xops_surrogate", "xops_surrogate_carrier", "xops_surrogate_product", "xops_fake_quantize"}
 )
 _LIMIT = "xops_gradient_limit"
-_CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+def equations(jaxpr: AnyJaxpr) -> Iterator[JaxprEqn]:
+    """Every equation of `jaxpr`, and of the jaxprs that those hold."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in _bodies(eqn):
+            yield from equations(body)
 
 
 def chosen_gradients(jaxpr: AnyJaxpr) -> list[str]:
@@ -35,8 +53,8 @@ def chosen_gradients(jaxpr: AnyJaxpr) -> list[str]:
 
 def custom_rule_hides_one(jaxpr: AnyJaxpr) -> bool:
     """Whether a chosen gradient is inside a `custom_jvp` or `custom_vjp`, whose rule keeps it."""
-    calls = [eqn for eqn in equations(jaxpr) if eqn.primitive.name in _CUSTOM_RULES]
-    return any(chosen_gradients(eqn.params["call_jaxpr"]) for eqn in calls)
+    calls = filter(None, map(Nested.of, equations(jaxpr)))
+    return any(chosen_gradients(x.bodies[0]) for x in calls if x.kind == "custom_derivative")
 
 
 def smoothed(
@@ -59,8 +77,8 @@ def smoothed(
             for x, anchor, move in zip(floats, anchors, moves, strict=True)
         ]
         jaxpr = jax.make_jaxpr(part)(*floats)
-        stops = set(_stops_before_chosen(jaxpr.jaxpr) if trust_stops else ())
-        jaxpr = rewrite(jaxpr, partial(_replace, stops))
+        stops = set(_stops_before_chosen(jaxpr) if trust_stops else ())
+        jaxpr = _rewrite(jaxpr, partial(_replace, stops))
         return [y[1] for y in jax.vmap(jaxpr_as_fun(jaxpr))(*rows)]
 
     return smooth
@@ -71,18 +89,49 @@ def _finite_nonzero(x: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(x) & (x != 0), x, -1)
 
 
-def _stops_before_chosen(jaxpr: Jaxpr, results_lead_to_one: bool = False) -> Iterator[Var]:
+def _stops_before_chosen(held: AnyJaxpr, results_lead_to_one: bool = False) -> Iterator[Var]:
     """The result of each `stop_gradient` that leads to an operand of a chosen gradient."""
+    jaxpr, _ = open_jaxpr(held)
     leading = {v for v in jaxpr.outvars if isinstance(v, Var)} if results_lead_to_one else set()
     for eqn in reversed(jaxpr.eqns):
         leads = not leading.isdisjoint(eqn.outvars)
         if leads and eqn.primitive.name == "stop_gradient":
             yield from eqn.outvars
-        called = list(jaxprs_in_params(eqn.params))
+        called = _bodies(eqn)
         for inner in called:
             yield from _stops_before_chosen(inner, leads)
         if leads or eqn.primitive.name in _CHOSEN or any(map(chosen_gradients, called)):
             leading.update(v for v in eqn.invars if isinstance(v, Var))
+
+
+def _bodies(eqn: JaxprEqn) -> Sequence[AnyJaxpr]:
+    return nested.bodies if (nested := Nested.of(eqn)) else ()
+
+
+def _rewrite(item: Any, replace: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """A jaxpr, or any parameter of an equation, with `replace` applied to each equation in it."""
+    if type(item) is tuple:  # The branches of a `cond`.
+        return tuple(_rewrite(part, replace) for part in item)
+    if not isinstance(item, AnyJaxpr):
+        return item
+    jaxpr, constants = open_jaxpr(item)
+    jaxpr = jaxpr.replace(eqns=[replace(_rewrite_bodies(eqn, replace)) for eqn in jaxpr.eqns])
+    return jaxpr if isinstance(item, Jaxpr) else ClosedJaxpr(jaxpr, constants)
+
+
+def _rewrite_bodies(eqn: JaxprEqn, replace: Callable[[JaxprEqn], JaxprEqn]) -> JaxprEqn:
+    nested = Nested.of(eqn)
+    inside = (inner for body in _bodies(eqn) for inner in equations(body))
+    if nested is None or all(replace(inner) is inner for inner in inside):
+        return eqn
+    if nested.params is eqn.params or nested.kind == "unknown":
+        return eqn.replace(params={name: _rewrite(x, replace) for name, x in eqn.params.items()})
+    # Under JAX's upgrade flags the body is inside an object, so a plain call takes its place.
+    body = _rewrite(nested.bodies[0], replace)
+    if nested.kind == "custom_derivative":
+        with_rule = surrogate(jaxpr_as_fun(body), partial(eqn.primitive.bind, **eqn.params))
+        body = jax.make_jaxpr(with_rule)(*body.in_avals)
+    return eqn.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
 
 
 def _replace(stops: set[Var], eqn: JaxprEqn) -> JaxprEqn:

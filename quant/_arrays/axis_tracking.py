@@ -6,41 +6,40 @@ Past a primitive that it cannot follow, no two elements share their parameters.
 
 from collections.abc import Sequence
 
-import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from quant._jaxpr.walker import AnyJaxpr, Walker
 from quant._tensor.blocks import ALL, EACH, Run, Runs, common_run, common_runs
 from quant._tensor.layout import unchanged_ends
+from xops.extend import Nested
 
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _SHIFTING = {"rev", "sort", "pad"}  # They move elements out of their blocks, whatever the shape.
 
 
-def track(jaxpr: Jaxpr | ClosedJaxpr, operands: Sequence[Runs | None]) -> list[Runs | None]:
+def track(jaxpr: AnyJaxpr, operands: Sequence[Runs | None]) -> list[Runs | None]:
     """The runs of a jaxpr's results. `None` is for an array that comes from no quantized one."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    found = dict(zip(jaxpr.invars, operands, strict=True))
-
-    def read(atoms: Sequence[Var | Literal]) -> list[Runs | None]:
-        return [None if isinstance(atom, Literal) else found.get(atom) for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        given = read(equation.invars)
-        if any(runs is not None for runs in given):
-            found.update(zip(equation.outvars, _results(equation, given), strict=True))
-    return read(jaxpr.outvars)
+    return _Tracker().walk(jaxpr, operands)
 
 
-def _results(equation: JaxprEqn, given: Sequence[Runs | None]) -> Sequence[Runs | None]:
-    inner = [x for x in jax.tree.leaves(equation.params) if isinstance(x, Jaxpr | ClosedJaxpr)]
-    if equation.primitive.name in _CALLS and len(inner) == 1:
-        return track(inner[0], given)
-    results = []
-    for shape in map(_shape, equation.outvars):
-        runs = None if inner else _moved(equation, given, shape)
-        pairs = zip(runs or (EACH,) * len(shape), shape, strict=True)
-        results.append(tuple(None if size == 1 else run for run, size in pairs))
-    return results
+class _Tracker(Walker[Runs | None]):
+    def constant(self, value: object) -> None:
+        return None
+
+    def visit(self, equation: JaxprEqn, operands: list[Runs | None]) -> Sequence[Runs | None]:
+        if all(runs is None for runs in operands):
+            return [None] * len(equation.outvars)
+        nested = Nested.of(equation)
+        if nested and nested.kind in ("call", "checkpoint", "custom_derivative"):
+            return super().visit(equation, operands)
+        return self.apply(equation, operands)
+
+    def apply(self, equation: JaxprEqn, operands: list[Runs | None]) -> Sequence[Runs | None]:
+        nested, results = Nested.of(equation), []
+        for shape in map(_shape, equation.outvars):
+            runs = None if nested and nested.bodies else _moved(equation, operands, shape)
+            pairs = zip(runs or (EACH,) * len(shape), shape, strict=True)
+            results.append(tuple(None if size == 1 else run for run, size in pairs))
+        return results
 
 
 def _moved(equation: JaxprEqn, given: Sequence[Runs | None], shape: Sequence[int]) -> Runs | None:

@@ -7,4 +7,5 @@ a `Weight` from `weights`. `sensitivity` does the same and measures each product
 On a weight's way to a product, `axes` says where a primitive takes its axes, and `layouts` takes
 its codes and scales there. `products` says what happens when it arrives. `attention` chooses the
 scales in a product of two activations, and `state` keeps what Flax NNX changes in place.
+`facts` follows what is known of each value through loops and branches.
 """

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from quant._autoquant import axes, products
 from quant._autoquant.facts import Facts
 from quant._autoquant.products import Side
-from quant._jaxpr.equations import type_of
+from quant._jaxpr.walker import type_of
 from quant._products.matrices import Axes
 
 Features: TypeAlias = frozenset[int]
@@ -24,15 +24,20 @@ Features: TypeAlias = frozenset[int]
 
 
 class Attention(NamedTuple):
-    """The dtype for products of two activations, and by their `id` their operands' features."""
+    """How to quantize activations so that no tokens share a scale.
+
+    Attributes:
+        dtype: The dtype for products of two activations.
+        features: For each `dot_general`, by the `id` of its equation, those of its operands.
+    """
 
     dtype: DTypeLike
     features: dict[int, list[Features]]
 
     @classmethod
     def of(cls, jaxpr: ClosedJaxpr, weights: Collection[int], dtype: DTypeLike) -> "Attention":
-        """For a jaxpr with weights at these places among its arguments."""
-        ranks = [type_of(x).ndim if i in weights else 0 for i, x in enumerate(jaxpr.jaxpr.invars)]
+        """Find the features in a jaxpr that has weights at these places among its arguments."""
+        ranks = [x.ndim if i in weights else 0 for i, x in enumerate(jaxpr.in_avals)]
         finder = _FeatureFinder()
         finder.walk(jaxpr, [frozenset(range(rank)) for rank in ranks])
         return cls(dtype, finder.operands)
@@ -50,7 +55,7 @@ class Attention(NamedTuple):
     def _feature_axes(self, equation: JaxprEqn, i: int, shape: Sequence[int]) -> list[int]:
         """The axes of operand `i` that may share a scale: the summed ones if they are features."""
         if equation.primitive.name != "dot_general":
-            return products.token_axes(equation) if i == 0 else []
+            return products.input_channel_axes(equation) if i == 0 else []
         summed, batch = equation.params["dimension_numbers"]
         own, features = Axes(summed[i], batch[i]), self.features[id(equation)][i]
         if features.issuperset(long := [axis for axis in own.summed if shape[axis] != 1]):
@@ -75,7 +80,7 @@ class _FeatureFinder(Facts[Features]):
     def stacked(self, fact: Features) -> Features:
         return frozenset(axis + 1 for axis in fact)
 
-    def step(self, equation: JaxprEqn, operands: list[Features]) -> Sequence[Features]:
+    def apply(self, equation: JaxprEqn, operands: list[Features]) -> Sequence[Features]:
         name = equation.primitive.name
         if name == "dot_general":
             return [self._of_product(equation, operands)]

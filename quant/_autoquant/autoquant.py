@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,13 +15,15 @@ from quant._autoquant.attention import Attention
 from quant._autoquant.evaluator import Evaluator
 from quant._autoquant.scheme import Scheme, Schemes, check_schemes, quantize_along, scheme_for
 from quant._autoquant.state import Watch, shared_as
-from quant._autoquant.traced_call import Traced, trace
-from quant._autoquant.weight_finder import find_weights
+from quant._autoquant.traced_call import TracedCall, trace
+from quant._autoquant.weight_finder import Found, find_weights
 from quant._autoquant.weights import Value, Weight
 from quant._tensor.arguments import Tree
 from quant._tensor.qarray import QArray, assemble
+from xops import extend
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Params = TypeVar("Params")
 
 _INT8_WEIGHTS = Scheme()
 
@@ -50,6 +53,9 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
         scheme: A `Scheme`, or a function from a weight's path, as `jax.tree_util.keystr` writes
             it, to a `Scheme`, or to `None` to leave that weight in float.
 
+    Returns:
+        A function with the signature of `fn`.
+
     Raises:
         ValueError: When called, if no weight would be quantized.
 
@@ -70,9 +76,12 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
             call = inspect.signature(fn).bind(**kwargs)
             args, kwargs = call.args, call.kwargs
         traced = trace("autoquant", fn, args[0], args[1:], kwargs)
-        choices = choose("autoquant", traced, scheme)
+        weights = find_weights(traced)
+        choices = choose("autoquant", traced, weights, scheme)
+        _warn_of_hidden_weights("autoquant", traced, weights)
         values = as_weights(traced, choices, keep_originals=False)
-        results = Evaluator(_attention(traced, choices)).run(traced.jaxpr, values)
+        with extend.classic_scan():
+            results = Evaluator(_attention(traced, choices)).run(traced.closed, values)
         result, changed = traced.outcome([jnp.asarray(y) for y in results])
         if changed:
             Watch((args[0], (args[1:], kwargs))).write(changed)
@@ -81,14 +90,19 @@ def autoquant(fn: Function, scheme: Schemes = _INT8_WEIGHTS) -> Function:
     return cast(Function, quantized)
 
 
-def quantize_weights(fn: Callable[..., Any], scheme: Schemes, params: Tree, *inputs: Tree) -> Tree:
+def quantize_weights(
+    fn: Callable[..., Any], scheme: Schemes, params: Params, *inputs: object
+) -> Params:
     """`params`, with a stored `QArray` in place of each weight, for `autoquant(fn, scheme)`.
 
     Args:
-        fn: See `autoquant`.
-        scheme: See `autoquant`.
+        fn: A function of `(params, *inputs)`, as for `autoquant`.
+        scheme: A `Scheme`, or a function from a weight's path to a `Scheme` or to `None`.
         params: The float parameters. A `QArray` among them is kept.
-        *inputs: Any that `fn` takes. They show only how it uses the weights, and nothing is run.
+        *inputs: Example inputs. `fn` is traced on them to find the weights, and is not run.
+
+    Returns:
+        A pytree like `params`.
 
     Examples:
         >>> params = {"w": jnp.array([[127.0], [0.6]]), "b": jnp.array([0.25])}
@@ -98,8 +112,11 @@ def quantize_weights(fn: Callable[..., Any], scheme: Schemes, params: Tree, *inp
     """
     check_schemes("quantize_weights", scheme)
     traced = trace("quantize_weights", fn, params, inputs, {})
+    weights = find_weights(traced)
+    choices = choose("quantize_weights", traced, weights, scheme)
+    _warn_of_hidden_weights("quantize_weights", traced, weights)
     arrays = traced.params.arrays
-    for i, (own, summed) in choose("quantize_weights", traced, scheme).items():
+    for i, (own, summed) in choices.items():
         if own is not None and not isinstance(arrays[i], QArray):
             arrays[i] = _stored(jnp.asarray(arrays[i]), own, tuple(sorted(summed)))
     return shared_as(params, traced.params.replaced(arrays))
@@ -111,9 +128,9 @@ def _stored(x: Array, scheme: Scheme, summed: tuple[int, ...]) -> QArray:
     return assemble(q.values, q._params, None, x.dtype.name)
 
 
-def choose(op: str, traced: Traced, schemes: Schemes) -> dict[int, Choice]:
-    """What to do with each weight, by its place among the parameters."""
-    found = find_weights(traced).summed
+def choose(op: str, traced: TracedCall, weights: Found, schemes: Schemes) -> dict[int, Choice]:
+    """Return the `Choice` for each weight, by its place among the parameters."""
+    found = weights.summed
     choices = {i: Choice(scheme_for(op, schemes, traced.paths[i]), found[i]) for i in found}
     if not found:
         raise ValueError(
@@ -130,15 +147,30 @@ def choose(op: str, traced: Traced, schemes: Schemes) -> dict[int, Choice]:
     return choices
 
 
-def _attention(traced: Traced, choices: dict[int, Choice]) -> Attention | None:
+def _warn_of_hidden_weights(op: str, traced: TracedCall, weights: Found) -> None:
+    """Name the float matrices that may be weights inside a function that cannot be read."""
+    hidden = [
+        f"params{traced.paths[i]} in `{name}`"
+        for i, name in weights.hidden.items()
+        if not isinstance(traced.params.arrays[i], QArray)
+    ]
+    if hidden:
+        warnings.warn(
+            f"{op}: these stay in float, since they go into a function that cannot be looked "
+            f"into: {', '.join(hidden)}. To quantize one, multiply by it outside that function.",
+            stacklevel=3,
+        )
+
+
+def _attention(traced: TracedCall, choices: dict[int, Choice]) -> Attention | None:
     """Products of two activations follow the first scheme that asks for them."""
     for scheme, _ in choices.values():
         if scheme is not None and scheme.attention and scheme.activations is not None:
-            return Attention.of(traced.jaxpr, choices, scheme.activations)
+            return Attention.of(traced.closed, choices, scheme.activations)
     return None
 
 
-def as_weights(traced: Traced, choices: dict[int, Choice], keep_originals: bool) -> list[Value]:
+def as_weights(traced: TracedCall, choices: dict[int, Choice], keep_originals: bool) -> list[Value]:
     """The arguments of the jaxpr, with a `Weight` for each weight and for each `QArray`."""
 
     def as_weight(i: int, x: ArrayLike | QArray) -> Value:

@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from quant._jaxpr.equations import type_of
+from quant._jaxpr.walker import type_of
 
 T = TypeVar("T")
 

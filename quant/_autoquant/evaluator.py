@@ -1,22 +1,29 @@
-"""Running a jaxpr in which some values are quantized weights."""
+"""`Evaluator`: running a jaxpr in which some values are quantized weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 import xops_grad
-from quant._autoquant import axes, flow, products
+from quant._autoquant import axes, products
 from quant._autoquant.attention import Attention
-from quant._autoquant.weights import Value, Weight, are_alike, conform, move, real, reals
-from quant._jaxpr import AnyJaxpr, Walker, equations
-from quant._jaxpr.equations import bind, type_of
+from quant._autoquant.facts import unchanged_carry
+from quant._autoquant.weights import Value, Weight, are_alike, conform, move, real, reals, settled
+from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, bind, type_of
+from quant._tensor import placement
 from quant._tensor.arguments import carries_gradient, is_qarray
+from quant._tensor.qarray import without_blocks
+from xops.extend import Nested, open_jaxpr
 
-_CONTROL_FLOW = {"scan": flow.scan, "while": flow.while_loop, "cond": flow.cond}
+_State: TypeAlias = dict[int, Value]
+"""The values that a loop really carries, by their places in its carry."""
 
 
 class Evaluator(Walker[Value]):
@@ -31,7 +38,7 @@ class Evaluator(Walker[Value]):
 
     def run(self, jaxpr: AnyJaxpr, arguments: Sequence[Value]) -> list[Value]:
         """The results of a jaxpr, none of which is a `Weight`."""
-        return reals(self.walk(jaxpr, arguments), getattr(jaxpr, "jaxpr", jaxpr).outvars)
+        return reals(self.walk(jaxpr, arguments), open_jaxpr(jaxpr)[0].outvars)
 
     def constant(self, value: ArrayLike) -> Value:
         return value
@@ -39,39 +46,57 @@ class Evaluator(Walker[Value]):
     def literal(self, literal: Literal) -> Value:
         return literal.val
 
-    def call(
-        self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Value], line: str
-    ) -> Sequence[Value]:
-        name = equation.primitive.name
+    def visit(self, equation: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        takes_weight = any(isinstance(x, Weight) for x in operands)
         with equation.ctx.manager:
-            if name not in equations.ENTERED or not self._concerns(equation, operands):
-                return self._as_written(equation, operands)
-            if name in equations.INLINED:
-                results = zip(self.walk(callee, operands, line), equation.outvars, strict=True)
-                return [conform(x, v) if isinstance(x, Array) else x for x, v in results]
-            if name == "shard_map":
-                return flow.shard_map(self.run, equation, callee, operands)
-            if name == "remat2":
-                return self._checkpoint(equation, callee, operands)
-            return self.keeping_derivative(equation, callee, operands)
-
-    def apply(self, equation: JaxprEqn, operands: list[Value], line: str) -> Sequence[Value]:
-        name = equation.primitive.name
-        with equation.ctx.manager:
-            if not self._concerns(equation, operands):
-                return self._as_written(equation, operands)
-            if name in _CONTROL_FLOW:
-                return _CONTROL_FLOW[name](self.run, equation, operands)
-            if name == "optimization_barrier":
-                return lax.optimization_barrier(operands)
-            if products.summed_axes(equation):
-                return [self.product(equation, operands)]
-            moved, indices = axes.laid_out(equation, operands)
-            if are_alike(moved) and axes.sources(equation) is not None:
-                return move(equation, moved, indices)
-            if are_alike(moved) and name == "gather":
-                return [self.look_up(equation, move(equation, moved, indices)[0])]
+            if takes_weight or (self.attention is not None and products.holds_product(equation)):
+                return super().visit(equation, operands)
             return self._as_written(equation, operands)
+
+    def apply(self, equation: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        if products.summed_axes(equation):
+            return [self.product(equation, operands)]
+        moved, indices = axes.laid_out(equation, operands)
+        if are_alike(moved) and axes.sources(equation) is not None:
+            return move(equation, moved, indices)
+        if are_alike(moved) and equation.primitive.name == "gather":
+            return [self.look_up(equation, move(equation, moved, indices)[0])]
+        return self._as_written(equation, operands)
+
+    def identity(self, equation: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
+        """A barrier stays. A weight needs no name for a checkpoint, since it is an input."""
+        is_barrier = equation.primitive.name == "optimization_barrier"
+        return lax.optimization_barrier(operands) if is_barrier else operands
+
+    def call(self, equation: JaxprEqn, nested: Nested, operands: list[Value]) -> Sequence[Value]:
+        (body,) = nested.bodies
+        if nested.kind == "shard_map":
+            return self._shard_map(equation, body, operands)
+        if nested.kind == "custom_derivative":
+            return self.custom_derivative(equation, body, operands)
+        if nested.kind == "checkpoint":
+            return jax.checkpoint(
+                lambda *operands: self.walk(body, operands),
+                prevent_cse=any(jax.tree.leaves(nested.params["prevent_cse"])),
+                policy=nested.params["policy"],
+            )(*operands)
+        # A plain call is inlined, which drops a custom batching rule.
+        results = zip(self.walk(body, operands), equation.outvars, strict=True)
+        return [conform(x, v) if isinstance(x, Array) else x for x, v in results]
+
+    def loop(self, loop: Loop[Value]) -> Sequence[Value]:
+        return self._scan(loop) if loop.condition is None else self._while(loop, loop.condition)
+
+    def cond(
+        self, equation: JaxprEqn, branches: Sequence[AnyJaxpr], index: Value, operands: list[Value]
+    ) -> Sequence[Value]:
+        """A `cond`, a `switch` or a `platform_dependent`."""
+        functions = [lambda branch=branch: self.run(branch, operands) for branch in branches]
+        if (platforms := equation.params.get("branches_platforms")) is None:
+            return lax.switch(index, functions)
+        pairs = zip(platforms, functions, strict=True)
+        by_platform = {name: f for own, f in pairs for name in own or ["default"]}
+        return lax.platform_dependent(**by_platform)
 
     def product(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
         """A product, with its activations quantized as its weight's scheme says."""
@@ -95,10 +120,10 @@ class Evaluator(Walker[Value]):
         """The real values of the rows that a gather took."""
         return real(rows, equation.outvars[0])
 
-    def keeping_derivative(
+    def custom_derivative(
         self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Value]
     ) -> Sequence[Value]:
-        """A call with a custom derivative, whose body is quantized."""
+        """A call that has the value of its quantized body, and keeps its custom derivative."""
 
         def body(*operands: Value) -> list[Value]:
             return self.run(callee, operands)
@@ -107,22 +132,101 @@ class Evaluator(Walker[Value]):
             return body(*operands)
         return xops_grad.surrogate(body, lambda *xs: self._as_written(equation, xs))(*operands)
 
-    def _checkpoint(
-        self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Value]
-    ) -> Sequence[Value]:
-        return jax.checkpoint(
-            lambda *operands: self.walk(callee, operands),
-            prevent_cse=any(jax.tree.leaves(equation.params["prevent_cse"])),
-            policy=equation.params["policy"],
-        )(*operands)
+    def _scan(self, loop: Loop[Value]) -> list[Value]:
+        """A `scan`, which slices the scales of stacked weights along with their codes."""
+        carry = _Carry(loop)
 
-    def _concerns(self, equation: JaxprEqn, operands: Sequence[Value]) -> bool:
-        if any(isinstance(x, Weight) for x in operands):
-            return True
-        return self.attention is not None and equations.holds_product(equation)
+        def step(state: _State, slices: list[Value]) -> tuple[_State, list[Value]]:
+            results = self.run(loop.body, [*loop.constants, *carry.whole(state), *slices])
+            return carry.changing(results), results[len(loop.carry) :]
+
+        scanned = jax.tree.map(
+            lambda x: x.batched() if is_qarray(x) else x, settled(loop.scanned), is_leaf=is_qarray
+        )
+        options = {name: loop.equation.params[name] for name in ("length", "reverse", "unroll")}
+        last, stacked = lax.scan(step, carry.start, scanned, **options)
+        return [*carry.whole(last), *stacked]
+
+    def _while(self, loop: Loop[Value], condition: AnyJaxpr) -> list[Value]:
+        """A `while`, whose condition under `vmap` is one for each example."""
+        carry = _Carry(loop)
+
+        def goes_on(state: _State) -> Array:
+            return self.run(condition, [*loop.condition_constants, *carry.whole(state)])[0]
+
+        def step(state: _State) -> _State:
+            results = carry.changing(self.run(loop.body, [*loop.constants, *carry.whole(state)]))
+            if type_of(open_jaxpr(condition)[0].outvars[0]).ndim == 0:
+                return results
+            going = goes_on(state)  # The examples that have finished keep their values.
+
+            def choose(new: Array, old: Array) -> Array:
+                mask = lax.broadcast_in_dim(going, jnp.shape(new), range(going.ndim))
+                return lax.select(mask, new, old)
+
+            return jax.tree.map(choose, results, state)
+
+        return carry.whole(lax.while_loop(lambda state: jnp.any(goes_on(state)), step, carry.start))
+
+    def _shard_map(self, equation: JaxprEqn, body: AnyJaxpr, operands: list[Value]) -> Sequence[Value]:
+        """A `shard_map`, in which the scales of a weight are split along with its codes."""
+        mesh = equation.params["mesh"]
+
+        def specs(operand: Value, spec: PartitionSpec) -> Value:
+            sharding = NamedSharding(mesh, spec)
+            return jax.tree.map(
+                lambda x: placement.for_parameter(jnp.shape(x), sharding).spec, operand
+            )
+
+        pairs = zip(settled(operands), equation.params["in_specs"], strict=True)
+        operands = [_splittable(x, NamedSharding(mesh, spec)) for x, spec in pairs]
+        return jax.shard_map(
+            lambda *operands: tuple(self.run(body, operands)),
+            mesh=mesh,
+            in_specs=tuple(map(specs, operands, equation.params["in_specs"])),
+            out_specs=equation.params["out_specs"],
+            axis_names=equation.params["newly_manual_axes"],
+            check_vma=equation.params["check_vma"],
+        )(*operands)
 
     def _as_written(self, equation: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
         return bind(equation, *reals(operands, equation.invars))
+
+
+class _Carry:
+    """What a loop carries. The weights that it only hands on stay outside it, as constants.
+
+    Attributes:
+        start: The first values of the rest.
+    """
+
+    def __init__(self, loop: Loop[Value]):
+        values, unchanged = loop.carry, unchanged_carry(loop)
+        self._held = {i: x for i, x in enumerate(values) if unchanged[i] and isinstance(x, Weight)}
+        self._length = len(values)
+        self.start = {
+            i: real(x, loop.equation.outvars[i]) for i, x in self.changing(values).items()
+        }
+
+    def changing(self, values: Sequence[Value]) -> _State:
+        """Those of the values that are really carried, by their places."""
+        return {i: values[i] for i in range(self._length) if i not in self._held}
+
+    def whole(self, changing: _State) -> list[Value]:
+        """All of the values, as the loop's body takes them."""
+        values = self._held | changing
+        return [values[i] for i in range(self._length)]
+
+
+def _splittable(value: Value, sharding: NamedSharding) -> Value:
+    """A weight whose every leaf is split as `shard_map` expects, which cuts through no block."""
+    if not isinstance(value, Weight) or (q := value.quantized) is None:
+        return value
+    parts = sharding.shard_shape(q.shape)
+    block = q._params.block or (1,) * q.ndim
+    if any(n != size and n % length for n, size, length in zip(parts, q.shape, block, strict=True)):
+        q = without_blocks("autoquant", q)
+    return replace(value, quantized=q.place(sharding) if sharding.mesh.explicit_axes else q)
 
 
 def _side(value: Value, activations: DTypeLike | None, result: DTypeLike) -> products.Side:

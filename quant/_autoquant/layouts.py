@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from quant._arrays.lossless import join
 from quant._autoquant.axes import ALL_GATHERS, JOINS, MARKS, RESHAPES, kept_axes, sliced_axes
-from quant._jaxpr.equations import bind, type_of
+from quant._jaxpr.walker import bind, type_of
 from quant._numerics import AnyArray
 from quant._tensor import indexing, layout, placement
 from quant._tensor.params import QParams, map_leaves, with_block, with_leaves

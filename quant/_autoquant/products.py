@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 import xops_grad
 from quant._autoquant.scheme import quantize_along
-from quant._jaxpr.equations import bind, type_of
+from quant._jaxpr.walker import bind, type_of
 from quant._numerics import on_host
 from quant._products.dot_general import dot_in_place_of
 from quant._products.integer_conv import convolve
@@ -32,9 +32,10 @@ class Side(NamedTuple):
     """An operand of a product.
 
     Attributes:
-        value: What it is, or with `transposed` the transpose of that, which is then a matrix.
+        value: The operand.
         dtype: If it is float, the dtype to quantize its rows to, or `None`.
-        shared: The axes within which a row lies, if they are not the usual ones.
+        transposed: Whether `value` is a matrix whose transpose is meant.
+        shared: The axes along which it shares a scale, or `None` for the summed ones.
     """
 
     value: Operand
@@ -44,7 +45,7 @@ class Side(NamedTuple):
 
 
 def summed_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
-    """For each operand of a float product, the axes within which a row lies. Otherwise nothing.
+    """For each operand of a float product, the axes of one row. Empty for other equations.
 
     A convolution's row is a whole example, since its windows overlap.
     """
@@ -72,8 +73,15 @@ def may_be_attention(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "dot_general" and all(map(_is_float, equation.invars))
 
 
-def token_axes(equation: JaxprEqn) -> list[int]:
-    """The axes within which one position lies, for the input of a convolution or a ragged dot."""
+def holds_product(equation: JaxprEqn) -> bool:
+    """Whether an equation is a `dot_general`, or has one inside."""
+    bodies = nested.bodies if (nested := extend.Nested.of(equation)) else ()
+    inner = (own for body in bodies for own in body.eqns)
+    return equation.primitive.name == "dot_general" or any(map(holds_product, inner))
+
+
+def input_channel_axes(equation: JaxprEqn) -> list[int]:
+    """The axis of channels in the input of a convolution or a ragged dot, as a list."""
     inputs = list(summed_axes(equation)[0])
     return inputs[-1:] if equation.primitive.name == "xops_depthwise_conv" else inputs[:1]
 
@@ -99,7 +107,7 @@ def multiply(equation: JaxprEqn, sides: Sequence[Side], group_sizes: Sequence[Ar
     """
     a, b = (
         x if dtype is None or isinstance(x, QArray) else quantize_along(x, shared or axes, dtype)
-        for (x, dtype, _, shared), axes in zip(sides, _shared_axes(equation), strict=True)
+        for (x, dtype, _, shared), axes in zip(sides, _default_scale_axes(equation), strict=True)
     )
     if equation.primitive.name == "dot_general":
         return _dot(equation, a, b, [side.transposed for side in sides])
@@ -115,7 +123,7 @@ def multiply(equation: JaxprEqn, sides: Sequence[Side], group_sizes: Sequence[Ar
     return xops_grad.surrogate(lambda a, b: _integer_conv(equation, a, b), in_float)(a, b)
 
 
-def _shared_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
+def _default_scale_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
     """Along which axes the activations of a product share a scale.
 
     Those of a convolution over one axis are tokens, which must not see masked or future ones.
@@ -123,7 +131,7 @@ def _shared_axes(equation: JaxprEqn) -> Sequence[Sequence[int]]:
     inputs, kernel = summed_axes(equation)
     if "conv" not in equation.primitive.name:
         return inputs, kernel
-    channels, shape = token_axes(equation), type_of(equation.invars[0]).shape
+    channels, shape = input_channel_axes(equation), type_of(equation.invars[0]).shape
     is_image = sum(shape[axis] != 1 for axis in inputs if axis not in channels) > 1
     return inputs if is_image else channels, kernel
 

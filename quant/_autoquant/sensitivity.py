@@ -14,11 +14,12 @@ from quant._autoquant import products
 from quant._autoquant.autoquant import Choice, as_weights, choose
 from quant._autoquant.evaluator import Evaluator
 from quant._autoquant.scheme import Schemes, check_schemes
-from quant._autoquant.traced_call import Traced, trace
+from quant._autoquant.traced_call import TracedCall, trace
 from quant._autoquant.weight_finder import find_weights
 from quant._autoquant.weights import Value, Weight, real
-from quant._jaxpr import AnyJaxpr
-from quant._tensor.arguments import Tree, is_traced, qarrays
+from quant._jaxpr.walker import AnyJaxpr
+from quant._tensor.arguments import is_traced, qarrays
+from xops import extend
 
 _LARGE = 1024
 
@@ -78,7 +79,7 @@ class Sensitivity(_text_tables.Table[Effect]):
 
 
 def sensitivity(
-    fn: Callable[..., Any], scheme: Schemes, params: Tree, *inputs: Tree
+    fn: Callable[..., Any], scheme: Schemes, params: object, *inputs: object
 ) -> Sensitivity:
     """Measure what `scheme` does to each weight's products, to find those to leave in float.
 
@@ -86,10 +87,10 @@ def sensitivity(
     error is passed from one to the next. Layers that a `scan` runs count together.
 
     Args:
-        fn: See `autoquant`.
-        scheme: See `autoquant`.
+        fn: A function of `(params, *inputs)`, as for `autoquant`.
+        scheme: A `Scheme`, or a function from a weight's path to a `Scheme` or to `None`.
         params: The float parameters.
-        *inputs: Typical ones.
+        *inputs: Typical inputs, on which the errors are measured.
 
     Returns:
         A mapping from each quantized weight's path to its `nbytes`, `float_nbytes` and `sqnr_db`,
@@ -109,10 +110,12 @@ def sensitivity(
             "QArrays or traced values. Call it outside `jit`, before `quantize_weights`."
         )
     traced = trace("sensitivity", fn, params, inputs, {})
-    choices = choose("sensitivity", traced, scheme)
+    weights = find_weights(traced)
+    choices = choose("sensitivity", traced, weights, scheme)
     values = as_weights(traced, choices, keep_originals=True)
     measurer = _Measurer()
-    measurer.run(traced.jaxpr, values)
+    with extend.classic_scan():
+        measurer.run(traced.closed, values)
     totals = measurer.totals(len(traced.paths))
     for i in choices:
         if (q := values[i].quantized) is not None and not totals[i].any():
@@ -129,16 +132,17 @@ def sensitivity(
             for i in choices
             if (q := values[i].quantized) is not None
         },
-        _large_floats(traced, choices),
+        _large_floats(traced, weights.reasons, choices),
     )
 
 
-def _large_floats(traced: Traced, choices: Mapping[int, Choice]) -> dict[str, Float]:
-    reasons = find_weights(traced).reasons
-    reasons |= {i: "its scheme is None" for i in choices if choices[i].scheme is None}
+def _large_floats(
+    traced: TracedCall, reasons: dict[int, str], choices: Mapping[int, Choice]
+) -> dict[str, Float]:
+    reasons = reasons | {i: "its scheme is None" for i in choices if choices[i].scheme is None}
     arrays = traced.params.arrays
     found = {traced.paths[i]: (arrays[i], reason) for i, reason in reasons.items()}
-    for i, x in enumerate(traced.jaxpr.consts):
+    for i, x in enumerate(traced.closed.consts):
         found[f"constant {i} of shape {np.shape(x)}"] = x, "`fn` closes over it"
     large = min(_LARGE, sum(x.size for x in arrays) / 10)
     return {
@@ -149,14 +153,14 @@ def _large_floats(traced: Traced, choices: Mapping[int, Choice]) -> dict[str, Fl
 
 
 class _Measurer(Evaluator):
-    """Goes on with the float results, and adds up each weight's signal and noise on the host."""
+    """Runs in float, and adds up on the host the signal and the noise of each weight."""
 
     def __init__(self) -> None:
         super().__init__(attention=None)
         self._records: list[tuple[Sequence[int], np.ndarray]] = []
 
     def totals(self, count: int) -> np.ndarray:
-        """The energies of signal and noise, for each of so many parameters."""
+        """The energies of signal and noise, for each of `count` parameters."""
         jax.effects_barrier()
         totals = np.zeros((count, 2))
         for parameters, energies in self._records:
@@ -177,7 +181,7 @@ class _Measurer(Evaluator):
             self._add(rows, exact, rows.quantized.dequantize(), [])
         return exact
 
-    def keeping_derivative(
+    def custom_derivative(
         self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Value]
     ) -> Sequence[Value]:
         return self.run(callee, operands)

@@ -5,16 +5,12 @@ function assigns in it is written back.
 """
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from quant._autoquant.axes import MARKS
-from quant._autoquant.facts import Facts
-from quant._jaxpr.equations import type_of
 from quant._tensor.arguments import Tree, is_qarray
 
 Place: TypeAlias = tuple[int, str]
@@ -107,48 +103,3 @@ class Watch:
     def _holds(self, place: Place, x: Tree) -> bool:
         before = self._before.get(place)
         return before is not None and list(map(id, _contents(x))) == list(map(id, before))
-
-
-def handed_on(jaxpr: ClosedJaxpr) -> list[int | None]:
-    """For each result, the place of the argument whose values it has, or `None`.
-
-    An NNX transform assigns to every variable that it is given, and most get back what they held.
-    """
-    ranks = [type_of(x).ndim for x in jaxpr.jaxpr.invars]
-    arguments = [_Argument(i, tuple(range(rank))) for i, rank in enumerate(ranks)]
-    results = _Passage().walk(jaxpr, arguments)
-    return [x.place if x is not None and x == arguments[x.place] else None for x in results]
-
-
-class _Argument(NamedTuple):
-    """An argument, with the order that its `axes` now have, and those that scans have `sliced`."""
-
-    place: int
-    axes: tuple[int, ...]
-    sliced: tuple[int, ...] = ()
-
-
-class _Passage(Facts[_Argument | None]):
-    nothing = None
-
-    def common(self, first: _Argument | None, second: _Argument | None) -> _Argument | None:
-        return first if first == second else None
-
-    def sliced(self, fact: _Argument | None) -> _Argument | None:
-        return fact and _Argument(fact.place, fact.axes[1:], (fact.axes[0], *fact.sliced))
-
-    def stacked(self, fact: _Argument | None) -> _Argument | None:
-        if fact is None or not fact.sliced:
-            return None
-        return _Argument(fact.place, (fact.sliced[0], *fact.axes), fact.sliced[1:])
-
-    def step(
-        self, equation: JaxprEqn, operands: list[_Argument | None]
-    ) -> Sequence[_Argument | None]:
-        name, first = equation.primitive.name, operands[0] if operands else None
-        if name in MARKS and len(operands) == len(equation.outvars):
-            return operands
-        if name == "transpose" and first is not None:
-            order = tuple(first.axes[axis] for axis in equation.params["permutation"])
-            return [first._replace(axes=order)]
-        return [None] * len(equation.outvars)

@@ -10,9 +10,11 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from quant._autoquant.state import Place, Watch, handed_on, shared_as
+from quant._autoquant.facts import returned_arguments
+from quant._autoquant.state import Place, Watch, shared_as
 from quant._tensor.arguments import Tree, is_qarray
 from quant._tensor.qarray import QArray, check_quantized
+from xops import extend
 
 
 @dataclass(frozen=True)
@@ -46,18 +48,18 @@ class Arrays:
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedCall:
     """A call as a jaxpr, whose arguments are the arrays of `params` and then those of `inputs`.
 
     Attributes:
-        paths: That of each array of `params`.
+        paths: The path of each array of `params`.
         results: Puts the jaxpr's results together: `fn`'s own, and the places that it changed.
         kept: The results that hand a parameter back as it was, each with its place. The caller
             gets its own array there, and not a rounded one.
         state: The places among the parameters of those that `fn` gives new values.
     """
 
-    jaxpr: ClosedJaxpr
+    closed: ClosedJaxpr
     params: Arrays
     paths: list[str]
     inputs: Arrays
@@ -66,7 +68,7 @@ class Traced:
     state: set[int]
 
     def outcome(self, arrays: Sequence[Array]) -> tuple[Tree, dict[Place, Any]]:
-        """What `fn` returns, and what it assigned in place, from the jaxpr's results."""
+        """Rebuild from the jaxpr's results what `fn` returns, and what it assigned in place."""
         arguments = self.params.arrays
         kept = [arguments[self.kept[i]] if i in self.kept else x for i, x in enumerate(arrays)]
         return self.results.replaced(kept)
@@ -74,7 +76,7 @@ class Traced:
 
 def trace(
     op: str, fn: Callable[..., Tree], params: Tree, args: Sequence[Tree], kwargs: Mapping[str, Tree]
-) -> Traced:
+) -> TracedCall:
     """Trace `fn`. Inputs that are not JAX arrays reach it as they are, so it can branch on them."""
     own, inputs = Arrays.of(params, (Array, np.ndarray, QArray)), Arrays.of((args, kwargs), Array)
     keys = [path for path, _ in jax.tree.leaves_with_path(params, is_leaf=is_qarray)]
@@ -105,14 +107,16 @@ def trace(
         return returned[0].arrays
 
     types = [_real_type(op, path, x) for path, x in zip(paths, own.arrays, strict=True)]
-    jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
-    same = handed_on(jaxpr) if successors or in_copy else []
+    with extend.classic_scan():
+        jaxpr = jax.make_jaxpr(flat)(types, inputs.arrays)
+    # An NNX transform assigns to every variable it is given, and most get back what they held.
+    same = returned_arguments(jaxpr, values_only=True) if successors or in_copy else []
     # A copy in which everything is new is a gradient or a step of training, and not a state.
     if any(same[j] == i for i, results in in_copy.items() for j in results):
         successors |= in_copy
     kept = {j: i for i, results in successors.items() for j in results if same[j] == i}
     state = successors.keys() - kept.values()
-    return Traced(jaxpr, own, paths, inputs, returned[0].emptied(), kept, state)
+    return TracedCall(jaxpr, own, paths, inputs, returned[0].emptied(), kept, state)
 
 
 def _returned_copy(params: Tree, result: Tree) -> list[tuple[object, list[object]]]:

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from quant._autoquant import products
 from quant._autoquant.axes import laid_out, row_axes, sources
-from quant._autoquant.traced_call import Traced
-from quant._jaxpr import AnyJaxpr, Walker, equations
-from quant._jaxpr.equations import type_of
+from quant._autoquant.facts import unchanged_carry
+from quant._autoquant.traced_call import TracedCall
+from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, type_of
+from xops.extend import Nested, open_jaxpr
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "pad"})
 """What a weight may go through and stay one."""
@@ -25,10 +26,12 @@ class Found(NamedTuple):
     Attributes:
         summed: For each weight, the axes that must share their scales.
         reasons: For each of the others, why it is no weight.
+        hidden: For the matrices among those that go into an unknown function, its primitive's name.
     """
 
     summed: dict[int, frozenset[int]]
     reasons: dict[int, str]
+    hidden: dict[int, str]
 
 
 class Origin(NamedTuple):
@@ -65,7 +68,7 @@ class Stage(IntEnum):
 
 
 class Trail(NamedTuple):
-    """A value's history.
+    """What a value is made from.
 
     Attributes:
         origins: Several if weights were joined or added.
@@ -83,12 +86,12 @@ class Trail(NamedTuple):
         return bool(self.origins or self.tables)
 
 
-def find_weights(traced: Traced) -> Found:
+def find_weights(traced: TracedCall) -> Found:
     """Sort the parameters into weights and others."""
-    variables = traced.jaxpr.jaxpr.invars
+    variables = open_jaxpr(traced.closed)[0].invars
     count, finder = len(traced.paths), _Finder()
-    params = [_itself(i, x, i in traced.state) for i, x in enumerate(variables[:count])]
-    finder.walk(traced.jaxpr, params + [Trail(Stage.INPUT)] * (len(variables) - count))
+    params = [_first_trail(i, x, i in traced.state) for i, x in enumerate(variables[:count])]
+    finder.walk(traced.closed, params + [Trail(Stage.INPUT)] * (len(variables) - count))
     tables = {i: axes for i, axes in finder.rows.items() if i not in finder.masks}
     summed = finder.only_looked_up | finder.summed
     summed |= {i: axes | finder.summed[i] for i, axes in tables.items()}
@@ -101,10 +104,12 @@ def find_weights(traced: Traced) -> Found:
         return finder.ends.get(i, "no product or lookup reads it")
 
     others = {i: reason(i) for i in range(count) if i not in summed}
-    return Found({i: summed[i] for i in sorted(summed)}, others)
+    matrices = [i for i in others if type_of(variables[i]).ndim > 1]
+    hidden = {i: finder.hidden[i] for i in matrices if i in finder.hidden}
+    return Found({i: summed[i] for i in sorted(summed)}, others, hidden)
 
 
-def _itself(parameter: int, variable: object, is_state: bool) -> Trail:
+def _first_trail(parameter: int, variable: object, is_state: bool) -> Trail:
     """The trail of a parameter as it arrives. Only one that holds floats can be a weight."""
     own = type_of(variable)
     if is_state:
@@ -129,6 +134,7 @@ class _Finder(Walker[Trail]):
         self.rows: dict[int, frozenset[int]] = defaultdict(frozenset)
         self.masks: set[int] = set()  # The tables whose rows reach an exponential.
         self.ends: dict[int, str] = {}  # Where each parameter's trail was first lost.
+        self.hidden: dict[int, str] = {}  # The unknown primitive that each goes into.
 
     def constant(self, value: ArrayLike) -> Trail:
         return Trail(Stage.INPUT if jnp.ndim(value) else Stage.FIXED)
@@ -136,32 +142,46 @@ class _Finder(Walker[Trail]):
     def literal(self, literal: Literal) -> Trail:
         return self.constant(literal.val)
 
-    def call(
-        self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Trail], line: str
-    ) -> Sequence[Trail]:
-        name = equation.primitive.name
-        if name not in equations.ENTERED or not any(x.is_followed for x in operands):
-            return self._lost(equation, operands)
-        results = self.walk(callee, operands, line)
-        if name in equations.TRANSPARENT:
-            return results
-        self._end(results, f"`{name}` returns it")
-        return [x._replace(origins=()) for x in results]
-
-    def apply(self, equation: JaxprEqn, operands: list[Trail], line: str) -> Sequence[Trail]:
-        name = equation.primitive.name
+    def visit(self, equation: JaxprEqn, operands: list[Trail]) -> Sequence[Trail]:
         if not any(x.is_followed for x in operands):
             return self._lost(equation, operands)
-        if name == "optimization_barrier":
-            return operands
-        if name in ("scan", "while"):
-            carry = self._loop(equation, operands, line)
-            return carry + [Trail(Stage.ACTIVATION)] * (len(equation.outvars) - len(carry))
-        if name == "cond":
-            for branch in equation.params["branches"]:
-                self._end(self.walk(branch, operands[1:], line), "`cond` returns it")
-            return [Trail(Stage.ACTIVATION)] * len(equation.outvars)
+        return super().visit(equation, operands)
 
+    def call(self, equation: JaxprEqn, nested: Nested, operands: list[Trail]) -> Sequence[Trail]:
+        results = super().call(equation, nested, operands)
+        if nested.kind in ("call", "checkpoint"):
+            return results
+        self._end(results, f"`{nested.name}` returns it")
+        return [x._replace(origins=()) for x in results]
+
+    def loop(self, loop: Loop[Trail]) -> Sequence[Trail]:
+        """Look into a loop. What it changes is no weight."""
+        pairs = list(zip(loop.carry, unchanged_carry(loop), strict=True))
+        self._end([x for x, unchanged in pairs if not unchanged], "a loop changes it")
+        carry = [x if unchanged else Trail(Stage.ACTIVATION) for x, unchanged in pairs]
+        slices = [
+            x._replace(origins=tuple(o._replace(axes=o.axes[1:]) for o in x.origins))
+            for x in loop.scanned
+        ]
+        if loop.condition is not None:
+            self.walk(loop.condition, [*loop.condition_constants, *carry])
+        self.walk(loop.body, [*loop.constants, *carry, *slices])
+        return carry + [Trail(Stage.ACTIVATION)] * (len(loop.equation.outvars) - len(carry))
+
+    def cond(
+        self, equation: JaxprEqn, branches: Sequence[AnyJaxpr], index: Trail, operands: list[Trail]
+    ) -> Sequence[Trail]:
+        for branch in branches:
+            self._end(self.walk(branch, operands), "`cond` returns it")
+        return [Trail(Stage.ACTIVATION)] * len(equation.outvars)
+
+    def unknown(self, equation: JaxprEqn, nested: Nested, operands: list[Trail]) -> Sequence[Trail]:
+        self.hidden |= {origin.parameter: nested.name for x in operands for origin in x.origins}
+        self._end(operands, f"it goes into `{nested.name}`")
+        return self._lost(equation, operands)
+
+    def apply(self, equation: JaxprEqn, operands: list[Trail]) -> Sequence[Trail]:
+        name = equation.primitive.name
         axes = sources(equation)
         if axes is not None and all(x.origins for x in laid_out(equation, operands)[0]):
             return [self._laid_out(equation, operands, axes)] * len(equation.outvars)
@@ -190,7 +210,7 @@ class _Finder(Walker[Trail]):
         return Trail(_stage(moved), tuple(origins))
 
     def _computed(self, equation: JaxprEqn, operands: list[Trail]) -> Trail:
-        """The matrices that are scaled or added to. Gains, biases and divisors are not.
+        """Follow the matrices that arithmetic scales or adds to, but no gain, bias or divisor.
 
         A difference may leave little but the rounding, unless what is taken away is an adapter.
         """
@@ -211,30 +231,6 @@ class _Finder(Walker[Trail]):
             ]
         return Trail(_stage(operands), tuple(dict.fromkeys(origins)))
 
-    def _loop(self, equation: JaxprEqn, operands: list[Trail], line: str) -> list[Trail]:
-        """Look into a loop, and give the trails of its carry. What it changes is no weight."""
-
-        def if_unchanged(carry: list[Trail]) -> list[Trail]:
-            pairs = list(zip(carry, equations.unchanged_carry(equation), strict=True))
-            self._end([x for x, unchanged in pairs if not unchanged], "a loop changes it")
-            return [x if unchanged else Trail(Stage.ACTIVATION) for x, unchanged in pairs]
-
-        def one_slice(x: Trail) -> Trail:
-            return x._replace(origins=tuple(o._replace(axes=o.axes[1:]) for o in x.origins))
-
-        if equation.primitive.name == "scan":
-            constants, carry, scanned = equations.scan_parts(equation, operands)
-            carry = if_unchanged(carry)
-            self.walk(
-                equation.params["jaxpr"], [*constants, *carry, *map(one_slice, scanned)], line
-            )
-        else:
-            tested, used, carry = equations.while_parts(equation, operands)
-            carry = if_unchanged(carry)
-            self.walk(equation.params["cond_jaxpr"], [*tested, *carry], line)
-            self.walk(equation.params["body_jaxpr"], [*used, *carry], line)
-        return carry
-
     def _note(
         self, found: dict[int, frozenset[int]], x: Trail, axes: Sequence[int], other: Trail
     ) -> None:
@@ -252,12 +248,13 @@ class _Finder(Walker[Trail]):
                 found[origin.parameter] |= behind
 
     def _lost(self, equation: JaxprEqn, operands: list[Trail]) -> list[Trail]:
+        """End the operands' trails at an equation that no weight gets through."""
         self._end(operands, f"it goes into `{equation.primitive.name}`")
         name, tables = equation.primitive.name, frozenset().union(*(x.tables for x in operands))
         if name == "exp":
             self.masks |= tables
         is_factor = name in ("mul", "div") and all(type_of(x).ndim for x in equation.invars)
-        is_product = any(x.is_product for x in operands) or equations.holds_product(equation)
+        is_product = any(x.is_product for x in operands) or products.holds_product(equation)
         trail = Trail(_stage(operands), (), is_product, frozenset() if is_factor else tables)
         return [trail] * len(equation.outvars)
 

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from quant._autoquant import layouts
-from quant._jaxpr.equations import bind, type_of
+from quant._jaxpr.walker import bind, type_of
 from quant._tensor.qarray import QArray
 
 
@@ -22,7 +22,7 @@ class Weight:
     Attributes:
         quantized: `None` if its scheme leaves it in float.
         original: The float values, if they are needed.
-        parameters: The places among the parameters of those that it is made from.
+        parameters: The places of the parameters that it is made from.
         activations: The dtype to quantize what it is multiplied by.
         transposed: Whether `quantized` is a matrix whose transpose is meant. That is put off, so
             that a product can read the codes in the order in which they lie.
@@ -35,7 +35,7 @@ class Weight:
     transposed: bool = field(default=False, metadata={"static": True})
 
     def settled(self) -> "Weight":
-        """The same weight, with no transpose put off."""
+        """The same weight, with its pending transpose carried out."""
         if self.quantized is None or not self.transposed:
             return self
         return replace(self, quantized=self.quantized.T, transposed=False)
@@ -46,7 +46,7 @@ Value: TypeAlias = Any
 
 
 def real(value: Value, variable: object) -> Value:
-    """The value of a variable as the jaxpr expects it."""
+    """A weight as a float array of the variable's type. Any other value is returned as it is."""
     if not isinstance(value, Weight):
         return value
     if value.quantized is None or value.original is not None:
@@ -56,7 +56,7 @@ def real(value: Value, variable: object) -> Value:
 
 
 def settled(values: Sequence[Value]) -> list[Value]:
-    """The values, with no transpose put off."""
+    """The values, with the pending transposes of weights carried out."""
     return [x.settled() if isinstance(x, Weight) else x for x in values]
 
 

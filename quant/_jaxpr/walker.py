@@ -1,80 +1,134 @@
-"""`Walker`: evaluating a jaxpr on values of any kind, with its calls looked through."""
+"""`Walker`: evaluating a jaxpr on values of any kind, through its calls, loops and branches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
-from jax.extend import core
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
-from quant._jaxpr import lines
+from xops.extend import Nested, open_jaxpr
 
 T = TypeVar("T")
 
-AnyJaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
-
-# Primitives that hold a jaxpr without being one call of it, by the start of their names.
-_NOT_CALLS = ("scan", "while", "cond", "reduce", "scatter", "select_and")
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 
 # Primitives that give their first operand, which a CPU works out anew from the others.
 _SHORTCUTS = ("xops_conv_of_rgb",)
 
 
+@dataclass(frozen=True)
+class Loop(Generic[T]):
+    """A `scan` or a `while`, with its operands sorted.
+
+    Attributes:
+        body: Takes `constants`, `carry` and a slice of each of `scanned`. It returns the next
+            carry, and then what a `scan` stacks.
+        condition: For a `while`, it takes `condition_constants` and `carry`. Otherwise `None`.
+    """
+
+    equation: JaxprEqn
+    body: AnyJaxpr
+    condition: AnyJaxpr | None
+    condition_constants: list[T]
+    constants: list[T]
+    carry: list[T]
+    scanned: list[T]
+
+    @property
+    def operands(self) -> list[T]:
+        """All the operands, in the equation's order."""
+        return [*self.condition_constants, *self.constants, *self.carry, *self.scanned]
+
+
 class Walker(ABC, Generic[T]):
     """Goes through a jaxpr in order, with a value of type `T` for each of its variables.
 
-    A subclass says what a constant and an equation become. It can `walk` the jaxprs of a loop or
-    a branch from `apply`, and override `call` to keep a call or its custom derivative.
+    A subclass says what a `constant` becomes and how to `apply` a primitive. Calls are looked
+    through. Loops, branches and unknown primitives go to `apply`, unless their methods are
+    overridden.
     """
 
-    @abstractmethod
-    def constant(self, value: ArrayLike) -> T:
-        """The value of a literal, or of an array that the function closes over."""
+    def walk(self, jaxpr: AnyJaxpr, arguments: Sequence[T]) -> list[T]:
+        """Return the results of a jaxpr."""
+        body, constants = open_jaxpr(jaxpr)
+        given = [*map(self.constant, constants), *arguments]
+        values = dict(zip([*body.constvars, *body.invars], given, strict=True))
 
-    def literal(self, literal: core.Literal) -> T:
-        """The value of a literal, by default as a `constant` on the host."""
-        aval: Any = literal.aval
-        return self.constant(np.asarray(literal.val, aval.dtype))
+        def read(atom: Var | Literal) -> T:
+            return values[atom] if isinstance(atom, Var) else self.literal(atom)
 
-    @abstractmethod
-    def apply(self, equation: core.JaxprEqn, operands: list[T], line: str) -> Sequence[T]:
-        """The results of an equation that is no call. `line` is the user's, as "file:number"."""
-
-    def call(
-        self, equation: core.JaxprEqn, callee: AnyJaxpr, operands: list[T], line: str
-    ) -> Sequence[T]:
-        """The results of a `jit`, a `checkpoint` or the like, by default from its body."""
-        return self.walk(callee, operands, line)
-
-    def walk(self, jaxpr: AnyJaxpr, arguments: Sequence[T], caller: str | None = None) -> list[T]:
-        """The results of a jaxpr. `caller` is the line that calls it, unless it is outermost."""
-        body = jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
-        constants = [self.constant(value) for value in getattr(jaxpr, "consts", ())]
-        values = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
-
-        def read(atom: core.Var | core.Literal) -> T:
-            return values[atom] if isinstance(atom, core.Var) else self.literal(atom)
-
-        is_users = caller is None or lines.is_users(body)
         for equation in body.eqns:
-            # JAX caches the jaxpr of a library's function, with the lines of its first caller.
-            stack = lines.user_lines(equation)
-            line = stack[0] if stack and (is_users or caller in stack) else caller or ""
-            operands = [read(atom) for atom in equation.invars]
-            if equation.primitive.name in _SHORTCUTS:
-                results: Sequence[T] = operands[:1]
-            elif (callee := _callee(equation)) is not None:
-                results = self.call(equation, callee, operands, line)
-            else:
-                results = self.apply(equation, operands, line)
+            results = self.visit(equation, [read(atom) for atom in equation.invars])
             values.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in body.outvars]
 
+    def visit(self, equation: JaxprEqn, operands: list[T]) -> Sequence[T]:
+        """Return the results of any equation, from the method for its kind."""
+        if equation.primitive.name in _SHORTCUTS:
+            return operands[:1]
+        if equation.primitive.name == "optimization_barrier":
+            return self.identity(equation, operands)
+        nested = Nested.of(equation)
+        if nested is None or nested.kind == "reduction":
+            return self.apply(equation, operands)
+        if nested.kind == "checkpoint_name":
+            return self.identity(equation, operands)
+        if nested.kind in ("scan", "while"):
+            condition = nested.bodies[0] if nested.kind == "while" else None
+            parts = Nested.loop_operands(equation, operands)
+            return self.loop(Loop(equation, nested.bodies[-1], condition, *parts))
+        if nested.kind == "cond":
+            return self.cond(equation, nested.bodies, operands[0], operands[1:])
+        if nested.kind == "unknown":
+            return self.unknown(equation, nested, operands)
+        return self.call(equation, nested, operands)
 
-def _callee(equation: core.JaxprEqn) -> AnyJaxpr | None:
-    """The jaxpr that an equation calls. JAX renames its call primitives, so none is named here."""
-    if equation.primitive.name.startswith(_NOT_CALLS):
-        return None
-    held = [p for p in equation.params.values() if isinstance(p, core.Jaxpr | core.ClosedJaxpr)]
-    return held[0] if len(held) == 1 else None
+    @abstractmethod
+    def constant(self, value: ArrayLike) -> T:
+        """Return the value for an array that the function closes over."""
+
+    def literal(self, literal: Literal) -> T:
+        """Return the value for a literal, by default as a `constant` on the host."""
+        return self.constant(np.asarray(literal.val, type_of(literal).dtype))
+
+    @abstractmethod
+    def apply(self, equation: JaxprEqn, operands: list[T]) -> Sequence[T]:
+        """Return the results of an equation that is not looked into."""
+
+    def identity(self, equation: JaxprEqn, operands: list[T]) -> Sequence[T]:
+        """Return the results of a barrier or a checkpoint's name, which equal the operands."""
+        return operands
+
+    def call(self, equation: JaxprEqn, nested: Nested, operands: list[T]) -> Sequence[T]:
+        """Return the results of a `jit`, a `checkpoint`, a custom derivative or a `shard_map`."""
+        return self.walk(nested.bodies[0], operands)
+
+    def loop(self, loop: Loop[T]) -> Sequence[T]:
+        """Return the last carry of a loop, and then what a `scan` stacks."""
+        return self.apply(loop.equation, loop.operands)
+
+    def cond(
+        self, equation: JaxprEqn, branches: Sequence[AnyJaxpr], index: T, operands: list[T]
+    ) -> Sequence[T]:
+        """Return the results of the branch that `index` chooses."""
+        return self.apply(equation, [index, *operands])
+
+    def unknown(self, equation: JaxprEqn, nested: Nested, operands: list[T]) -> Sequence[T]:
+        """Return the results of any other primitive that holds a function, such as a kernel."""
+        return self.apply(equation, operands)
+
+
+def type_of(variable: Any) -> Any:
+    """Return the abstract value of a variable or a literal of a jaxpr."""
+    return variable.aval
+
+
+def bind(equation: JaxprEqn, *operands: Any, **changes: object) -> list[Array]:
+    """Apply an equation's primitive to other operands, and with some parameters changed."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(results) if primitive.multiple_results else [results]

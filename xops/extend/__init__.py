@@ -12,6 +12,7 @@ from xops.extend._call import Call
 from xops.extend._exact import exact_divide, exact_multiply
 from xops.extend._host import check_fits, known, unwrap
 from xops.extend._materialize import materialize
+from xops.extend._nested import Nested, classic_scan, open_jaxpr
 from xops.extend._op import Op, op
 from xops.extend._sharding import may_be_split, mesh_of
 from xops.extend._window import Window
@@ -19,11 +20,13 @@ from xops.extend._window import Window
 __all__ = [
     "ArrayLike",
     "Call",
+    "Nested",
     "Op",
     "Window",
     "check_choice",
     "check_fits",
     "check_real",
+    "classic_scan",
     "exact_divide",
     "exact_multiply",
     "known",
@@ -31,6 +34,7 @@ __all__ = [
     "may_be_split",
     "mesh_of",
     "op",
+    "open_jaxpr",
     "promote",
     "public",
     "static_value",

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from xops.extend._host import check_fits, check_promotes, unwrap
+from xops.extend._nested import classic_scan
 
 
 class _HasArray(Protocol):
@@ -53,7 +54,9 @@ def public(*arrays: str) -> Callable[[Function], Function]:
                 f"public: each name must be a parameter of `{f.__name__}`, got {unknown}. Choose "
                 f"from {names}."
             )
-        jitted = jax.jit(f, static_argnames=[n for n in names if n not in arrays], inline=True)
+        jitted = jax.jit(
+            classic_scan()(f), static_argnames=[n for n in names if n not in arrays], inline=True
+        )
         op = f.__name__.lstrip("_")
         convert = {
             n: functools.partial(_array if n in arrays else static_value, op, n) for n in names

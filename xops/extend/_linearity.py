@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from xops.extend._call import OpPrimitive
+from xops.extend._nested import Nested, open_jaxpr
 
 _PRODUCTS = frozenset(
     {"mul", "dot_general", "ragged_dot_general", "conv_general_dilated", "xops_exact_multiply"}
@@ -26,16 +27,14 @@ _FOREIGN = frozenset({"pure_callback", "ffi_call", "pallas_call"})
 def vanishes_with(jaxpr: ClosedJaxpr, position: int) -> bool:
     """Whether the float results of `jaxpr` can be shown to be zero where this operand is."""
     zeros = _follow(jaxpr, [i == position for i in range(len(jaxpr.in_avals))])
-    return all(zero for zero, y in zip(zeros, jaxpr.jaxpr.outvars, strict=True) if _is_float(y))
+    results = open_jaxpr(jaxpr)[0].outvars
+    return all(zero for zero, y in zip(zeros, results, strict=True) if _is_float(y))
 
 
-def _follow(jaxpr: Jaxpr | ClosedJaxpr, operands: Sequence[bool]) -> list[bool]:
+def _follow(held: Jaxpr | ClosedJaxpr, operands: Sequence[bool]) -> list[bool]:
     """Which results are zero, given which operands are."""
-    zeros: set[Var] = set()
-    if isinstance(jaxpr, ClosedJaxpr):
-        constants = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
-        zeros = {var for var, value in constants if _holds_zeros(value)}
-        jaxpr = jaxpr.jaxpr
+    jaxpr, constants = open_jaxpr(held)
+    zeros = {var for var, x in zip(jaxpr.constvars, constants, strict=True) if _holds_zeros(x)}
     zeros |= {var for var, zero in zip(jaxpr.invars, operands, strict=True) if zero}
 
     def is_zero(atom: Var | Literal) -> bool:
@@ -53,16 +52,8 @@ def _follow_equation(equation: JaxprEqn, operands: list[bool]) -> list[bool]:
         return [any(operands)] * count
     if primitive.name in _QUOTIENTS:
         return operands[:1]
-    if primitive.name == "cond":
-        branches = [_follow(branch, operands[1:]) for branch in equation.params["branches"]]
-        return [all(results) for results in zip(*branches, strict=True)]
-    if primitive.name == "while":
-        return _follow_loop(equation, operands)
-    if called := list(jaxprs_in_params(equation.params)):
-        if primitive.name == "jit" or "call_jaxpr" in equation.params or "call" in equation.params:
-            return _follow(called[0], operands)
-        if not primitive.name.startswith(("scatter", "reduce")):  # These hold only their sum.
-            return [False] * count
+    if (nested := Nested.of(equation)) and nested.bodies and nested.kind != "reduction":
+        return _follow_nested(equation, nested, operands)
 
     # Any other primitive moves or adds its floats. Integers beside them only say where.
     floats = [zero for zero, x in zip(operands, equation.invars, strict=True) if _is_float(x)]
@@ -74,13 +65,18 @@ def _follow_equation(equation: JaxprEqn, operands: list[bool]) -> list[bool]:
     return [primitive.name in _KEEP_INTEGERS and operands[0]] * count
 
 
-def _follow_loop(equation: JaxprEqn, operands: list[bool]) -> list[bool]:
-    """Which parts of a `while` loop's state start as zero, and stay so."""
-    start = equation.params["cond_nconsts"]
-    end = start + equation.params["body_nconsts"]
-    constants, state = operands[start:end], operands[end:]
+def _follow_nested(equation: JaxprEqn, nested: Nested, operands: list[bool]) -> list[bool]:
+    if nested.kind in ("call", "checkpoint", "custom_derivative") or "call" in nested.params:
+        return _follow(nested.bodies[0], operands)
+    if nested.kind == "cond":
+        branches = [_follow(branch, operands[1:]) for branch in nested.bodies]
+        return [all(results) for results in zip(*branches, strict=True)]
+    if nested.kind != "while":
+        return [False] * len(equation.outvars)
+    _, constants, state, _ = Nested.loop_operands(equation, operands)
+    # Keep the parts of the state that start as zero and stay so.
     for _ in range(len(state)):
-        after = _follow(equation.params["body_jaxpr"], constants + state)
+        after = _follow(nested.bodies[1], constants + state)
         before, state = state, [old and new for old, new in zip(state, after, strict=True)]
         if state == before:
             break

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from xops.extend._call import OpPrimitive, Vmaps, decode_params, encode_params
 from xops.extend._host import check_fits, unwrap
 from xops.extend._linearity import vanishes_with
+from xops.extend._nested import classic_scan
 from xops.extend._precision import widen
 from xops.extend._sharding import (
     follow_operands,
@@ -331,9 +332,10 @@ def _factors(
 
 
 def _vmap(f: Callable[..., Any], vmaps: Vmaps) -> Callable[..., Any]:
+    """A body or a rule as it is traced: under the `vmap`s around its equation."""
     for mapped in reversed(vmaps):
         f = jax.vmap(f, tuple(0 if is_mapped else None for is_mapped in mapped))
-    return f
+    return classic_scan()(f)
 
 
 def _is_inexact(x: Array) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core
 
-from quant._jaxpr import AnyJaxpr, lines
+from quant._jaxpr import lines
+from quant._jaxpr.walker import AnyJaxpr
+from xops.extend import Nested, open_jaxpr
 
 _BY_NAME: dict[str, Callable[..., Array]] = {
     "hypot": lambda x, y: jnp.sqrt(x**2 + y**2),
@@ -17,10 +18,11 @@ _BY_NAME: dict[str, Callable[..., Array]] = {
 }
 
 
-def plain(equation: core.JaxprEqn, callee: AnyJaxpr) -> AnyJaxpr:
+def plain(call: Nested) -> AnyJaxpr:
     """The jaxpr to read for a call: its own, unless it is of one of those functions."""
-    body = callee.jaxpr if isinstance(callee, core.ClosedJaxpr) else callee
-    formula = _BY_NAME.get(equation.params.get("name", ""))
+    (callee,) = call.bodies
+    body, _ = open_jaxpr(callee)
+    formula = _BY_NAME.get(call.params.get("name", ""))
     if formula is None or lines.is_users(body):
         return callee
     return jax.make_jaxpr(formula)(*(variable.aval for variable in body.invars))

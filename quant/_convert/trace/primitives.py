@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 
 from quant._convert.trace import formulas
 from quant._graph.tensor import Shape
-from quant._jaxpr import AnyJaxpr, Walker
+from quant._jaxpr import lines
+from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, bind
 from xops import extend
 
 # Primitives whose value is their first operand.
@@ -81,11 +82,30 @@ class Tracing(Walker[Traced]):
         lossy: Whether anything in it rounds more coarsely than float32 does.
     """
 
+    _line = ""  # The user's line for the equation at hand, as "file:number".
+    _caller = ""  # The line that calls the jaxpr at hand.
+    _in_library = False  # Whether that jaxpr is of a library's function.
+
     def __init__(self, closed: core.ClosedJaxpr):
         self._count = self._loops = 0
         self.lossy = False
         self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
-        self.outputs = self.walk(closed, self.inputs)
+        self.outputs = super().walk(closed, self.inputs)
+
+    def walk(self, jaxpr: AnyJaxpr, arguments: Sequence[Traced]) -> list[Traced]:
+        outer = self._line, self._caller, self._in_library
+        self._caller = self._line
+        self._in_library = not lines.is_users(extend.open_jaxpr(jaxpr)[0])
+        results = super().walk(jaxpr, arguments)
+        self._line, self._caller, self._in_library = outer
+        return results
+
+    def visit(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
+        # JAX caches the jaxpr of a library's function, with the lines of its first caller.
+        stack = lines.user_lines(equation)
+        is_own = stack and (not self._in_library or self._caller in stack)
+        self._line = stack[0] if is_own else self._caller
+        return super().visit(equation, operands)
 
     def constant(self, value: ArrayLike, learned_scale: np.ndarray | None = None) -> Traced:
         if isinstance(value, jax.core.Tracer):
@@ -95,17 +115,13 @@ class Tracing(Walker[Traced]):
         aval = jax.typeof(value)
         return Traced("constant", aval.shape, aval.dtype, value=value, learned_scale=learned_scale)
 
-    def apply(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> Sequence[Traced]:
-        name = equation.primitive.name
+    def apply(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
+        nested = extend.Nested.of(equation)
+        name, line = nested.name if nested else equation.primitive.name, self._line
         avals: list[Any] = [variable.aval for variable in equation.outvars]
-        if name == "cond" and operands[0].is_constant:
-            branch = equation.params["branches"][int(np.asarray(operands[0].value))]
-            return self.walk(branch, operands[1:], line)
-        if name == "optimization_barrier":
-            return operands
         if name in _TRANSPARENT and len(avals) == 1:
             return operands[:1]
-        if all(operand.is_constant for operand in operands) and not equation.effects:
+        if _can_fold(equation, operands):
             return self._fold(equation, operands)
         if (truth := _for_finite(name, operands)) is not None:
             return [self.constant(np.full(avals[0].shape, truth))]
@@ -113,8 +129,6 @@ class Tracing(Walker[Traced]):
             which = np.unique(np.asarray(operands[0].value))
             if len(which) == 1:
                 return [operands[1 + int(which[0])]]
-        if name == "scan" and 0 < equation.params["length"] <= LONGEST_SCAN:
-            return self._unroll(equation, operands, line)
         if name == "mul" and self._loops and any(map(_is_zero, operands)):  # A first state.
             return [self.constant(np.zeros(avals[0].shape, avals[0].dtype))]
 
@@ -131,23 +145,43 @@ class Tracing(Walker[Traced]):
         ]
 
     def call(
-        self, equation: core.JaxprEqn, callee: AnyJaxpr, operands: list[Traced], line: str
+        self, equation: core.JaxprEqn, nested: extend.Nested, operands: list[Traced]
     ) -> Sequence[Traced]:
         is_folded = all(operand.is_constant for operand in operands)
-        return self.walk(callee if is_folded else formulas.plain(equation, callee), operands, line)
+        return self.walk(nested.bodies[0] if is_folded else formulas.plain(nested), operands)
 
-    def _unroll(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> list[Traced]:
-        """The results of a `scan`, from a copy of its body for each step."""
-        params = equation.params
-        fixed, carried = _scan_counts(equation)
-        constants, sequences = operands[:fixed], operands[fixed + carried :]
-        carry, steps = operands[fixed : fixed + carried], range(params["length"])
-        emitted = {}
+    def unknown(
+        self, equation: core.JaxprEqn, nested: extend.Nested, operands: list[Traced]
+    ) -> Sequence[Traced]:
+        """Look through a primitive that has the types of its one body, as a call has."""
+        bodies = [extend.open_jaxpr(body)[0] for body in nested.bodies]
+        if [_shapes(body) for body in bodies] == [_shapes(equation)]:
+            return self.call(equation, nested, operands)
+        return self.apply(equation, operands)
+
+    def cond(
+        self,
+        equation: core.JaxprEqn,
+        branches: Sequence[AnyJaxpr],
+        index: Traced,
+        operands: list[Traced],
+    ) -> Sequence[Traced]:
+        if index.is_constant:
+            return self.walk(branches[int(np.asarray(index.value))], operands)
+        return super().cond(equation, branches, index, operands)
+
+    def loop(self, loop: Loop[Traced]) -> Sequence[Traced]:
+        """Unroll a short `scan`, with a copy of its body for each step."""
+        params, line = loop.equation.params, self._line
+        is_short = loop.condition is None and 0 < params["length"] <= LONGEST_SCAN
+        if not is_short or _can_fold(loop.equation, loop.operands):
+            return super().loop(loop)
+        carry, steps, emitted = loop.carry, range(params["length"]), {}
         self._loops += 1
         for step in reversed(steps) if params["reverse"] else steps:
-            items = [self._item(x, step, line) for x in sequences]
-            results = self.walk(params["jaxpr"], [*constants, *carry, *items], line)
-            carry, emitted[step] = results[:carried], results[carried:]
+            items = [self._item(x, step, line) for x in loop.scanned]
+            results = self.walk(loop.body, [*loop.constants, *carry, *items])
+            carry, emitted[step] = results[: len(carry)], results[len(carry) :]
         self._loops -= 1
         by_result = zip(*(emitted[step] for step in steps), strict=True)
         return [*carry, *(self._stack(items, line) for items in by_result)]
@@ -172,11 +206,10 @@ class Tracing(Walker[Traced]):
 
     def _fold(self, equation: core.JaxprEqn, operands: Sequence[Traced]) -> list[Traced]:
         """Compute an equation whose operands are all constants."""
-        primitive = equation.primitive
-        results = primitive.bind(*[operand.value for operand in operands], **equation.params)
-        if primitive.multiple_results:
+        results = bind(equation, *[operand.value for operand in operands])
+        if equation.primitive.multiple_results:
             return [self.constant(value) for value in results]
-        return [self.constant(results, _learned_scale(equation, operands, results.shape))]
+        return [self.constant(results[0], _learned_scale(equation, operands, results[0].shape))]
 
 
 class _Spelling(Tracing):
@@ -184,11 +217,11 @@ class _Spelling(Tracing):
 
     def __init__(self, whole: Traced):
         self._count, self._loops, self.lossy = whole.order, 0, False
-        self._whole = whole.part_of or whole
+        self._whole, self._line = whole.part_of or whole, whole.line
 
-    def apply(self, equation: core.JaxprEqn, operands: list[Traced], line: str) -> Sequence[Traced]:
+    def apply(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
         before = self._count
-        results = super().apply(equation, operands, line)
+        results = super().apply(equation, operands)
         for array in results:
             if array.order > before:
                 array.part_of = self._whole
@@ -199,7 +232,7 @@ def spell(whole: Traced, fn: Callable[..., jax.Array], *arguments: Traced) -> Tr
     """`fn` of some earlier arrays, which gives the same as `whole` by other primitives."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         closed = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
-    (result,) = _Spelling(whole).walk(closed, arguments, whole.line)
+    (result,) = _Spelling(whole).walk(closed, arguments)
     return result
 
 
@@ -213,13 +246,14 @@ def reached(outputs: Sequence[Traced]) -> list[Traced]:
     return sorted(seen, key=lambda x: x.order)
 
 
-def _scan_counts(equation: core.JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are the same at every step, and how many are carried."""
-    params = equation.params
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carry, _ = params["ft_in"].unpack()  # Newer JAX groups the operands.
-    return len(constants), len(carry)
+def _can_fold(equation: core.JaxprEqn, operands: Sequence[Traced]) -> bool:
+    return all(operand.is_constant for operand in operands) and not equation.effects
+
+
+def _shapes(function: core.Jaxpr | core.JaxprEqn) -> list[list[Shape | None]]:
+    """The shapes of the operands and of the results."""
+    sides = function.invars, function.outvars
+    return [[getattr(x.aval, "shape", None) for x in side] for side in sides]
 
 
 def _for_finite(name: str, operands: Sequence[Traced]) -> bool | None:
