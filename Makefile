@@ -17,6 +17,8 @@ FOR_V5E := JAX_PLATFORMS=cpu XOPS_TARGET=v5e TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATO
 PYTEST := -m pytest -q -n auto --dist worksteal
 # Python 3.11 gets no JAX past 0.10.2, so there the frameworks are safe beside the other tests.
 TESTED := $(NEWEST)/.test $(if $(filter 3.11,$(TAG)),$(NEWEST)/.frameworks)
+WITH_UPGRADE_FLAGS := tests/test_upgrade_flags.py tests/quant/autoquant/test_attention.py \
+	tests/xops_grad/test_check_op_skips.py tests/xops_grad/test_surrogate.py
 OUT ?= build/notebooks
 NOTEBOOKS ?= notebooks/*.ipynb
 ifneq ($(wildcard build/models),)
@@ -25,7 +27,7 @@ endif
 
 .PHONY: demo examples examples-offline test test-slow test-frameworks peers models lint bench docs
 .PHONY: notebooks wheel clean compilers compile-h100 compile-v5e estimate-h100 estimate-v5e
-.PHONY: accelerator accelerator-bench rehearse-accelerator rehearse-accelerator-bench
+.PHONY: test-upgrade-flags accelerator accelerator-bench rehearse-accelerator rehearse-accelerator-bench
 
 demo: $(PINNED)/.demo
 	$(PINNED)/bin/python examples/digits.py
@@ -50,6 +52,12 @@ test-slow: $(NEWEST)/.test
 
 test-frameworks: $(PINNED)/.frameworks $(PINNED)/.test
 	$(PINNED)/bin/python $(PYTEST) -m frameworks $(ARGS)
+
+# What JAX will turn on by default. A test fails unless each of these flags is really on.
+test-upgrade-flags: $(NEWEST)/.test
+	JAX_REMAT3=1 JAX_CUSTOM_JVP3=1 JAX_CUSTOM_VJP3=1 JAX_SCAN3=1 \
+	XOPS_UPGRADE_FLAGS='jax_remat3 jax_custom_jvp3 jax_custom_vjp3 jax_scan3' \
+		$(NEWEST)/bin/python $(PYTEST) $(WITH_UPGRADE_FLAGS) $(ARGS)
 
 # Installs PyTorch, so that the tests and benchmarks that compare with it run.
 peers: $(NEWEST)/.peers

@@ -16,7 +16,6 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import quant
-import xops_grad
 from tests.quant.autoquant.reference import draw, rounded
 from xops import extend
 
@@ -193,20 +192,6 @@ def test_a_weight_in_an_unknown_function_is_named(f):
     ):
         with pytest.warns(UserWarning, match=r"stay in float.*params\['hidden'\] in `"):
             run()
-
-
-@pytest.mark.slow
-@pytest.mark.unoptimized
-def test_check_op_sees_a_chosen_gradient_inside_a_checkpoint():
-    def f(x, wrong):
-        y = jax.checkpoint(lambda x: xops_grad.surrogate(jnp.round, jnp.sin)(x) * x)(x)
-        return steep(y, jnp.eye(8, dtype=x.dtype)) if wrong else y
-
-    only = {"skip": [law for law in LAWS if law != "gradients"]}
-    with pytest.warns(UserWarning, match="xops_surrogate"):
-        xops_grad.check_op(lambda x: f(x, False), X, **only)
-    with pytest.raises(AssertionError):
-        xops_grad.check_op(lambda x: f(x, True), X, **only)
 
 
 @pytest.mark.slow

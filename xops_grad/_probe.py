@@ -29,6 +29,7 @@ def flatten(
         if isinstance(leaf, Array | np.ndarray | np.floating | float)
     ]
 
+    @extend.classic_scan()
     def flat(*arrays: Array) -> list[Array]:
         given = {i: _wrap_like(x, leaves[i]) for i, x in zip(slots, arrays, strict=True)}
         filled = [given.get(i, leaf) for i, leaf in enumerate(leaves)]

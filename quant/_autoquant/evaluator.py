@@ -168,7 +168,9 @@ class Evaluator(Walker[Value]):
 
         return carry.whole(lax.while_loop(lambda state: jnp.any(goes_on(state)), step, carry.start))
 
-    def _shard_map(self, equation: JaxprEqn, body: AnyJaxpr, operands: list[Value]) -> Sequence[Value]:
+    def _shard_map(
+        self, equation: JaxprEqn, body: AnyJaxpr, operands: list[Value]
+    ) -> Sequence[Value]:
         """A `shard_map`, in which the scales of a weight are split along with its codes."""
         mesh = equation.params["mesh"]
 

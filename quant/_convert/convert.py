@@ -197,6 +197,7 @@ def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
 def _flat(fn: Callable[..., Any]) -> Callable[..., list[Array]]:
     """`fn`, returning the leaves of its result."""
 
+    @extend.classic_scan()
     def flat(*inputs: Array) -> list[Array]:
         outputs = jax.tree.leaves(fn(*inputs), lambda y: isinstance(y, QArray))
         if any(isinstance(y, QArray) for y in outputs):
