@@ -11,6 +11,7 @@ from quant._graph.graph import Graph, Node
 from quant._graph.rewriter import ReadOnce, Rule, rule
 from quant._graph.target import Illegal
 from xops.extend import Window
+from xops.typing import Padding
 
 # Under CMSIS-NN, a transpose of five axes silently writes nothing.
 _MOST_AXES = 4
@@ -126,7 +127,8 @@ def _name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value |
     if isinstance(layer, layers.AveragePool):
         layer = replace(layer, count_include_pad=False)
 
-    for name in ["valid"] if counts_padding else ["valid", "same"]:
+    names: list[Padding] = ["valid"] if counts_padding else ["valid", "same"]
+    for name in names:
         if (named := _padded_as(window, name)) is not None:
             legal = replace(layer, window=named)
             return None if legal == operation.layer else operation.but(legal)
@@ -153,7 +155,7 @@ def _can_skip_padding(window: Window) -> bool:
     return as_many and _starts(_at_every_cell(window)) == _starts(window)
 
 
-def _padded_as(window: Window, name: str) -> Window | None:
+def _padded_as(window: Window, name: Padding) -> Window | None:
     """The same windows under the padding of this name, if it gives them."""
     try:
         named = _lay_out(window, name)
@@ -166,7 +168,7 @@ def _at_every_cell(window: Window) -> Window:
     return _lay_out(replace(window, strides=(1, 1)), "same")
 
 
-def _lay_out(window: Window, padding: str) -> Window:
+def _lay_out(window: Window, padding: Padding) -> Window:
     """A window of the same size, shape, strides and dilation, with other padding."""
     image = (*window.size, 1)
     return Window.over("convert", image, window.shape, window.strides, padding, window.dilation)
