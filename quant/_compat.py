@@ -16,6 +16,8 @@ from quant._calibration.ranges import Options
 from quant._graph.graph import Graph, Node
 from quant._graph.tensor import Shape, Tensor
 from quant._model.report import Footprint
+from quant._tensor.params import Runtime
+from quant._tensor.storage import Extras
 from quant.tflite._operators import OPERATORS
 
 
@@ -49,7 +51,7 @@ class _Graph:
     layers: tuple[_Layer, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    runtime: str
+    runtime: Runtime
     source: bytes | None
 
     @cached_property
@@ -70,6 +72,7 @@ _OLD_MODULES: dict[str, dict[str, type]] = {
     "quant._model.graph": {"Graph": _Graph, "Layer": _Layer, "Tensor": _Tensor},
     "quant._tensor.observer": {"Observer": Observer},
     "quant._tensor.ranges": {"Options": Options},
+    "quant._tensor.statics": {"Extras": Extras},  # In a pickled tree structure, of version 2.
 }
 
 for _name, _members in _OLD_MODULES.items():
