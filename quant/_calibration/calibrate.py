@@ -87,6 +87,7 @@ def _calibrate(
     return ranges.by_block(ranges.cover(low, high, options), given)
 
 
+@extend.classic_scan()
 def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Array, Array]:
     """The range to cover. Its few passes over `x` are unrolled, unless `loop` is set."""
     low, high = ranges.extremes(x, options.axis)
@@ -104,6 +105,7 @@ def _find_range(x: Array, *, options: Options, loop: bool = False) -> tuple[Arra
     return ranges.least_error(error, low, high, options, loop)
 
 
+@extend.classic_scan()
 def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
     """The value that `100 - percentile` percent of the finite values lie below, if negative."""
     finite = jnp.isfinite(x)

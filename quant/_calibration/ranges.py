@@ -235,6 +235,7 @@ def cover(low: Array, high: Array, options: Options) -> QParams:
 _FACTORS = np.exp2(10 * (np.array(sorted(range(-12, 13), key=abs)) / 12) ** 3).astype(np.float32)
 
 
+@extend.classic_scan()
 def least_error(
     error: Callable[[QParams], Array], low: Array, high: Array, options: Options, loop: bool
 ) -> tuple[Array, Array]:

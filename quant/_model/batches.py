@@ -118,6 +118,7 @@ def join(graph: Graph, name: str, runs: Result, inputs: Sequence[Result]) -> Res
     return whole if own == 1 else whole[:given]
 
 
+@extend.classic_scan()
 def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
     """`run(inputs)`, for pytrees whose arrays all start with an axis of runs of the graph.
 

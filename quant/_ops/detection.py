@@ -131,6 +131,7 @@ def dequantize_scores(scores: QArray) -> Array:
     return graft(jnp.where(position < real.size // 8 * 8, apart, real), real)
 
 
+@extend.classic_scan()
 def _pick_by_class(boxes: Array, scores: Array, rule: Suppression, per_class: int) -> Picks:
     """The best boxes, where a box suppresses only those of its class.
 
@@ -181,6 +182,7 @@ def _overlaps(corners: Array, areas: Array, anchor: Array) -> Array:
     return exact_divide(shared, areas[anchor] + areas - shared)
 
 
+@extend.classic_scan()
 def _partial_sort(values: Array, count: int) -> Array:
     """The indices of the `count` largest of a vector, largest first.
 

@@ -272,6 +272,7 @@ _SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = with_
 )
 
 
+@extend.classic_scan()
 def _step_by_step(x: Operand, out: QParams) -> Array:
     """Multiply along the first axis, with an equal share of the rescaling after each factor.
 
@@ -303,6 +304,7 @@ _PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
 )
 
 
+@extend.classic_scan()
 def _sum_in_order(x: Array, window: Window, unroll: int) -> Array:
     padded, inner = window.pad(x)
     term, count = partial(inner.read, padded), prod(window.shape)

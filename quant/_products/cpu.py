@@ -27,6 +27,7 @@ from quant._products.matrices import Codes, wide
 from quant._tensor.formats import format_of
 from quant._tensor.params import map_leaves, with_block
 from quant._tensor.qarray import QArray, assemble
+from xops import extend
 
 
 def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
@@ -87,6 +88,7 @@ def _as_stored(codes: Codes, terms_last: bool) -> Codes:
     return Codes(*(leaf.swapaxes(-2, -3 if terms_last else -1) for leaf in codes))
 
 
+@extend.classic_scan()
 def _by_columns(x: Array, stored: Codes, terms_last: bool) -> Array:
     """A loop over some columns at a time, of which the last may overlap those before."""
     axis = -3 if terms_last else -1
@@ -143,6 +145,7 @@ def multiply_codes_on_cpu(
     )
 
 
+@extend.classic_scan()
 def _group_by_group(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
     """`multiply_codes`, in a loop over the groups if their sums would take much memory."""
     axis = b.values.ndim - 3

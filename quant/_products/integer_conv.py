@@ -266,6 +266,7 @@ def _dense_by_neighbours(x: Array, matrix: Array, window: Window, groups: int, c
     return total.reshape(*total.shape[:-2], blocks * count, matrix.shape[1])[..., :across, :]
 
 
+@extend.classic_scan()
 def _dense_in_bands(x: Array, matrix: Array, window: Window, groups: int) -> Array:
     """`dense_by_patches` in a loop over bands, of which the last may overlap the one before."""
     rows, axis = window.output[0], len(batch_shape(x, window))

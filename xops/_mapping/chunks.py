@@ -62,6 +62,7 @@ def over_chunks(f: Callable[[Any], Any], xs: Sequence[Array], size: int, shards:
     return jax.tree.map(join, over_rows(f, [split(x) for x in xs]))
 
 
+@extend.classic_scan()
 def over_rows(f: Callable[[Any], Any], xs: Sequence[Array]) -> Any:
     """`f` on each row of `xs` in turn, stacked.
 

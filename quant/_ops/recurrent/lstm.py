@@ -13,6 +13,7 @@ from quant._ops.linear.hybrid import hybrid_matmul
 from quant._tensor.arguments import Tree, reals
 from quant._tensor.gradient import graft
 from quant._tensor.qarray import QArray
+from xops import extend
 
 GATES = ("input", "forget", "cell", "output")
 
@@ -164,6 +165,7 @@ def float_dense(x: Array, weights: Array | QArray, asymmetric: bool) -> Array:
     return jnp.matmul(x, weights.T, precision=lax.Precision.HIGHEST)
 
 
+@extend.classic_scan()
 def over_time(
     step: Callable[[State, Tree], tuple[State, Tree]], state: State, inputs: Tree, time_major: bool
 ) -> tuple[State, Tree]:
