@@ -84,3 +84,10 @@ def quantized(x: Array, q: QArray) -> None:
     assert_type(quant.resize(q, (4, 4), method="nearest"), QArray)
     quant.resize(q, (4, 4), method="bilinear")  # type: ignore[arg-type]
     quant.avg_pool(q, (2, 2), padding="full")  # type: ignore[arg-type]
+    assert_type(quant.max_pool(q, (2, 2)), QArray)
+    assert_type(quant.max_pool(q, (2, 2), return_indices=True), tuple[QArray, Array])
+    assert_type(quant.conv(q, q, activation="relu6"), QArray)
+    assert_type(quant.pad(q, 1, "reflect", reflect_type="odd"), QArray)
+    assert_type(quant.einsum("ij,jk", x, q), Array)
+    quant.add(q, q, activation="gelu")  # type: ignore[arg-type]
+    quant.pad(q, 1, "mirror")  # type: ignore[arg-type]

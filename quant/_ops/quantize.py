@@ -24,9 +24,7 @@ from quant._tensor.formats import integer_format
 from quant._tensor.gradient import finish
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, common_runtime, encode
-from quant._tensor.qarray import (
-    QArray,
-)
+from quant._tensor.qarray import QArray
 
 
 def quantize_layer(x: Array, out: QParams) -> QArray:

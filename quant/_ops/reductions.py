@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import jax
@@ -33,14 +32,7 @@ from quant._ops.core.results import (
     produce,
     produce_by_groups,
 )
-from quant._ops.core.rules import (
-    RuleTable,
-    StandIn,
-    eight_bit,
-    int8_only,
-    no_kernel,
-    sixteen_bit,
-)
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.blocks import runs_of
 from quant._tensor.formats import integer_format
@@ -203,10 +195,14 @@ def _mean_in_fixed_point(sums: Array | Wide, count: Array, params: QParams, out:
 
 
 def _affine_mean(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
-    """Both zero points go into one float32 offset."""
     ratio = jnp.minimum(exact_divide(params.scale, out.scale), 2.0**64)
     slope = exact_multiply(ratio, exact_divide(np.float32(1), count))
-    offset = out.zero_point.astype(jnp.float32) - exact_multiply(count * params.zero_point, slope)
+    return _affine(sums, count * params.zero_point, slope, out)
+
+
+def _affine(sums: Array, zero_points: Array, slope: Array, out: QParams) -> Array:
+    """XNNPACK's rule, in which the sum of the `zero_points` and the result's make one offset."""
+    offset = out.zero_point.astype(np.float32) - exact_multiply(zero_points, slope)
     return nearest_even(exact_multiply(sums, slope) + offset)
 
 
@@ -255,10 +251,8 @@ def _sum_in_fixed_point(sums: Array, count: Array, x: Operand, out: QParams) -> 
 
 
 def _affine_sum(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
-    """Both zero points go into one float32 offset."""
     slope = jnp.minimum(exact_divide(x.scale, out.scale), 2.0**64)
-    offset = out.zero_point.astype(np.float32) - exact_multiply(count * x.zero_point, slope)
-    return nearest_even(exact_multiply(sums, slope) + offset)
+    return _affine(sums, count * x.zero_point, slope, out)
 
 
 def _sum_in_float32(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
@@ -281,6 +275,7 @@ _SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = RuleT
 )
 
 
+@extend.classic_scan()
 def _step_by_step(x: Operand, out: QParams) -> Array:
     """Multiply along the first axis, with an equal share of the rescaling after each factor.
 
@@ -320,9 +315,10 @@ _PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
 )
 
 
+@extend.classic_scan()
 def _sum_in_order(x: Array, window: Window, unroll: int) -> Array:
     padded, inner = window.pad(x)
-    term, count = partial(inner.read, padded), prod(window.shape)
+    term, count = partial(inner.read, padded), math.prod(window.shape)
     if count <= unroll:
         return sum(map(term, range(1, count)), term(0))
     return lax.fori_loop(jnp.int32(1), jnp.int32(count), lambda i, total: total + term(i), term(0))

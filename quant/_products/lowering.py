@@ -179,7 +179,7 @@ def scaled(total: Array, a: AnyArray, b: AnyArray) -> Array:
 
 
 def scaled_totals(a: Codes, b: Codes, offsets: Sequence[bool]) -> Array:
-    """The product within each group."""
+    """The product within each group, for operands as in `multiply_codes`."""
     spare = tuple(range(b.values.ndim - 2, a.values.ndim - 2))
     b = Codes(*(jnp.expand_dims(x.swapaxes(-1, -2), spare) for x in b))
     totals = [

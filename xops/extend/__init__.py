@@ -11,6 +11,7 @@ from xops.extend._arguments import (
 from xops.extend._call import Call
 from xops.extend._exact import exact_divide, exact_multiply, materialize
 from xops.extend._host import check_fits, known, unwrap
+from xops.extend._nested import Nested, classic_scan, open_jaxpr
 from xops.extend._op import Op, op
 from xops.extend._precision import accumulator
 from xops.extend._sharding import may_be_split, mesh_of
@@ -19,12 +20,14 @@ from xops.extend._window import Window
 __all__ = [
     "ArrayLike",
     "Call",
+    "Nested",
     "Op",
     "Window",
     "accumulator",
     "check_choice",
     "check_fits",
     "check_real",
+    "classic_scan",
     "exact_divide",
     "exact_multiply",
     "known",
@@ -32,6 +35,7 @@ __all__ = [
     "may_be_split",
     "mesh_of",
     "op",
+    "open_jaxpr",
     "promote",
     "public",
     "static_value",

@@ -18,14 +18,7 @@ from quant._arithmetic.rescaling import nearest_away, nearest_even, rescale, rou
 from quant._numerics import AnyArray
 from quant._ops.core.operands import Operand
 from quant._ops.core.results import BinaryRule, binary
-from quant._ops.core.rules import (
-    RuleTable,
-    StandIn,
-    eight_bit,
-    int8_only,
-    no_kernel,
-    sixteen_bit,
-)
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._ops.core.tables import (
     CodeRule,
     byte_table,

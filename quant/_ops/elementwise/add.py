@@ -13,7 +13,7 @@ from quant._arithmetic.gemmlowp import high_multiply, rounding_shift, unchecked_
 from quant._arithmetic.pairs import multiply_add
 from quant._arithmetic.ratios import multiplier, nearest_power, ratio32
 from quant._arithmetic.rescaling import nearest_even, rescale, round_twice
-from quant._numerics import namespace
+from quant._numerics import AnyArray, namespace
 from quant._ops.core.operands import Operand, check_types, delegate
 from quant._ops.core.results import Activation, BinaryRule, binary, binary_by_groups, keeps_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
@@ -133,16 +133,19 @@ def _find_rule(
     return rules.find(op, a._params, b._params, out)
 
 
-def _rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
-    """Bring both to 20 fractional bits of twice the larger scale, or 15 for int16, and rescale."""
-    bits = 15 if out.dtype == np.int16 else 20
+def _aligned(a: Operand, b: Operand, bits: int) -> tuple[Array, Array, AnyArray]:
+    """Both operands with so many fractional `bits` of twice the larger scale, and the larger."""
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
+    first, second = (round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger)) for x in (a, b))
+    return first, second, larger
 
-    def align(x: Operand) -> Array:
-        return round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger))
 
-    total = combine(align(a), align(b))
-    return rescale(total, multiplier(larger, 2.0 ** (1 - bits), out.scale)) + out.zero_point
+def _rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
+    """Align both to 20 fractional bits, or 15 for int16, and rescale."""
+    bits = 15 if out.dtype == np.int16 else 20
+    first, second, larger = _aligned(a, b, bits)
+    by = multiplier(larger, 2.0 ** (1 - bits), out.scale)
+    return rescale(combine(first, second), by) + out.zero_point
 
 
 def _by_shifts(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
@@ -218,9 +221,7 @@ _SHIFTING_RULES: RuleTable[Rule] = RuleTable(
 
 
 def _squared(bits: int, a: Operand, b: Operand, out: QParams) -> Array:
-    """Bring both to so many fractional `bits` of twice the larger scale, and square."""
-    larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
-    first, second = (round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger)) for x in (a, b))
+    first, second, larger = _aligned(a, b, bits)
     unit = larger * 2.0 ** (1 - bits)
     return rescale(jnp.square(first - second), multiplier(unit, unit, out.scale)) + out.zero_point
 

@@ -12,19 +12,8 @@ from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
 from quant._ops.core.results import Activation, keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
-from quant._ops.linear.accumulator import (
-    OPTIMIZED,
-    Accumulator,
-    ByBias,
-    Rule,
-    by_8_channels,
-    check_length,
-    find_rule,
-    rescale_sums,
-    runs_on_xnnpack,
-    sum_products,
-    takes_int64,
-)
+from quant._ops.linear import accumulator
+from quant._ops.linear.accumulator import Accumulator, ByBias, Rule, check_length, takes_int64
 from quant._ops.linear.bias import Bias, add_real_bias, split_bias
 from quant._products.float_conv import float_conv
 from quant._products.integer_conv import convolve
@@ -132,7 +121,7 @@ def conv_layer(
     """LiteRT's CONV_2D: `conv`, with as many groups as the shapes imply."""
     *_, inputs, outputs = kernel.shape
     groups = x.shape[-1] // inputs
-    if delegated or not runs_on_xnnpack(x):
+    if delegated or not accumulator.runs_on_xnnpack(x):
         layout, dilation = (window.strides, window.padding), window.dilation
         return conv(
             x,
@@ -145,7 +134,9 @@ def conv_layer(
             out=out,
         )
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
-    rule = OPTIMIZED if groups == 1 else multiplier  # Only the reference kernel has groups.
+    rule = (
+        accumulator.OPTIMIZED if groups == 1 else multiplier
+    )  # Only the reference kernel has groups.
     parts = split_bias("conv", bias)
     return conv_by_rule("conv", rule, x, kernel, (outputs,), parts, window, activation, out)
 
@@ -160,7 +151,7 @@ def depthwise_conv_layer(
     delegated: bool,
 ) -> QArray:
     """LiteRT's DEPTHWISE_CONV_2D."""
-    if delegated or not runs_on_xnnpack(x):
+    if delegated or not accumulator.runs_on_xnnpack(x):
         layout = window.strides, window.padding
         return depthwise_conv(
             x, kernel, bias, *layout, dilation=window.dilation, activation=activation, out=out
@@ -168,7 +159,7 @@ def depthwise_conv_layer(
     op, channels = "depthwise_conv", kernel.shape[-2:]
     check_length(op, prod(window.shape), x, kernel)
     parts = split_bias(op, bias)
-    rule = ByBias.always(by_8_channels) if x.params.dtype == np.int8 else multiplier
+    rule = ByBias.always(accumulator.by_8_channels) if x.params.dtype == np.int8 else multiplier
     return conv_by_rule(op, rule, x, kernel, channels, parts, window, activation, out)
 
 
@@ -197,7 +188,7 @@ def _conv(
     rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
     if keeps_groups(out, x, kernel):
         return _conv_by_groups("conv", x, kernel, bias, window, activation)
-    rule = find_rule("conv", rules, x, kernel, out)
+    rule = accumulator.find_rule("conv", rules, x, kernel, out)
     return conv_by_rule("conv", rule, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
 
@@ -224,7 +215,7 @@ def _depthwise_conv(
     bias = Bias(codes, real, high)
     if keeps_groups(out, x, kernel):
         return _conv_by_groups(op, x, kernel, bias, window, activation)
-    rule = find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
+    rule = accumulator.find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
     return conv_by_rule(op, rule, x, kernel, kernel.shape[-2:], bias, window, activation, out)
 
 
@@ -245,12 +236,14 @@ def conv_by_rule(
     px, pk = _summed_alike(op, x, kernel, channels, window)
     vector, shape = partial(_vector, channels=channels), _grouped_shape(kernel, channels, window)
     product = partial(convolve, shape=shape, window=window)
-    total = sum_products(product, x.values, px.zero_point, kernel.values, vector(pk.zero_point))
+    total = accumulator.sum_products(
+        product, x.values, px.zero_point, kernel.values, vector(pk.zero_point)
+    )
     sums = Accumulator(
         total, prod(shape[:-1]), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
     )
     twin = partial(float_conv, shape=shape, window=window)
-    return rescale_sums(op, rule, twin, x, kernel, sums, bias, activation, out)
+    return accumulator.rescale_sums(op, rule, twin, x, kernel, sums, bias, activation, out)
 
 
 def _conv_by_groups(

@@ -21,18 +21,8 @@ from quant._numerics import AnyArray, at_rank, on_host
 from quant._ops.core import operands
 from quant._ops.core.results import Activation, keeps_groups, produce_by_groups
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
-from quant._ops.linear.accumulator import (
-    OPTIMIZED,
-    Accumulator,
-    ByBias,
-    Rule,
-    check_length,
-    find_rule,
-    rescale_sums,
-    runs_on_xnnpack,
-    sum_products,
-    takes_int64,
-)
+from quant._ops.linear import accumulator
+from quant._ops.linear.accumulator import Accumulator, ByBias, Rule, check_length, takes_int64
 from quant._ops.linear.bias import Bias, add_real_bias, split_bias
 from quant._products.einsum import einsum
 from quant._products.float_matmul import float_matmul
@@ -101,11 +91,11 @@ def dense_layer(
 ) -> QArray:
     """LiteRT's FULLY_CONNECTED. It may widen 8-bit codes to int16, which XNNPACK does not take."""
     widens = out.dtype.itemsize > a.params.dtype.itemsize
-    falls_back = runs_on_xnnpack(a) and (widens or not delegated)
+    falls_back = accumulator.runs_on_xnnpack(a) and (widens or not delegated)
     if not falls_back and not widens:
         return matmul(a, b, bias, activation=activation, out=out)
     check_length("matmul", a.shape[-1], a, b)
-    rule = OPTIMIZED if falls_back else dense_rule(a, b, None)
+    rule = accumulator.OPTIMIZED if falls_back else dense_rule(a, b, None)
     return matmul_by_rule(rule, a, b, split_bias("matmul", bias), activation, out)
 
 
@@ -113,7 +103,7 @@ def batch_matmul(a: QArray, b: QArray, *, out: QParams) -> QArray:
     """LiteRT's BATCH_MATMUL, which rounds otherwise than `matmul`. `b` has a known zero point."""
     check_length("batch_matmul", a.shape[-1], a, b)
     rules = _BATCH_RULES_WITH_ZERO_POINT if np.any(b.zero_point) else _BATCH_RULES
-    rule = find_rule("batch_matmul", rules, a, b, out)
+    rule = accumulator.find_rule("batch_matmul", rules, a, b, out)
     return matmul_by_rule(rule, a, b, Bias(None, None), None, out)
 
 
@@ -173,7 +163,7 @@ def _matmul(
 
 def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
     """How the runtime's dense layer rescales the sums of these codes."""
-    rule = find_rule("matmul", _RULES, a, b, out)
+    rule = accumulator.find_rule("matmul", _RULES, a, b, out)
     # LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
     return _BY_SHORT_MULTIPLIER if b._params.dtype == np.int16 else rule
 
@@ -203,9 +193,9 @@ def matmul_by_rule(
 
     left = lift_a(a.values), lift_a(pa.zero_point)
     right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
-    total = jax.tree.map(drop, sum_products(multiply, *left, *right))
+    total = jax.tree.map(drop, accumulator.sum_products(multiply, *left, *right))
     sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
-    return rescale_sums("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
+    return accumulator.rescale_sums("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 
 
 def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:

@@ -22,17 +22,7 @@ from quant._ops.core.operands import shared_params
 from quant._ops.core.results import Activation
 from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear import accumulator
-from quant._ops.linear.accumulator import (
-    Accumulator,
-    ByBias,
-    Rule,
-    check_length,
-    find_rule,
-    rescale_sums,
-    runs_on_xnnpack,
-    sum_products,
-    takes_int64,
-)
+from quant._ops.linear.accumulator import Accumulator, ByBias, Rule, check_length, takes_int64
 from quant._ops.linear.bias import Bias, split_bias
 from quant._products.float_conv import float_conv
 from quant._products.integer_conv import convolve
@@ -59,16 +49,18 @@ def transposed_conv(
     reach = prod(-(-n // stride) for n, stride in zip(forward.shape, forward.strides, strict=True))
     terms = reach * kernel.shape[-2]
     check_length(_OP, terms, x, kernel)
-    rule = find_rule(_OP, _RULES, x, kernel, out)
-    if runs_on_xnnpack(x) and not delegated:
+    rule = accumulator.find_rule(_OP, _RULES, x, kernel, out)
+    if accumulator.runs_on_xnnpack(x) and not delegated:
         is_uint8 = x.params.dtype == np.uint8
         rule = ByBias.always(accumulator.by_16_codes if is_uint8 else accumulator.by_8_channels)
     x_zero = shared_params(_OP, "x", x, range(1, 4)).zero_point
     kernel_zero = shared_params(_OP, "kernel", kernel, range(3)).zero_point.ravel()
     phases, parts = Phases(forward), split_bias(_OP, bias, takes_int64(x))
-    total = sum_products(phases.of_codes, x.values, x_zero, kernel.values, kernel_zero)
+    total = accumulator.sum_products(phases.of_codes, x.values, x_zero, kernel.values, kernel_zero)
     sums = Accumulator(total, terms, lambda leaf: leaf, lambda leaf: leaf)
-    return rescale_sums(_OP, rule, phases.of_floats, x, kernel, sums, parts, activation, out)
+    return accumulator.rescale_sums(
+        _OP, rule, phases.of_floats, x, kernel, sums, parts, activation, out
+    )
 
 
 _INT16 = ByBias(int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier)
