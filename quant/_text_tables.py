@@ -42,7 +42,7 @@ class Table(Mapping[str, Entry]):
 
 def as_text(rows: Rows, labels: int) -> str:
     """Aligned columns under the first row. The first `labels` are flush left, the rest right."""
-    cells = [[shorten(cell) for cell in row] for row in rows]
+    cells = [[_shorten(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join(
@@ -59,7 +59,7 @@ def as_html(rows: Rows, labels: int) -> str:
     def line(row: Sequence[str], tag: str) -> str:
         cells = (
             f'<{tag} style="text-align: {"left" if i < labels else "right"}">'
-            f"{escape(shorten(cell))}</{tag}>"
+            f"{escape(_shorten(cell))}</{tag}>"
             for i, cell in enumerate(row)
         )
         return f"<tr>{''.join(cells)}</tr>"
@@ -68,6 +68,6 @@ def as_html(rows: Rows, labels: int) -> str:
     return f"<table><thead>{line(rows[0], 'th')}</thead><tbody>{body}</tbody></table>"
 
 
-def shorten(text: str) -> str:
-    """Converters join the names of fused ops into one, so the two ends say the most."""
+def _shorten(text: str) -> str:
+    """Cut the middle out of a long name. Converters join names, so the two ends say the most."""
     return text if len(text) <= _WIDEST else f"{text[: _WIDEST // 2]}…{text[1 - _WIDEST // 2 :]}"

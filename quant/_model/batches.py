@@ -69,10 +69,7 @@ def is_resizable(graph: Graph) -> bool:
 
 
 def split(graph: Graph, inputs: Sequence[Result]) -> dict[str, Array]:
-    """The inputs as `execution.for_each` takes them.
-
-    The last run is filled up with its last example, since zeros could make a gradient NaN.
-    """
+    """The inputs with a leading axis of runs, as `execution.for_each` takes them."""
     own, runs = own_size(graph), {}
     for name, given in zip(graph.inputs, inputs, strict=True):
         x, shape = jnp.asarray(given), graph.tensors[name].shape
@@ -81,13 +78,13 @@ def split(graph: Graph, inputs: Sequence[Result]) -> dict[str, Array]:
         elif own == 1:
             runs[name] = x[:, None]
         else:
-            x = jnp.pad(x, [(0, -x.shape[0] % own)] + [(0, 0)] * (x.ndim - 1), "edge")
+            x = _repeat_last(x, -x.shape[0] % own)
             runs[name] = x.reshape(x.shape[0] // own, *shape)
     return runs
 
 
 def as_declared(graph: Graph, name: str, x: Array) -> Result:
-    """What is fed to a tensor, in the dtype that the graph declares."""
+    """An input or a state in the dtype that the graph declares, quantized if need be."""
     if not graph.tensors[name].is_quantized:
         return as_real(graph, name, x)
     if jnp.issubdtype(x.dtype, jnp.integer):
@@ -120,9 +117,10 @@ def join(graph: Graph, name: str, runs: Result, inputs: Sequence[Result]) -> Res
 
 
 def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs) -> Outputs:
-    """`run(inputs)`, for pytrees whose arrays all start with an axis of runs of the graph.
+    """`run(inputs)`, a few runs at a time on a CPU, so that activations stay in its cache.
 
-    Float models are left whole, so that `convert` can read them, and so are runs on a mesh.
+    Every array starts with an axis of runs. Float models are left whole, so that `convert` can read
+    them, and so are runs on a mesh.
     """
     first = jax.tree.leaves(inputs)[0]
     largest = max((_working_bytes(graph, node) for node in graph.nodes), default=1)
@@ -136,8 +134,7 @@ def map_in_chunks(graph: Graph, run: Callable[[Inputs], Outputs], inputs: Inputs
     size = ceil(count / chunks)
 
     def split(x: Array) -> Array:
-        if spare := chunks * size - count:  # Zeros could make a gradient NaN.
-            x = jnp.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1), "edge")
+        x = _repeat_last(x, chunks * size - count)
         return tricks.as_flat_rows(x.reshape(chunks, size, *x.shape[1:]))
 
     def one_chunk(flat: Inputs) -> Outputs:
@@ -172,6 +169,11 @@ def call_on_mesh(f: Callable[..., Outputs], inputs: Sequence[Result], *others: A
     traced_once = jax.jit(f)
     results = jax.eval_shape(automatic(sharding(())), inputs, *others)
     return automatic(jax.tree.map(lambda y: sharding(y.shape), results))(inputs, *others)
+
+
+def _repeat_last(x: Array, count: int) -> Array:
+    """`x` with `count` more copies of its last example. Zeros could make a gradient NaN."""
+    return jnp.pad(x, [(0, count)] + [(0, 0)] * (x.ndim - 1), "edge") if count else x
 
 
 def _as_input(graph: Graph, tensor: Tensor, given: ArrayLike | QArray) -> Result:

@@ -17,7 +17,6 @@ from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import Operand, Result
 from quant._model import batches, weights
 from quant._model import state as states
-from quant._model.batches import call_on_mesh
 from quant._model.state import State
 from quant._model.weights import Arrays, with_params
 from quant._tensor.qarray import QArray
@@ -38,21 +37,20 @@ def evaluate(
 ) -> tuple[State, list[Result]]:
     """The next state and some tensors, for a batch.
 
-    A `state` of `None` stands for the first, and then no next one is worked out.
+    With a `state` of None, it starts from the initial state and returns an empty one.
     """
-    f = partial(_evaluate, graph=graph, names=names, differentiable=differentiable)
-    return call_on_mesh(f, inputs, state, stored, carriers)
+    f = partial(_evaluate, graph, names, differentiable)
+    return batches.call_on_mesh(f, inputs, state, stored, carriers)
 
 
 def _evaluate(
+    graph: Graph,
+    names: tuple[str, ...],
+    differentiable: bool,
     inputs: Sequence[Result],
     state: State | None,
     stored: Arrays,
     carriers: Arrays,
-    *,
-    graph: Graph,
-    names: tuple[str, ...],
-    differentiable: bool,
 ) -> tuple[State, list[Result]]:
     constants, size = weights.operands(graph, stored, carriers), batches.size(inputs)
 
@@ -90,15 +88,12 @@ def in_float(
         return run_in_float(graph, {**constants, **reals}, after)
 
     size = batches.size(inputs)
-    fed = batches.split(graph, inputs) | states.split(
-        graph, states.initial(graph, constants, size), size
-    )
+    first_state = states.initial(graph, constants, size)
+    fed = batches.split(graph, inputs) | states.split(graph, first_state, size)
     reals = {name: batches.as_real(graph, name, x) for name, x in fed.items()}
     results = for_each(graph, run_once, reals, wanted)
-    return [
-        jnp.asarray(batches.join(graph, name, y, inputs))
-        for name, y in zip(wanted, results, strict=True)
-    ]
+    pairs = zip(wanted, results, strict=True)
+    return [jnp.asarray(batches.join(graph, name, y, inputs)) for name, y in pairs]
 
 
 class _Codes(NamedTuple):
@@ -158,9 +153,7 @@ def run(graph: Graph, given: Mapping[str, Operand]) -> dict[str, Operand]:
     values, kept = dict(given), _kept_in_memory(graph)
     for node in graph.nodes:
         operands = {role: values[name] for role, name in node.operands.items()}
-        if any(
-            graph.tensors[name].is_quantized for name in (*node.operands.values(), *node.results)
-        ):
+        if any(graph.tensors[n].is_quantized for n in (*node.operands.values(), *node.results)):
             out = [graph.params(n) if graph.tensors[n].is_quantized else None for n in node.results]
             out_argument = out if node.layer.multiple_results or node.layer.variables else out[0]
             results = node.layer.in_integers(**operands, out=out_argument)

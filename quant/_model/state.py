@@ -1,7 +1,7 @@
-"""The state that a model's steps hand on.
+"""The state that a recurrent model carries from one step to the next.
 
-Users hold it as real values, so that a gradient passes through a loop's carry. Each is that of a
-code, and quantizes to the same code again.
+Users hold it as real values, so that a gradient passes through a loop's carry. Each value is a
+dequantized code, and quantizes to the same code again.
 """
 
 from collections.abc import Mapping, Sequence

@@ -21,7 +21,7 @@ _ARITHMETIC = ("add", "broadcast_in_dim", "max", "min", "mul", "neg", "reduce_su
 
 
 def mark_ids(inputs: Sequence[Traced], outputs: Sequence[Traced]) -> None:
-    """Give each input of whole numbers, other than pixels, the `bound` that they stay below."""
+    """Record in `params["bound"]` the limit of each integer input that is not pixels."""
     bounds: dict[Traced, int] = {}
     for array in reached(outputs):
         if array.primitive == "gather" and array.operands[0].is_constant:
@@ -46,7 +46,7 @@ def pixel_params() -> QParams:
 
 
 def enter(x: Traced) -> tuple[Value, Value]:
-    """An input of the draft, and the value that rules take for it."""
+    """The draft's input for a traced input, and the value that rules read in its place."""
     shape = (1, *x.shape[1:])
     if x.dtype != bool and "bound" not in x.params:
         given = Value(shape)
@@ -57,12 +57,12 @@ def enter(x: Traced) -> tuple[Value, Value]:
 
 
 def look_up(table: np.ndarray, ids: Value) -> Value:
-    """The rows of a table of real values."""
+    """The rows of a constant table that `ids` pick, as real values."""
     return draft.apply(layers.Gather(), x=draft.constant(table.astype(np.float32)), indices=ids)
 
 
 def within_bounds(stream: Iterable[Batch], inputs: Sequence[Traced]) -> Iterator[Batch]:
-    """The same batches, unless a lookup would miss its table."""
+    """Yield the batches, or raise a `ValueError` for an id that lies outside its table."""
     bounds = {i: x.params["bound"] for i, x in enumerate(inputs) if "bound" in x.params}
     for batch in stream:
         for i, bound in bounds.items():

@@ -1,4 +1,4 @@
-"""Respelling the normalizations of a traced function, so that 8 bits can compute them.
+"""Rewriting the normalizations and masks of a traced function, so that 8 bits can compute them.
 
 1. A sum of squares under a root becomes one primitive, `sum_of_squares`.
 2. A variance spelled `mean(x**2) - mean(x)**2`, whose terms cancel, is centred first.
@@ -17,8 +17,8 @@ from math import prod
 import numpy as np
 
 from quant._convert.calibrate.ranges import MASK_FACTOR
+from quant._convert.recognize.views import scalar
 from quant._convert.trace.primitives import Traced, reached
-from quant._graph.passes.affine import compact
 from quant._graph.tensor import Shape
 
 _KEEP_SIGN = ("add", "broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze")
@@ -27,12 +27,12 @@ _BEFORE_A_ROOT = ("add", "broadcast_in_dim", "div", "max", "mul", "reshape", "sq
 
 
 def respell(outputs: Sequence[Traced]) -> None:
-    """Edit the arrays that the outputs depend on. Each keeps its value."""
+    """Apply the rewrites above, in place, to all that the outputs depend on. No value changes."""
     for array in reached(outputs):
         if array.primitive == "pow":
-            _name_root(array)
+            _power_as_root(array)
         if array.primitive in ("rsqrt", "sqrt"):
-            _respell_spread(array.operands[0])
+            _respell_variance(array.operands[0])
         elif array.primitive == "mul":
             _apply_gain_last(array)
         elif array.primitive == "max":
@@ -46,23 +46,23 @@ def respell(outputs: Sequence[Traced]) -> None:
     _share_centring(reached(outputs))
 
 
-def _name_root(power: Traced) -> None:
+def _power_as_root(power: Traced) -> None:
     base, exponent = power.operands
-    name = {0.5: "sqrt", -0.5: "rsqrt"}.get(_scalar(exponent))
+    name = {0.5: "sqrt", -0.5: "rsqrt"}.get(scalar(exponent))
     if name and base.shape == power.shape:
         power.primitive, power.operands = name, [base]
 
 
-def _respell_spread(array: Traced) -> None:
+def _respell_variance(array: Traced) -> None:
     while array.primitive in _BEFORE_A_ROOT and (x := _only_variable(array)):
         array = x
     if array.primitive == "reduce_sum" and (x := _squared(array.operands[0])):
         array.primitive, array.operands = "sum_of_squares", [x]
     elif array.primitive == "sub":
-        _centre(array)
+        _centre_variance(array)
 
 
-def _centre(variance: Traced) -> None:
+def _centre_variance(variance: Traced) -> None:
     first, second = variance.operands
     mean = _squared(second)
     squares, total = _sum_in_mean(first), mean and _sum_in_mean(mean)
@@ -106,9 +106,7 @@ def _sum_in_mean(array: Traced) -> Traced | None:
     size, divisor = prod(array.shape), 1.0
     while array.primitive in ("broadcast_in_dim", "div", "reshape"):
         if array.primitive == "div":
-            if not array.operands[1].is_constant or array.operands[1].ndim:
-                return None
-            divisor *= float(np.asarray(array.operands[1].value))
+            divisor *= scalar(array.operands[1]) if not array.operands[1].ndim else np.nan
         array = array.operands[0]
     if array.primitive != "reduce_sum" or prod(array.shape) != size:
         return None
@@ -127,7 +125,7 @@ def _apply_gain_last(product: Traced) -> None:
 
 def _floor_before_root(array: Traced) -> None:
     for root, floor in array.operands, array.operands[::-1]:
-        least = _scalar(floor)
+        least = scalar(floor)
         if root.primitive == "sqrt" and _LEAST_FLOOR <= least <= 1:
             floored = replace(array, operands=[root.operands[0], _constant(least**2)])
             array.primitive, array.operands = "sqrt", [floored]
@@ -144,22 +142,22 @@ def _floor_count(quotient: Traced) -> None:
 def _is_count(array: Traced) -> bool:
     """Whether an array sums the whole numbers of an input, which are never negative."""
     while array.primitive in _KEEP_SIGN and (x := _only_variable(array)):
-        if not all(_scalar(term) >= 0 for term in array.operands if term.is_constant):
+        if not all(scalar(term) >= 0 for term in array.operands if term.is_constant):
             return False
         array = x
     return "bound" in array.params
 
 
 def _mask_logits_once(total: Traced) -> None:
-    """JAX masks the logits for their maximum, for their exponentials, and again for the sum."""
+    """Keep one of the three masks that JAX applies: to the maximum, the logits and the sum."""
     (terms,) = total.operands
-    if terms.primitive != "select_n" or _scalar(terms.operands[1]) != 0:
+    if terms.primitive != "select_n" or scalar(terms.operands[1]) != 0:
         return
     mask, _, powers, *_ = terms.operands
     if powers.primitive != "exp" or powers.operands[0].primitive != "sub":
         return
     logits, shift = powers.operands[0].operands
-    if logits.primitive != "select_n" or _scalar(logits.operands[1]) != -np.inf:
+    if logits.primitive != "select_n" or scalar(logits.operands[1]) != -np.inf:
         return
     if _are_same(mask, logits.operands[0]):
         total.operands = [powers]
@@ -192,7 +190,7 @@ def _add_mask_last(total: Traced) -> None:
 def _is_additive_mask(array: Traced) -> bool:
     while array.primitive in ("broadcast_in_dim", "reshape"):
         array = array.operands[0]
-    is_huge = any(abs(_scalar(x)) >= MASK_FACTOR for x in array.operands)
+    is_huge = any(abs(scalar(x)) >= MASK_FACTOR for x in array.operands)
     return array.primitive in ("mul", "select_n") and is_huge
 
 
@@ -200,18 +198,11 @@ def _constant(number: float) -> Traced:
     return Traced("constant", (), np.dtype(np.float32), value=np.float32(number))
 
 
-def _scalar(array: Traced) -> float:
-    """The one number that fills an array, or NaN."""
-    if not array.is_constant or (values := compact(np.asarray(array.value))).size != 1:
-        return np.nan
-    return float(values.item())
-
-
 def _squared(array: Traced) -> Traced | None:
     """`x`, if the array is its square."""
     name = array.primitive
     is_power = name == "square" or (name == "integer_pow" and array.params["y"] == 2)
-    is_power |= name == "pow" and _scalar(array.operands[1]) == 2
+    is_power |= name == "pow" and scalar(array.operands[1]) == 2
     is_product = name == "mul" and array.operands[0] is array.operands[1]
     is_square = (is_power or is_product) and array.operands[0].shape == array.shape
     return array.operands[0] if is_square else None

@@ -51,8 +51,8 @@ class _Needs(Exception):
         self.array = array
 
 
-class _Lost(Exception):
-    """A rule asked for an array that has no layer, and no batch axis to stand in by."""
+class _Unavailable(Exception):
+    """A rule asked for an array that has neither a layer nor a placeholder."""
 
 
 def recognize(
@@ -61,7 +61,7 @@ def recognize(
     """The draft's values for a traced function's inputs and outputs.
 
     This works back from the outputs, so an array that a rule reads past needs no rule of its own.
-    `objection` says why a type of layer cannot be had, if it cannot.
+    `objection` returns the reason that the runtime cannot run a layer, or None.
     """
     if any(array.is_constant for array in outputs):
         raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
@@ -78,11 +78,11 @@ def recognize(
     missing: dict[Traced, str] = {}
     lost: set[Traced] = set()
     spelled: dict[Traced, Traced] = {}
-    judged: set[Operation] = set()
+    checked: set[Operation] = set()
 
     def view_of(array: Traced) -> View:
         if array in lost:
-            raise _Lost
+            raise _Unavailable
         if array.is_constant:
             raise Unsupported("a constant operand cannot follow the batch size here")
         if array not in views:
@@ -98,7 +98,7 @@ def recognize(
             operands = [x for x in array.operands if not x.is_constant and x not in lost]
             if unseen := [x for x in operands if x not in views]:
                 stack += [array, *unseen]
-            elif view := _stand_in(array, [views[x] for x in operands]):
+            elif view := _placeholder(array, [views[x] for x in operands]):
                 views[array] = view
             else:
                 lost.add(array)
@@ -110,12 +110,12 @@ def recognize(
                 found = view_of(found)
             views[array] = found
             mark_line(found.value, array.line)
-            judged.update(added := in_order([found.value], judged))
+            checked.update(added := in_order([found.value], checked))
             if reasons := [reason for step in added if (reason := objection(step.layer))]:
                 missing[array] = ". ".join(dict.fromkeys(reasons))
         except _Needs as needs:
             stack += [array, needs.array]
-        except (Unsupported, _Lost) as reason:
+        except (Unsupported, _Unavailable) as reason:
             missing[array] = str(reason)
             stack.append(array)
     if missing:
@@ -159,8 +159,11 @@ def _match(array: Traced, view_of: ViewOf) -> View | Traced:
     raise Unsupported(f"no layer computes it{hint}")
 
 
-def _stand_in(array: Traced, operands: Sequence[View]) -> View | None:
-    """A view for an array that has no layer, if it seems to have its operands' batch."""
+def _placeholder(array: Traced, operands: Sequence[View]) -> View | None:
+    """A view for an array that has no layer, so that the search for other refusals can go on.
+
+    It is None unless the array seems to have the batch axis of an operand.
+    """
     for x in operands:
         if axes := [axis for axis, size in enumerate(array.shape) if size == x.shape[x.batch]]:
             batch = x.batch if x.batch in axes else axes[0]

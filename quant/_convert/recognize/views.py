@@ -1,4 +1,4 @@
-"""Traced arrays as views of a draft's values.
+"""How rules read traced arrays: as views of a draft's values, or as constants.
 
 Layers want the batch first and the channels last, and users' code need not. A transpose, a
 squeeze or a broadcast therefore changes only the view, and a layer is spent on it only if the
@@ -12,8 +12,10 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from quant._convert.recognize.errors import Unsupported
+from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Value
+from quant._graph.passes.affine import compact
 from quant._graph.tensor import Shape
 
 Setting = TypeVar("Setting")
@@ -130,6 +132,35 @@ def image_order(batch: int, spatial: Sequence[int | None], channels: int | None)
 def pick(settings: Sequence[Setting], order: Order, default: Setting) -> tuple[Setting, ...]:
     """The settings of the axes in `order`, with a default for each unit axis."""
     return tuple(default if i is None else settings[i] for i in order)
+
+
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """`shape` with another size for one axis."""
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def is_scalar(array: Traced) -> bool:
+    """Whether an array is a constant that one real number fills."""
+    if not array.is_constant:
+        return False
+    value = np.asarray(array.value)
+    return value.dtype.kind != "c" and compact(value).size == 1
+
+
+def scalar(array: Traced) -> float:
+    """The one number that fills a constant. For any other array it is NaN, which equals nothing."""
+    return float(np.asarray(array.value).flat[0]) if is_scalar(array) else np.nan
+
+
+def compact_value(constant: Traced, ndim: int = 0) -> np.ndarray:
+    """A constant in float64 with at least `ndim` axes, of size 1 wherever it does not vary."""
+    return compact(np.array(constant.value, np.float64, ndmin=ndim))
+
+
+def require_finite(values: np.ndarray, subject: str) -> None:
+    """Raise `Unsupported` for NaN or infinity, with a reason that starts with `subject`."""
+    if not np.isfinite(values).all():
+        raise Unsupported(f"{subject} NaN or infinity")
 
 
 def constant_in(order: Order, array: np.ndarray) -> np.ndarray:

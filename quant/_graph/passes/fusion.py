@@ -77,7 +77,7 @@ def _merge_means(second: Operation[Mean], read_once: ReadOnce) -> Value | None:
 
 @rule(Pool)
 def _merge_pools(second: Operation[Pool], read_once: ReadOnce) -> Value | None:
-    """Tiles of tiles are larger tiles."""
+    """Two pools in a row whose windows tile their inputs are one pool with larger tiles."""
     first = second.x.made_by(type(second.layer))
     if first is None or first.layer.activation or not read_once(second.x):
         return None
@@ -110,7 +110,7 @@ def absorb_pad(operation: Operation[Windowed], _: ReadOnce) -> Value | None:
 
 @rule(Dense)
 def absorb_layout(dense: Operation[Dense], _: ReadOnce) -> Value | None:
-    """A dense layer flattens its input itself, and its weights can take it in any order."""
+    """Drop a reshape or a transpose before a dense layer, by reordering its weights."""
     layout = dense.x.made_by(Reshape, Transpose)
     if layout is None or dense.layer.keep_num_dims or layout.x.shape[0] != 1:
         return None

@@ -146,7 +146,7 @@ def _by_input(reader: Weighted, operation: Operation[Affine]) -> Terms | None:
 
 
 def _has_outliers(values: np.ndarray) -> bool:
-    """Whether the largest would leave most of the others few bits of a shared scale."""
+    """Whether the largest value is so large that a shared scale would leave the rest few bits."""
     sizes = abs(values[values != 0])
     return bool(sizes.size) and sizes.max() > 8 * np.quantile(sizes, 0.5, method="lower")
 

@@ -14,8 +14,8 @@ ViewOf: TypeAlias = Callable[[Traced], View]
 """Gives the view of any array that depends on the function's inputs."""
 
 Rule: TypeAlias = Callable[[Traced, ViewOf], View | Traced | None]
-"""Gives the view of an array, or an equal array of other primitives, or `None` to leave it to the
-next rule, or raises `Unsupported`."""
+"""Returns the view of an array, an equal array of other primitives, or None to leave it to the next
+rule. It raises `Unsupported` to refuse the array."""
 
 
 class Priority(IntEnum):

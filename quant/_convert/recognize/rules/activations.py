@@ -10,15 +10,23 @@ from functools import partial
 
 import numpy as np
 
-from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.piecewise import NUMPY_FUNCTIONS, erfc, runs_ending_in, sigmoid
-from quant._convert.recognize.views import View, constant_in
+from quant._convert.recognize.views import (
+    View,
+    compact_value,
+    constant_in,
+    require_finite,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
-from quant._graph.passes.affine import affine, compact
+from quant._graph.passes.affine import affine
 from quant._graph.rewriter import ReadOnce, rule
+
+_Builder = Callable[[Value], Value]
+"""Adds the layers of an activation to a value."""
 
 _LONGEST_RUN = 12
 _LARGEST_GUARD = 1e-5
@@ -29,7 +37,7 @@ _CURVES: dict[layers.Layer, Callable[[np.ndarray], np.ndarray]] = {
 }
 _MOST_PRELU_AXES = 4
 
-# A relu's codes start at its bound. From a farther one, they might all be spent on the way.
+# A relu's codes start at its bound, so a bound far from the data would waste most of them.
 _FARTHEST_ORIGIN = 8
 
 # `erf(x)` is within 8e-5 of `tanh(x * p(min(x**2, 6)))`, for the `p` with these coefficients.
@@ -55,16 +63,16 @@ def _activation(array: Traced, view_of: ViewOf) -> View | None:
 
 
 def _suggests_a_curve(array: Traced) -> bool:
-    """Without such a primitive, a curve is a few products and sums, and converts as written."""
+    """Whether a primitive hints at a smooth activation. Runs without one convert as written."""
     return array.primitive in ("erf", "erfc", "exp", "expm1", "pow") or array.params.get("y") == 3
 
 
-def _one_layer(layer: layers.Layer) -> Callable[[Value], Value]:
+def _one_layer(layer: layers.Layer) -> _Builder:
     return lambda value: draft.apply(layer, x=value)
 
 
-def _as_clip_or_relu(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
-    """How to build a function of straight pieces that takes `x`, a sorted grid, to `y`."""
+def _as_clip_or_relu(x: np.ndarray, y: np.ndarray) -> _Builder | None:
+    """The builder of the clip, leaky relu or `abs` that maps the sorted grid `x` to `y`, if any."""
     low = -np.inf if abs(y[0]) > 1e29 else y[0]
     high = np.inf if abs(y[-1]) > 1e29 else y[-1]
     if low < high and np.allclose(y, np.clip(x, low, high), rtol=1e-6, atol=0):
@@ -77,8 +85,8 @@ def _as_clip_or_relu(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] |
     return None
 
 
-def _as_curve_layer(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
-    """The same for a curve that has a layer."""
+def _as_curve_layer(x: np.ndarray, y: np.ndarray) -> _Builder | None:
+    """The builder of the sigmoid, tanh or hard swish that maps `x` to `y`, if any."""
     # Far out, a spelling such as exp(x) / (1 + exp(x)) overflows.
     overflowed = np.isnan(y) & (abs(x) > 80)
     for layer, curve in _CURVES.items():
@@ -87,17 +95,17 @@ def _as_curve_layer(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | 
     return None
 
 
-def _as_smooth_curve(x: np.ndarray, y: np.ndarray) -> Callable[[Value], Value] | None:
-    """How to build the function that takes `x`, a sorted grid, to `y`."""
+def _as_smooth_curve(x: np.ndarray, y: np.ndarray) -> _Builder | None:
+    """The builder of the GELU, softplus, steep sigmoid or ELU that maps `x` to `y`, if any."""
     overflowed = ~np.isfinite(y) & (abs(x) > 80)  # As log(1 + exp(x)) does.
 
     def is_like(curve: np.ndarray) -> bool:
         return bool(np.all(np.isclose(y, curve, rtol=1e-5, atol=1e-6) | overflowed))
 
     if is_like(x * erfc(-x / np.sqrt(2)) / 2):
-        return lambda value: draft.apply(layers.Gelu(), x=value)
+        return _one_layer(layers.Gelu())
     if is_like(x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2):
-        return lambda value: draft.apply(layers.Gelu(approximate=True), x=value)
+        return _one_layer(layers.Gelu(approximate=True))
     if is_like(np.logaddexp(x, 0)):
         return _softplus
     if is_like(erfc(-x / np.sqrt(2)) / 2):
@@ -124,17 +132,16 @@ def _prelu(array: Traced, view_of: ViewOf) -> View | None:
         return None
     source, zero = test.operands
     below, above = cases if test.primitive in ("ge", "gt") else cases[::-1]
-    if not zero.is_constant or np.any(np.asarray(zero.value)) or above is not source:
+    if scalar(zero) != 0 or above is not source:
         return None
     factors = [x for x in below.operands if x is not source]
     if below.primitive != "mul" or len(factors) != 1 or not factors[0].is_constant:
         return None
     x = view_of(source).dense()
-    slopes = compact(np.array(factors[0].value, np.float64, ndmin=array.ndim))
+    slopes = compact_value(factors[0], array.ndim)
     if slopes.shape[x.batch] > 1 or len(x.order) > _MOST_PRELU_AXES:
         return None
-    if not np.isfinite(slopes).all():
-        raise Unsupported("its slopes hold NaN or infinity")
+    require_finite(slopes, "its slopes hold")
     b = draft.constant(constant_in(x.order, slopes)[0])
     return replace(x, value=draft.apply(layers.Prelu(), a=x.value, b=b))
 
@@ -144,21 +151,12 @@ def _clip(x: Value, low: float, high: float) -> Value:
     if np.isfinite(high) and abs(low) <= _FARTHEST_ORIGIN:
         scale = 6 / (high - low)
         return affine(draft.apply(layers.Relu6(), x=affine(x, scale, -low * scale)), 1 / scale, low)
-    x = at_least(x, low) if np.isfinite(low) else x
-    return at_most(x, high) if np.isfinite(high) else x
+    x = limit(x, low, 1) if np.isfinite(low) else x
+    return limit(x, high, -1) if np.isfinite(high) else x
 
 
-def at_least(x: Value, bound: float | np.ndarray) -> Value:
-    """The greater of `x` and a constant."""
-    return _limited(x, bound, 1)
-
-
-def at_most(x: Value, bound: float | np.ndarray) -> Value:
-    """The lesser of `x` and a constant."""
-    return _limited(x, bound, -1)
-
-
-def _limited(x: Value, bound: float | np.ndarray, sign: int) -> Value:
+def limit(x: Value, bound: float | np.ndarray, sign: int) -> Value:
+    """The greater of `x` and a constant if `sign` is 1, and the lesser if it is -1."""
     if np.max(np.abs(bound)) <= _FARTHEST_ORIGIN:
         return affine(draft.apply(layers.Relu(), x=affine(x, sign, -sign * bound)), sign, bound)
     # What lies beyond the bound is taken off, so that the result keeps the range of `x`.

@@ -9,13 +9,20 @@ from jax import Array, lax
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.rules.activations import at_least, at_most
+from quant._convert.recognize.rules.activations import limit
 from quant._convert.recognize.rules.math import bounds_of, reciprocal
-from quant._convert.recognize.views import Order, View, constant_in
+from quant._convert.recognize.views import (
+    Order,
+    View,
+    compact_value,
+    constant_in,
+    require_finite,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
-from quant._graph.passes.affine import affine, compact
+from quant._graph.passes.affine import affine
 
 _SIGNS = {
     "add": "+",
@@ -39,14 +46,14 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
         return multiply(array, view_of)
     if sign == "/" and not b.is_constant:
         if not a.is_constant and bounds_of(b).low < 0:
-            return _of_two(array, layers.Divide(), view_of(a), view_of(b))
+            return _of_activations(array, layers.Divide(), view_of(a), view_of(b))
         inverse = reciprocal(b, view_of)
         if a.is_constant:
             return _with_constant(array, "*", inverse)
-        return _of_two(array, layers.Multiply(), view_of(a), inverse)
+        return _of_activations(array, layers.Multiply(), view_of(a), inverse)
     if a.is_constant or b.is_constant:
         return _with_constant(array, sign, view_of(a if b.is_constant else b))
-    return _of_two(array, _LAYERS[sign], view_of(a), view_of(b))
+    return _of_activations(array, _LAYERS[sign], view_of(a), view_of(b))
 
 
 @recognizes("max", "min")
@@ -54,12 +61,10 @@ def _extreme(array: Traced, view_of: ViewOf) -> View:
     a, b = array.operands
     if not (a.is_constant or b.is_constant):
         layer = layers.Maximum() if array.primitive == "max" else layers.Minimum()
-        return _of_two(array, layer, view_of(a), view_of(b))
-    x, order, bound = _beside_constant(array, view_of(a if b.is_constant else b))
-    if not np.isfinite(bound).all():
-        raise Unsupported("its constant holds NaN or infinity")
-    limit = at_least if array.primitive == "max" else at_most
-    return View(limit(x, bound), order, array.shape)
+        return _of_activations(array, layer, view_of(a), view_of(b))
+    x, order, bound = _align_with_constant(array, view_of(a if b.is_constant else b))
+    require_finite(bound, "its constant holds")
+    return View(limit(x, bound, 1 if array.primitive == "max" else -1), order, array.shape)
 
 
 @recognizes("pow", "atan2", priority=Priority.SPELLING)
@@ -67,13 +72,13 @@ def _pow_or_atan2(array: Traced, view_of: ViewOf) -> View | Traced:
     a, b = array.operands
     if array.primitive == "pow" and a.is_constant and (np.asarray(a.value) > 0).all():
         return spell(array, lambda a, b: jnp.exp(jnp.log(a) * b), a, b)
-    if a.is_constant or b.is_constant:  # It gets the batch of the other.
-        whole = getattr(lax, array.primitive)
-        if a.is_constant:
-            return spell(array, lambda a, b: whole(a + 0 * b, b), a, b)
-        return spell(array, lambda a, b: whole(a, b + 0 * a), a, b)
+    function = getattr(lax, array.primitive)
+    if a.is_constant:  # Adding zeros gives a constant the batch of the other operand.
+        return spell(array, lambda a, b: function(a + 0 * b, b), a, b)
+    if b.is_constant:
+        return spell(array, lambda a, b: function(a, b + 0 * a), a, b)
     layer = layers.Power() if array.primitive == "pow" else layers.Atan2()
-    return _of_two(array, layer, *(_broadcast(view_of(x), array).dense() for x in (a, b)))
+    return _of_activations(array, layer, *(_broadcast(view_of(x), array).dense() for x in (a, b)))
 
 
 def multiply(array: Traced, view_of: ViewOf) -> View:
@@ -82,22 +87,20 @@ def multiply(array: Traced, view_of: ViewOf) -> View:
     real = replace(array, dtype=np.dtype(np.float32))
     if a.is_constant or b.is_constant:
         return _with_constant(real, "*", view_of(a if b.is_constant else b))
-    return _of_two(real, layers.Multiply(), view_of(a), view_of(b))
+    return _of_activations(real, layers.Multiply(), view_of(a), view_of(b))
 
 
 @recognizes("select_n")
-def _or_zero(array: Traced, view_of: ViewOf) -> View | None:
+def _where_or_zero(array: Traced, view_of: ViewOf) -> View | None:
     """`where(mask, x, 0)`."""
     mask, if_false, *cases = array.operands
-    if mask.dtype != bool or array.dtype.kind in "iu" or not if_false.is_constant:
-        return None
-    if np.any(np.asarray(if_false.value)):
+    if mask.dtype != bool or array.dtype.kind in "iu" or scalar(if_false) != 0:
         return None
     return multiply(replace(array, operands=[mask, *cases]), view_of)
 
 
 @recognizes("select_n", priority=Priority.SPELLING)
-def _blend(array: Traced, _: ViewOf) -> Traced | None:
+def _where(array: Traced, _: ViewOf) -> Traced | None:
     """`where(mask, a, b)`, as a sum of two products."""
     mask, *cases = array.operands
     if mask.dtype != bool or not jnp.issubdtype(array.dtype, jnp.floating):
@@ -124,7 +127,7 @@ def _negate(array: Traced, view_of: ViewOf) -> View:
 
 def _with_constant(array: Traced, sign: str, variable: View) -> View:
     """Arithmetic with a constant is an affine layer."""
-    (_, b), (x, order, value) = array.operands, _beside_constant(array, variable)
+    (_, b), (x, order, value) = array.operands, _align_with_constant(array, variable)
     scale, offset = np.ones_like(value), np.zeros_like(value)
     if sign == "+":
         offset = value
@@ -135,23 +138,22 @@ def _with_constant(array: Traced, sign: str, variable: View) -> View:
     else:
         with np.errstate(divide="ignore"):
             scale = 1 / value
-    if not (np.isfinite(scale).all() and np.isfinite(offset).all()):
-        raise Unsupported("its constant gives NaN or infinity")
+    require_finite(np.append(scale, offset), "its constant gives")
     return View(affine(x, scale, offset), order, array.shape)
 
 
-def _beside_constant(array: Traced, variable: View) -> tuple[Value, Order, np.ndarray]:
+def _align_with_constant(array: Traced, variable: View) -> tuple[Value, Order, np.ndarray]:
     """The operand that varies, an order that suits both, and the constant one in that order."""
     a, b = array.operands
     x, constant = _broadcast(variable, array), b if b.is_constant else a
-    value = compact(np.array(constant.value, np.float64, ndmin=array.ndim))
+    value = compact_value(constant, array.ndim)
     if value.shape[x.batch] > 1:
         raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
     order = x.order_with(axis for axis, size in enumerate(value.shape) if size > 1)
     return x.arranged(order), order, constant_in(order, value)
 
 
-def _of_two(array: Traced, layer: layers.Layer, a: View, b: View) -> View:
+def _of_activations(array: Traced, layer: layers.Layer, a: View, b: View) -> View:
     """A layer on two activations, in the larger one's order, so that only the smaller moves."""
     a, b = _broadcast(a, array), _broadcast(b, array)
     larger, smaller = (a, b) if prod(a.value.shape) >= prod(b.value.shape) else (b, a)

@@ -35,9 +35,10 @@ def _conv(array: Traced, view_of: ViewOf) -> View | Traced:
     if params["batch_group_count"] != 1:
         raise Unsupported("batch-grouped convolutions have no int8 layer")
     is_spread = set(params["lhs_dilation"]) != {1}
-    has_more = params["feature_group_count"] > 1 or set(params["window_strides"]) != {1}
-    if has_more if is_spread else np.min(params["padding"]) < 0:
-        return spell(array, partial(_with_zeros_written, params), operand, kernel)
+    strided_or_grouped = params["feature_group_count"] > 1 or set(params["window_strides"]) != {1}
+    lacks_layer = strided_or_grouped if is_spread else np.min(params["padding"]) < 0
+    if lacks_layer:
+        return spell(array, partial(_as_plain_conv, params), operand, kernel)
     numbers = params["dimension_numbers"]
     batch, channels, *spatial = numbers.lhs_spec
     outputs, inputs, *cells = numbers.rhs_spec
@@ -56,13 +57,13 @@ def _conv(array: Traced, view_of: ViewOf) -> View | Traced:
         return w.transpose(outputs, *cells, inputs)
 
     if is_spread:
-        result = _convolve_spread(x, axes, window, params["lhs_dilation"], kernel, layout)
+        result = _transposed_conv(x, axes, window, params["lhs_dilation"], kernel, layout)
     else:
         result = _convolve(x, axes, window, kernel, layout)
     return View(result, image_order(result_batch, result_spatial, result_channels), array.shape)
 
 
-def _with_zeros_written(params: Mapping[str, Any], x: Array, kernel: Array) -> Array:
+def _as_plain_conv(params: Mapping[str, Any], x: Array, kernel: Array) -> Array:
     """A convolution as a plain one, of an input that is cropped and has zeros between its cells."""
     numbers, padding = params["dimension_numbers"], []
     sides = zip(numbers.lhs_spec[2:], params["lhs_dilation"], params["padding"], strict=True)
@@ -70,10 +71,8 @@ def _with_zeros_written(params: Mapping[str, Any], x: Array, kernel: Array) -> A
         if spread > 1:
             widths = [(0, spread - 1 if i == axis + 1 else 0) for i in range(x.ndim + 1)]
             shape = *x.shape[:axis], -1, *x.shape[axis + 1 :]
-            x, after = (
-                jnp.pad(jnp.expand_dims(x, axis + 1), widths).reshape(shape),
-                after - spread + 1,
-            )
+            x = jnp.pad(jnp.expand_dims(x, axis + 1), widths).reshape(shape)
+            after -= spread - 1
         x = lax.slice_in_dim(x, max(-before, 0), x.shape[axis] + min(after, 0), axis=axis)
         padding.append((max(before, 0), max(after, 0)))
     return lax.conv_general_dilated(
@@ -130,7 +129,7 @@ def _convolve(x: View, axes: _Axes, window: Window, kernel: Traced, layout: Layo
     return weighted(layer, images, weights)
 
 
-def _convolve_spread(
+def _transposed_conv(
     x: View, axes: _Axes, window: Window, spread: Sequence[int], kernel: Traced, layout: Layout
 ) -> Value:
     """A convolution of cells that are `spread` apart is the transpose of a strided one."""

@@ -7,11 +7,14 @@ import numpy as np
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes
-from quant._convert.recognize.views import View
+from quant._convert.recognize.views import (
+    View,
+    is_scalar,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value, in_order
-from quant._graph.passes.affine import compact
 from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._tensor.params import QParams
@@ -34,11 +37,11 @@ def _fake_quantize(array: Traced, view_of: ViewOf) -> View:
         raise Unsupported("its parameters depend on the input. Pass learned or calibrated ones")
     if (dtype := array.params["dtype"]) not in (np.int8, np.uint8):
         raise Unsupported(f"activations must have 8-bit codes, and these have {dtype}")
-    scale, zero_point = (compact(np.asarray(param.value)) for param in params)
-    if scale.size > 1 or zero_point.size > 1:
+    if not all(map(is_scalar, params)):
         raise Unsupported("activations must have one scale, and these are per channel")
     to_int8 = np.iinfo(np.int8).min - jnp.iinfo(dtype).min
-    pinned = Pinned(QParams(scale.item(), zero_point.item() + to_int8))
+    scale, zero_point = map(scalar, params)
+    pinned = Pinned(QParams(scale, int(zero_point) + to_int8))
     x = view_of(operand)
     return x.of(draft.apply(pinned, x=x.value))
 

@@ -8,7 +8,14 @@ import numpy as np
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes
 from quant._convert.recognize.rules.slices import take
-from quant._convert.recognize.views import View, constant_in, pick
+from quant._convert.recognize.views import (
+    View,
+    constant_in,
+    pick,
+    require_finite,
+    scalar,
+    with_size,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.passes.affine import affine, compact
@@ -58,12 +65,12 @@ def _pad(array: Traced, view_of: ViewOf) -> View:
         for axis, (before, after, _) in enumerate(config)
     }
     widths = [(max(before, 0), max(after, 0)) for before, after, _ in config]
-    if np.any(widths) and (not fill.is_constant or fill.value != 0):
+    if np.any(widths) and scalar(fill) != 0:
         raise Unsupported("only padding with zeros, or with the array's own cells, converts")
-    return _with_zeros(take(view_of(operand), cells), widths)
+    return _pad_with_zeros(take(view_of(operand), cells), widths)
 
 
-def _with_zeros(x: View, widths: Sequence[tuple[int, int]]) -> View:
+def _pad_with_zeros(x: View, widths: Sequence[tuple[int, int]]) -> View:
     x, axes = x.dense(), [axis for axis, pair in enumerate(widths) if any(pair)]
     x.refuse_batch_in(axes, "pads")
     order = x.order_with(axes)
@@ -85,7 +92,7 @@ def _concatenate(array: Traced, view_of: ViewOf) -> View:
 def _stack(array: Traced, view_of: ViewOf) -> View:
     axis = array.params["axis"]
     axes = {i: i + (i >= axis) for i in range(array.ndim - 1)}
-    shape = (*array.shape[:axis], 1, *array.shape[axis + 1 :])
+    shape = with_size(array.shape, axis, 1)
     parts = [
         np.asarray(x.value).reshape(shape) if x.is_constant else view_of(x).renamed(axes, shape)
         for x in array.operands
@@ -97,7 +104,7 @@ def _stack(array: Traced, view_of: ViewOf) -> View:
 def _tile(array: Traced, view_of: ViewOf) -> View:
     x = view_of(array.operands[0])
     for axis, count in enumerate(array.params["reps"]):
-        shape = (*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :])
+        shape = with_size(x.shape, axis, x.shape[axis] * count)
         if x.shape[axis] == 1:
             x = replace(x, shape=shape)
         elif count > 1:
@@ -120,17 +127,15 @@ def _join_with_constants(parts: Sequence[View | np.ndarray], axis: int, shape: S
     padded = []
     for i, view in enumerate(views):
         width = 0 if i else gaps[0], gaps[i + 1]
-        padded.append(
-            _with_zeros(view, [width if a == axis else (0, 0) for a in range(len(shape))])
-        )
+        widths = [width if a == axis else (0, 0) for a in range(len(shape))]
+        padded.append(_pad_with_zeros(view, widths))
     x = _join(padded, axis, shape) if len(padded) > 1 else padded[0]
 
     filled = [np.zeros(part.shape) if isinstance(part, View) else part for part in parts]
     constant = compact(np.concatenate(filled, axis, dtype=np.float64))
     if constant.shape[x.batch] > 1:
         raise Unsupported("its constant differs along the batch")
-    if not np.isfinite(constant).all():
-        raise Unsupported("its constant holds NaN or infinity")
+    require_finite(constant, "its constant holds")
     return x.of(affine(x.value, 1, constant_in(x.order, constant)))
 
 

@@ -12,19 +12,16 @@ from quant._convert.recognize import integers
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes, rules_for
 from quant._convert.recognize.rules.arithmetic import multiply
-from quant._convert.recognize.views import View
+from quant._convert.recognize.rules.piecewise import COMPARISONS
+from quant._convert.recognize.views import (
+    View,
+    require_finite,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.passes.affine import affine, compact
 
-_COMPARISONS = {
-    "eq": np.equal,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
-    "lt": np.less,
-    "ne": np.not_equal,
-}
 _MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt"}
 _LARGEST_TABLE = 2**20
 _MOVING = ("broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose", "unstack")
@@ -39,15 +36,17 @@ def embedding(array: Traced, view_of: ViewOf) -> View | None:
     if indices.primitive == "concatenate" and all(x.is_constant for x in indices.operands[1:]):
         indices = indices.operands[0]  # The other starts are of whole axes.
     if indices.primitive != "broadcast_in_dim" or indices.operands[0].shape != indices.shape[:-1]:
-        ids, view = _unwrapped(indices), view_of(_unwrapped(indices)).without([indices.ndim - 1])
+        ids, view = (
+            _without_wraparound(indices),
+            view_of(_without_wraparound(indices)).without([indices.ndim - 1]),
+        )
     else:
-        ids = _unwrapped(indices.operands[0])
+        ids = _without_wraparound(indices.operands[0])
         view = view_of(ids)
     if _bound(ids) is None:
         raise Unsupported("its ids are computed, and only those of an integer input convert")
     rows = np.asarray(table.value, np.float32)
-    if not np.isfinite(rows).all():
-        raise Unsupported("its table holds NaN or infinity")
+    require_finite(rows, "its table holds")
     places = [axis for axis in range(array.ndim) if axis not in numbers.offset_dims]
     order = view.renamed(dict(enumerate(places)), array.shape).order
     within_row = numbers.offset_dims[len(numbers.offset_dims) - (table.ndim - 1) :]
@@ -74,7 +73,7 @@ def as_real(x: Traced, view_of: ViewOf) -> View | None:
     return view.of(integers.look_up(np.arange(integers.BYTE_VALUES), view.value))
 
 
-@recognizes(*_COMPARISONS)
+@recognizes(*COMPARISONS)
 def _compare(array: Traced, view_of: ViewOf) -> View | None:
     (x, constant), name = array.operands, array.primitive
     if x.is_constant:
@@ -83,26 +82,22 @@ def _compare(array: Traced, view_of: ViewOf) -> View | None:
         return None
     numbers = compact(np.array(constant.value, ndmin=array.ndim))
     if numbers.size == 1 and x.shape == array.shape:
-        return _compared(x, _COMPARISONS[name], numbers.item(), view_of)
+        return _compared(x, COMPARISONS[name], numbers.item(), view_of)
     if (bound := _bound(x)) is None or x.ndim != array.ndim:
         return None
     # Each id picks its row of answers, as in `arange(n) < lengths[:, None]` or a one-hot.
     ids, axes = view_of(x), [axis for axis, size in enumerate(numbers.shape) if size > 1]
-    if (
-        any(i == ids.batch or ids.size(i) > 1 for i in axes)
-        or bound * numbers.size > _LARGEST_TABLE
-    ):
+    varies_with_ids = any(i == ids.batch or ids.size(i) > 1 for i in axes)
+    if varies_with_ids or bound * numbers.size > _LARGEST_TABLE:
         return None
     order = [i for i in ids.order if i is not None and i not in axes]
-    table = _COMPARISONS[name].outer(np.arange(bound), numbers.squeeze())
+    table = COMPARISONS[name].outer(np.arange(bound), numbers.squeeze())
     return View(integers.look_up(table, ids.arranged(order)), [*order, *axes], array.shape)
 
 
 @recognizes("not")
 def _not(array: Traced, view_of: ViewOf) -> View | None:
-    if array.dtype != bool:
-        return None
-    return _negated(view_of(array.operands[0]))
+    return _negated(view_of(array.operands[0])) if array.dtype == bool else None
 
 
 @recognizes("and")
@@ -139,7 +134,7 @@ def _compared(x: Traced, compare: np.ufunc, number: float, view_of: ViewOf) -> V
 
 
 def _non_zero(count: Traced, view_of: ViewOf) -> View:
-    """Where a product of masks is not zero. Integers have no product, so there each is tested."""
+    """Ones where a product of masks is not zero. Integer factors are tested one by one."""
 
     def of_operand(x: Traced) -> View:
         return view_of(x) if x.dtype == bool else _compared(x, np.not_equal, 0, view_of)
@@ -156,17 +151,17 @@ def _non_zero(count: Traced, view_of: ViewOf) -> View:
     return moved
 
 
-def _unwrapped(ids: Traced) -> Traced:
+def _without_wraparound(ids: Traced) -> Traced:
     """`i`, if the ids are `where(i < 0, i + n, i)`. A runtime refuses negative ids."""
     if ids.primitive == "select_n" and ids.operands[0].primitive == "lt":
         test, plain, _ = ids.operands
-        if test.operands[0] is plain and np.all(test.operands[1].value == 0):
+        if test.operands[0] is plain and scalar(test.operands[1]) == 0:
             return plain
     return ids
 
 
 def _origin(array: Traced) -> Traced:
-    """The array whose elements these are."""
+    """The array that this one only moves or widens."""
     while array.primitive in _MOVING or (
         array.primitive == "convert_element_type"
         and array.dtype == np.int32
@@ -177,7 +172,7 @@ def _origin(array: Traced) -> Traced:
 
 
 def _bound(array: Traced) -> int | None:
-    """What an array stays below, if it is whole numbers from an input."""
+    """The limit that an array stays below if it holds the integers of an input, or None."""
     origin = _origin(array)
     return origin.params.get("bound") if origin.primitive == "input" else None
 

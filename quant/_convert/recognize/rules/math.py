@@ -15,11 +15,15 @@ from jax import Array, lax
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.activations import erf
 from quant._convert.recognize.rules.piecewise import NUMPY_FUNCTIONS, runs_ending_in, sigmoid
-from quant._convert.recognize.views import View
+from quant._convert.recognize.views import (
+    View,
+    is_scalar,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
-from quant._graph.passes.affine import affine, compact
+from quant._graph.passes.affine import affine
 
 _LAYERS = {
     "abs": layers.Absolute(),
@@ -81,11 +85,9 @@ def _apply(name: str, x: Value) -> Value:
 @recognizes("square", "integer_pow", "pow")
 def _power(array: Traced, view_of: ViewOf) -> View | None:
     base, *given = array.operands
-    exponent = array.params.get("y", 2)
-    if given:
-        if not given[0].is_constant or (values := compact(np.asarray(given[0].value))).size > 1:
-            return None
-        exponent = values.item()
+    if given and not is_scalar(given[0]):
+        return None
+    exponent = scalar(given[0]) if given else array.params.get("y", 2)
     if not jnp.issubdtype(array.dtype, jnp.floating) or base.shape != array.shape:
         return None
     if exponent == -1:
@@ -130,12 +132,12 @@ def reciprocal(divisor: Traced, view_of: ViewOf) -> View:
 
 
 def _asinh(x: Array) -> Array:
-    """Of each sign apart, since `x + sqrt(x**2 + 1)` cancels below zero."""
+    """`asinh`, with a term for each sign, since `x + sqrt(x**2 + 1)` cancels below zero."""
     above, below = jnp.maximum(x, 0), jnp.maximum(-x, 0)
     return jnp.log(above + jnp.sqrt(above**2 + 1)) - jnp.log(below + jnp.sqrt(below**2 + 1))
 
 
-_OF_FLOATS: dict[str, Callable[..., Array]] = {
+_FORMULAS: dict[str, Callable[..., Array]] = {
     "acosh": lambda x: jnp.log(x + jnp.sqrt(x**2 - 1)),
     "asinh": _asinh,
     "atanh": lambda x: (jnp.log1p(x) - jnp.log1p(-x)) / 2,
@@ -152,11 +154,11 @@ _OF_FLOATS: dict[str, Callable[..., Array]] = {
 }
 
 
-@recognizes(*_OF_FLOATS, priority=Priority.SPELLING)
-def _of_floats(array: Traced, _: ViewOf) -> Traced | None:
+@recognizes(*_FORMULAS, priority=Priority.SPELLING)
+def _by_formula(array: Traced, _: ViewOf) -> Traced | None:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return None
-    return spell(array, _OF_FLOATS[array.primitive], *array.operands)
+    return spell(array, _FORMULAS[array.primitive], *array.operands)
 
 
 class Bounds(NamedTuple):
@@ -167,12 +169,12 @@ class Bounds(NamedTuple):
 
 
 def bounds_of(array: Traced) -> Bounds:
-    """The bounds that the last few primitives give."""
+    """Bounds that hold for any input, as far as the last few primitives show."""
 
     @cache
     def within(array: Traced, depth: int) -> Bounds:
         if array.is_constant:
-            return _hull(np.asarray(array.value, np.float64))
+            return _range_of(np.asarray(array.value, np.float64))
         if array.dtype == bool:
             return Bounds(0, 1)
         if array.dtype == np.uint8:
@@ -188,26 +190,26 @@ def bounds_of(array: Traced) -> Bounds:
 def _of_result(array: Traced, operands: list[Bounds]) -> Bounds:
     name, ends = array.primitive, np.array(operands)
     if name in _MOVING or (name == "convert_element_type" and array.dtype.kind == "f"):
-        return _hull(ends)
+        return _range_of(ends)
     if name in _RISING:
-        return _hull(_RISING[name](ends))
+        return _range_of(_RISING[name](ends))
     if name in ("add", "max", "min"):
-        return _hull(NUMPY_FUNCTIONS[name](*ends))
+        return _range_of(NUMPY_FUNCTIONS[name](*ends))
     if name in ("neg", "sub"):
-        return _hull((ends[0] if name == "sub" else 0) - ends[-1, ::-1])
+        return _range_of((ends[0] if name == "sub" else 0) - ends[-1, ::-1])
     if name in ("abs", "rsqrt", "square", "sum_of_squares") or _is_even_power(array):
         return Bounds(0, inf)
     if name == "select_n":
         run = next(runs_ending_in(array, _DEEPEST_PROOF), None)  # As ELU is.
         values = ends[1:] if run is None else run.at(run.grid())
-        low, high = _hull(values)
+        low, high = _range_of(values)
         return Bounds(low if low > -1e6 else -inf, high if high < 1e6 else inf)
     if name == "div" and operands[1].low >= 0:
         return _product_bounds(ends[0], 1 / abs(ends[1]))
     if name == "mul":
         return _product_bounds(*ends)
     if name == "reduce_sum":
-        return _hull(ends * prod(array.operands[0].shape[i] for i in array.params["axes"]))
+        return _range_of(ends * prod(array.operands[0].shape[i] for i in array.params["axes"]))
     if name in ("dot_general", "pow", "reduce_window_sum"):
         return Bounds(0, inf) if (ends[:1] if name == "pow" else ends).min() >= 0 else Bounds()
     return Bounds()
@@ -221,10 +223,10 @@ def _is_even_power(array: Traced) -> bool:
 
 def _product_bounds(a: np.ndarray, b: np.ndarray) -> Bounds:
     corners = np.outer(a, b)
-    return _hull(np.where(np.isnan(corners), 0, corners))  # Zero times no bound is zero.
+    return _range_of(np.where(np.isnan(corners), 0, corners))  # Zero times no bound is zero.
 
 
-def _hull(values: np.ndarray) -> Bounds:
+def _range_of(values: np.ndarray) -> Bounds:
     if not values.size or np.isnan(values).any():
         return Bounds()
     return Bounds(float(values.min()), float(values.max()))

@@ -9,7 +9,11 @@ import numpy as np
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes
 from quant._convert.recognize.rules.lookups import as_real
-from quant._convert.recognize.views import View, pick
+from quant._convert.recognize.views import (
+    View,
+    pick,
+    require_finite,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Value
@@ -80,8 +84,7 @@ def read_weights(constant: Traced, layout: Layout) -> Weights:
     """The weights of a layer that has no bias yet."""
     kernel = layout(np.asarray(constant.value, np.float32))
     bias = np.zeros(len(kernel))
-    if not np.isfinite(kernel).all():
-        raise Unsupported("its weights hold NaN or infinity")
+    require_finite(kernel, "its weights hold")
     if constant.learned_scale is None:
         return Weights(kernel, bias)
     scale = compact(layout(constant.learned_scale).reshape(len(kernel), -1))
@@ -119,7 +122,7 @@ def _product_of_activations(array: Traced, view_of: ViewOf) -> View:
 
 
 def _factor(x: Traced, view_of: ViewOf) -> View:
-    """`einsum` takes an integer mask as it is."""
+    """An operand as real values. `einsum` passes an integer mask without converting it."""
     if (view := as_real(x, view_of) if x.dtype.kind in "iu" else view_of(x)) is None:
         raise Unsupported("it multiplies ids, and only masks and pixels convert to real values")
     return view

@@ -17,14 +17,25 @@ import numpy as np
 from jax import Array
 
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.views import (
+    is_scalar,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced, spell
-from quant._graph.passes.affine import compact
 from quant._graph.tensor import Shape
 
 erfc = np.vectorize(math.erfc, otypes=[float])
 _GRID = np.concatenate([np.linspace(0, 8, 161), np.geomspace(1e-6, 1e30, 181)])
 _HALVINGS = 48
-_TESTS = ("eq", "ge", "gt", "le", "lt", "ne", "sign")
+COMPARISONS = {
+    "eq": np.equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+    "ne": np.not_equal,
+}
+_TESTS = (*COMPARISONS, "sign")
 _LONGEST_RUN = 24
 _MOST_JUMPS = 8
 
@@ -35,29 +46,24 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 NUMPY_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    **COMPARISONS,
     "abs": np.abs,
     "add": np.add,
     "and": np.logical_and,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "convert_element_type": lambda x: np.asarray(x, np.float64),
     "div": np.divide,
-    "eq": np.equal,
     "erf": lambda x: 1 - erfc(x),
     "erfc": erfc,
     "exp": np.exp,
     "expm1": np.expm1,
-    "ge": np.greater_equal,
-    "gt": np.greater,
     "integer_pow": np.power,
-    "le": np.less_equal,
     "log": np.log,
     "log1p": np.log1p,
     "logistic": sigmoid,
-    "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
     "mul": np.multiply,
-    "ne": np.not_equal,
     "neg": np.negative,
     "not": np.logical_not,
     "or": np.logical_or,
@@ -78,7 +84,7 @@ class Run(NamedTuple):
 
     @property
     def tests(self) -> list[Traced]:
-        """The arrays that may jump."""
+        """The comparisons and signs, at which the function may jump."""
         return [array for array in self.arrays if array.primitive in _TESTS]
 
     def values(self, x: np.ndarray) -> dict[Traced, np.ndarray]:
@@ -86,7 +92,7 @@ class Run(NamedTuple):
         values = {self.source: x}
         with np.errstate(all="ignore"):
             for array in self.arrays:
-                operands = [_scalar(a) if a.is_constant else values[a] for a in array.operands]
+                operands = [scalar(a) if a.is_constant else values[a] for a in array.operands]
                 if array.primitive == "integer_pow":
                     operands.append(array.params["y"])
                 values[array] = NUMPY_FUNCTIONS[array.primitive](*operands)
@@ -98,17 +104,13 @@ class Run(NamedTuple):
 
     def grid(self) -> np.ndarray:
         """Sorted numbers of all sizes, with some on each side of wherever the function may turn."""
-        scalars = [_scalar(x) for array in self.arrays for x in array.operands if x.is_constant]
+        scalars = [scalar(x) for array in self.arrays for x in array.operands if x.is_constant]
         grid = _around(_GRID, scalars)
         if not self.tests:
             return grid
         # A test such as `abs(3 * x - 61) < 0.1` is true only near the zero of an earlier array.
         zeros = self._changes(grid, lambda values: np.array([y > 0 for y in values.values()]))
         return _around(grid, zeros)
-
-    def outcomes(self, x: np.ndarray) -> np.ndarray:
-        """What each test gives, with a column for each of some numbers."""
-        return self._outcomes(self.values(x))
 
     def jumps(self) -> np.ndarray:
         """The sorted numbers at which some test changes its outcome."""
@@ -133,7 +135,7 @@ class Run(NamedTuple):
 
 
 def runs_ending_in(array: Traced, longest: int) -> Iterator[Run]:
-    """The run from each earlier array of which alone this is a function, nearest first."""
+    """Yield each run of at most `longest` arrays that ends in `array`, shortest first."""
     arrays: list[Traced] = []
     frontier = {array}
     while len(arrays) < longest:
@@ -152,11 +154,7 @@ def _is_elementwise(array: Traced, shape: Shape) -> bool:
         return False
     if array.primitive == "convert_element_type":  # As in `x * (x > 0)`.
         return array.operands[0].dtype == bool
-    return all(compact(np.asarray(x.value)).size == 1 for x in array.operands if x.is_constant)
-
-
-def _scalar(constant: Traced) -> float:
-    return float(np.asarray(constant.value).flat[0])
+    return all(is_scalar(x) for x in array.operands if x.is_constant)
 
 
 def _around(grid: np.ndarray, numbers: Sequence[float] | np.ndarray) -> np.ndarray:
@@ -170,7 +168,7 @@ def _by_pieces(array: Traced, _: ViewOf) -> Traced | None:
     if run is None or not run.tests or array.dtype == bool:
         return None
     jumps = run.jumps()
-    if not 0 < len(jumps) <= _MOST_JUMPS or not _has_broken_operand(run, jumps):
+    if not 0 < len(jumps) <= _MOST_JUMPS or not _has_jumping_operand(run, jumps):
         return None
     intervals = list(pairwise([-np.inf, *jumps.tolist(), np.inf]))
     pieces = [_piece(run, _inside(*interval)[:1]) for interval in intervals]
@@ -187,10 +185,10 @@ def _by_pieces(array: Traced, _: ViewOf) -> Traced | None:
         if slope != 0:
             clipped = spell(array, partial(_clip, low, high, slope or 1), run.source)
             terms.append(clipped if slope else _applied(piece, clipped))
-    return spell(array, _sum(float(offset)), *terms) if terms else None
+    return spell(array, lambda *xs: sum(xs[1:], xs[0]) + float(offset), *terms) if terms else None
 
 
-def _has_broken_operand(run: Run, jumps: np.ndarray) -> bool:
+def _has_jumping_operand(run: Run, jumps: np.ndarray) -> bool:
     """Whether an operand of the last array jumps. Continuous ones convert by themselves."""
     hair = 1e-6 * np.maximum(abs(jumps), 1e-3)
     before, after = run.values(jumps - hair), run.values(jumps + hair)
@@ -199,7 +197,7 @@ def _has_broken_operand(run: Run, jumps: np.ndarray) -> bool:
 
 
 def _inside(low: float, high: float) -> np.ndarray:
-    """Numbers from all over an interval."""
+    """Sample numbers spread over an interval."""
     if np.isfinite(low) and np.isfinite(high):
         return low + (high - low) * np.linspace(0.01, 0.99, 64)
     distances = np.geomspace(1e-3, 1e6, 64)
@@ -208,7 +206,7 @@ def _inside(low: float, high: float) -> np.ndarray:
 
 
 def _piece(run: Run, x: np.ndarray) -> Run:
-    """The run that is left when each test gives what it does at `x`."""
+    """The run without its tests, each of which is fixed at its outcome for `x`."""
     values, copies, arrays = run.values(x), {run.source: run.source}, []
     for array in run.arrays:
         operands = [copies.get(operand, operand) for operand in array.operands]
@@ -238,7 +236,7 @@ def _line(piece: Run, x: np.ndarray) -> tuple[float, float] | None:
 
 
 def _applied(piece: Run, x: Traced) -> Traced:
-    """A piece of another array than its source."""
+    """The result of a piece on `x` in place of its source."""
     copies = {piece.source: x}
     for order, array in enumerate(piece.arrays, x.order + 1):
         operands = [copies.get(operand, operand) for operand in array.operands]
@@ -250,10 +248,3 @@ def _clip(low: float, high: float, slope: float, x: Array) -> Array:
     x = jnp.maximum(x, low) if np.isfinite(low) else x
     x = jnp.minimum(x, high) if np.isfinite(high) else x
     return x if slope == 1 else x * slope
-
-
-def _sum(offset: float) -> Callable[..., Array]:
-    def total(*terms: Array) -> Array:
-        return sum(terms[1:], terms[0]) + offset
-
-    return total

@@ -11,7 +11,14 @@ from numpy.typing import ArrayLike
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.resize import spatial_axes
-from quant._convert.recognize.views import Order, View, constant_in, pick
+from quant._convert.recognize.views import (
+    Order,
+    View,
+    constant_in,
+    is_scalar,
+    pick,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced, Tracing
 from quant._graph import layers
 from quant._graph.draft import Operation, Value
@@ -40,10 +47,10 @@ def _reduce_window(array: Traced, view_of: ViewOf) -> View:
 @recognizes("reduce_window")
 def _reduce_window_by_function(array: Traced, view_of: ViewOf) -> View | Traced | None:
     """JAX has primitives for `lax.add` and `lax.max`, but not for `jnp.maximum` or a lambda."""
-    if len(array.operands) != 2 or not array.operands[1].is_constant:
+    if len(array.operands) != 2 or not is_scalar(array.operands[1]):
         return None
     body = Tracing(core.ClosedJaxpr(array.params["jaxpr"], array.params["consts"]))
-    (result,), identity = body.outputs, float(np.asarray(array.operands[1].value))
+    (result,), identity = body.outputs, scalar(array.operands[1])
     named = {("add", 0.0): "reduce_window_sum", ("max", -np.inf): "reduce_window_max"}
     primitive = named.get((result.primitive, identity))
     if primitive is None or set(result.operands) != set(body.inputs):
@@ -66,7 +73,7 @@ def _xops_avg_pool(array: Traced, view_of: ViewOf) -> View:
 
 @recognizes("xops_adaptive_avg_pool", "xops_adaptive_max_pool")
 def _xops_adaptive_pool(array: Traced, view_of: ViewOf) -> View:
-    """Where the size divides the input's, xops binds a plain pool instead."""
+    """Refuse the pool. One whose size divides the input's is traced as a plain pool instead."""
     view_of(array.operands[0])  # An earlier refusal comes first.
     raise Unsupported("an adaptive pool converts only where the output size divides the input's")
 

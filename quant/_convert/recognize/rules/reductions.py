@@ -1,5 +1,6 @@
 """Rules for sums, means, extremes, `argmax` and `cumsum`."""
 
+from collections.abc import Sequence
 from functools import partial
 from math import prod
 
@@ -22,9 +23,7 @@ _LONGEST_CUMULATIVE_SUM = 1024
 @recognizes("reduce_sum")
 def _sum(array: Traced, view_of: ViewOf) -> View:
     x, axes = view_of(array.operands[0]).dense(), array.params["axes"]
-    x.refuse_batch_in(axes, "reduces")
-    reduced = tuple(sorted(x.order.index(axis) for axis in axes if x.size(axis) > 1))
-    if reduced:
+    if reduced := _reduced_axes(x, axes):
         mean = draft.apply(layers.Mean(reduced, keep_dims=True), x=x.value)
         x = x.of(affine(mean, prod(map(x.size, axes))))
     return x.without(axes)
@@ -56,9 +55,8 @@ def _extreme(array: Traced, view_of: ViewOf) -> View | None:
     if array.dtype.kind in "iu":
         return None
     x, axes = view_of(array.operands[0]), array.params["axes"]
-    x.refuse_batch_in(axes, "reduces")
     layer = layers.Min if array.primitive in ("reduce_and", "reduce_min") else layers.Max
-    if reduced := tuple(sorted(x.order.index(axis) for axis in axes if x.size(axis) > 1)):
+    if reduced := _reduced_axes(x, axes):
         x = x.of(draft.apply(layer(reduced, keep_dims=True), x=x.value))
     return x.without(axes)
 
@@ -84,6 +82,12 @@ def _cumulative_sum(array: Traced, view_of: ViewOf) -> Traced | None:
         raise Unsupported(f"it sums along more than {_LONGEST_CUMULATIVE_SUM} cells")
     ones = np.tri(x.shape[axis], dtype=np.float32)
     return spell(array, partial(_along, axis, ones if array.params["reverse"] else ones.T), x)
+
+
+def _reduced_axes(x: View, axes: Sequence[int]) -> tuple[int, ...]:
+    """The axes of the value that a reduction over the array's `axes` has to reduce."""
+    x.refuse_batch_in(axes, "reduces")
+    return tuple(sorted(x.order.index(axis) for axis in axes if x.size(axis) > 1))
 
 
 def _along(axis: int, matrix: np.ndarray, x: Array) -> Array:

@@ -16,7 +16,10 @@ import xops
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.matmul import product_with_constant
-from quant._convert.recognize.views import View
+from quant._convert.recognize.views import (
+    View,
+    with_size,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
@@ -26,7 +29,7 @@ from quant._ops.resize import Axis
 
 
 class Sampling(NamedTuple):
-    """A resize layer, but for its size."""
+    """A type of resize layer with its options, apart from the size."""
 
     layer: type[layers.ResizeBilinear | layers.ResizeNearest]
     align_corners: bool
@@ -74,7 +77,7 @@ def _nearest_layer(array: Traced, view_of: ViewOf) -> View | None:
 
 @recognizes("dot_general", priority=Priority.IDIOM)
 def _by_matrix(array: Traced, view_of: ViewOf) -> View | None:
-    """How `jax.image.resize` interpolates."""
+    """A product with a matrix of weights, which is how `jax.image.resize` interpolates."""
     product = product_with_constant(array)
     if product is None or product.matrix.ndim != 2 or len(product.summed) != 1:
         return None
@@ -91,7 +94,7 @@ def _by_matrix(array: Traced, view_of: ViewOf) -> View | None:
 
 @recognizes("gather", priority=Priority.IDIOM)
 def _by_gather(array: Traced, view_of: ViewOf) -> View | None:
-    """How `jax.image.resize` picks the nearest cells."""
+    """A gather of the nearest cells, as `jax.image.resize` makes."""
     (operand, indices), numbers = array.operands, array.params["dimension_numbers"]
     if not indices.is_constant or indices.ndim != 2 or len(numbers.start_index_map) != 1:
         return None
@@ -160,7 +163,7 @@ def _resample(x: View, axis: int, weights: np.ndarray) -> View | None:
     order = x.as_images([axis])
     images = x.arranged(order)
     size = tuple(len(weights) if order[i] == axis else images.shape[i] for i in (1, 2))
-    shape = (*x.shape[:axis], len(weights), *x.shape[axis + 1 :])
+    shape = with_size(x.shape, axis, len(weights))
     return View(draft.apply(Resample(size, samplings), x=images), order, shape)
 
 

@@ -12,10 +12,15 @@ from jax import Array, lax
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.lookups import embedding
-from quant._convert.recognize.views import View, pick
+from quant._convert.recognize.views import (
+    View,
+    pick,
+    with_size,
+)
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
+from quant._graph.tensor import Shape
 
 _COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "scatter": lambda _, new: new,
@@ -32,7 +37,7 @@ _MIRROR_DEPTH = 6
 
 
 def take(x: View, cells: Mapping[int, range]) -> View:
-    """Some cells along some axes of an array, and the whole of the others."""
+    """The view of an array sliced to some `cells` along some axes."""
     cells = {axis: kept for axis, kept in cells.items() if kept != range(x.shape[axis])}
     x.refuse_batch_in(cells, "slices")
     if not all(cells.values()):
@@ -43,15 +48,14 @@ def take(x: View, cells: Mapping[int, range]) -> View:
 
 
 def cut(x: Value, cells: Mapping[int, range]) -> Value:
-    """Some cells along some axes after the first, and the whole of the others."""
+    """A draft's value sliced to some `cells` along axes other than the first."""
     cells = {axis: kept for axis, kept in cells.items() if kept != range(x.shape[axis])}
     if not cells:
         return x
     if len(x.shape) <= _MOST_SLICED_AXES:
         every = [cells.get(axis, range(size)) for axis, size in enumerate(x.shape)]
-        return draft.apply(
-            layers.StridedSlice(tuple(map(_slice_bounds, every)), _sizes(every)), x=x
-        )
+        bounds, sizes = tuple(map(_slice_bounds, every)), tuple(map(len, every))
+        return draft.apply(layers.StridedSlice(bounds, sizes), x=x)
     for axis, kept in cells.items():
         before, after = x.shape[:axis], x.shape[axis + 1 :]
         merged = draft.reshape(x, (before[0], prod(before[1:]), x.shape[axis], prod(after)))
@@ -81,7 +85,7 @@ def _gather(array: Traced, view_of: ViewOf) -> View | None:
     if not indices.is_constant or indices.ndim > 2 or len(numbers.start_index_map) != 1:
         return None
     (axis,), listed = numbers.start_index_map, np.asarray(indices.value).ravel()
-    one_cell = (*operand.shape[:axis], 1, *operand.shape[axis + 1 :])
+    one_cell = with_size(operand.shape, axis, 1)
     if tuple(array.params["slice_sizes"]) != one_cell or numbers.collapsed_slice_dims != (axis,):
         return None
     if not listed.size or listed.min() < 0 or listed.max() >= operand.shape[axis]:
@@ -128,7 +132,7 @@ def _mirror(array: Traced, view_of: ViewOf) -> View | None:
 
 @recognizes(*_COMBINE)
 def _scatter(array: Traced, _: ViewOf) -> Traced | None:
-    """Updates that land in one block, in their own order."""
+    """A scatter with constant indices, if its updates fill one block in order."""
     x, indices, updates = array.operands
     if not indices.is_constant or not jnp.issubdtype(array.dtype, jnp.floating):
         return None
@@ -154,11 +158,9 @@ def _scatter(array: Traced, _: ViewOf) -> Traced | None:
 @recognizes("dynamic_update_slice")
 def _update_slice(array: Traced, _: ViewOf) -> Traced | None:
     x, updates, *starts = array.operands
-    if not all(start.is_constant for start in starts):
+    if (cells := _cells_from(starts, updates.shape, x.shape)) is None:
         return None
-    wanted = [np.asarray(start.value) for start in starts]
-    firsts = np.clip(wanted, 0, np.subtract(x.shape, updates.shape)).tolist()
-    block = [slice(first, first + size) for first, size in zip(firsts, updates.shape, strict=True)]
+    block = [slice(kept.start, kept.stop) for kept in cells]
     return spell(array, partial(_updated, block, _COMBINE["scatter"]), x, updates)
 
 
@@ -166,10 +168,6 @@ def _slice_bounds(cells: range) -> tuple[int, int, int]:
     """The start, stop and step, with a stop right after the last cell."""
     step = cells.step if len(cells) > 1 else 1
     return cells[0], cells[-1] + (1 if step > 0 else -1), step
-
-
-def _sizes(cells: list[range]) -> tuple[int, ...]:
-    return tuple(map(len, cells))
 
 
 def _cells(array: Traced) -> list[range] | None:
@@ -185,11 +183,15 @@ def _cells(array: Traced) -> list[range] | None:
         start = sum(params["sizes"][: array.index])
         cells[params["axis"]] = range(start, start + params["sizes"][array.index])
         return cells
-    if array.primitive != "dynamic_slice" or not all(start.is_constant for start in starts):
+    return _cells_from(starts, array.shape, x.shape) if array.primitive == "dynamic_slice" else None
+
+
+def _cells_from(starts: Sequence[Traced], block: Shape, whole: Shape) -> list[range] | None:
+    """The cells of a block at constant `starts`, moved to fit within the whole as JAX moves it."""
+    if not all(start.is_constant for start in starts):
         return None
-    wanted = [np.asarray(start.value) for start in starts]
-    firsts = np.clip(wanted, 0, np.subtract(x.shape, array.shape))
-    return list(map(range, firsts, firsts + array.shape))
+    firsts = np.clip([np.asarray(start.value) for start in starts], 0, np.subtract(whole, block))
+    return list(map(range, firsts, firsts + block))
 
 
 def _cells_of(array: Traced, source: Traced, axis: int, depth: int) -> np.ndarray | None:

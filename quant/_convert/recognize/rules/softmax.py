@@ -13,7 +13,13 @@ import numpy as np
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import View, constant_in, pick
+from quant._convert.recognize.views import (
+    View,
+    constant_in,
+    pick,
+    scalar,
+    with_size,
+)
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
@@ -34,7 +40,8 @@ def _softmax(array: Traced, view_of: ViewOf) -> View | None:
     (logits,), (summed, axis) = powers.operands, found
     if summed.primitive != "exp" or summed.operands[0] is not logits:
         return None
-    return _by_rows(layers.Softmax(), _masked_logits(_unshifted(logits, axis), axis, view_of), axis)
+    x = _masked_logits(_unshifted(logits, axis), axis, view_of)
+    return x.of(draft.apply(layers.Softmax(), x=x.value))
 
 
 @recognizes("sub", priority=Priority.IDIOM)
@@ -46,18 +53,19 @@ def _log_softmax(array: Traced, view_of: ViewOf) -> View | None:
     powers, axis = found
     if powers.primitive != "exp" or powers.operands[0] is not logits:
         return None
-    return _by_rows(layers.LogSoftmax(), view_of(_unshifted(logits, axis)).dense(), axis)
+    x = _along_rows(view_of(_unshifted(logits, axis)).dense(), axis)
+    return x.of(draft.apply(layers.LogSoftmax(), x=x.value))
 
 
 @recognizes("log", priority=Priority.IDIOM)
-def _log_of_shares(array: Traced, view_of: ViewOf) -> Traced | None:
-    """`log(softmax(x))` and `log(sigmoid(x))`, without the shares, whose small ones round to 0."""
-    (shares,) = array.operands
-    if shares.primitive == "logistic":
-        return spell(array, jax.nn.log_sigmoid, *shares.operands)
-    if shares.primitive != "div" or shares.operands[0].primitive != "exp":
+def _log_of_probabilities(array: Traced, view_of: ViewOf) -> Traced | None:
+    """`log(softmax(x))` and `log(sigmoid(x))` in one step, since small probabilities round to 0."""
+    (probabilities,) = array.operands
+    if probabilities.primitive == "logistic":
+        return spell(array, jax.nn.log_sigmoid, *probabilities.operands)
+    if probabilities.primitive != "div" or probabilities.operands[0].primitive != "exp":
         return None
-    powers, total = shares.operands
+    powers, total = probabilities.operands
     if (found := _reduction(total, "reduce_sum")) is None or found[0] is not powers:
         return None
     return spell(array, lambda x, total: x - jnp.log(total), powers.operands[0], total)
@@ -78,10 +86,11 @@ def _unshifted(logits: Traced, axis: int) -> Traced:
     return unshifted if shift.primitive == "reduce_max" and not unshifted.is_constant else logits
 
 
-def _by_rows(layer: layers.Layer, x: View, axis: int) -> View:
+def _along_rows(x: View, axis: int) -> View:
+    """The same array, with `axis` last in its value, where the layers normalize."""
     x.refuse_batch_in([axis], "normalizes over")
     order = [*(i for i in x.order if i != axis), axis]
-    return View(draft.apply(layer, x=x.arranged(order)), order, x.shape)
+    return View(x.arranged(order), order, x.shape)
 
 
 def _as_quotient(array: Traced) -> tuple[Traced, Traced] | None:
@@ -92,7 +101,7 @@ def _as_quotient(array: Traced) -> tuple[Traced, Traced] | None:
     for factor, inverse in (left, right), (right, left):
         if inverse.primitive == "integer_pow" and inverse.params["y"] == -1:
             return factor, inverse.operands[0]
-        if inverse.primitive == "div" and np.all(inverse.operands[0].value == 1):
+        if inverse.primitive == "div" and scalar(inverse.operands[0]) == 1:
             return factor, inverse.operands[1]
     return None
 
@@ -103,8 +112,8 @@ def _reduction(array: Traced, primitive: str) -> tuple[Traced, int] | None:
     # JAX puts the axis back by a broadcast or a reshape, and gives a maximum a floor of -inf.
     while array.primitive in ("broadcast_in_dim", "reshape", "max"):
         variables = [x for x in array.operands if not x.is_constant]
-        floors = [np.asarray(x.value) for x in array.operands if x.is_constant]
-        if len(variables) != 1 or not all((floor == -np.inf).all() for floor in floors):
+        floors = [scalar(x) for x in array.operands if x.is_constant]
+        if len(variables) != 1 or any(floor != -np.inf for floor in floors):
             return None
         (array,) = variables
         if array.ndim == len(kept):
@@ -112,11 +121,11 @@ def _reduction(array: Traced, primitive: str) -> tuple[Traced, int] | None:
     if array.primitive != primitive or len(array.params["axes"]) != 1:
         return None
     (x,), (axis,) = array.operands, array.params["axes"]
-    return (x, axis) if kept == (*x.shape[:axis], 1, *x.shape[axis + 1 :]) else None
+    return (x, axis) if kept == with_size(x.shape, axis, 1) else None
 
 
 class _Mask(NamedTuple):
-    """A softmax sees the logits where `array`, which lies along their `axes`, is `shown`."""
+    """A mask along some `axes` of the logits. A logit counts where `array` equals `shown`."""
 
     array: Traced
     shown: bool
@@ -132,19 +141,17 @@ def _masked_logits(array: Traced, axis: int, view_of: ViewOf) -> View:
     while masked := _masked(unmasked):
         unmasked, mask = masked
         masks.append(mask)
+    x = _along_rows(view_of(unmasked).dense(), axis)
     if not masks:
-        return view_of(array).dense()
-    x = view_of(unmasked).dense()
-    x.refuse_batch_in([axis], "normalizes over")
-    order = [*(i for i in x.order if i != axis), axis]
-    logits = x.arranged(order)
-    least = draft.apply(layers.Min((len(order) - 1,), keep_dims=True), x=logits)
+        return x
+    logits = replace(x, shape=array.shape)
+    least = draft.apply(layers.Min((len(x.order) - 1,), keep_dims=True), x=x.value)
     floor = affine(least, 1, -_MARGIN - np.log(array.shape[axis]))
-    raised = draft.apply(layers.Subtract(), a=logits, b=floor)
+    raised = draft.apply(layers.Subtract(), a=x.value, b=floor)
     for mask in masks:
-        ones = _ones_where_shown(mask, View(logits, order, array.shape), view_of)
+        ones = _ones_where_shown(mask, logits, view_of)
         raised = draft.apply(layers.Multiply(), a=raised, b=ones)
-    return View(raised, order, array.shape)
+    return logits.of(raised)
 
 
 def _ones_where_shown(mask: _Mask, logits: View, view_of: ViewOf) -> Value:
@@ -187,7 +194,7 @@ def _as_mask(bias: Traced) -> _Mask | None:
         return _Mask(replace(bias, value=value == 0), True, range(bias.ndim))
     if bias.primitive == "broadcast_in_dim" and (mask := _as_mask(bias.operands[0])):
         return mask._replace(axes=pick(bias.params["broadcast_dimensions"], mask.axes, 0))
-    if (found := _where(bias)) and found[0].is_constant and not np.any(np.asarray(found[0].value)):
+    if (found := _where(bias)) and scalar(found[0]) == 0:
         return found[1]
     return None
 
