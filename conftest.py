@@ -1,5 +1,6 @@
 """Settings that the tests and the docstring examples share."""
 
+import doctest
 import gc
 import importlib.util
 import os
@@ -85,6 +86,15 @@ def _exact_references():
 @pytest.fixture(autouse=True, scope="session")
 def _example_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, np=np, quant=quant, xops=xops, xops_grad=xops_grad)
+
+
+@pytest.fixture(autouse=True)
+def _model_examples(request):
+    """The examples of `Model`'s properties continue that of the class."""
+    if isinstance(request.node, pytest.DoctestItem) and ".Model." in request.node.name:
+        names = request.getfixturevalue("doctest_namespace").copy()
+        exec(doctest.script_from_examples(quant.Model.__doc__), names)
+        request.node.dtest.globs.update(names)
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -53,9 +53,11 @@ class Model:
     Get one from `quant.tflite.load` or `quant.convert`. It is an immutable pytree whose leaves
     are its stored constants and a record of its scales, and it prints as a table of layers.
 
-    An input is a float array, a `QArray`, or codes of exactly the input tensor's dtype. One
-    of plain integers, such as token ids, takes any integers that fit. The batch may have any size:
-    the result is that of running each example alone.
+    Examples:
+        The examples of the methods all use this `model` and this `x`.
+
+        >>> x = np.arange(12, dtype=np.float32).reshape(4, 3)
+        >>> model = quant.convert(lambda x: x @ jnp.ones((3, 2)), [x])
     """
 
     _stored: Arrays
@@ -76,21 +78,51 @@ class Model:
 
     @property
     def runtime(self) -> str:
-        """Whose arithmetic the model reproduces."""
+        """The name of the runtime whose arithmetic the model reproduces.
+
+        Examples:
+            >>> model.runtime
+            'litert_reference'
+        """
         return self._graph.runtime
 
     @property
     def inputs(self) -> tuple[Port, ...]:
-        """The `name`, `shape`, `dtype` and `params` of each input."""
+        """The `name`, `shape`, `dtype` and `params` of each input.
+
+        Examples:
+            >>> [(port.name, port.shape, port.dtype) for port in model.inputs]
+            [('input_0', (1, 3), dtype('int8'))]
+        """
         return tuple(map(self._port, self._graph.inputs))
 
     @property
     def outputs(self) -> tuple[Port, ...]:
-        """The `name`, `shape`, `dtype` and `params` of each output."""
+        """The `name`, `shape`, `dtype` and `params` of each output.
+
+        Examples:
+            >>> [(port.name, port.shape, port.dtype) for port in model.outputs]
+            [('output_0', (1, 2), dtype('int8'))]
+        """
         return tuple(map(self._port, self._graph.outputs))
 
+    # The result is `Any` because it depends on the graph. A union would need a cast at every use.
     def __call__(self, *inputs: ArrayLike | QArray) -> Any:
-        """The output from the first state, or a tuple of several. Quantized ones are `QArray`s."""
+        """Run the model on a batch of any size, from its initial state.
+
+        The result is that of running each example alone.
+
+        Args:
+            *inputs: For each of `inputs`, a float array, a `QArray`, or codes of exactly its dtype.
+                An input of plain integers, such as token ids, takes any integers that fit.
+
+        Returns:
+            The output, or a tuple of several. Quantized ones are `QArray`s, and the rest arrays.
+
+        Examples:
+            >>> model(x).dequantize()[:, 0].round()
+            Array([ 3., 12., 21., 30.], dtype=float32)
+        """
         _, results = self._evaluate(inputs, self._graph.outputs)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -98,6 +130,13 @@ class Model:
         """The state before the first step, by tensor name. It is empty if the model has none.
 
         Quantized state is held as its real values, so that gradients pass through it.
+
+        Args:
+            batch_size: The size of the batches that `step` will get.
+
+        Examples:
+            >>> model.init_state(batch_size=4)
+            {}
         """
         if not isinstance(batch_size, int | np.integer):
             raise TypeError(f"init_state: `batch_size` must be an integer, got {batch_size!r}.")
@@ -108,20 +147,46 @@ class Model:
     def step(
         self, state: Mapping[str, Array], *inputs: ArrayLike | QArray
     ) -> tuple[dict[str, Array], Any]:
-        """The next state, and what a call returns. This is the body of a `lax.scan`."""
+        """Run one step of a model that has state. This is the body of a `lax.scan`.
+
+        Args:
+            state: What `init_state` or the previous step returned.
+            *inputs: A batch for each of `inputs`, as in a call.
+
+        Returns:
+            The next state, and what a call returns.
+
+        Examples:
+            >>> state, y = model.step(model.init_state(4), x)
+            >>> y.shape
+            (4, 2)
+        """
         states.check_keys(self._graph, state)
         size = batches.size(batches.check_inputs(self._graph, inputs))
         checked = states.as_arrays(self._graph, state, size)
         following, results = self._evaluate(inputs, self._graph.outputs, checked)
         return following, results[0] if len(results) == 1 else tuple(results)
 
-    def trace(self, *inputs: ArrayLike | QArray) -> dict[str, Any]:
-        """The value of each input, of the first state and of each layer's result, by name."""
+    def trace(self, *inputs: ArrayLike | QArray) -> dict[str, Array | QArray]:
+        """The value of each input, of the initial state and of each layer's result, by name.
+
+        Args:
+            *inputs: A batch for each of `inputs`, as in a call.
+
+        Examples:
+            >>> {name: value.shape for name, value in model.trace(x).items()}
+            {'input_0': (4, 3), 'output_0': (4, 2)}
+        """
         names = (*self._graph.fed, *self._graph.computed)
         return dict(zip(names, self._evaluate(inputs, names)[1], strict=True))
 
     def footprint(self) -> Footprint:
-        """The `weight_bytes`, `macs` and `peak_activation_bytes` of one example."""
+        """The memory and the arithmetic that one example needs.
+
+        Examples:
+            >>> model.footprint()
+            Footprint(weight_bytes=14, macs=6, peak_activation_bytes=5)
+        """
         return measure_footprint(self._graph)
 
     def report(self, *inputs: ArrayLike | QArray) -> Report:
@@ -129,6 +194,13 @@ class Model:
 
         The float run uses the dequantized weights, so this shows the error that activations
         gather, up to and including each layer.
+
+        Args:
+            *inputs: A batch for each of `inputs`, as in a call.
+
+        Examples:
+            >>> bool(model.report(x)["output_0"].sqnr_db > 40)
+            True
         """
         labels = {name: node.layer.label for node in self._graph.nodes for name in node.results}
         arrays = batches.check_inputs(self._graph, inputs)
@@ -136,7 +208,12 @@ class Model:
         return Report(dict(zip(labels, comparisons, strict=True)), labels)
 
     def weights(self) -> dict[str, Array]:
-        """The real value of each constant that trains, by tensor name, in LiteRT's layout."""
+        """The real value of each constant that trains, by tensor name, in LiteRT's layout.
+
+        Examples:
+            >>> {name: w.shape for name, w in model.weights().items()}
+            {'fully_connected_0/bias': (2,), 'fully_connected_0/weights': (2, 3)}
+        """
         stored = {name: self._stored[name] for name in weights.trainable(self._graph, self._stored)}
         return weights.decode(self._graph, stored, self._carriers)
 
@@ -145,13 +222,21 @@ class Model:
 
         The gradient passes straight through, and is zero where a weight lies outside its range.
         The scalars of a converted function, such as the 1/6 of a hard sigmoid, get none.
-        Weights that are left out, or that `weights()` gave and nothing changed, keep their bits.
+
+        Args:
+            weights: Float arrays with the names and shapes of `weights()`. Those that are left
+                out, or that `weights()` gave and nothing changed, keep their bits.
+
+        Examples:
+            >>> thirds = {name: w / 3 for name, w in model.weights().items()}
+            >>> model.with_weights(thirds)(x).dequantize()[:, 0].round()
+            Array([ 1.,  4.,  7., 10.], dtype=float32)
         """
         return self._replace(self._check_weights("with_weights", weights))
 
     def recalibrate(
         self,
-        calibration: Iterable[Any],
+        calibration: Iterable[ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]],
         weights: Mapping[str, ArrayLike] | None = None,
         *,
         feedback: Mapping[int, int] | None = None,
@@ -168,11 +253,14 @@ class Model:
 
         Raises:
             ValueError: If the model has state, or layers that `convert` would not make.
+
+        Examples:
+            >>> wider = model.recalibrate([2 * x])
+            >>> wider(2 * x).dequantize()[:, 0].round()
+            Array([ 6., 24., 42., 60.], dtype=float32)
         """
-        known = {}
-        for name, weight in self._check_weights(
-            "recalibrate", {} if weights is None else weights
-        ).items():
+        checked, known = self._check_weights("recalibrate", {} if weights is None else weights), {}
+        for name, weight in checked.items():
             if (value := extend.known(weight)) is None:
                 raise TypeError(
                     "recalibrate: the weights must be known. Call it outside jit and grad."
@@ -180,12 +268,19 @@ class Model:
             known[name] = value.astype(np.float32)
         return new_model(*recalibrate(self._graph, self._stored, calibration, known, feedback))
 
-    def in_format(self, version: int) -> "Model":
+    def in_format(self, version: Literal[1, 2]) -> "Model":
         """The same model, with the leaves that checkpoints of a format version hold.
 
         A checkpoint of version 1 has the codes and not their scales. Restore it into
         `template.in_format(1)`, and call `in_format(2)` on the result. Nothing can check that the
         template has the scales of the model that was saved.
+
+        Args:
+            version: 1, or the current version 2, which adds a leaf that records the scales.
+
+        Examples:
+            >>> [len(jax.tree.leaves(model.in_format(version))) for version in (1, 2)]
+            [2, 3]
         """
         extend.check_choice("in_format", "version", version, [1, 2])
         scales = {} if version == 1 else storage.new_leaves(self._graph)
