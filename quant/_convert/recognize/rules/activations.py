@@ -12,13 +12,7 @@ import numpy as np
 
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.piecewise import NUMPY_FUNCTIONS, erfc, runs_ending_in, sigmoid
-from quant._convert.recognize.views import (
-    View,
-    compact_value,
-    constant_in,
-    require_finite,
-    scalar,
-)
+from quant._convert.recognize.views import View, compact_value, constant_in, require_finite, scalar
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value

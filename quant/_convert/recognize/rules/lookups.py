@@ -13,11 +13,7 @@ from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes, rules_for
 from quant._convert.recognize.rules.arithmetic import multiply
 from quant._convert.recognize.rules.piecewise import COMPARISONS
-from quant._convert.recognize.views import (
-    View,
-    require_finite,
-    scalar,
-)
+from quant._convert.recognize.views import View, require_finite, scalar
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.passes.affine import affine, compact

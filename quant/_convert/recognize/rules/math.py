@@ -15,11 +15,7 @@ from jax import Array, lax
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.activations import erf
 from quant._convert.recognize.rules.piecewise import NUMPY_FUNCTIONS, runs_ending_in, sigmoid
-from quant._convert.recognize.views import (
-    View,
-    is_scalar,
-    scalar,
-)
+from quant._convert.recognize.views import View, is_scalar, scalar
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value

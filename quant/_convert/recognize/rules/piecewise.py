@@ -17,10 +17,7 @@ import numpy as np
 from jax import Array
 
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import (
-    is_scalar,
-    scalar,
-)
+from quant._convert.recognize.views import is_scalar, scalar
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph.tensor import Shape
 

@@ -11,14 +11,7 @@ from numpy.typing import ArrayLike
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.resize import spatial_axes
-from quant._convert.recognize.views import (
-    Order,
-    View,
-    constant_in,
-    is_scalar,
-    pick,
-    scalar,
-)
+from quant._convert.recognize.views import Order, View, constant_in, is_scalar, pick, scalar
 from quant._convert.trace.primitives import Traced, Tracing
 from quant._graph import layers
 from quant._graph.draft import Operation, Value

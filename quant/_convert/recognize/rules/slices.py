@@ -12,11 +12,7 @@ from jax import Array, lax
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.lookups import embedding
-from quant._convert.recognize.views import (
-    View,
-    pick,
-    with_size,
-)
+from quant._convert.recognize.views import View, pick, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value

@@ -13,13 +13,7 @@ import numpy as np
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import (
-    View,
-    constant_in,
-    pick,
-    scalar,
-    with_size,
-)
+from quant._convert.recognize.views import View, constant_in, pick, scalar, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
@@ -177,6 +171,7 @@ def _masked(array: Traced) -> tuple[Traced, _Mask] | None:
 
 
 def _where(array: Traced) -> tuple[Traced, _Mask] | None:
+    """The kept operand and the mask of `where(mask, x, -huge)`, in either order."""
     if array.primitive == "select_n" and array.operands[0].dtype == bool:
         test, if_false, if_true = array.operands
         for kept, fill, shown in (if_true, if_false, True), (if_false, if_true, False):
