@@ -164,7 +164,7 @@ def _suits_integers(equation: JaxprEqn, x: QArray, kernel: QArray) -> bool:
     )
     return (
         shared
-        and all(format_of(q._params.dtype).bits <= 8 for q in (x, kernel))
+        and all(format_of(q.values.dtype).bits <= 8 for q in (x, kernel))
         and equation.params["batch_group_count"] == 1
         and 3 <= x.ndim <= 5
         and prod(kernel.shape[axis] for axis in axes[1]) <= MOST_TERMS
@@ -177,7 +177,7 @@ def _integer_conv(equation: JaxprEqn, x: QArray, kernel: QArray) -> Array:
     (batch, channels, *cells), (outputs, inputs, *taps), result = options["dimension_numbers"]
     x, kernel = x.transpose(batch, *cells, channels), kernel.transpose(*taps, inputs, outputs)
     x_codes, kernel_codes = (
-        q.values.astype(format_of(q._params.dtype).unpacked_dtype) for q in (x, kernel)
+        q.values.astype(format_of(q.values.dtype).unpacked_dtype) for q in (x, kernel)
     )
     x_zero = on_host(x._params.zero_point)
 

@@ -73,7 +73,7 @@ def _may_offset_afterwards(b: QArray, plan: Plan) -> bool:
         if sums is not None and np.dtype(sums).itemsize < 4:
             return False
     is_symmetric = not plan.offsets[1] or (
-        b._params.narrow and format_of(b._params.dtype).middle == 0
+        b._params.narrow and format_of(b.values.dtype).middle == 0
     )
     return is_symmetric or dtype != np.float32 or precision == (lax.Precision.HIGHEST,) * 2
 

@@ -51,7 +51,7 @@ def nibbles(q: QArray) -> list[QArray] | None:
 
     `None` if they are no int4, or do not come in pairs that share their block.
     """
-    codes, length = format_of(q._params.dtype), (q._params.block or (1,))[-1]
+    codes, length = format_of(q.values.dtype), (q._params.block or (1,))[-1]
     if codes.bits != 4 or not isinstance(q.size, int) or q.size <= thresholds.SMALL_MATRIX:
         return None
     if q.shape[-1] % 2 or (length > 1 and length % 2):
