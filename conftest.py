@@ -97,6 +97,12 @@ def _manual_pages(request):
 
 
 @pytest.fixture(autouse=True)
+def _tflite_examples(request):
+    if request.node.name.startswith("quant.tflite."):
+        pytest.importorskip("ai_edge_litert")
+
+
+@pytest.fixture(autouse=True)
 def _unoptimized(request):
     """Skip LLVM's optimizations for a test of transformations, whose values others check."""
     marked = request.node.get_closest_marker("unoptimized") is not None

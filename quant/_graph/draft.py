@@ -27,7 +27,7 @@ class Value:
         data: The real values of a constant.
         learned_scale: For weights that went through `fake_quantize`, each output channel's scale.
         tensor: In a draft of a finished graph, the tensor that it stands for.
-        dtype: That of an input.
+        dtype: The dtype of an input.
     """
 
     shape: Shape
@@ -97,7 +97,7 @@ def pad(x: Value, widths: Sequence[Sequence[int]]) -> Value:
 
 
 def mark_line(value: Value, line: str) -> None:
-    """Give a line to the operations that lead to a value, as far back as they have none."""
+    """Set the source line of the operations that lead to a value, back to those that have one."""
     stack = [value] if line else []
     while stack:
         if (maker := stack.pop().maker) is not None and not maker.line:

@@ -99,7 +99,7 @@ class Graph:
 
     @cached_property
     def epsilons(self) -> frozenset[str]:
-        """The single numbers that keep a root, a logarithm or a divisor away from zero."""
+        """The names of the scalars that keep a root, a logarithm or a divisor away from zero."""
         makers = {name: node for node in self.nodes for name in node.results}
 
         def unconverted(name: str) -> str:

@@ -1,4 +1,4 @@
-"""Editing a draft by rules until none applies, in time that grows with its size.
+"""`rewrite`: apply rules to a draft until none applies, in time proportional to its size.
 
 A rule looks at one operation and its near neighbours. So after a change, only the operations
 around it are tried again.

@@ -14,7 +14,7 @@ from xops.extend import Window
 
 
 class Illegal(ValueError):
-    """Says why a format has no way to hold an `operation`."""
+    """Raised when a format cannot express an `operation`. The message says why."""
 
     def __init__(self, operation: Operation, reason: str):
         super().__init__(reason)
@@ -78,7 +78,7 @@ class Target:
         shared_params: Further layers whose result must have the parameters of their operands.
         accepts: Whether a type of layer has a kernel for operands and results of these kinds, as
             `Tensor.kind` names them. The new values of its variables are not among the results.
-        limits: Those of the runtime with this name.
+        limits: The `Limits` of the runtime with this name.
         in_precision: A layer with the options that suit one of `convert`'s precisions.
         falls_back: The `Node.fallback` of a layer in one of those precisions.
     """
@@ -104,7 +104,7 @@ class Target:
 
 
 def legalize(graph: Graph, target: Target) -> Graph:
-    """A graph with the same codes in every tensor of `graph`, that the target can hold."""
+    """Rewrite a graph into one that the target can hold. Every tensor keeps its codes."""
     values = {name: Value(tensor.shape, tensor=tensor) for name, tensor in graph.tensors.items()}
     for node in graph.nodes:
         operands = {role: values[name] for role, name in node.operands.items()}

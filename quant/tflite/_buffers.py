@@ -1,4 +1,9 @@
-"""Between the bytes that a file stores for a tensor and its array."""
+"""Between the bytes that a file stores for a tensor and its array.
+
+A sparse tensor stores a tree of the places that have values. Each level of the tree is an axis of
+the tensor's grid of blocks, or an axis within a block. A dense level has every index below each
+node, and a compressed one lists some.
+"""
 
 from math import prod
 
@@ -21,7 +26,7 @@ def read(subgraph: Subgraph, tensor: int) -> np.ndarray:
     if len(shape) > 8 or min(shape, default=0) < 0:
         raise misfit
     try:
-        places = None if sparsity is None else stored_places(sparsity, shape)
+        places = None if sparsity is None else _stored_places(sparsity, shape)
     except ValueError as error:
         raise ValueError(f"in the sparse tensor {name!r}, {error}") from None
     count = prod(shape) if places is None else len(places)
@@ -43,11 +48,11 @@ def write(entry: Table, value: np.ndarray, stays_sparse: bool = False) -> np.nda
     """
     values = value.ravel()
     if entry.sparsity is not None:
-        kept = values[stored_places(entry.sparsity, value.shape)]
+        kept = values[_stored_places(entry.sparsity, value.shape)]
         if np.count_nonzero(kept) == np.count_nonzero(values):
             values = kept
         else:
-            entry.sparsity = storing_everything(value.shape) if stays_sparse else None
+            entry.sparsity = _full_sparsity(value.shape) if stays_sparse else None
     return _to_bytes(values)
 
 
@@ -63,28 +68,26 @@ def _to_bytes(values: np.ndarray) -> np.ndarray:
     return np.frombuffer(values.tobytes(), np.uint8)
 
 
-def stored_places(sparsity: Table, shape: Shape) -> np.ndarray:
+def _stored_places(sparsity: Table, shape: Shape) -> np.ndarray:
     """Where each stored value lies in the flat dense tensor, or a `ValueError`."""
     places = np.zeros(1, np.int64)
     for level, size, stride in _levels(sparsity, shape):
         if level.format == schema().DimensionType.DENSE:
-            require(
-                level.denseSize == size, f"a dense level must have size {size}", level.denseSize
-            )
+            claimed = level.denseSize
+            require(claimed == size, f"a dense level must have size {size}", claimed)
             places = np.add.outer(places, stride * np.arange(size)).ravel()
             continue
         ends, indices = _vector(level.arraySegments), _vector(level.arrayIndices)
         fits = len(ends) == len(places) + 1 and ends[0] == 0 and ends[-1] == len(indices)
         require(fits and np.all(np.diff(ends) >= 0), "the segments must cut up the indices", ends)
-        require(
-            np.all((indices >= 0) & (indices < size)), f"an index must be below {size}", indices
-        )
+        in_range = np.all((indices >= 0) & (indices < size))
+        require(in_range, f"an index must be below {size}", indices)
         places = np.repeat(places, np.diff(ends)) + stride * indices
         require(len(np.unique(places)) == len(places), "an index must not repeat", indices)
     return places
 
 
-def storing_everything(shape: Shape) -> Table:
+def _full_sparsity(shape: Shape) -> Table:
     """The sparsity of a tensor whose values are all stored, in order."""
     levels = [schema().DimensionMetadataT(schema().DimensionType.DENSE, size) for size in shape]
     return schema().SparsityParametersT(list(range(len(shape))), [], levels)

@@ -1,4 +1,4 @@
-"""Activations as layers of their own."""
+"""Activations as layers of their own, with softmax and log softmax."""
 
 from dataclasses import dataclass
 

@@ -147,7 +147,7 @@ class SquaredDifference(Broadcasting):
         return squared_difference(*at_one_rank(a, b), out)
 
 
-class Picking(Broadcasting):
+class Extremum(Broadcasting):
     """A layer that picks `a` or `b` by its code. Equal values share the derivative."""
 
     keeps_params = True
@@ -161,14 +161,14 @@ class Picking(Broadcasting):
         return finish(codes, out, self.in_float, *at_one_rank(relabel(a, out), relabel(b, out)))
 
 
-class Maximum(Picking):
+class Maximum(Extremum):
     """The greater of `a` and `b`."""
 
     label = "MAXIMUM"
     pick = jnp.maximum
 
 
-class Minimum(Picking):
+class Minimum(Extremum):
     """The lesser of `a` and `b`."""
 
     label = "MINIMUM"

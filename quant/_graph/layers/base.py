@@ -1,4 +1,4 @@
-"""What every layer says about itself, and what several families share."""
+"""`Layer`, and the base classes and helpers that several families of layer share."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ Result: TypeAlias = Array | QArray
 
 Operand: TypeAlias = Result | Bias
 """The value of any tensor."""
+
+AnyBias: TypeAlias = Array | Bias | None
 
 AnyArray = TypeVar("AnyArray", Array, QArray)
 
@@ -55,7 +57,7 @@ class Layer:
     fixed: ClassVar[tuple[str, ...]] = ()
 
     def shape(self, *_: Any, **operands: Any) -> Shape | list[Shape]:
-        """The result's shape from those of the operands, or a `ValueError` if they misfit.
+        """The result's shape from those of the operands, or a `ValueError` if they do not fit.
 
         This is plain Python, so that a file is checked whole before anything is traced.
         """
@@ -82,7 +84,7 @@ class Layer:
         return {}
 
     def macs(self, shapes: Mapping[str, Shape]) -> int:
-        """How many products it sums."""
+        """How many multiply-accumulates one run takes."""
         return 0
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
@@ -107,6 +109,45 @@ class Elementwise(Layer):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return True
+
+
+class RowWise(Layer):
+    """A layer that takes each row along the last axis of `x` by itself."""
+
+    def shape(self, x: Shape) -> Shape | list[Shape]:
+        require(len(x) >= 1, "the input must have an axis", x)
+        return x
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return len(shapes["x"]) > 1
+
+
+class Moving(Layer):
+    """A layer whose results are elements of its operands, in other places.
+
+    Its float form serves every kind of tensor. It moves codes too, and with them the carriers of
+    their derivatives.
+    """
+
+    keeps_params = True
+
+    def in_integers(self, *, out: Any, **operands: Result) -> Result | list[Result]:
+        outs: list[QParams] = out if self.multiple_results else [out]
+        moved = {r: relabel(x, outs[0]) for r, x in operands.items() if isinstance(x, QArray)}
+        codes = self._move(operands | {role: x.values for role, x in moved.items()})
+        if any(x._carrier is not None for x in moved.values()):
+            carriers = self._move(operands | {r: x.attach()._carrier for r, x in moved.items()})
+        else:
+            carriers = [None] * len(codes)
+        results: list[Result] = [
+            relabel(assemble(values, fit(self.label, outs[0], values.shape), carrier), params)
+            for values, carrier, params in zip(codes, carriers, outs, strict=True)
+        ]
+        return results if self.multiple_results else results[0]
+
+    def _move(self, operands: Mapping[str, Any]) -> list[Any]:
+        results = self.in_float(**operands)
+        return results if isinstance(results, list) else [results]
 
 
 @dataclass(frozen=True)
@@ -148,7 +189,7 @@ class Weighted(Fusing):
     bias_type: str | None = field(default=None, kw_only=True)
 
     def in_integers(
-        self, x: Result, weights: QArray, bias: Any = None, *, out: Any, fallback: bool = False
+        self, x: Result, weights: QArray, bias: AnyBias = None, *, out: Any, fallback: bool = False
     ) -> Result:
         if not isinstance(x, QArray):
             offsets = None if bias is None else jnp.asarray(bias).ravel()
@@ -159,7 +200,7 @@ class Weighted(Fusing):
         return self.on_codes(x, weights, bias, out, fallback)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
+        self, x: QArray, weights: QArray, bias: AnyBias, out: QParams, fallback: bool
     ) -> QArray:
         """The layer where `x` is quantized too."""
         raise NotImplementedError(f"{self.label} has no integer form")
@@ -211,53 +252,14 @@ def positive_axes(axes: Sequence[int], rank: int) -> list[int]:
     return sorted({axis % rank for axis in axes})
 
 
-def require(holds: object, requirement: str, *got: object) -> None:
-    """Raise a `ValueError` that states a requirement and what broke it, unless it holds."""
-    if not holds:
-        raise ValueError(f"{requirement}, got {' and '.join(str(value)[:80] for value in got)}")
-
-
-class RowWise(Layer):
-    """A layer that takes each row along the last axis of `x` by itself."""
-
-    def shape(self, x: Shape) -> Shape | list[Shape]:
-        require(len(x) >= 1, "the input must have an axis", x)
-        return x
-
-    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
-        return len(shapes["x"]) > 1
-
-
-class Moving(Layer):
-    """A layer whose results are elements of its operands, in other places.
-
-    Its float form serves every kind of tensor. It moves codes too, and with them the carriers of
-    their derivatives.
-    """
-
-    keeps_params = True
-
-    def in_integers(self, *, out: Any, **operands: Result) -> Result | list[Result]:
-        outs: list[QParams] = out if self.multiple_results else [out]
-        moved = {r: relabel(x, outs[0]) for r, x in operands.items() if isinstance(x, QArray)}
-        codes = self._move(operands | {role: x.values for role, x in moved.items()})
-        if any(x._carrier is not None for x in moved.values()):
-            carriers = self._move(operands | {r: x.attach()._carrier for r, x in moved.items()})
-        else:
-            carriers = [None] * len(codes)
-        results: list[Result] = [
-            relabel(assemble(values, fit(self.label, outs[0], values.shape), carrier), params)
-            for values, carrier, params in zip(codes, carriers, outs, strict=True)
-        ]
-        return results if self.multiple_results else results[0]
-
-    def _move(self, operands: Mapping[str, Any]) -> list[Any]:
-        results = self.in_float(**operands)
-        return results if isinstance(results, list) else [results]
-
-
 def require_sizes(what: str, sizes: Shape, count: int | None = None, least: int = 0) -> None:
     """Raise a `ValueError` unless an option is a vector of `count` sizes of at least `least`."""
     is_vector = np.ndim(sizes) == 1 and count in (None, len(sizes))
     wanted = f"{what} must be {'some' if count is None else count} numbers of at least {least}"
     require(is_vector and min(sizes, default=least) >= least, wanted, sizes)
+
+
+def require(holds: object, requirement: str, *got: object) -> None:
+    """Raise a `ValueError` that states a requirement and what broke it, unless it holds."""
+    if not holds:
+        raise ValueError(f"{requirement}, got {' and '.join(str(value)[:80] for value in got)}")

@@ -1,4 +1,4 @@
-"""Changing the dtype of the numbers that a runtime holds."""
+"""Layers that change the dtype: quantize, dequantize and cast."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -18,15 +18,42 @@ from quant._tensor.qarray import QArray, assemble
 _round = xops_grad.surrogate(jnp.round, lambda x: x)
 
 
+class Quantize(Elementwise):
+    """From floats to codes, or from codes to codes under other parameters."""
+
+    label = "QUANTIZE"
+
+    def in_float(self, x: Array) -> Array:
+        return x
+
+    def in_integers(self, x: Array | QArray, *, out: QParams) -> QArray:
+        return requantize(x, out) if isinstance(x, QArray) else quantize_layer(x, out)
+
+
+class Dequantize(Elementwise):
+    """From codes, or from constants of float16, to float32."""
+
+    label = "DEQUANTIZE"
+
+    def in_float(self, x: Array) -> Array:
+        return x
+
+    def in_integers(self, x: QArray, *, out: None) -> Array:
+        return x.dequantize()
+
+    def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
+        return {"x": range(len(shapes["x"]))}
+
+
 @dataclass(frozen=True)
 class Cast(Elementwise):
     """`x` as `dtype`. A float is rounded towards zero and saturates, and an integer wraps around.
 
-    It reads and writes codes as if they were plain integers. So to do the same with real values,
-    it keeps their parameters.
+    It reads and writes codes as if they were plain integers. Its float form gets real values, so it
+    needs their parameters to find the codes.
 
     Attributes:
-        dtype: The name of the result's.
+        dtype: The name of the result's dtype.
         source: The scale and zero point of `x`, if it is quantized.
         target: Those of the result.
     """
@@ -58,30 +85,3 @@ class Cast(Elementwise):
         if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
             x = jnp.where(jnp.isnan(x), jnp.inf, x)  # As in LiteRT.
         return x.astype(dtype)
-
-
-class Quantize(Elementwise):
-    """From floats to codes, or from codes to codes under other parameters."""
-
-    label = "QUANTIZE"
-
-    def in_float(self, x: Array) -> Array:
-        return x
-
-    def in_integers(self, x: Array | QArray, *, out: QParams) -> QArray:
-        return requantize(x, out) if isinstance(x, QArray) else quantize_layer(x, out)
-
-
-class Dequantize(Elementwise):
-    """From codes, or from constants of float16, to float32."""
-
-    label = "DEQUANTIZE"
-
-    def in_float(self, x: Array) -> Array:
-        return x
-
-    def in_integers(self, x: QArray, *, out: None) -> Array:
-        return x.dequantize()
-
-    def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
-        return {"x": range(len(shapes["x"]))}

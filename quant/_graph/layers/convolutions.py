@@ -7,9 +7,8 @@ from math import prod
 from jax import Array
 
 import xops
-from quant._graph.layers.base import AnyArray, Weighted, Windowed, require
+from quant._graph.layers.base import AnyArray, AnyBias, Weighted, Windowed, require
 from quant._graph.tensor import Shape
-from quant._ops.linear.bias import Bias
 from quant._ops.linear.conv import conv_layer, depthwise_conv_layer
 from quant._ops.linear.hybrid import hybrid_conv, hybrid_depthwise_conv, hybrid_transposed_conv
 from quant._ops.linear.transposed_conv import Phases, transposed_conv
@@ -36,7 +35,7 @@ class Conv(Windowed, Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
+        self, x: QArray, weights: QArray, bias: AnyBias, out: QParams, fallback: bool
     ) -> QArray:
         # Transposed as a matrix, which XLA's dot reads as it lies.
         kernel = weights.reshape(len(weights), -1).T.reshape(*weights.shape[1:], len(weights))
@@ -74,7 +73,7 @@ class DepthwiseConv(Windowed, Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
+        self, x: QArray, weights: QArray, bias: AnyBias, out: QParams, fallback: bool
     ) -> QArray:
         kernel = self._by_input_channel(weights, x.shape[3])
         return depthwise_conv_layer(
@@ -114,7 +113,7 @@ class TransposedConv(Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
+        self, x: QArray, weights: QArray, bias: AnyBias, out: QParams, fallback: bool
     ) -> QArray:
         kernel = weights.transpose(1, 2, 3, 0)
         return transposed_conv(x, kernel, bias, self.window, self.activation, out, not fallback)

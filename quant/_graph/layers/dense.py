@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._graph.layers.base import AnyArray, Layer, Result, Weighted, require
+from quant._graph.layers.base import AnyArray, AnyBias, Layer, Result, Weighted, require
 from quant._graph.tensor import Shape
-from quant._ops.linear.bias import Bias
 from quant._ops.linear.hybrid import hybrid_matmul
 from quant._ops.linear.matmul import batch_matmul, dense_layer
 from quant._tensor.params import QParams
@@ -48,7 +47,7 @@ class Dense(Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
+        self, x: QArray, weights: QArray, bias: AnyBias, out: QParams, fallback: bool
     ) -> QArray:
         rows = x.reshape(self._rows(x.shape, weights.shape))
         return dense_layer(rows, weights.T, bias, self.activation, out, not fallback)

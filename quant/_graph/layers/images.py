@@ -1,4 +1,4 @@
-"""Pools over images."""
+"""Pools and resizes of images, and moves of their blocks into the channels or the batch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -94,9 +94,8 @@ class Resize(Layer):
     half_pixel_centers: bool = False
 
     def shape(self, x: Shape) -> Shape:
-        require(
-            len(x) == 4 and np.shape(self.size) == (2,), "needs 4 axes and 2 sizes", x, self.size
-        )
+        fits = len(x) == 4 and np.shape(self.size) == (2,)
+        require(fits, "needs 4 axes and 2 sizes", x, self.size)
         return (x[0], *self.size, x[3])
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
@@ -132,8 +131,8 @@ class ResizeNearest(Resize):
 
 
 @dataclass(frozen=True)
-class Shuffling(Moving):
-    """A layer that trades squares of `block_size` cells of images `x` against channels."""
+class DepthShuffle(Moving):
+    """A layer that moves squares of `block_size` cells of images `x` to or from the channels."""
 
     block_size: int
 
@@ -141,13 +140,13 @@ class Shuffling(Moving):
         return True
 
     def checked_block(self, x: Shape) -> int:
-        """The block size, once it and the rank of `x` are known to make sense."""
+        """The block size, or a `ValueError` if it or the rank of `x` is wrong."""
         fits = len(x) == 4 and self.block_size >= 1
         require(fits, "needs 4 axes and a positive block size", x, self.block_size)
         return self.block_size
 
 
-class DepthToSpace(Shuffling):
+class DepthToSpace(DepthShuffle):
     """Spread the channels of each cell over a square."""
 
     label = "DEPTH_TO_SPACE"
@@ -162,7 +161,7 @@ class DepthToSpace(Shuffling):
         return x.reshape(*x.shape[:3], n, n, shape[3]).swapaxes(2, 3).reshape(shape)
 
 
-class SpaceToDepth(Shuffling):
+class SpaceToDepth(DepthShuffle):
     """Gather each square into the channels of one cell."""
 
     label = "SPACE_TO_DEPTH"
@@ -174,16 +173,13 @@ class SpaceToDepth(Shuffling):
 
     def in_float(self, x: Array) -> Array:
         n, shape = self.block_size, self.shape(x.shape)
-        return (
-            x.reshape(x.shape[0], shape[1], n, shape[2], n, x.shape[3])
-            .swapaxes(2, 3)
-            .reshape(shape)
-        )
+        squares = x.reshape(x.shape[0], shape[1], n, shape[2], n, x.shape[3])
+        return squares.swapaxes(2, 3).reshape(shape)
 
 
 @dataclass(frozen=True)
-class Interleaving(Moving):
-    """A layer that trades each place within a `block` of cells against an example of its own.
+class BatchShuffle(Moving):
+    """A layer that moves each place within a `block` of cells to or from an example of its own.
 
     Attributes:
         block: A size for each axis between the batch and the channels.
@@ -206,7 +202,7 @@ class Interleaving(Moving):
         return [*range(2, last, 2), 0, *range(1, last, 2), last]
 
 
-class SpaceToBatch(Interleaving):
+class SpaceToBatch(BatchShuffle):
     """Pad with real zeros, and make an example of each place."""
 
     label = "SPACE_TO_BATCH_ND"
@@ -233,7 +229,7 @@ class SpaceToBatch(Interleaving):
         return Pad(((0, 0), *self.widths, (0, 0)))
 
 
-class BatchToSpace(Interleaving):
+class BatchToSpace(BatchShuffle):
     """Put the examples back in their places, and crop."""
 
     label = "BATCH_TO_SPACE_ND"

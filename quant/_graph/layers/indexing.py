@@ -1,4 +1,4 @@
-"""Layers whose operands say which values go where.
+"""Gathers, scatters and selects: layers whose operands say which values go where.
 
 A runtime fails on an index that is out of range. A compiled function cannot, so it reads NaN
 there, or the lowest integer, and writes nothing.

@@ -1,4 +1,4 @@
-"""Layers that reshape, reorder and join tensors."""
+"""Layers that reshape, reorder, join, repeat and pad tensors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,9 +26,10 @@ from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
 Part = TypeVar("Part")
+Widths = tuple[tuple[int, int], ...]
 
 
-class Reshaping(Moving):
+class ShapeChange(Moving):
     """A layer that changes the shape of `x` and not the order of its elements."""
 
     def shape(self, x: Shape) -> Shape:
@@ -42,7 +43,7 @@ class Reshaping(Moving):
 
 
 @dataclass(frozen=True)
-class Reshape(Reshaping):
+class Reshape(ShapeChange):
     """Reshape to `new_shape`, in which one size may be -1."""
 
     label = "RESHAPE"
@@ -59,7 +60,7 @@ class Reshape(Reshaping):
 
 
 @dataclass(frozen=True)
-class Squeeze(Reshaping):
+class Squeeze(ShapeChange):
     """Drop `axes`, which have size 1, or every axis of size 1 if none is listed."""
 
     label = "SQUEEZE"
@@ -73,7 +74,7 @@ class Squeeze(Reshaping):
 
 
 @dataclass(frozen=True)
-class ExpandDims(Reshaping):
+class ExpandDims(ShapeChange):
     """Insert an axis of size 1."""
 
     label = "EXPAND_DIMS"
@@ -233,9 +234,6 @@ class Tile(Moving):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.multiples[:1] == (1,)
-
-
-Widths = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)

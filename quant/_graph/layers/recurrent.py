@@ -1,4 +1,10 @@
-"""The LSTM layers. `lstm_operands.py` names their operands."""
+"""The layers that have state: LSTMs, and the SVDF of keyword spotters.
+
+In an LSTM, each of the gates `input`, `forget`, `cell` and `output` has the operands
+`<gate>_weights`, `<gate>_recurrent` and `<gate>_bias`. These are optional: the whole input gate, a
+`<gate>_peephole` for all but `cell`, a `<gate>_norm` or a `<gate>_aux` for all, and a `projection`
+with or without a `projection_bias`. The state is `hidden` and `cell`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,78 +27,6 @@ from quant._tensor.qarray import QArray
 _MOST_TERMS = 2**15
 """A sum of so many products of bytes still fits int32."""
 
-_MATRICES = ("weights", "recurrent", "aux", "projection")
-
-
-def check_shapes(batch: int, inputs: int, shapes: Mapping[str, Shape], aux: int = 0) -> int:
-    """The size of the output, or a `ValueError` if the weights and the state do not fit.
-
-    Args:
-        batch: How many sequences there are.
-        inputs: The size of the input at one step.
-        shapes: Of every operand but the inputs.
-        aux: The size of the second input, if the gates read one.
-    """
-    _check_roles(shapes)
-    matrices = shapes["output_weights"], shapes["output_recurrent"]
-    require(all(matrices), "the weights must not be scalars", *matrices)
-    cells, outputs = matrices[0][0], matrices[1][-1]
-    sizes = inputs, aux, cells, outputs
-    require(max(sizes) <= _MOST_TERMS, f"its sizes must be at most {_MOST_TERMS}", max(sizes))
-    fits = "projection" in shapes or outputs == cells
-    require(fits, "without a projection it must have an output for each cell", outputs, cells)
-
-    allowed: dict[str, list[Shape]] = {
-        "weights": [(cells, inputs)],
-        "aux": [(cells, aux)],
-        "recurrent": [(cells, outputs), (cells,)] if outputs == cells else [(cells, outputs)],
-        "projection": [(outputs, cells)],
-    }
-    states = {"hidden": outputs, "cell": cells}
-    for role, shape in shapes.items():
-        if role in states:
-            fits = prod(shape) == batch * states[role]
-            require(fits, f"its {role} state must be {batch} x {states[role]}", shape)
-        else:
-            vector = (outputs,) if role == "projection_bias" else (cells,)
-            choices = allowed.get(_part(role), [vector])
-            require(shape in choices, f"its {role} must have shape {choices[0]}", shape)
-    return outputs
-
-
-def count_macs(shapes: Mapping[str, Shape]) -> int:
-    """How many products the weights take part in, over all the steps of `x`."""
-    factors = (*_MATRICES, "peephole")
-    each_step = sum(prod(shape) for role, shape in shapes.items() if _part(role) in factors)
-    return prod(shapes["x"][:-1]) * each_step
-
-
-def gather(operands: Mapping[str, Any]) -> tuple[lstm.State, lstm.Weights]:
-    """The state, and the weights gate by gate."""
-    gates = {
-        name: lstm.Gate(*(operands.get(f"{name}_{part}") for part in lstm.Gate._fields))
-        for name in lstm.GATES
-        if f"{name}_weights" in operands
-    }
-    weights = lstm.Weights(gates, operands.get("projection"), operands.get("projection_bias"))
-    return lstm.State(operands["hidden"], operands["cell"]), weights
-
-
-def _part(role: str) -> str:
-    return role.split("_")[-1]
-
-
-def _check_roles(shapes: Mapping[str, Shape]) -> None:
-    """Each optional part must be there for every gate that can have it, or for none."""
-    gates = lstm.GATES if "input_weights" in shapes else lstm.GATES[1:]
-    parts = ["weights", "recurrent", "bias"]
-    parts += [part for part in ("peephole", "norm", "aux") if f"forget_{part}" in shapes]
-    roles = {f"{gate}_{part}" for gate in gates for part in parts} - {"cell_peephole"}
-    if "projection" in shapes:
-        roles |= {"projection", "projection_bias"} & shapes.keys()
-    odd = sorted({*roles, "hidden", "cell"} ^ shapes.keys())
-    require(not odd, "its optional operands must come in whole sets", f"a lack or excess of {odd}")
-
 
 @dataclass(frozen=True)
 class Gated(Layer):
@@ -111,7 +45,9 @@ class Gated(Layer):
     asymmetric: bool = False
 
     def macs(self, shapes: Mapping[str, Shape]) -> int:
-        return count_macs(shapes)
+        factors = ("weights", "recurrent", "aux", "projection", "peephole")
+        each_step = sum(prod(shape) for role, shape in shapes.items() if _part(role) in factors)
+        return prod(shapes["x"][:-1]) * each_step
 
     def check_input(self, x: Shape, rank: int) -> None:
         require(len(x) == rank, f"the input must have {rank} axes", x)
@@ -144,11 +80,13 @@ class Lstm(Gated):
 
     def shape(self, x: Shape, **operands: Shape) -> list[Shape]:
         self.check_input(x, 3)
-        size = check_shapes(x[1] if self.time_major else x[0], x[2], operands)
+        size = _output_size(x[1] if self.time_major else x[0], x[2], operands)
         return [(*x[:2], size), operands["hidden"], operands["cell"]]
 
     def in_float(self, x: Array, **operands: Any) -> list[Result]:
-        outputs, state = lstm.float_lstm(x, *gather(operands), self.options(self.time_major))
+        outputs, state = lstm.float_lstm(
+            x, *_state_and_weights(operands), self.options(self.time_major)
+        )
         return [outputs, *state]
 
     def in_integers(self, x: Result, *, out: Sequence[QParams], **operands: Any) -> list[Result]:
@@ -156,10 +94,14 @@ class Lstm(Gated):
             return Lstm.in_float(self, x, **operands)
         gate_scales = dict(zip(lstm.GATES, self.gate_scales, strict=False))
         inner = lstm.Inner(gate_scales, self.gated_scale, self.gated_zero_point)
-        return [*integer_lstm(x, *gather(operands), self.options(self.time_major), inner, out)]
+        return [
+            *integer_lstm(
+                x, *_state_and_weights(operands), self.options(self.time_major), inner, out
+            )
+        ]
 
     def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
-        x, (_, weights) = tensors["x"], gather(tensors)
+        x, (_, weights) = tensors["x"], _state_and_weights(tensors)
         if not x.is_quantized:
             return {}
         normalized = replace(x, scale=(lstm.NORMALIZED_SCALE,))
@@ -185,7 +127,7 @@ class LstmStep(Lstm):
 
     def shape(self, x: Shape, **operands: Shape) -> list[Shape]:
         self.check_input(x, 2)
-        return [(x[0], check_shapes(x[0], x[1], operands)), operands["hidden"], operands["cell"]]
+        return [(x[0], _output_size(x[0], x[1], operands)), operands["hidden"], operands["cell"]]
 
     def in_float(self, x: Array, **operands: Any) -> list[Result]:
         outputs, *state = super().in_float(x[:, None], **operands)
@@ -224,11 +166,9 @@ class BidirectionalLstm(Gated):
             fits = aux_x is not None and aux_x[:-1] == x[:-1] and (crossed or aux_x == x)
             require(fits, "the second input must fit the first", aux_x, x)
         batch, aux = x[1] if self.time_major else x[0], aux_x[2] if aux_x else 0
-        sizes = [check_shapes(batch, x[2], shapes, aux) for shapes in (forward, backward)]
-        outputs: list[Shape] = [
-            (*x[:2], n) for n in ([sum(sizes)] if self.merge_outputs else sizes)
-        ]
-        return outputs + [operands[role] for role in self.variables]
+        sizes = [_output_size(batch, x[2], shapes, aux) for shapes in (forward, backward)]
+        sizes = [sum(sizes)] if self.merge_outputs else sizes
+        return [*((*x[:2], n) for n in sizes), *(operands[role] for role in self.variables)]
 
     def in_float(self, x: Array, aux_x: Array | None = None, **operands: Any) -> list[Result]:
         forward, backward = _directions(operands)
@@ -237,29 +177,18 @@ class BidirectionalLstm(Gated):
         def reverse(sequence: Array) -> Array:
             return jnp.flip(sequence, 0 if self.time_major else 1)
 
-        ahead, first = lstm.float_lstm(x, *gather(forward), options, aux)
+        ahead, first = lstm.float_lstm(x, *_state_and_weights(forward), options, aux)
         if aux is not None:
             aux = reverse(aux)
         elif aux_x is not None:
             x = aux_x
-        behind, second = lstm.float_lstm(reverse(x), *gather(backward), options, aux)
+        behind, second = lstm.float_lstm(reverse(x), *_state_and_weights(backward), options, aux)
         outputs = [ahead, reverse(behind)]
-        return [
-            *([jnp.concatenate(outputs, -1)] if self.merge_outputs else outputs),
-            *first,
-            *second,
-        ]
+        outputs = [jnp.concatenate(outputs, -1)] if self.merge_outputs else outputs
+        return [*outputs, *first, *second]
 
     def in_integers(self, *, out: Sequence[None], **operands: Any) -> list[Result]:
         return self.in_float(**operands)
-
-
-def _directions(operands: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The operands of the forward and of the backward LSTM, each under an LSTM's names."""
-    return [
-        {role.removeprefix(way): x for role, x in operands.items() if role.startswith(way)}
-        for way in ("forward_", "backward_")
-    ]
 
 
 @dataclass(frozen=True)
@@ -323,3 +252,75 @@ class Svdf(Layer):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return operand in ("x", "memory")
+
+
+def _directions(operands: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The operands of the forward and of the backward LSTM, each under an LSTM's names."""
+    return [
+        {role.removeprefix(way): x for role, x in operands.items() if role.startswith(way)}
+        for way in ("forward_", "backward_")
+    ]
+
+
+def _state_and_weights(operands: Mapping[str, Any]) -> tuple[lstm.State, lstm.Weights]:
+    """The state, and the weights gate by gate."""
+    gates = {
+        name: lstm.Gate(*(operands.get(f"{name}_{part}") for part in lstm.Gate._fields))
+        for name in lstm.GATES
+        if f"{name}_weights" in operands
+    }
+    weights = lstm.Weights(gates, operands.get("projection"), operands.get("projection_bias"))
+    return lstm.State(operands["hidden"], operands["cell"]), weights
+
+
+def _output_size(batch: int, inputs: int, shapes: Mapping[str, Shape], aux: int = 0) -> int:
+    """The size of the output, or a `ValueError` if the weights and the state do not fit.
+
+    Args:
+        batch: How many sequences there are.
+        inputs: The size of the input at one step.
+        shapes: Of every operand but the inputs.
+        aux: The size of the second input, if the gates read one.
+    """
+    _check_roles(shapes)
+    matrices = shapes["output_weights"], shapes["output_recurrent"]
+    require(all(matrices), "the weights must not be scalars", *matrices)
+    cells, outputs = matrices[0][0], matrices[1][-1]
+    sizes = inputs, aux, cells, outputs
+    require(max(sizes) <= _MOST_TERMS, f"its sizes must be at most {_MOST_TERMS}", max(sizes))
+    fits = "projection" in shapes or outputs == cells
+    require(fits, "without a projection it must have an output for each cell", outputs, cells)
+
+    allowed: dict[str, list[Shape]] = {
+        "weights": [(cells, inputs)],
+        "aux": [(cells, aux)],
+        "recurrent": [(cells, outputs), (cells,)] if outputs == cells else [(cells, outputs)],
+        "projection": [(outputs, cells)],
+    }
+    states = {"hidden": outputs, "cell": cells}
+    for role, shape in shapes.items():
+        if role in states:
+            fits = prod(shape) == batch * states[role]
+            require(fits, f"its {role} state must be {batch} x {states[role]}", shape)
+        else:
+            vector = (outputs,) if role == "projection_bias" else (cells,)
+            choices = allowed.get(_part(role), [vector])
+            require(shape in choices, f"its {role} must have shape {choices[0]}", shape)
+    return outputs
+
+
+def _check_roles(shapes: Mapping[str, Shape]) -> None:
+    """Each optional part must be there for every gate that can have it, or for none."""
+    gates = lstm.GATES if "input_weights" in shapes else lstm.GATES[1:]
+    parts = ["weights", "recurrent", "bias"]
+    parts += [part for part in ("peephole", "norm", "aux") if f"forget_{part}" in shapes]
+    roles = {f"{gate}_{part}" for gate in gates for part in parts} - {"cell_peephole"}
+    if "projection" in shapes:
+        roles |= {"projection", "projection_bias"} & shapes.keys()
+    odd = sorted({*roles, "hidden", "cell"} ^ shapes.keys())
+    require(not odd, "its optional operands must come in whole sets", f"a lack or excess of {odd}")
+
+
+def _part(role: str) -> str:
+    """The last word of an operand's name, such as "weights"."""
+    return role.split("_")[-1]

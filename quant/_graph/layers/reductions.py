@@ -1,4 +1,4 @@
-"""Layers that reduce whole axes."""
+"""Layers that work along axes: reductions, arg max, top k, running sums and L2 normalization."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

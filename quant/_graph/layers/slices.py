@@ -1,4 +1,4 @@
-"""Layers that take parts of a tensor."""
+"""Layers that slice a tensor or split it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
 """Things that a file can say and that its runtime ignores, or refuses to run.
 
-Computing what such a file says would give values that no interpreter does.
+Computing what such a file says would give values that no interpreter does. Each `_of_` function
+checks one sort of layer, and yields a phrase that completes "<operator> with ..." for each finding.
 """
 
 import math
@@ -14,6 +15,37 @@ from quant._graph.graph import Node
 from quant._graph.tensor import Tensor
 from quant.tflite._operators import Options
 
+Operands = Mapping[str, Tensor]
+
+# The layers whose int16 kernels take no zero point: in any runtime, and in just some.
+_NO_ZERO_POINT = (
+    layers.Absolute,
+    layers.BatchMatMul,
+    layers.Concatenate,
+    layers.Conv,
+    layers.DepthwiseConv,
+    layers.Logistic,
+    layers.Multiply,
+    layers.Relu,
+    layers.Rsqrt,
+    layers.Softmax,
+    layers.Tanh,
+    layers.TransposedConv,
+)
+_NONE_IN_LITERT = (
+    layers.Additive,
+    layers.Dense,
+    layers.Dequantize,
+    layers.Exp,
+    layers.LeakyRelu,
+    layers.Log,
+    layers.Quantize,
+    layers.Reduction,
+    layers.Relu6,
+    layers.Sqrt,
+)
+_NONE_IN_MICRO = (layers.Pad,)
+
 
 def contradictions(
     node: Node,
@@ -22,7 +54,7 @@ def contradictions(
     computed: Collection[str],
     runtime: str,
 ) -> Iterator[str]:
-    """Each thing about a node that `runtime` would not compute as the file says.
+    """Yield each thing about a node that `runtime` would not compute as the file says.
 
     `computed` names its inputs that are not constants.
     """
@@ -109,9 +141,7 @@ def _of_kept_params(layer: layers.Layer, x: Tensor, result: Tensor, runtime: str
         yield "an output whose scale or zero point is not the input's"
 
 
-def _of_compared(
-    layer: layers.Layer, operands: Mapping[str, Tensor], runtime: str
-) -> Iterator[str]:
+def _of_compared(layer: layers.Layer, operands: Operands, runtime: str) -> Iterator[str]:
     """A kernel that rescales its inputs aborts at some scales."""
     if isinstance(layer, layers.Ordering) and operands["a"].kind == "int16":
         return
@@ -154,9 +184,7 @@ def _params(tensor: Tensor) -> tuple[tuple[float, ...], tuple[int, ...]]:
     return tensor.scale, tensor.zero_point
 
 
-def _of_weights(
-    layer: layers.Weighted, operands: Mapping[str, Tensor], runtime: str
-) -> Iterator[str]:
+def _of_weights(layer: layers.Weighted, operands: Operands, runtime: str) -> Iterator[str]:
     """Few kernels read the zero point of signed weights, or many scales of unsigned ones."""
     weights, per_channel = operands["weights"], len(operands["weights"].scale) > 1
     if weights.is_quantized and not operands["x"].is_quantized:
@@ -175,7 +203,7 @@ def _of_weights(
             yield f"{weights.kind} weights with a zero point"
 
 
-def _of_factors(operands: Mapping[str, Tensor], is_computed: bool, runtime: str) -> Iterator[str]:
+def _of_factors(operands: Operands, is_computed: bool, runtime: str) -> Iterator[str]:
     """The limits of a batched product, given whether its right side `is_computed`."""
     a, b = operands["a"], operands["b"]
     if a.is_quantized:
@@ -188,7 +216,7 @@ def _of_factors(operands: Mapping[str, Tensor], is_computed: bool, runtime: str)
 
 
 def _of_multiplier(
-    multiplier: int, fallback: bool, operands: Mapping[str, Tensor], runtime: str
+    multiplier: int, fallback: bool, operands: Operands, runtime: str
 ) -> Iterator[str]:
     """The reference kernels go by the shapes alone, and TFLite Micro by the option alone."""
     x, weights = operands["x"], operands["weights"]
@@ -199,40 +227,10 @@ def _of_multiplier(
         yield f"a depth_multiplier of {multiplier}, where its shapes give {by_shapes}"
 
 
-# The layers whose int16 kernels take no zero point: in any runtime, and in just some.
-_NO_ZERO_POINT = (
-    layers.Absolute,
-    layers.BatchMatMul,
-    layers.Concatenate,
-    layers.Conv,
-    layers.DepthwiseConv,
-    layers.Logistic,
-    layers.Multiply,
-    layers.Relu,
-    layers.Rsqrt,
-    layers.Softmax,
-    layers.Tanh,
-    layers.TransposedConv,
-)
-_NONE_IN_LITERT = (
-    layers.Additive,
-    layers.Dense,
-    layers.Dequantize,
-    layers.Exp,
-    layers.LeakyRelu,
-    layers.Log,
-    layers.Quantize,
-    layers.Reduction,
-    layers.Relu6,
-    layers.Sqrt,
-)
-_NONE_IN_MICRO = (layers.Pad,)
-
-
 def _of_int16(
-    layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor, runtime: str
+    layer: layers.Layer, operands: Operands, result: Tensor, runtime: str
 ) -> Iterator[str]:
-    """Each such thing about any layer."""
+    """The checks that apply to int16 codes in any layer."""
     if isinstance(layer, layers.Weighted) and operands["x"].kind == "int16" and "bias" in operands:
         yield from _of_bias(layer, operands["bias"], runtime)
     if isinstance(layer, layers.Additive) and layer.shifts:
@@ -257,7 +255,7 @@ def _of_shifts(a: Tensor, b: Tensor, result: Tensor, runtime: str) -> Iterator[s
 
 
 def _of_int16_zero_points(
-    layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor, runtime: str
+    layer: layers.Layer, operands: Operands, result: Tensor, runtime: str
 ) -> Iterator[str]:
     """Most int16 kernels insist on zero points of 0, or assume them."""
     tensors = [result, *(tensor for role, tensor in operands.items() if role != "weights")]
@@ -269,11 +267,8 @@ def _of_int16_zero_points(
         yield "int16 codes with a zero point"
 
 
-Operands = Mapping[str, Tensor]
-
-
 def _of_lstm(layer: layers.Gated, operands: Operands, runtime: str) -> Iterator[str]:
-    """ONNX Runtime lends no arithmetic here, so it has the limits of LiteRT."""
+    """ONNX Runtime has no such kernel, so it computes as LiteRT does and has its limits."""
     x = operands["x"]
     yield from _of_recurrent_zero_points(operands)
     if layer.activation is None:  # LiteRT then reads a buffer that it has not written.
@@ -286,10 +281,8 @@ def _of_lstm(layer: layers.Gated, operands: Operands, runtime: str) -> Iterator[
         yield "int16 activations, which only tflite_micro runs"
     for role, tensor in operands.items():
         if role.endswith("recurrent"):
-            weights, diagonal = (
-                operands[role.replace("recurrent", "weights")],
-                len(tensor.shape) == 1,
-            )
+            weights = operands[role.replace("recurrent", "weights")]
+            diagonal = len(tensor.shape) == 1
             if diagonal and (tensor.is_quantized or type(layer) is not layers.Lstm):
                 yield "diagonal recurrent weights"
             elif not diagonal and tensor.dtype != weights.dtype:

@@ -1,4 +1,4 @@
-"""How many axes each kernel takes, and the rules that bring a file's layers within that."""
+"""Rewrites that bring a graph within the runtimes' limits on axes, operands, padding and memory."""
 
 from collections import Counter
 from dataclasses import replace
@@ -13,6 +13,10 @@ from quant._graph.target import Illegal
 from xops.extend import Window
 from xops.typing import Padding
 
+# TFLite Micro's limits.
+_MOST_TRANSPOSED_AXES = 5
+_MOST_JOINED_TENSORS = 10
+
 # Under CMSIS-NN, a transpose of five axes silently writes nothing.
 _MOST_AXES = 4
 
@@ -24,6 +28,33 @@ _MOST_AXES_IN = {
     ),
     "tflite_micro": {"BATCH_MATMUL": 5, "CONCATENATION": 6, "SLICE": 5, "STRIDED_SLICE": 4},
 }
+_SHARING = layers.Reshape, layers.Squeeze, layers.ExpandDims
+_OVERWRITING = layers.Add, layers.Subtract, layers.Multiply, layers.Divide, layers.Softmax
+
+
+@rule(layers.Transpose)
+def join_axes(operation: Operation[layers.Transpose], _: ReadOnce) -> Value | None:
+    """Make one axis of two that move together, while there are too many."""
+    x, permutation = operation.x, operation.layer.permutation
+    if len(permutation) <= _MOST_TRANSPOSED_AXES:
+        return None
+    first = next((a for a, b in pairwise(permutation[1:]) if b == a + 1), None)
+    if first is None:
+        return None
+    joined = (*x.shape[:first], prod(x.shape[first : first + 2]), *x.shape[first + 2 :])
+    shorter = tuple(axis - (axis > first) for axis in permutation if axis != first + 1)
+    transposed = operation.but(layers.Transpose(shorter), x=draft.reshape(x, joined))
+    return draft.reshape(transposed, operation.result.shape)
+
+
+@rule(layers.Concatenate)
+def join_in_stages(operation: Operation[layers.Concatenate], _: ReadOnce) -> Value | None:
+    """Join the first few parts on their own, while there are too many."""
+    layer, parts = operation.layer, list(operation.operands.values())
+    if len(parts) <= _MOST_JOINED_TENSORS:
+        return None
+    first = draft.apply(layer, **layer.operands(parts[:_MOST_JOINED_TENSORS]))
+    return draft.apply(layer, **layer.operands([first, *parts[_MOST_JOINED_TENSORS:]]))
 
 
 def rank_rules(runtime: str) -> list[Rule]:
@@ -53,16 +84,10 @@ def _swap_blocks(operation: Operation[layers.Transpose], _: ReadOnce) -> Value |
         stop = start + 1
         while stop < len(order) and order[stop] == wanted[place + stop - start]:
             stop += 1
-        before, passed, moved, after = (
-            order[:place],
-            order[place:start],
-            order[start:stop],
-            order[stop:],
-        )
-        sizes = [
-            prod(operation.x.shape[i] for i in axes) for axes in (before, passed, moved, after)
-        ]
+        blocks = order[:place], order[place:start], order[start:stop], order[stop:]
+        sizes = [prod(operation.x.shape[i] for i in axes) for axes in blocks]
         x = draft.apply(layers.Transpose((0, 2, 1, 3)), x=draft.reshape(x, sizes))
+        before, passed, moved, after = blocks
         order = before + moved + passed + after
     return _reshaped(x, operation)
 
@@ -82,44 +107,12 @@ def _pad_by_axis(operation: Operation[layers.Pad], _: ReadOnce) -> Value | None:
 
 
 def _reshaped(x: Value, operation: Operation) -> Value:
-    """`x` at the shape of an operation's result, from a layer of its own."""
+    """Reshape `x` to an operation's result, with a new layer even if the shape is the same."""
     return draft.apply(layers.Reshape((-1, *operation.result.shape[1:])), x=x)
 
 
-# TFLite Micro's limits.
-_MOST_TRANSPOSED_AXES = 5
-
-
-_MOST_JOINED_TENSORS = 10
-
-
-@rule(layers.Transpose)
-def _join_axes(operation: Operation[layers.Transpose], _: ReadOnce) -> Value | None:
-    """Make one axis of two that move together, while there are too many."""
-    x, permutation = operation.x, operation.layer.permutation
-    if len(permutation) <= _MOST_TRANSPOSED_AXES:
-        return None
-    first = next((a for a, b in pairwise(permutation[1:]) if b == a + 1), None)
-    if first is None:
-        return None
-    joined = (*x.shape[:first], prod(x.shape[first : first + 2]), *x.shape[first + 2 :])
-    shorter = tuple(axis - (axis > first) for axis in permutation if axis != first + 1)
-    transposed = operation.but(layers.Transpose(shorter), x=draft.reshape(x, joined))
-    return draft.reshape(transposed, operation.result.shape)
-
-
-@rule(layers.Concatenate)
-def _join_in_stages(operation: Operation[layers.Concatenate], _: ReadOnce) -> Value | None:
-    """Join the first few parts on their own, while there are too many."""
-    layer, parts = operation.layer, list(operation.operands.values())
-    if len(parts) <= _MOST_JOINED_TENSORS:
-        return None
-    first = draft.apply(layer, **layer.operands(parts[:_MOST_JOINED_TENSORS]))
-    return draft.apply(layer, **layer.operands([first, *parts[_MOST_JOINED_TENSORS:]]))
-
-
 @rule(layers.Windowed)
-def _name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value | None:
+def name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value | None:
     """Give a window the padding of "valid" or "same", with the help of another layer if need be."""
     layer, window, x = operation.layer, operation.layer.window, operation.x
     # LiteRT pads a convolution with zeros, and skips the padding of a pool.
@@ -139,7 +132,7 @@ def _name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value |
         unpadded = _lay_out(replace(window, size=padded.shape[1:3]), "valid")
         return operation.but(replace(layer, window=unpadded), x=padded)
 
-    if not _can_skip_padding(window):
+    if not can_skip_padding(window):
         reason = f"LiteRT cannot pad this pool by {window.padding} unless its input is a relu's"
         raise Illegal(operation, reason)
     everywhere = operation.but(replace(layer, window=_at_every_cell(window)))
@@ -147,7 +140,7 @@ def _name_padding(operation: Operation[layers.Windowed], _: ReadOnce) -> Value |
     return operation.but(replace(layer, window=subsample), x=everywhere)
 
 
-def _can_skip_padding(window: Window) -> bool:
+def can_skip_padding(window: Window) -> bool:
     """Whether "same" gives these windows, perhaps as some of those at every cell."""
     if _padded_as(window, "same") is not None:
         return True
@@ -198,12 +191,13 @@ def _is_non_negative(x: Value) -> bool:
     return True
 
 
-_SHARING = layers.Reshape, layers.Squeeze, layers.ExpandDims
-_OVERWRITING = layers.Add, layers.Subtract, layers.Multiply, layers.Divide, layers.Softmax
-
-
 def with_copies(graph: Graph) -> Graph:
-    """The graph, with a copy of each operand whose memory must not be written over."""
+    """Copy each operand that LiteRT would overwrite while it still has to read it.
+
+    A reshape shares its operand's memory, and some kernels write their result over an operand that
+    nothing else reads. LiteRT counts the readers of that operand, and of the first tensor that had
+    the memory. It misses those of the tensors in between.
+    """
     if graph.runtime != "litert_reference":  # The others plan their memory in their own ways.
         return graph
     readers = Counter(name for node in graph.nodes for name in node.operands.values())

@@ -12,7 +12,7 @@ from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
 from quant._model.weights import BIAS_LIMIT
 from quant.tflite._limits.kinds import accepts
-from quant.tflite._limits.rules import _can_skip_padding, _join_axes, _join_in_stages, _name_padding
+from quant.tflite._limits.rules import can_skip_padding, join_axes, join_in_stages, name_padding
 from quant.tflite._operators import Options
 from quant.tflite._schema import Table, schema
 
@@ -133,9 +133,9 @@ def xnnpack_declines(
 
 
 LITERT = Target(
-    size_rules=(_join_axes, _join_in_stages),
-    padding_rules=(_name_padding,),
-    can_skip_padding=_can_skip_padding,
+    size_rules=(join_axes, join_in_stages),
+    padding_rules=(name_padding,),
+    can_skip_padding=can_skip_padding,
     fixed_params={
         layers.Softmax: (1 / 256, -128),
         layers.LogSoftmax: (1 / 16, 127),

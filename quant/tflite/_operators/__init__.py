@@ -1,16 +1,13 @@
 """The LiteRT operator for each type of layer. Reading and writing both go by this table."""
 
 from quant._graph.layers import Layer
-from quant.tflite._operators import detection, elementwise, layout, products, recurrent
+from quant.tflite._operators import arithmetic, detection, images, layout, recurrent
 from quant.tflite._operators.base import Operator, Options
 
 OPERATORS: dict[str, Operator] = {
-    **products.PRODUCTS,
-    **elementwise.OPERATORS,
-    **products.OPERATORS,
+    **arithmetic.OPERATORS,
+    **images.OPERATORS,
     **layout.OPERATORS,
-    **layout.SLICES,
-    **layout.LOOKUPS,
     **recurrent.OPERATORS,
     **detection.OPERATORS,
 }

@@ -1,7 +1,7 @@
-"""`Operator`: how a LiteRT operator spells a layer."""
+"""`Operator`: how the inputs and options of a LiteRT operator map to those of a layer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,13 +15,27 @@ Input = TypeVar("Input")
 Options: TypeAlias = dict[str, Any]
 """An operator's options and settings, under LiteRT's names in snake case."""
 
+# The options for which a layer has another name than LiteRT.
+_RENAMED = {
+    "adj_x": "transpose_a",
+    "adj_y": "transpose_b",
+    "asymmetric_quantize_inputs": "asymmetric",
+    "num": "count",
+    "num_splits": "count",
+    "pot_scale_int16": "shifts",
+    "proj_clip": "projection_clip",
+    "quantized_bias_type": "bias_type",
+    "recurrent_activation": "activation",
+    "squeeze_dims": "axes",
+}
+
 
 @dataclass(frozen=True)
 class Operator:
     """A LiteRT operator. One whose options are not simply its layer's has a subclass.
 
     Attributes:
-        layer: The type of layer that it is.
+        layer: The type of layer that it computes.
         inputs: A name for each of its inputs, in order. Each is an operand of the layer or one of
             `settings`. `None` if it takes any number of operands.
         settings: The inputs that are options of the layer: integers that are constant, or are
@@ -29,7 +43,6 @@ class Operator:
         optional: The inputs that a file may leave out.
         table: The name of its table of options, without "Options".
         options: The options in that table that matter.
-        renamed: The layer's name for each of those that it calls otherwise.
         version: The operator version that LiteRT's int8 kernel needs.
         reads_intermediates: Whether its options include "intermediates": the scale and zero
             point, or `None`, of each tensor that its kernel keeps to itself.
@@ -41,7 +54,6 @@ class Operator:
     optional: tuple[str, ...] = ()
     table: str = ""
     options: tuple[str, ...] = ()
-    renamed: Mapping[str, str] = field(default_factory=dict)
     version: int = 2
     reads_intermediates: bool = False
 
@@ -61,19 +73,17 @@ class Operator:
         """Whether these are all the inputs that the operator needs, and no more."""
         if self.inputs is None:
             return bool(inputs) and None not in inputs
-        given = {
-            name for name, entry in zip(self.inputs, inputs, strict=False) if entry is not None
-        }
+        operands, settings = self.name_inputs(inputs)
         extra = [entry for entry in inputs[len(self.inputs) :] if entry is not None]
-        return not extra and given >= set(self.inputs) - set(self.optional)
+        return not extra and {*operands, *settings} >= set(self.inputs) - set(self.optional)
 
     def read_custom(self, raw: bytes) -> Options:
         """The options of a custom operator from their bytes, or a `ValueError`."""
         return {}
 
     def to_layer(self, options: Options, shapes: Mapping[str, Shape]) -> layers.Layer:
-        """The layer for some options and operands' shapes, or a `ValueError` if they misfit."""
-        options = {self.renamed.get(name, name): value for name, value in options.items()}
+        """The layer for some options and operands' shapes, or a `ValueError` if they do not fit."""
+        options = {_RENAMED.get(name, name): value for name, value in options.items()}
         if "axes" in options:
             options["axes"] = tuple(np.ravel(options["axes"]).astype(int).tolist())
         for name in options.keys() & {"axis", "depth", "k"}:
@@ -90,7 +100,9 @@ class Operator:
     def from_layer(self, layer: layers.Layer, shapes: Mapping[str, Shape]) -> Options:
         """The options of a layer that is legal in LiteRT."""
         options = {option.name: getattr(layer, option.name) for option in fields(layer)}
-        return options | {theirs: options[ours] for theirs, ours in self.renamed.items()}
+        return options | {
+            name: options[_RENAMED[name]] for name in self.options if name in _RENAMED
+        }
 
 
 def with_settings(layer: type[layers.Layer], *settings: str, **others: Any) -> Operator:

@@ -1,7 +1,6 @@
-"""Operators that reshape, reorder, join, pad and repeat tensors."""
+"""Operators that only move values: reshapes, joins, pads, slices, gathers and selects."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,15 +9,16 @@ from quant._graph.layers.base import require
 from quant._graph.tensor import Shape
 from quant.tflite._operators.base import Operator, Options, with_settings
 
+_BOUNDS = ("begin", "end", "steps")
+_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
-@dataclass(frozen=True)
+
 class _Reshape(Operator):
     def to_layer(self, options: Options, shapes: Mapping[str, Shape]) -> layers.Layer:
         is_scalar = options["new_shape"] == (0,) and 0 not in shapes["x"]  # As old files spell it.
         return super().to_layer({"new_shape": ()} if is_scalar else options, shapes)
 
 
-@dataclass(frozen=True)
 class _Pack(Operator):
     def to_layer(self, options: Options, shapes: Mapping[str, Shape]) -> layers.Layer:
         count = options["values_count"]
@@ -29,48 +29,6 @@ class _Pack(Operator):
         return super().from_layer(layer, shapes) | {"values_count": len(shapes)}
 
 
-OPERATORS: dict[str, Operator] = {
-    "RESHAPE": _Reshape(
-        layers.Reshape,
-        ("x", "new_shape"),
-        settings=("new_shape",),
-        optional=("new_shape",),  # Old files have it among the options instead.
-        table="Reshape",
-        options=("new_shape",),
-        version=1,
-    ),
-    "SQUEEZE": Operator(
-        layers.Squeeze,
-        table="Squeeze",
-        options=("squeeze_dims",),
-        renamed={"squeeze_dims": "axes"},
-        version=1,
-    ),
-    "EXPAND_DIMS": with_settings(layers.ExpandDims, "axis", version=1),
-    "TRANSPOSE": with_settings(layers.Transpose, "permutation"),
-    "REVERSE_V2": with_settings(layers.Reverse, "axes", version=3),
-    "CONCATENATION": Operator(
-        layers.Concatenate, inputs=None, table="Concatenation", options=("axis", "activation")
-    ),
-    "PACK": _Pack(layers.Pack, inputs=None, table="Pack", options=("values_count", "axis")),
-    "PAD": with_settings(layers.Pad, "widths"),
-    "PADV2": Operator(layers.PadWith, ("x", "widths", "value"), settings=("widths",)),
-    "MIRROR_PAD": with_settings(layers.MirrorPad, "widths", table="MirrorPad", options=("mode",)),
-    "FILL": Operator(layers.Fill, ("new_shape", "x"), settings=("new_shape",), version=3),
-    "BROADCAST_TO": with_settings(layers.BroadcastTo, "new_shape", version=3),
-    "TILE": with_settings(layers.Tile, "multiples", version=3),
-    "DEPTH_TO_SPACE": Operator(layers.DepthToSpace, table="DepthToSpace", options=("block_size",)),
-    "SPACE_TO_DEPTH": Operator(layers.SpaceToDepth, table="SpaceToDepth", options=("block_size",)),
-    "SPACE_TO_BATCH_ND": with_settings(layers.SpaceToBatch, "block", "widths", version=3),
-    "BATCH_TO_SPACE_ND": with_settings(layers.BatchToSpace, "block", "widths", version=3),
-}
-
-
-_BOUNDS = ("begin", "end", "steps")
-_MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
-
-
-@dataclass(frozen=True)
 class _StridedSlice(Operator):
     """Each entry of the bounds is an item of a NumPy index, and the masks say of which sort."""
 
@@ -144,7 +102,34 @@ def _cells(options: Options, entry: int, length: int) -> range:
     return range(length)[begin:end:step]
 
 
-SLICES: dict[str, Operator] = {
+OPERATORS: dict[str, Operator] = {
+    "RESHAPE": _Reshape(
+        layers.Reshape,
+        ("x", "new_shape"),
+        settings=("new_shape",),
+        optional=("new_shape",),  # Old files have it among the options instead.
+        table="Reshape",
+        options=("new_shape",),
+        version=1,
+    ),
+    "SQUEEZE": Operator(layers.Squeeze, table="Squeeze", options=("squeeze_dims",), version=1),
+    "EXPAND_DIMS": with_settings(layers.ExpandDims, "axis", version=1),
+    "TRANSPOSE": with_settings(layers.Transpose, "permutation"),
+    "REVERSE_V2": with_settings(layers.Reverse, "axes", version=3),
+    "CONCATENATION": Operator(
+        layers.Concatenate, inputs=None, table="Concatenation", options=("axis", "activation")
+    ),
+    "PACK": _Pack(layers.Pack, inputs=None, table="Pack", options=("values_count", "axis")),
+    "PAD": with_settings(layers.Pad, "widths"),
+    "PADV2": Operator(layers.PadWith, ("x", "widths", "value"), settings=("widths",)),
+    "MIRROR_PAD": with_settings(layers.MirrorPad, "widths", table="MirrorPad", options=("mode",)),
+    "FILL": Operator(layers.Fill, ("new_shape", "x"), settings=("new_shape",), version=3),
+    "BROADCAST_TO": with_settings(layers.BroadcastTo, "new_shape", version=3),
+    "TILE": with_settings(layers.Tile, "multiples", version=3),
+    "DEPTH_TO_SPACE": Operator(layers.DepthToSpace, table="DepthToSpace", options=("block_size",)),
+    "SPACE_TO_DEPTH": Operator(layers.SpaceToDepth, table="SpaceToDepth", options=("block_size",)),
+    "SPACE_TO_BATCH_ND": with_settings(layers.SpaceToBatch, "block", "widths", version=3),
+    "BATCH_TO_SPACE_ND": with_settings(layers.BatchToSpace, "block", "widths", version=3),
     "STRIDED_SLICE": _StridedSlice(
         layers.StridedSlice,
         ("x", *_BOUNDS),
@@ -155,28 +140,12 @@ SLICES: dict[str, Operator] = {
     ),
     "SLICE": with_settings(layers.Slice, "begin", "size"),
     "SPLIT": Operator(
-        layers.Split,
-        ("axis", "x"),
-        settings=("axis",),
-        table="Split",
-        options=("num_splits",),
-        renamed={"num_splits": "count"},
+        layers.Split, ("axis", "x"), settings=("axis",), table="Split", options=("num_splits",)
     ),
     "SPLIT_V": with_settings(
-        layers.SplitUnevenly,
-        "sizes",
-        "axis",
-        table="SplitV",
-        options=("num_splits",),
-        renamed={"num_splits": "count"},
+        layers.SplitUnevenly, "sizes", "axis", table="SplitV", options=("num_splits",)
     ),
-    "UNPACK": Operator(
-        layers.Unpack, table="Unpack", options=("num", "axis"), renamed={"num": "count"}
-    ),
-}
-
-
-LOOKUPS: dict[str, Operator] = {
+    "UNPACK": Operator(layers.Unpack, table="Unpack", options=("num", "axis")),
     "GATHER": Operator(
         layers.Gather, ("x", "indices"), table="Gather", options=("axis", "batch_dims")
     ),

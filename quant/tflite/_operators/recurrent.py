@@ -38,12 +38,8 @@ def _optional(roles: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(role for role in roles if role != "x" and not role.endswith(_STATE))
 
 
-_RENAMED = {
-    "recurrent_activation": "activation",
-    "asymmetric_quantize_inputs": "asymmetric",
-}
-_LSTM_RENAMED = _RENAMED | {"proj_clip": "projection_clip"}
-_LSTM_OPTIONS = (*_LSTM_RENAMED, "cell_clip")
+_OPTIONS = ("recurrent_activation", "asymmetric_quantize_inputs")
+_LSTM_OPTIONS = (*_OPTIONS, "proj_clip", "cell_clip")
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,6 @@ OPERATORS = {
         optional=_optional(_ONE_WAY),
         table="UnidirectionalSequenceLSTM",
         options=(*_LSTM_OPTIONS, "time_major"),
-        renamed=_LSTM_RENAMED,
     ),
     "LSTM": _Lstm(
         layers.LstmStep,
@@ -78,7 +73,6 @@ OPERATORS = {
         optional=_optional(_ONE_WAY),
         table="LSTM",
         options=(*_LSTM_OPTIONS, "kernel_type"),
-        renamed=_LSTM_RENAMED,
     ),
     "BIDIRECTIONAL_SEQUENCE_LSTM": Operator(
         layers.BidirectionalLstm,
@@ -86,14 +80,12 @@ OPERATORS = {
         optional=_optional(_BOTH_WAYS),
         table="BidirectionalSequenceLSTM",
         options=(*_LSTM_OPTIONS, "time_major", "merge_outputs"),
-        renamed=_LSTM_RENAMED,
     ),
     "SVDF": Operator(
         layers.Svdf,
         ("x", "weights", "time_weights", "bias", "memory"),
         optional=("bias",),
         table="SVDF",
-        options=(*_RENAMED, "rank"),
-        renamed=_RENAMED,
+        options=(*_OPTIONS, "rank"),
     ),
 }

@@ -1,4 +1,8 @@
-"""Operators whose results are known at load, and so are no layers."""
+"""Constant folding: the tensors that depend only on constants and shapes are worked out at load.
+
+Shapes are those of one run, so a folded shape suits a batch of any size. The operators in `KNOWN`
+are always folded, and so have no layers.
+"""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -21,8 +25,8 @@ from quant.tflite._subgraph import ports_of
 _MOST_MACS = 2**24
 
 
-class Folder:
-    """Gives the values of tensors of a draft, and knows which were needed for that."""
+class ConstantFolder:
+    """Evaluates a draft's constant tensors, and records which tensors that took."""
 
     def __init__(self, draft: Draft):
         self._draft = draft
@@ -89,24 +93,24 @@ class Folder:
             self._values |= execution.run(graph, known)
 
 
-def _shape(draft: Draft, folder: Folder, operator: Table) -> None:
+def _shape(draft: Draft, folder: ConstantFolder, operator: Table) -> None:
     x, result = ports_of(operator, 1, 1)
     _define_integers(draft, result, draft.operand(x).shape)
 
 
-def _rank(draft: Draft, folder: Folder, operator: Table) -> None:
+def _rank(draft: Draft, folder: ConstantFolder, operator: Table) -> None:
     x, result = ports_of(operator, 1, 1)
     _define_integers(draft, result, len(draft.operand(x).shape))
 
 
-def _broadcast_args(draft: Draft, folder: Folder, operator: Table) -> None:
+def _broadcast_args(draft: Draft, folder: ConstantFolder, operator: Table) -> None:
     *operands, result = ports_of(operator, 2, 1)
     shapes = [folder.integers("shape", index).ravel().tolist() for index in operands]
     require(max(map(len, shapes)) <= 8, "a shape must have at most 8 axes", *shapes)
     _define_integers(draft, result, np.broadcast_shapes(*shapes))
 
 
-def _range(draft: Draft, folder: Folder, operator: Table) -> None:
+def _range(draft: Draft, folder: ConstantFolder, operator: Table) -> None:
     *operands, result = ports_of(operator, 3, 1)
     tensors, dtype = list(map(draft.operand, operands)), draft.subgraph.dtype(result)
     alike = all(prod(tensor.shape) == 1 and tensor.kind == dtype for tensor in tensors)
@@ -122,14 +126,14 @@ def _range(draft: Draft, folder: Folder, operator: Table) -> None:
     draft.define_constant(result, np.cumsum(terms, dtype=dtype))  # Floats drift, as LiteRT's do.
 
 
-def _zeros_like(draft: Draft, folder: Folder, operator: Table) -> None:
+def _zeros_like(draft: Draft, folder: ConstantFolder, operator: Table) -> None:
     x, index = ports_of(operator, 1, 1)
     result = draft.define(index, draft.operand(x).shape, reshaped=True)
     zero = draft.add_like(replace(result, shape=()), "zero", np.zeros((), result.dtype))
     draft.add_node(Node(layers.Fill(result.shape), {"x": zero}, (result.name,)))
 
 
-def _densify(draft: Draft, folder: Folder, operator: Table) -> None:
+def _densify(draft: Draft, folder: ConstantFolder, operator: Table) -> None:
     """A sparse tensor is read as a dense one, so it stands for the result too."""
     x, index = ports_of(operator, 1, 1)
     require(draft.subgraph.entry(x).sparsity, "needs a sparse tensor", draft.subgraph.name(x))
@@ -146,7 +150,7 @@ def _define_integers(draft: Draft, index: int, value: int | tuple[int, ...]) -> 
     draft.define_constant(index, np.array(value, dtype))
 
 
-KNOWN: dict[str, Callable[[Draft, Folder, Table], None]] = {
+KNOWN: dict[str, Callable[[Draft, ConstantFolder, Table], None]] = {
     "SHAPE": _shape,
     "RANK": _rank,
     "BROADCAST_ARGS": _broadcast_args,
@@ -154,7 +158,7 @@ KNOWN: dict[str, Callable[[Draft, Folder, Table], None]] = {
     "ZEROS_LIKE": _zeros_like,
     "DENSIFY": _densify,
 }
-"""How to add each one's result to a draft."""
+"""For each operator that is always folded, how to add its result to a draft."""
 
 FROM_SHAPES = ("SHAPE", "RANK", "ZEROS_LIKE")
 """Those that read only the shape of their input. The others need their inputs' values."""

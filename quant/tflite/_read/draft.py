@@ -18,7 +18,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 
 
 class Allowance:
-    """Limits the bytes of what loading works out, where a file only describes it."""
+    """Limits the bytes that loading allocates for tensors that a file does not store whole."""
 
     def __init__(self, file_size: int):
         self._limit = self._left = 2**22 + 128 * file_size

@@ -1,8 +1,9 @@
-"""From a `.tflite` file to a `Model`."""
+"""`load`: from a `.tflite` file to a `Model`."""
 
 import os
 from pathlib import Path
 
+from quant._convert.options import Runtime
 from quant._model.model import Model, new_model
 from quant._tensor.params import RUNTIMES
 from quant.tflite import _container
@@ -14,7 +15,7 @@ from xops import extend
 
 def load(
     path_or_bytes: str | os.PathLike[str] | bytes,
-    runtime: str = "litert_reference",
+    runtime: Runtime = "litert_reference",
     *,
     signature: str | None = None,
 ) -> Model:
@@ -22,14 +23,29 @@ def load(
 
     Args:
         path_or_bytes: The file, or its contents.
-        runtime: Whose arithmetic to reproduce.
+        runtime: Whose arithmetic to reproduce: "litert_reference", "litert_xnnpack",
+            "tflite_micro" or "onnxruntime".
         signature: Which of the file's functions to open. By default it is the first graph, which
             is the one that an interpreter's `invoke` runs.
+
+    Returns:
+        A `Model` that computes what `runtime` does.
 
     Raises:
         ValueError: If the file is damaged or no TFLite file, naming the cause; if it needs
             layers or tensor types that are not supported, listing them all; or if it says
             something that `runtime` would ignore or refuse.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> x = np.float32([[0, 1], [2, 3]])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.tflite")
+        ...     quant.tflite.save(quant.convert(lambda x: 2 * x + 1, [x]), path)
+        ...     model = quant.tflite.load(path, "tflite_micro")
+        >>> model(x).dequantize().round(1)
+        Array([[1., 3.],
+               [5., 7.]], dtype=float32)
     """
     extend.check_choice("load", "runtime", runtime, RUNTIMES)
     if isinstance(path_or_bytes, bytes | bytearray | memoryview):

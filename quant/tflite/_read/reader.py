@@ -1,4 +1,4 @@
-"""Reading the operators of a graph, one after another."""
+"""`read_graph`: from the operators of a file to a `Graph`, one after another."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,14 +13,16 @@ from quant.tflite._limits.contradictions import contradictions
 from quant.tflite._limits.target import xnnpack_declines
 from quant.tflite._operators import OPERATORS, Options
 from quant.tflite._read import support
-from quant.tflite._read.constants import KNOWN, Folder
+from quant.tflite._read.constants import KNOWN, ConstantFolder
 from quant.tflite._read.draft import Allowance, Draft, check_per_tensor
 from quant.tflite._read.variables import Variables
 from quant.tflite._schema import Table, freeze, read_options, schema
 from quant.tflite._subgraph import Subgraph, inputs_of
 
+_TAKE_EMPTY_INPUTS = layers.Moving, layers.Padding, layers.Concatenate
 
-class Reading(NamedTuple):
+
+class FileGraph(NamedTuple):
     """A graph, its constants, and each thing in it that its runtime would not compute as said."""
 
     graph: Graph
@@ -28,7 +30,7 @@ class Reading(NamedTuple):
     contradictions: list[str]
 
 
-def read_graph(subgraph: Subgraph, runtime: str, source: bytes) -> Reading:
+def read_graph(subgraph: Subgraph, runtime: str, source: bytes) -> FileGraph:
     """Read one graph of the file `source`."""
     if missing := list(support.missing(subgraph)):
         raise NotImplementedError("; ".join(dict.fromkeys(missing)))
@@ -53,7 +55,7 @@ def read_graph(subgraph: Subgraph, runtime: str, source: bytes) -> Reading:
         tensors[name] = replace(tensor, batched=batched)
     nodes = tuple(draft.nodes)
     graph = Graph(tensors, nodes, inputs, outputs, runtime, source, subgraph.index, state)
-    return Reading(graph, draft.constants, reader.contradictions)
+    return FileGraph(graph, draft.constants, reader.contradictions)
 
 
 class _Reader:
@@ -61,7 +63,7 @@ class _Reader:
 
     def __init__(self, draft: Draft, may_call: bool):
         self.draft, self.subgraph, self.may_call = draft, draft.subgraph, may_call
-        self.folder, self.variables = Folder(draft), Variables(draft)
+        self.folder, self.variables = ConstantFolder(draft), Variables(draft)
         self.contradictions: list[str] = []
 
     def add_input(self, index: int) -> str:
@@ -114,9 +116,7 @@ class _Reader:
         tensors = {role: self.variables.operand(index) for role, index in indices.items()}
         operands = {role: tensor.name for role, tensor in tensors.items()}
         shapes = {role: tensor.shape for role, tensor in tensors.items()}
-        if not issubclass(
-            OPERATORS[name].layer, layers.Moving | layers.Padding | layers.Concatenate
-        ):
+        if not issubclass(OPERATORS[name].layer, _TAKE_EMPTY_INPUTS):
             require(all(map(all, shapes.values())), "an input must not be empty", *shapes.values())
         layer, outputs = OPERATORS[name].to_layer(options, shapes), freeze(operator.outputs)
         if isinstance(layer, layers.Splitting):  # Before the count drives a loop.

@@ -1,4 +1,4 @@
-"""Everything that a graph needs and that is not supported, found before any of it is read."""
+"""`missing`: list all that a graph needs and that is not supported, before any of it is read."""
 
 from collections.abc import Iterator
 

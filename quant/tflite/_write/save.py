@@ -1,4 +1,4 @@
-"""From a `Model` to a `.tflite` file."""
+"""`save`: from a `Model` to a `.tflite` file."""
 
 import contextlib
 import os
@@ -23,15 +23,111 @@ from quant.tflite._limits.rules import rank_rules, with_copies
 from quant.tflite._limits.target import LITERT
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
-from quant.tflite._write.builder import (
-    _add_buffer,
-    _build,
-    _quantization,
-)
+from quant.tflite._write.builder import add_buffer, build, quantization
 from xops import extend
 
 
-def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write a model to a `.tflite` file. If anything fails, a file already there stays whole.
+
+    A loaded model keeps the names, signatures, metadata and label files that it came with. A
+    converted one gets a resizable batch axis and the signature `serving_default`.
+
+    Args:
+        model: A model from `quant.convert` or `load`, perhaps with new weights.
+        path: Where to write it. The folder must exist.
+
+    Raises:
+        ValueError: If the runtimes have no kernel for a layer.
+        OSError: If `path` is read-only, is no regular file, or cannot be written.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> model = quant.convert(lambda x: 2 * x + 1, [np.float32([[0, 1], [2, 3]])])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "model.tflite")
+        ...     quant.tflite.save(model, path)
+        ...     path.read_bytes()[4:8]
+        b'TFL3'
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"save: `model` must be a quant.Model, got {type(model).__name__}.")
+    graph = model._graph
+    constants = {name: _known(graph.tensors[name], leaf) for name, leaf in model._stored.items()}
+    if graph.source is None:
+        subgraph = Subgraph(build(with_copies(_legal(graph))), 0)
+    else:
+        subgraph = Subgraph(_container.unpack(graph.source), graph.part)
+        constants = {name: constants[name] for name in weights.trainable(graph, constants)}
+        _store_params(subgraph, graph)
+    _store_constants(subgraph, constants)
+    _replace_file(path, _container.pack(subgraph.file, graph.source))
+
+
+def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
+    """A stored constant on the host, in the dtype that it has in a file."""
+    value = extend.known(leaf)
+    if value is None:
+        raise TypeError("save: the weights must be known, got traced ones. Save outside jit.")
+    if (value.shape, value.dtype) != weights.leaf_type(tensor):
+        raise ValueError(
+            f"save: {tensor.name!r} must be {tensor}, got {value.dtype}{list(value.shape)}. "
+            "Change weights through `with_weights`."
+        )
+    return weights.from_leaf(tensor, value)
+
+
+def _legal(graph: Graph) -> Graph:
+    size_rules = *LITERT.size_rules, *rank_rules(graph.runtime)
+    try:
+        return legalize(graph, replace(LITERT, size_rules=size_rules))
+    except Illegal as error:
+        raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
+
+
+def _store_params(subgraph: Subgraph, graph: Graph) -> None:
+    """Give the file that a graph was read from the graph's scales, if those have changed."""
+    pairs = [
+        (entry, graph.tensors[name])
+        for name, entry in zip(subgraph.names, subgraph.entries, strict=True)
+        if name in graph.tensors and graph.tensors[name].scale
+    ]
+    # A bias is left out of the comparison: its scale follows from the others, not from the file.
+    if any(tensor.is_quantized and not _has_params(entry, tensor) for entry, tensor in pairs):
+        for entry, tensor in pairs:
+            entry.quantization = quantization(tensor)
+
+
+def _has_params(entry: Table, tensor: Tensor) -> bool:
+    scale = np.maximum(entry.quantization.scale, np.finfo(np.float32).tiny)  # As it was read.
+    same_zero_points = np.all(np.equal(entry.quantization.zeroPoint, tensor.zero_point))
+    return freeze(scale) == tensor.scale and bool(same_zero_points)
+
+
+def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) -> None:
+    file = subgraph.file
+    tensors = [entry for table in file.subgraphs for entry in table.tensors or []]
+    users = Counter(entry.buffer for entry in [*tensors, *(file.metadata or [])])
+    added: dict[bytes, int] = {}  # The steps of an unrolled loop share their weights.
+    densified = {
+        op.inputs[0] for op in subgraph.operators if subgraph.operator_name(op) == "DENSIFY"
+    }
+    for index, (name, entry) in enumerate(zip(subgraph.names, subgraph.entries, strict=True)):
+        if name not in constants:
+            continue
+        data = _buffers.write(entry, constants[name], stays_sparse=index in densified)
+        if not np.array_equal(data, file.buffers[entry.buffer].data):
+            if users[entry.buffer] > 1 or entry.buffer == 0:  # Converters merge equal buffers.
+                users[entry.buffer] -= 1
+                if (content := data.tobytes()) not in added:
+                    added[content] = add_buffer(file, data)
+                entry.buffer = added[content]
+            file.buffers[entry.buffer].data = data
+        if entry.quantization and entry.quantization.quantizedDimension >= constants[name].ndim:
+            entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.
+
+
+def _replace_file(path: str | os.PathLike[str], data: bytes) -> None:
     """Write beside the target and rename, keeping its permissions and any symbolic link to it.
 
     Errors name `path`, and never the temporary file.
@@ -74,90 +170,3 @@ def _check_replaceable(path: str) -> None:
         raise PermissionError(
             f"save: {path!r} is read-only. Make it writable, or save under another name."
         )
-
-
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write a model to a `.tflite` file. If anything fails, a file already there stays whole.
-
-    A loaded model keeps the names, signatures, metadata and label files that it came with. A
-    converted one gets a resizable batch axis and the signature `serving_default`.
-
-    Raises:
-        ValueError: If the runtimes have no kernel for a layer.
-        OSError: If `path` is read-only, is no regular file, or cannot be written.
-    """
-    if not isinstance(model, Model):
-        raise TypeError(f"save: `model` must be a quant.Model, got {type(model).__name__}.")
-    graph = model._graph
-    constants = {name: _known(graph.tensors[name], leaf) for name, leaf in model._stored.items()}
-    if graph.source is None:
-        subgraph = Subgraph(_build(with_copies(_legal(graph))), 0)
-    else:
-        subgraph = Subgraph(_container.unpack(graph.source), graph.part)
-        constants = {name: constants[name] for name in weights.trainable(graph, constants)}
-        _store_params(subgraph, graph)
-    _store_constants(subgraph, constants)
-    replace_file(path, _container.pack(subgraph.file, graph.source))
-
-
-def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
-    """A stored constant on the host, in the dtype that it has in a file."""
-    value = extend.known(leaf)
-    if value is None:
-        raise TypeError("save: the weights must be known, got traced ones. Save outside jit.")
-    if (value.shape, value.dtype) != weights.leaf_type(tensor):
-        raise ValueError(
-            f"save: {tensor.name!r} must be {tensor}, got {value.dtype}{list(value.shape)}. "
-            "Change weights through `with_weights`."
-        )
-    return weights.from_leaf(tensor, value)
-
-
-def _legal(graph: Graph) -> Graph:
-    size_rules = *LITERT.size_rules, *rank_rules(graph.runtime)
-    try:
-        return legalize(graph, replace(LITERT, size_rules=size_rules))
-    except Illegal as error:
-        raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
-
-
-def _store_params(subgraph: Subgraph, graph: Graph) -> None:
-    """Give the file that a graph was read from the graph's scales, if those have changed."""
-    pairs = [
-        (entry, graph.tensors[name])
-        for name, entry in zip(subgraph.names, subgraph.entries, strict=True)
-        if name in graph.tensors and graph.tensors[name].scale
-    ]
-    # A bias is left out of the comparison: its scale follows from the others, not from the file.
-    if any(tensor.is_quantized and not _has_params(entry, tensor) for entry, tensor in pairs):
-        for entry, tensor in pairs:
-            entry.quantization = _quantization(tensor)
-
-
-def _has_params(entry: Table, tensor: Tensor) -> bool:
-    scale = np.maximum(entry.quantization.scale, np.finfo(np.float32).tiny)  # As it was read.
-    same_zero_points = np.all(np.equal(entry.quantization.zeroPoint, tensor.zero_point))
-    return freeze(scale) == tensor.scale and bool(same_zero_points)
-
-
-def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) -> None:
-    file = subgraph.file
-    tensors = [entry for table in file.subgraphs for entry in table.tensors or []]
-    users = Counter(entry.buffer for entry in [*tensors, *(file.metadata or [])])
-    added: dict[bytes, int] = {}  # The steps of an unrolled loop share their weights.
-    densified = {
-        op.inputs[0] for op in subgraph.operators if subgraph.operator_name(op) == "DENSIFY"
-    }
-    for index, (name, entry) in enumerate(zip(subgraph.names, subgraph.entries, strict=True)):
-        if name not in constants:
-            continue
-        data = _buffers.write(entry, constants[name], stays_sparse=index in densified)
-        if not np.array_equal(data, file.buffers[entry.buffer].data):
-            if users[entry.buffer] > 1 or entry.buffer == 0:  # Converters merge equal buffers.
-                users[entry.buffer] -= 1
-                if (content := data.tobytes()) not in added:
-                    added[content] = _add_buffer(file, data)
-                entry.buffer = added[content]
-            file.buffers[entry.buffer].data = data
-        if entry.quantization and entry.quantization.quantizedDimension >= constants[name].ndim:
-            entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.

@@ -15,7 +15,7 @@ import pytest
 
 import quant
 from quant.tflite import _container
-from quant.tflite._write.builder import _build
+from quant.tflite._write.builder import build
 from tests import helpers
 from tests.quant.model.table import mathematics
 from tests.quant.model.test_layer_table import Trial, check_inputs_and_constants, run_once
@@ -284,7 +284,7 @@ def test_a_model_is_the_same_after_pickling_and_after_being_written_anew(kind, r
     data = build_tflite(ops)
     model = quant.tflite.load(data)
     assert pickle.loads(pickle.dumps(model))._graph == model._graph
-    anew = _container.pack(_build(model._graph), None)
+    anew = _container.pack(build(model._graph), None)
     results = (run_tflite(file, inputs, one_by_one=True) for file in (anew, data))
     helpers.assert_same(*results)
 

@@ -1,15 +1,16 @@
-"""Operators that compute on each element, or along axes."""
+"""Operators for arithmetic, matrix products, reductions, activations and casts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from quant._graph import layers
 from quant._graph.layers.base import require
 from quant._graph.tensor import Shape, Tensor
 from quant.tflite._operators.base import Operator, Options, with_settings
 
+_ADDITIVE = ("activation", "pot_scale_int16")
 
-@dataclass(frozen=True)
+
 class _Additive(Operator):
     """Files ask for shifts by default, but only int16 has a kernel for them."""
 
@@ -20,7 +21,6 @@ class _Additive(Operator):
         return layer if result.kind == "int16" else replace(layer, shifts=False)
 
 
-@dataclass(frozen=True)
 class _Cast(Operator):
     """Runtimes go by the tensors' types, and ignore those among the options."""
 
@@ -42,11 +42,6 @@ class _Atan2(Operator):
         return super().to_layer(options, shapes)
 
 
-def _additive(layer: type[layers.Layer], table: str) -> Operator:
-    options, renamed = ("activation", "pot_scale_int16"), {"pot_scale_int16": "shifts"}
-    return _Additive(layer, ("a", "b"), table=table, options=options, renamed=renamed)
-
-
 def _binary(layer: type[layers.Layer], version: int = 2) -> Operator:
     return Operator(layer, ("a", "b"), version=version)
 
@@ -56,8 +51,8 @@ def _reducer(layer: type[layers.Layer], version: int = 2) -> Operator:
 
 
 OPERATORS: dict[str, Operator] = {
-    "ADD": _additive(layers.Add, "Add"),
-    "SUB": _additive(layers.Subtract, "Sub"),
+    "ADD": _Additive(layers.Add, ("a", "b"), table="Add", options=_ADDITIVE),
+    "SUB": _Additive(layers.Subtract, ("a", "b"), table="Sub", options=_ADDITIVE),
     "MUL": Operator(layers.Multiply, ("a", "b"), table="Mul", options=("activation",)),
     "DIV": Operator(layers.Divide, ("a", "b"), table="Div", options=("activation",)),
     "FLOOR_DIV": _binary(layers.FloorDivide),
@@ -69,6 +64,25 @@ OPERATORS: dict[str, Operator] = {
     "MINIMUM": _binary(layers.Minimum),
     "PRELU": _binary(layers.Prelu, version=1),
     "ADD_N": Operator(layers.AddMany, inputs=None, version=1),
+    "FULLY_CONNECTED": Operator(
+        layers.Dense,
+        ("x", "weights", "bias"),
+        optional=("bias",),
+        table="FullyConnected",
+        options=(
+            "activation",
+            "keep_num_dims",
+            "asymmetric_quantize_inputs",
+            "quantized_bias_type",
+        ),
+        version=5,
+    ),
+    "BATCH_MATMUL": Operator(
+        layers.BatchMatMul,
+        ("a", "b"),
+        table="BatchMatMul",
+        options=("adj_x", "adj_y", "asymmetric_quantize_inputs"),
+    ),
     "NEG": Operator(layers.Negate, version=1),
     "ABS": Operator(layers.Absolute),
     "SIGN": Operator(layers.Sign),
