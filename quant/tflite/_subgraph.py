@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from quant._graph.tensor import Shape, kind_of
-from quant.tflite._schema import Table, enum_names, freeze, operator_name, tensor_names
+from quant.tflite._schema import Table, enum_names, freeze, operator_name, text
 
 
 class Subgraph:
@@ -22,7 +22,7 @@ class Subgraph:
         self.operators: list[Table] = table.operators or []
         self.inputs: tuple[int, ...] = freeze(table.inputs)
         self.outputs: tuple[int, ...] = freeze(table.outputs)
-        self.names = tensor_names(self.entries)
+        self.names = _tensor_names(self.entries)
 
     def entry(self, tensor: int) -> Table:
         """The file's table for a tensor."""
@@ -99,3 +99,14 @@ def _at(entries: Sequence[Table] | None, index: int, what: str) -> Table:
     if entries is None or not 0 <= index < len(entries):
         raise ValueError(f"it refers to {what} {index}, but has {len(entries or [])}")
     return entries[index]
+
+
+def _tensor_names(tensors: Sequence[Table]) -> list[str]:
+    """The file's names, with `#<index>` after any that is empty or already taken."""
+    names: dict[str, None] = {}
+    for index, tensor in enumerate(tensors):
+        name = text(tensor.name)
+        while not name or name in names:
+            name += f"#{index}"
+        names[name] = None
+    return list(names)

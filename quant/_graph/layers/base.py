@@ -1,6 +1,6 @@
 """`Layer`, and the base classes and helpers that several families of layer share."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -27,6 +27,7 @@ Operand: TypeAlias = Result | Bias
 AnyBias: TypeAlias = Array | Bias | None
 
 AnyArray = TypeVar("AnyArray", Array, QArray)
+OtherArray = TypeVar("OtherArray", Array, QArray)
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,19 @@ class Elementwise(Layer):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return True
+
+
+class Function(Elementwise):
+    """An elementwise layer that calls `of_floats(x)`, or `of_codes(x, out)` if it has that."""
+
+    of_floats: ClassVar[Callable[..., Array]]
+    of_codes: ClassVar[Callable[..., QArray]]
+
+    def in_float(self, x: Array) -> Array:
+        return type(self).of_floats(x)
+
+    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
+        return type(self).of_codes(x, out)
 
 
 class RowWise(Layer):
