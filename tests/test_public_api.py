@@ -141,9 +141,9 @@ QUANTIZED_ARRAYS = [
     "_text_tables",
     "_tensor",
     "_calibration",
+    "_jaxpr",
     "_arrays",
     "_products",
-    "_jaxpr",
     "_autoquant",
 ]
 EXACT_BITS = [

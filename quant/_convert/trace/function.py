@@ -12,6 +12,7 @@ from quant._convert.options import Options, checked_names
 from quant._convert.trace.primitives import Tracing
 from quant._convert.trace.state import stateless
 from quant._tensor.qarray import QArray
+from xops import extend
 
 
 class TracedFunction(NamedTuple):
@@ -91,6 +92,7 @@ def _trace(
 def _flat(fn: Callable[..., Any]) -> Callable[..., list[Array]]:
     """`fn`, returning the leaves of its result."""
 
+    @extend.classic_scan()
     def flat(*inputs: Array) -> list[Array]:
         outputs = jax.tree.leaves(fn(*inputs), lambda y: isinstance(y, QArray))
         if any(isinstance(y, QArray) for y in outputs):
