@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from quant._arrays import slopes
-from quant._graph.layers.base import AnyArray, Fusing, Layer, relabel, require
+from quant._graph.layers.base import AnyArray, Fusing, Layer, OtherArray, relabel, require
 from quant._graph.tensor import Shape
 from quant._ops.core.results import activate
 from quant._ops.elementwise.activations import float_prelu, prelu
@@ -23,10 +23,15 @@ from quant._tensor.qarray import QArray
 
 
 class Broadcasting(Layer):
-    """An elementwise function of `a` and `b`."""
+    """An elementwise function of `a` and `b`. By default its float form is `combine`."""
+
+    combine: ClassVar[Callable[..., Array]]
 
     def shape(self, a: Shape, b: Shape) -> Shape:
         return np.broadcast_shapes(a, b)
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return type(self).combine(*at_one_rank(a, b))
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return len(shapes[operand]) == len(self.shape(**shapes))
@@ -35,6 +40,9 @@ class Broadcasting(Layer):
 @dataclass(frozen=True)
 class Binary(Broadcasting, Fusing):
     """One of the four basic operations, with a fused activation."""
+
+    def in_float(self, a: Array, b: Array) -> Array:
+        return activate(super().in_float(a, b), self.activation)
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,7 @@ class Add(Additive):
     """`a + b`."""
 
     label = "ADD"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return activate(jnp.add(*at_one_rank(a, b)), self.activation)
+    combine = jnp.add
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
         return add_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
@@ -64,9 +70,7 @@ class Subtract(Additive):
     """`a - b`."""
 
     label = "SUB"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return activate(jnp.subtract(*at_one_rank(a, b)), self.activation)
+    combine = jnp.subtract
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
         return sub_layer(*at_one_rank(a, b), self.activation, out, self.shifts)
@@ -76,9 +80,7 @@ class Multiply(Binary):
     """`a * b`."""
 
     label = "MUL"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return activate(jnp.multiply(*at_one_rank(a, b)), self.activation)
+    combine = jnp.multiply
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
         return mul(*at_one_rank(a, b), activation=self.activation, out=out)
@@ -101,18 +103,14 @@ class FloorDivide(Broadcasting):
     """`a // b`, rounded down."""
 
     label = "FLOOR_DIV"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return jnp.floor_divide(*at_one_rank(a, b))
+    combine = jnp.floor_divide
 
 
 class FloorModulo(Broadcasting):
     """`a % b`, which has the sign of `b`."""
 
     label = "FLOOR_MOD"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return jnp.remainder(*at_one_rank(a, b))
+    combine = jnp.remainder
 
 
 class Power(Broadcasting):
@@ -130,9 +128,7 @@ class Atan2(Broadcasting):
     """The angle of the point `(b, a)`."""
 
     label = "ATAN2"
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return slopes.atan2(*at_one_rank(a, b))
+    combine = slopes.atan2
 
 
 class SquaredDifference(Broadcasting):
@@ -147,45 +143,39 @@ class SquaredDifference(Broadcasting):
         return squared_difference(*at_one_rank(a, b), out)
 
 
-class Picking(Broadcasting):
+class Extremum(Broadcasting):
     """A layer that picks `a` or `b` by its code. Equal values share the derivative."""
 
     keeps_params = True
-    pick: ClassVar[Callable[..., Array]]
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return type(self).pick(*at_one_rank(a, b))
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
         codes = self.in_float(a.values, b.values).astype(jnp.int32)
         return finish(codes, out, self.in_float, *at_one_rank(relabel(a, out), relabel(b, out)))
 
 
-class Maximum(Picking):
+class Maximum(Extremum):
     """The greater of `a` and `b`."""
 
     label = "MAXIMUM"
-    pick = jnp.maximum
+    combine = jnp.maximum
 
 
-class Minimum(Picking):
+class Minimum(Extremum):
     """The lesser of `a` and `b`."""
 
     label = "MINIMUM"
-    pick = jnp.minimum
+    combine = jnp.minimum
 
 
 class Prelu(Broadcasting):
     """`a`, or `b * a` below zero."""
 
     label = "PRELU"
+    combine = float_prelu
 
     def shape(self, a: Shape, b: Shape) -> Shape:
         require(super().shape(a, b) == a, "the slopes must broadcast to the input", b, a)
         return a
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return float_prelu(*at_one_rank(a, b))
 
     def in_integers(self, a: QArray, b: QArray, *, out: QParams) -> QArray:
         return prelu(*at_one_rank(a, b), out)
@@ -208,8 +198,8 @@ class AddMany(Layer):
         return True
 
 
-def at_one_rank(a: AnyArray, b: AnyArray) -> tuple[AnyArray, AnyArray]:
-    """Both, with leading axes of size 1, since users may have told JAX not to promote ranks."""
+def at_one_rank(a: AnyArray, b: OtherArray) -> tuple[AnyArray, OtherArray]:
+    """Pad both to one rank with leading axes, since users may have turned rank promotion off."""
     rank = max(a.ndim, b.ndim)
-    first, second = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (a, b))
-    return first, second
+    a_shape, b_shape = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
+    return a.reshape(a_shape), b.reshape(b_shape)

@@ -3,21 +3,18 @@
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._graph.layers.base import AnyArray, Layer, Result, Weighted, require
+from quant._graph.layers.arithmetic import at_one_rank
+from quant._graph.layers.base import AnyArray, AnyBias, Layer, OtherArray, Result, Weighted, require
 from quant._graph.tensor import Shape
-from quant._ops.linear.bias import Bias
 from quant._ops.linear.hybrid import hybrid_matmul
 from quant._ops.linear.matmul import batch_matmul, dense_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
-
-Factor = TypeVar("Factor", Array, QArray)
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Dense(Weighted):
         return self.finish_in_float(sums, bias)
 
     def on_codes(
-        self, x: QArray, weights: QArray, bias: Array | Bias | None, out: QParams, fallback: bool
+        self, x: QArray, weights: QArray, bias: AnyBias, out: QParams, fallback: bool
     ) -> QArray:
         rows = x.reshape(self._rows(x.shape, weights.shape))
         return dense_layer(rows, weights.T, bias, self.activation, out, not fallback)
@@ -113,12 +110,8 @@ class BatchMatMul(Layer):
             return operand == "a" and not self.transpose_a
         return len(shapes[operand]) == rank
 
-    def _factors(self, a: AnyArray, b: Factor) -> tuple[AnyArray, Factor]:
+    def _factors(self, a: AnyArray, b: OtherArray) -> tuple[AnyArray, OtherArray]:
         """The operands at one rank, as they are multiplied."""
-        rank = max(a.ndim, b.ndim)
-        return _as_matrices(a, rank, self.transpose_a), _as_matrices(b, rank, self.transpose_b)
-
-
-def _as_matrices(x: AnyArray, rank: int, transpose: bool) -> AnyArray:
-    x = x.reshape((1,) * (rank - x.ndim) + x.shape)
-    return x.swapaxes(-1, -2) if transpose else x
+        a, b = at_one_rank(a, b)
+        a = a.swapaxes(-1, -2) if self.transpose_a else a
+        return a, b.swapaxes(-1, -2) if self.transpose_b else b
