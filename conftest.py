@@ -1,5 +1,6 @@
 """Settings that the tests and the docstring examples share."""
 
+import doctest
 import gc
 import importlib.util
 import os
@@ -88,12 +89,27 @@ def _example_names(doctest_namespace):
 
 
 @pytest.fixture(autouse=True)
+def _model_examples(request):
+    """The examples of `Model`'s properties continue that of the class."""
+    if isinstance(request.node, pytest.DoctestItem) and ".Model." in request.node.name:
+        names = request.getfixturevalue("doctest_namespace").copy()
+        exec(doctest.script_from_examples(quant.Model.__doc__), names)
+        request.node.dtest.globs.update(names)
+
+
+@pytest.fixture(autouse=True)
 def _manual_pages(request):
     """The examples on a page run in an empty folder, since some save files."""
     if request.node.path.suffix == ".md":
         if "quant.tflite.save(" in request.node.path.read_text(encoding="utf-8"):
             pytest.importorskip("ai_edge_litert")
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(autouse=True)
+def _tflite_examples(request):
+    if request.node.name.startswith("quant.tflite."):
+        pytest.importorskip("ai_edge_litert")
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -59,17 +58,6 @@ def operator_name(code: Table) -> str:
 
 def text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
-
-
-def tensor_names(tensors: Sequence[Table]) -> list[str]:
-    """The file's names, with `#<index>` after any that is empty or already taken."""
-    names: dict[str, None] = {}
-    for index, tensor in enumerate(tensors):
-        name = text(tensor.name)
-        while not name or name in names:
-            name += f"#{index}"
-        names[name] = None
-    return list(names)
 
 
 def read_options(name: str, entry: Table) -> Options:

@@ -1,4 +1,4 @@
-"""Activations as layers of their own."""
+"""Activations as layers of their own, with softmax and log softmax."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from jax import Array
 
 from quant._graph.layers.base import (
     Elementwise,
+    Function,
     RowWise,
 )
 from quant._ops.elementwise.activations import (
@@ -27,28 +28,20 @@ from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
 
 
-class Relu(Elementwise):
+class Relu(Function):
     """`max(x, 0)`."""
 
     label = "RELU"
-
-    def in_float(self, x: Array) -> Array:
-        return jax.nn.relu(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return relu(x, out)
+    of_floats = jax.nn.relu
+    of_codes = relu
 
 
-class Relu6(Elementwise):
+class Relu6(Function):
     """`clip(x, 0, 6)`."""
 
     label = "RELU6"
-
-    def in_float(self, x: Array) -> Array:
-        return jax.nn.relu6(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return relu6(x, out)
+    of_floats = jax.nn.relu6
+    of_codes = relu6
 
 
 class ReluMinusOneToOne(Elementwise):
@@ -90,16 +83,12 @@ class LeakyRelu(Elementwise):
         return leaky_relu(x, self.alpha, out)
 
 
-class Elu(Elementwise):
+class Elu(Function):
     """`x`, or `exp(x) - 1` below zero."""
 
     label = "ELU"
-
-    def in_float(self, x: Array) -> Array:
-        return jax.nn.elu(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return elu(x, out)
+    of_floats = jax.nn.elu
+    of_codes = elu
 
 
 @dataclass(frozen=True)
@@ -117,40 +106,28 @@ class Gelu(Elementwise):
         return gelu(x, self.approximate, out)
 
 
-class HardSwish(Elementwise):
+class HardSwish(Function):
     """`x * relu6(x + 3) / 6`."""
 
     label = "HARD_SWISH"
-
-    def in_float(self, x: Array) -> Array:
-        return jax.nn.hard_swish(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return hard_swish(x, out)
+    of_floats = jax.nn.hard_swish
+    of_codes = hard_swish
 
 
-class Logistic(Elementwise):
+class Logistic(Function):
     """`1 / (1 + exp(-x))`."""
 
     label = "LOGISTIC"
-
-    def in_float(self, x: Array) -> Array:
-        return jax.nn.sigmoid(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return logistic(x, out)
+    of_floats = jax.nn.sigmoid
+    of_codes = logistic
 
 
-class Tanh(Elementwise):
+class Tanh(Function):
     """`tanh(x)`."""
 
     label = "TANH"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.tanh(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return tanh(x, out)
+    of_floats = jnp.tanh
+    of_codes = tanh
 
 
 @dataclass(frozen=True)
