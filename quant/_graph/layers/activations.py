@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from quant._graph.layers.base import (
-    Elementwise,
-    Function,
-    RowWise,
-)
+from quant._graph.layers.base import Elementwise, Function, RowWise
 from quant._ops.elementwise.activations import (
     clip_to_one,
     elu,

@@ -28,6 +28,8 @@ _MOST_AXES_IN = {
     ),
     "tflite_micro": {"BATCH_MATMUL": 5, "CONCATENATION": 6, "SLICE": 5, "STRIDED_SLICE": 4},
 }
+
+# The layers whose result shares its operand's memory, and those that may write over an operand.
 _SHARING = layers.Reshape, layers.Squeeze, layers.ExpandDims
 _OVERWRITING = layers.Add, layers.Subtract, layers.Multiply, layers.Divide, layers.Softmax
 

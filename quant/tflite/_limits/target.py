@@ -125,7 +125,7 @@ def xnnpack_declines(
         takes_weights = entry.type == schema().TensorType.INT8 and not any(weights.zero_point)
     if not takes_weights or any(role != "x" for role in computed):
         return True
-    if _falls_back(layer, x.kind if x.is_quantized else "dynamic"):
+    if x.kind == "int16" or (isinstance(layer, layers.DepthwiseConv) and not x.is_quantized):
         return True
     if isinstance(layer, layers.TransposedConv) and options["padding"] == "same":
         return any(map(operator.lt, layer.window.shape, layer.window.strides))
