@@ -77,7 +77,7 @@ class Layer:
         raise NotImplementedError(f"{self.label} has no integer form")
 
     def channel_axes(self, shapes: Mapping[str, Shape]) -> Mapping[str, Container[int]]:
-        """The operands that may have a scale for each channel, each with its possible channel axes."""
+        """The operands that may have a scale for each channel, and along which axes."""
         return {}
 
     def bias_scales(self, tensors: Mapping[str, Tensor]) -> Mapping[str, np.ndarray]:
