@@ -17,8 +17,15 @@ FOR_V5E := JAX_PLATFORMS=cpu XOPS_TARGET=v5e TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATO
 PYTEST := -m pytest -q -n auto --dist worksteal
 # Python 3.11 gets no JAX past 0.10.2, so there the frameworks are safe beside the other tests.
 TESTED := $(NEWEST)/.test $(if $(filter 3.11,$(TAG)),$(NEWEST)/.frameworks)
-WITH_UPGRADE_FLAGS := tests/test_upgrade_flags.py tests/quant/autoquant/test_attention.py \
-	tests/xops_grad/test_check_op_skips.py tests/xops_grad/test_surrogate.py
+WITH_UPGRADE_FLAGS := tests/test_upgrade_flags.py \
+	tests/quant/convert/test_convert.py::test_errors_name_the_operation_and_the_line \
+	tests/quant/convert/test_networks.py::test_recurrent_cells_under_scan \
+	tests/test_laws.py::test_chosen_gradient_is_the_stated_one \
+	'tests/test_laws.py::test_obeys_the_laws_of_transformations[xops.vectorized_map]' \
+	tests/xops_grad/test_checkers.py::test_a_custom_vjp_is_checked_in_reverse_mode \
+	'tests/xops_grad/test_check_op_skips.py::test_a_right_derivative_passes[in remat]' \
+	'tests/xops_grad/test_check_op_skips.py::test_a_right_derivative_passes[in scan]' \
+	tests/xops_grad/test_check_op_skips.py::test_a_chosen_gradient_inside_a_custom_rule_is_checked_to_first_order
 OUT ?= build/notebooks
 NOTEBOOKS ?= notebooks/*.ipynb
 ifneq ($(wildcard build/models),)

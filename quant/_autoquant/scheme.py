@@ -30,7 +30,8 @@ class Scheme:
         activations: The dtype of the codes that it is multiplied by, or `None` to leave them float.
         block: Give the weight a scale for each run of at most so many summed elements.
         attention: Whether products of two activations are quantized too, to `activations`. Queries,
-            keys and values get a scale for each token and head. Attention weights stay in float.
+            keys and values get a scale for each token and head. Attention weights stay in float,
+            and so does a plain input of a matrix product, since any of its axes may be tokens.
 
     Examples:
         >>> quant.Scheme(jnp.int4, block=32)

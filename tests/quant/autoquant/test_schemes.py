@@ -51,7 +51,7 @@ def test_a_scheme_for_each_path_and_products_of_two_activations():
         return keys @ keys.T @ keys @ params["second"]
 
     def by_hand(params, x):
-        keys = rounded(x, 1) @ rounded(params["first"], 0, 7)
+        keys = x @ rounded(params["first"], 0, 7)  # A plain input has no known features.
         scores = rounded(keys, 1) @ rounded(keys, 1).T
         return scores @ rounded(keys, 1) @ params["second"]
 
