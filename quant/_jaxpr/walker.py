@@ -16,9 +16,6 @@ T = TypeVar("T")
 
 AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
 
-# Primitives that give their first operand, which a CPU works out anew from the others.
-_SHORTCUTS = ("xops_conv_of_rgb",)
-
 
 @dataclass(frozen=True)
 class Loop(Generic[T]):
@@ -68,8 +65,6 @@ class Walker(ABC, Generic[T]):
 
     def visit(self, equation: JaxprEqn, operands: list[T]) -> Sequence[T]:
         """Return the results of any equation, from the method for its kind."""
-        if equation.primitive.name in _SHORTCUTS:
-            return operands[:1]
         if equation.primitive.name == "optimization_barrier":
             return self.identity(equation, operands)
         nested = Nested.of(equation)

@@ -24,9 +24,7 @@ from quant._tensor.formats import integer_format
 from quant._tensor.gradient import finish
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, common_runtime, encode
-from quant._tensor.qarray import (
-    QArray,
-)
+from quant._tensor.qarray import QArray
 
 
 def quantize_layer(x: Array, out: QParams) -> QArray:
@@ -57,8 +55,11 @@ def requantize(x: QArray, out: QParams | None) -> QArray:
     """The values of `x` under the parameters `out`, which may have another dtype.
 
     This is the runtime's own integer rule, so it can differ from `quantize(dequantize(x), out)`.
-    The derivative is 1, or 0 where the result was clipped. `None` calibrates each row, channel or
-    block of `x` again.
+    The derivative is 1, or 0 where the result was clipped.
+
+    Args:
+        x: The `QArray` to rescale.
+        out: The result's parameters, or `None` to calibrate each row, channel or block again.
 
     Examples:
         >>> x = quant.QArray([-128, 0, 127], quant.QParams(0.5, 0))

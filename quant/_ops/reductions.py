@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import jax
@@ -33,14 +32,7 @@ from quant._ops.core.results import (
     produce,
     produce_by_groups,
 )
-from quant._ops.core.rules import (
-    RuleTable,
-    eight_bit,
-    in_litert,
-    int8_only,
-    sixteen_bit,
-    with_stand_ins,
-)
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.blocks import runs_of
 from quant._tensor.formats import integer_format
@@ -203,10 +195,14 @@ def _mean_in_fixed_point(sums: Array | Wide, count: Array, params: QParams, out:
 
 
 def _affine_mean(sums: Array, count: Array, params: QParams, out: QParams) -> Array:
-    """Both zero points go into one float32 offset."""
     ratio = jnp.minimum(exact_divide(params.scale, out.scale), 2.0**64)
     slope = exact_multiply(ratio, exact_divide(np.float32(1), count))
-    offset = out.zero_point.astype(jnp.float32) - exact_multiply(count * params.zero_point, slope)
+    return _affine(sums, count * params.zero_point, slope, out)
+
+
+def _affine(sums: Array, zero_points: Array, slope: Array, out: QParams) -> Array:
+    """XNNPACK's rule, in which the sum of the `zero_points` and the result's make one offset."""
+    offset = out.zero_point.astype(np.float32) - exact_multiply(zero_points, slope)
     return nearest_even(exact_multiply(sums, slope) + offset)
 
 
@@ -223,7 +219,7 @@ _MEAN_RULES: RuleTable[Callable[[Any, Array, QParams, QParams], Array]] = RuleTa
     litert_xnnpack=eight_bit(_affine_mean),
     tflite_micro=int8_only(_mean_in_fixed_point),
     onnxruntime=eight_bit(_mean_in_float32),
-    int16=sixteen_bit(_mean_in_fixed_point),
+    int16=sixteen_bit(_mean_in_fixed_point, onnxruntime=StandIn(_mean_in_fixed_point)),
 )
 
 
@@ -241,8 +237,11 @@ def _l2_of_uint8(x: Operand, out: QParams) -> Array:
     return round_twice(x.steps << 7, _inverse_norm(x)) + 128
 
 
-_L2_RULES: RuleTable[Callable[[Operand, QParams], Array]] = in_litert(
-    {"int8": _l2_of_int8, "uint8": _l2_of_uint8}, tflite_micro={"int8": _l2_of_int8}
+_L2_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+    litert_reference={"int8": _l2_of_int8, "uint8": _l2_of_uint8},
+    litert_xnnpack={"int8": _l2_of_int8, "uint8": _l2_of_uint8},
+    tflite_micro={"int8": _l2_of_int8, "uint8": StandIn(_l2_of_uint8)},
+    onnxruntime={"int8": StandIn(_l2_of_int8), "uint8": StandIn(_l2_of_uint8)},
 )
 
 
@@ -252,10 +251,8 @@ def _sum_in_fixed_point(sums: Array, count: Array, x: Operand, out: QParams) -> 
 
 
 def _affine_sum(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
-    """Both zero points go into one float32 offset."""
     slope = jnp.minimum(exact_divide(x.scale, out.scale), 2.0**64)
-    offset = out.zero_point.astype(np.float32) - exact_multiply(count * x.zero_point, slope)
-    return nearest_even(exact_multiply(sums, slope) + offset)
+    return _affine(sums, count * x.zero_point, slope, out)
 
 
 def _sum_in_float32(sums: Array, count: Array, x: Operand, out: QParams) -> Array:
@@ -265,10 +262,16 @@ def _sum_in_float32(sums: Array, count: Array, x: Operand, out: QParams) -> Arra
     return nearest_away(exact_multiply(sums, slope) + offset) + out.zero_point
 
 
-_SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = with_stand_ins(
-    litert_reference=dict.fromkeys(["int8", "uint8", "int16"], _sum_in_fixed_point),
-    litert_xnnpack={"int8": _affine_sum, "uint8": _affine_sum, "int16": _sum_in_float32},
-    tflite_micro=dict.fromkeys(["int8", "int16"], _sum_in_fixed_point),
+_SUM_RULES: RuleTable[Callable[[Array, Array, Operand, QParams], Array]] = RuleTable(
+    litert_reference=eight_bit(_sum_in_fixed_point),
+    litert_xnnpack=eight_bit(_affine_sum),
+    tflite_micro=int8_only(_sum_in_fixed_point),
+    onnxruntime=no_kernel(_sum_in_fixed_point),
+    int16=sixteen_bit(
+        _sum_in_fixed_point,
+        litert_xnnpack=_sum_in_float32,
+        onnxruntime=StandIn(_sum_in_fixed_point),
+    ),
 )
 
 
@@ -298,16 +301,24 @@ def _copying_one(x: Operand, out: QParams) -> Array:
     return x.codes[0].astype(jnp.int32) if len(x.codes) == 1 else _step_by_step(x, out)
 
 
-_PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = with_stand_ins(
-    litert_reference=dict.fromkeys(["int8", "int16"], _step_by_step),
-    litert_xnnpack=dict.fromkeys(["int8", "int16"], _copying_one),
+_PRODUCT_RULES: RuleTable[Callable[[Operand, QParams], Array]] = RuleTable(
+    litert_reference=int8_only(_step_by_step),
+    litert_xnnpack={"int8": _copying_one, "uint8": StandIn(_step_by_step)},
+    tflite_micro=no_kernel(_step_by_step),
+    onnxruntime=no_kernel(_step_by_step),
+    int16=sixteen_bit(
+        _step_by_step,
+        litert_xnnpack=_copying_one,
+        tflite_micro=StandIn(_step_by_step),
+        onnxruntime=StandIn(_step_by_step),
+    ),
 )
 
 
 @extend.classic_scan()
 def _sum_in_order(x: Array, window: Window, unroll: int) -> Array:
     padded, inner = window.pad(x)
-    term, count = partial(inner.read, padded), prod(window.shape)
+    term, count = partial(inner.read, padded), math.prod(window.shape)
     if count <= unroll:
         return sum(map(term, range(1, count)), term(0))
     return lax.fori_loop(jnp.int32(1), jnp.int32(count), lambda i, total: total + term(i), term(0))

@@ -1,145 +1,104 @@
 """Mathematical functions of each element."""
 
 import jax.numpy as jnp
-from jax import Array
 
 from quant._arrays import slopes
-from quant._graph.layers.base import Elementwise
+from quant._graph.layers.base import Function
 from quant._ops.elementwise.functions import absolute, exp, log, negate, rsqrt, sqrt
-from quant._tensor.params import QParams
-from quant._tensor.qarray import QArray
 
 
-class Negate(Elementwise):
+class Negate(Function):
     """`-x`."""
 
     label = "NEG"
-
-    def in_float(self, x: Array) -> Array:
-        return -x
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return negate(x, out)
+    of_floats = jnp.negative
+    of_codes = negate
 
 
-class Absolute(Elementwise):
+class Absolute(Function):
     """`abs(x)`."""
 
     label = "ABS"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.abs(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return absolute(x, out)
+    of_floats = jnp.abs
+    of_codes = absolute
 
 
-class Sign(Elementwise):
+class Sign(Function):
     """-1, 0 or 1."""
 
     label = "SIGN"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.sign(x)
+    of_floats = jnp.sign
 
 
-class Square(Elementwise):
+class Square(Function):
     """`x * x`."""
 
     label = "SQUARE"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.square(x)
+    of_floats = jnp.square
 
 
-class Sqrt(Elementwise):
+class Sqrt(Function):
     """`sqrt(x)`."""
 
     label = "SQRT"
-
-    def in_float(self, x: Array) -> Array:
-        return slopes.sqrt(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return sqrt(x, out)
+    of_floats = slopes.sqrt
+    of_codes = sqrt
 
 
-class Rsqrt(Elementwise):
+class Rsqrt(Function):
     """`1 / sqrt(x)`."""
 
     label = "RSQRT"
-
-    def in_float(self, x: Array) -> Array:
-        return slopes.rsqrt(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return rsqrt(x, out)
+    of_floats = slopes.rsqrt
+    of_codes = rsqrt
 
 
-class Exp(Elementwise):
+class Exp(Function):
     """`exp(x)`."""
 
     label = "EXP"
-
-    def in_float(self, x: Array) -> Array:
-        return slopes.exp(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return exp(x, out)
+    of_floats = slopes.exp
+    of_codes = exp
 
 
-class Log(Elementwise):
+class Log(Function):
     """The natural logarithm."""
 
     label = "LOG"
-
-    def in_float(self, x: Array) -> Array:
-        return slopes.log(x)
-
-    def in_integers(self, x: QArray, *, out: QParams) -> QArray:
-        return log(x, out)
+    of_floats = slopes.log
+    of_codes = log
 
 
-class Sin(Elementwise):
+class Sin(Function):
     """`sin(x)`."""
 
     label = "SIN"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.sin(x)
+    of_floats = jnp.sin
 
 
-class Cos(Elementwise):
+class Cos(Function):
     """`cos(x)`."""
 
     label = "COS"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.cos(x)
+    of_floats = jnp.cos
 
 
-class Floor(Elementwise):
+class Floor(Function):
     """The next whole number down."""
 
     label = "FLOOR"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.floor(x)
+    of_floats = jnp.floor
 
 
-class Ceil(Elementwise):
+class Ceil(Function):
     """The next whole number up."""
 
     label = "CEIL"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.ceil(x)
+    of_floats = jnp.ceil
 
 
-class Round(Elementwise):
+class Round(Function):
     """The nearest whole number, and the even one at a tie."""
 
     label = "ROUND"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.round(x)
+    of_floats = jnp.round

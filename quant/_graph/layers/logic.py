@@ -1,24 +1,16 @@
 """Layers that give truth values: comparisons, and logic."""
 
-from collections.abc import Callable
-from typing import ClassVar
-
 import jax.numpy as jnp
 from jax import Array
 
-from quant._graph.layers.arithmetic import Broadcasting, at_one_rank
-from quant._graph.layers.base import Elementwise
+from quant._graph.layers.arithmetic import Broadcasting
+from quant._graph.layers.base import Function
 from quant._ops.elementwise.add import comparable
 from quant._tensor.qarray import QArray
 
 
 class Predicate(Broadcasting):
-    """Whether something `holds` for `a` and `b`, which are of one kind."""
-
-    holds: ClassVar[Callable[..., Array]]
-
-    def in_float(self, a: Array, b: Array) -> Array:
-        return type(self).holds(*at_one_rank(a, b))
+    """A layer that gives a truth value for each pair of `a` and `b`."""
 
 
 class Equality(Predicate):
@@ -32,14 +24,14 @@ class Equal(Equality):
     """`a == b`."""
 
     label = "EQUAL"
-    holds = jnp.equal
+    combine = jnp.equal
 
 
 class NotEqual(Equality):
     """`a != b`."""
 
     label = "NOT_EQUAL"
-    holds = jnp.not_equal
+    combine = jnp.not_equal
 
 
 class Ordering(Predicate):
@@ -55,48 +47,46 @@ class Less(Ordering):
     """`a < b`."""
 
     label = "LESS"
-    holds = jnp.less
+    combine = jnp.less
 
 
 class LessEqual(Ordering):
     """`a <= b`."""
 
     label = "LESS_EQUAL"
-    holds = jnp.less_equal
+    combine = jnp.less_equal
 
 
 class Greater(Ordering):
     """`a > b`."""
 
     label = "GREATER"
-    holds = jnp.greater
+    combine = jnp.greater
 
 
 class GreaterEqual(Ordering):
     """`a >= b`."""
 
     label = "GREATER_EQUAL"
-    holds = jnp.greater_equal
+    combine = jnp.greater_equal
 
 
 class And(Predicate):
     """`a and b`."""
 
     label = "LOGICAL_AND"
-    holds = jnp.logical_and
+    combine = jnp.logical_and
 
 
 class Or(Predicate):
     """`a or b`."""
 
     label = "LOGICAL_OR"
-    holds = jnp.logical_or
+    combine = jnp.logical_or
 
 
-class Not(Elementwise):
+class Not(Function):
     """`not x`."""
 
     label = "LOGICAL_NOT"
-
-    def in_float(self, x: Array) -> Array:
-        return jnp.logical_not(x)
+    of_floats = jnp.logical_not

@@ -27,6 +27,7 @@ from quant._graph.layers import (
 from quant._graph.passes.affine import Affine, affine, is_one
 from quant._graph.passes.weights import weighted, weights_of
 from quant._graph.rewriter import ReadOnce, rule
+from quant._ops.core.results import Activation
 from xops.extend import Window
 
 
@@ -77,7 +78,7 @@ def _merge_means(second: Operation[Mean], read_once: ReadOnce) -> Value | None:
 
 @rule(Pool)
 def _merge_pools(second: Operation[Pool], read_once: ReadOnce) -> Value | None:
-    """Tiles of tiles are larger tiles."""
+    """Two pools in a row whose windows tile their inputs are one pool with larger tiles."""
     first = second.x.made_by(type(second.layer))
     if first is None or first.layer.activation or not read_once(second.x):
         return None
@@ -110,7 +111,7 @@ def absorb_pad(operation: Operation[Windowed], _: ReadOnce) -> Value | None:
 
 @rule(Dense)
 def absorb_layout(dense: Operation[Dense], _: ReadOnce) -> Value | None:
-    """A dense layer flattens its input itself, and its weights can take it in any order."""
+    """Drop a reshape or a transpose before a dense layer, by reordering its weights."""
     layout = dense.x.made_by(Reshape, Transpose)
     if layout is None or dense.layer.keep_num_dims or layout.x.shape[0] != 1:
         return None
@@ -128,7 +129,7 @@ def fuse_relu(relu: Operation, read_once: ReadOnce) -> Value | None:
     earlier = relu.x.made_by(Weighted, Binary)
     if earlier is None or earlier.layer.activation or not read_once(relu.x):
         return None
-    activation = "relu" if isinstance(relu.layer, Relu) else "relu6"
+    activation: Activation = "relu" if isinstance(relu.layer, Relu) else "relu6"
     return earlier.but(replace(earlier.layer, activation=activation))
 
 

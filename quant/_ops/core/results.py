@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import ModuleType
+from typing import Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from quant._arrays.apply import quantize_result
 from quant._calibration.calibrate import calibrate
 from quant._numerics import AnyArray, at_rank, namespace, on_host, saturate
 from quant._ops.core.operands import Operand
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._tensor import gradient
 from quant._tensor.arguments import Tree, public, reals
 from quant._tensor.blocks import Runs, common_runs, is_per_tensor, runs_of
@@ -24,7 +25,13 @@ from quant._tensor.params import QParams, check_params, common_runtime, map_leav
 from quant._tensor.qarray import QArray, faults
 from xops import extend
 
-ACTIVATIONS = {
+BinaryRule: TypeAlias = Callable[[Operand, Operand, QParams], Array]
+"""Gives the unclamped int32 codes of an op on two tensors, under the parameters of its result."""
+
+Activation: TypeAlias = Literal["relu", "relu6", "relu_n1_to_1"]
+"""An activation that an op can apply to its result."""
+
+ACTIVATIONS: dict[Activation | None, tuple[float | None, float | None]] = {
     None: (None, None),
     "relu": (0.0, None),
     "relu6": (0.0, 6.0),
@@ -56,7 +63,7 @@ def produce(
     twin: Callable[..., Array],
     inputs: tuple[Tree, ...],
     shape: tuple[int, ...],
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
     bad: Sequence[AnyArray] | None = None,
 ) -> QArray:
@@ -98,7 +105,7 @@ def keeps_groups(out: QParams | None, *operands: QArray) -> bool:
 
 
 def produce_by_groups(
-    op: str, real: Array, runs: Runs, like: QArray, activation: str | None = None
+    op: str, real: Array, runs: Runs, like: QArray, activation: Activation | None = None
 ) -> QArray:
     """Make a result that `keeps_groups` from that of the float op. An overflow counts as huge."""
     extend.check_choice(op, "activation", activation, ACTIVATIONS)
@@ -108,11 +115,11 @@ def produce_by_groups(
 
 def binary(
     op: str,
-    rule: Callable[[Operand, Operand, QParams], Array],
+    rule: BinaryRule,
     twin: Callable[[Array, Array], Array],
     a: QArray,
     b: QArray,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """The result of an op on two tensors that broadcast: `rule`'s codes, `twin`'s derivative."""
@@ -124,7 +131,11 @@ def binary(
 
 @public("a", "b", takes_blocks=True)
 def binary_by_groups(
-    op: str, twin: Callable[[Array, Array], Array], a: QArray, b: QArray, activation: str | None
+    op: str,
+    twin: Callable[[Array, Array], Array],
+    a: QArray,
+    b: QArray,
+    activation: Activation | None,
 ) -> QArray:
     """`binary` in float, for a result that keeps the rows, channels and blocks of both sides."""
     _broadcast_shape(op, a, b)
@@ -142,7 +153,7 @@ def _broadcast_shape(op: str, a: QArray, b: QArray) -> tuple[int, ...]:
         ) from None
 
 
-def clamp(q: QArray, activation: str | None) -> QArray:
+def clamp(q: QArray, activation: Activation | None) -> QArray:
     """Apply a fused activation to the result of an op that has none of its own."""
     if activation is None:
         return q
@@ -150,7 +161,7 @@ def clamp(q: QArray, activation: str | None) -> QArray:
     return produce("clamp", lambda _: codes, lambda x: x, (q,), q.shape, activation, q.params)
 
 
-def activate(x: Array, activation: str | None) -> Array:
+def activate(x: Array, activation: Activation | None) -> Array:
     """Clip, with derivative zero at the bounds as well, like `jax.nn.relu6`. Integers stay so."""
     low, high = ACTIVATIONS[activation]
     x = x if low is None else jnp.where(x <= int(low), int(low), x)
@@ -186,5 +197,5 @@ _BOUND_RULES: RuleTable[Callable[[ModuleType, AnyArray, AnyArray], AnyArray]] = 
     litert_xnnpack=eight_bit(_shift_then_round),
     tflite_micro=int8_only(_half_away),
     onnxruntime=eight_bit(_half_even),
-    int16=sixteen_bit(_half_away),
+    int16=sixteen_bit(_half_away, onnxruntime=StandIn(_half_away)),
 )

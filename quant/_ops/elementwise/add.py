@@ -13,10 +13,10 @@ from quant._arithmetic.gemmlowp import high_multiply, rounding_shift, unchecked_
 from quant._arithmetic.pairs import multiply_add
 from quant._arithmetic.ratios import multiplier, nearest_power, ratio32
 from quant._arithmetic.rescaling import nearest_even, rescale, round_twice
-from quant._numerics import namespace
+from quant._numerics import AnyArray, namespace
 from quant._ops.core.operands import Operand, check_types, delegate
-from quant._ops.core.results import binary, binary_by_groups, keeps_groups
-from quant._ops.core.rules import RuleTable, eight_bit, in_litert, int8_only, no_kernel, sixteen_bit
+from quant._ops.core.results import Activation, BinaryRule, binary, binary_by_groups, keeps_groups
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, no_kernel, sixteen_bit
 from quant._tensor.arguments import public
 from quant._tensor.params import QParams, encode
 from quant._tensor.qarray import QArray
@@ -28,7 +28,7 @@ Rule: TypeAlias = Callable[[Combine, Operand, Operand, QParams], Array]
 
 
 def add(
-    a: QArray, b: QArray, *, activation: str | None = None, out: QParams | None = None
+    a: QArray, b: QArray, *, activation: Activation | None = None, out: QParams | None = None
 ) -> QArray:
     """`activation(a + b)`, rounded as the runtime does.
 
@@ -54,9 +54,17 @@ def add(
 
 
 def sub(
-    a: QArray, b: QArray, *, activation: str | None = None, out: QParams | None = None
+    a: QArray, b: QArray, *, activation: Activation | None = None, out: QParams | None = None
 ) -> QArray:
-    """`activation(a - b)`, with the arguments and the derivative of `add`.
+    """`activation(a - b)`, rounded as the runtime does.
+
+    The derivative is the float op's, and zero where the result was clipped.
+
+    Args:
+        a: Any parameters, per tensor, per channel or by blocks.
+        b: Broadcasts with `a`.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, as in `add`.
 
     Examples:
         >>> a = quant.quantize([1.0, -2.0], quant.QParams(0.5, 3))
@@ -70,12 +78,16 @@ def sub(
     return _sub(a, b, out, activation, False)
 
 
-def add_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
+def add_layer(
+    a: QArray, b: QArray, activation: Activation | None, out: QParams, shifts: bool
+) -> QArray:
     """LiteRT's ADD. `shifts` is its `pot_scale_int16`, which allows the kernel of `_by_shifts`."""
     return _add(a, b, out, activation, shifts)
 
 
-def sub_layer(a: QArray, b: QArray, activation: str | None, out: QParams, shifts: bool) -> QArray:
+def sub_layer(
+    a: QArray, b: QArray, activation: Activation | None, out: QParams, shifts: bool
+) -> QArray:
     """LiteRT's SUB, with the arguments of `add_layer`."""
     return _sub(a, b, out, activation, shifts)
 
@@ -98,13 +110,17 @@ def comparable(x: QArray) -> Array:
 
 
 @public("a", "b", "out", sees_constants=True)
-def _add(a: QArray, b: QArray, out: QParams | None, activation: str | None, shifts: bool) -> QArray:
+def _add(
+    a: QArray, b: QArray, out: QParams | None, activation: Activation | None, shifts: bool
+) -> QArray:
     rule = _find_rule("add", _ADD_RULES, a, b, out, shifts)
     return binary("add", partial(rule, operator.add), operator.add, a, b, activation, out)
 
 
 @public("a", "b", "out", sees_constants=True)
-def _sub(a: QArray, b: QArray, out: QParams | None, activation: str | None, shifts: bool) -> QArray:
+def _sub(
+    a: QArray, b: QArray, out: QParams | None, activation: Activation | None, shifts: bool
+) -> QArray:
     rule = _find_rule("sub", _SUB_RULES, a, b, out, shifts)
     return binary("sub", partial(rule, operator.sub), operator.sub, a, b, activation, out)
 
@@ -117,16 +133,19 @@ def _find_rule(
     return rules.find(op, a._params, b._params, out)
 
 
-def _rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
-    """Bring both to 20 fractional bits of twice the larger scale, or 15 for int16, and rescale."""
-    bits = 15 if out.dtype == np.int16 else 20
+def _aligned(a: Operand, b: Operand, bits: int) -> tuple[Array, Array, AnyArray]:
+    """Both operands with so many fractional `bits` of twice the larger scale, and the larger."""
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
+    first, second = (round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger)) for x in (a, b))
+    return first, second, larger
 
-    def align(x: Operand) -> Array:
-        return round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger))
 
-    total = combine(align(a), align(b))
-    return rescale(total, multiplier(larger, 2.0 ** (1 - bits), out.scale)) + out.zero_point
+def _rounded_twice(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
+    """Align both to 20 fractional bits, or 15 for int16, and rescale."""
+    bits = 15 if out.dtype == np.int16 else 20
+    first, second, larger = _aligned(a, b, bits)
+    by = multiplier(larger, 2.0 ** (1 - bits), out.scale)
+    return rescale(combine(first, second), by) + out.zero_point
 
 
 def _by_shifts(combine: Combine, a: Operand, b: Operand, out: QParams) -> Array:
@@ -187,29 +206,39 @@ _ADD_RULES: RuleTable[Rule] = RuleTable(
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=eight_bit(_fused),
-    int16=sixteen_bit(_rounded_twice),
+    int16=sixteen_bit(_rounded_twice, onnxruntime=StandIn(_rounded_twice)),
 )
 _SUB_RULES: RuleTable[Rule] = RuleTable(
     litert_reference=eight_bit(_rounded_twice),
     litert_xnnpack=eight_bit(_rounded_once),
     tflite_micro=int8_only(_rounded_twice),
     onnxruntime=no_kernel(_through_float, "ONNX Runtime has no quantized Sub."),
-    int16=sixteen_bit(_rounded_twice),
+    int16=sixteen_bit(_rounded_twice, onnxruntime=StandIn(_rounded_twice)),
 )
 _SHIFTING_RULES: RuleTable[Rule] = RuleTable(
-    int16=sixteen_bit(_by_shifts, tflite_micro=_rounded_twice)
+    int16=sixteen_bit(_by_shifts, tflite_micro=_rounded_twice, onnxruntime=StandIn(_by_shifts))
 )
 
 
 def _squared(bits: int, a: Operand, b: Operand, out: QParams) -> Array:
-    """Bring both to so many fractional `bits` of twice the larger scale, and square."""
-    larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
-    first, second = (round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger)) for x in (a, b))
+    first, second, larger = _aligned(a, b, bits)
     unit = larger * 2.0 ** (1 - bits)
     return rescale(jnp.square(first - second), multiplier(unit, unit, out.scale)) + out.zero_point
 
 
-_SQUARED_DIFFERENCE_RULES: RuleTable[Callable[[Operand, Operand, QParams], Array]] = in_litert(
-    {"int8": partial(_squared, 7)},
-    tflite_micro={"int8": partial(_squared, 7), "int16": partial(_squared, 0)},
+_squared_bytes, _squared_words = partial(_squared, 7), partial(_squared, 0)
+_micro_stands_in: StandIn[BinaryRule] = StandIn(
+    _squared_words, "Only TFLite Micro has this kernel."
+)
+_SQUARED_DIFFERENCE_RULES: RuleTable[BinaryRule] = RuleTable(
+    litert_reference=int8_only(_squared_bytes),
+    litert_xnnpack=int8_only(_squared_bytes),
+    tflite_micro=int8_only(_squared_bytes),
+    onnxruntime=no_kernel(_squared_bytes),
+    int16={
+        "litert_reference": _micro_stands_in,
+        "litert_xnnpack": _micro_stands_in,
+        "tflite_micro": _squared_words,
+        "onnxruntime": _micro_stands_in,
+    },
 )

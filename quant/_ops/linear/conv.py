@@ -10,21 +10,10 @@ from quant._arithmetic.ratios import multiplier, ratio32
 from quant._arithmetic.rescaling import by_short_multiplier, rounded_twice, rounded_twice_up
 from quant._numerics import AnyArray, at_rank, namespace
 from quant._ops.core import operands
-from quant._ops.core.results import keeps_groups, produce_by_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
+from quant._ops.core.results import Activation, keeps_groups, produce_by_groups
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
 from quant._ops.linear import accumulator
-from quant._ops.linear.accumulator import (
-    OPTIMIZED,
-    Accumulator,
-    ByBias,
-    Rule,
-    check_length,
-    find_rule,
-    rescale_sums,
-    runs_on_xnnpack,
-    sum_products,
-    takes_int64,
-)
+from quant._ops.linear.accumulator import Accumulator, ByBias, Rule, check_length, takes_int64
 from quant._ops.linear.bias import Bias, add_real_bias, split_bias
 from quant._products.float_conv import float_conv
 from quant._products.integer_conv import convolve
@@ -45,7 +34,7 @@ def conv(
     *,
     dilation: PerAxis = 1,
     groups: int = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: QParams | None = None,
 ) -> QArray:
     """`activation(x * kernel + bias)` for the cross-correlation `*`, summed exactly.
@@ -88,13 +77,23 @@ def depthwise_conv(
     padding: Padding = "valid",
     *,
     dilation: PerAxis = 1,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: QParams | None = None,
 ) -> QArray:
     """`conv` with a group for each channel.
 
-    The kernel is `(*window, channels, multiplier)`, and its parameters may vary along the last
-    two axes. Output channel `c * multiplier + m` comes from input channel `c`.
+    Output channel `c * multiplier + m` comes from input channel `c`.
+
+    Args:
+        x: Shape `(*batch, *spatial, channels)`, with parameters as in `conv`.
+        kernel: Shape `(*window, channels, multiplier)`. With `out`, its parameters may vary only
+            along the last two axes.
+        bias: Floats, or integer codes at the scale `x.scale * kernel.scale`.
+        strides: The distance between windows, for all axes or for each.
+        padding: `"valid"`, `"same"`, an int, or an int or pair for each axis.
+        dilation: The distance between the cells of a window.
+        activation: `"relu"`, `"relu6"`, `"relu_n1_to_1"` or `None`.
+        out: The result's parameters, or `None` to calibrate on it, in the dtype of `x`.
 
     Examples:
         >>> params = quant.QParams(0.5, 0)
@@ -115,27 +114,29 @@ def conv_layer(
     kernel: QArray,
     bias: Array | Bias | None,
     window: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
-    """`conv`, with as many groups as the shapes imply."""
+    """LiteRT's CONV_2D: `conv`, with as many groups as the shapes imply."""
     *_, inputs, outputs = kernel.shape
     groups = x.shape[-1] // inputs
-    if delegated or not runs_on_xnnpack(x):
+    if delegated or not accumulator.runs_on_xnnpack(x):
+        layout, dilation = (window.strides, window.padding), window.dilation
         return conv(
             x,
             kernel,
             bias,
-            window.strides,
-            window.padding,
-            dilation=window.dilation,
+            *layout,
+            dilation=dilation,
             groups=groups,
             activation=activation,
             out=out,
         )
     check_length("conv", prod(kernel.shape[:-1]), x, kernel)
-    rule = OPTIMIZED if groups == 1 else multiplier  # Only the reference kernel has groups.
+    rule = (
+        accumulator.OPTIMIZED if groups == 1 else multiplier
+    )  # Only the reference kernel has groups.
     parts = split_bias("conv", bias)
     return conv_by_rule("conv", rule, x, kernel, (outputs,), parts, window, activation, out)
 
@@ -145,12 +146,12 @@ def depthwise_conv_layer(
     kernel: QArray,
     bias: Array | Bias | None,
     window: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
-    """`depthwise_conv`."""
-    if delegated or not runs_on_xnnpack(x):
+    """LiteRT's DEPTHWISE_CONV_2D."""
+    if delegated or not accumulator.runs_on_xnnpack(x):
         layout = window.strides, window.padding
         return depthwise_conv(
             x, kernel, bias, *layout, dilation=window.dilation, activation=activation, out=out
@@ -158,7 +159,7 @@ def depthwise_conv_layer(
     op, channels = "depthwise_conv", kernel.shape[-2:]
     check_length(op, prod(window.shape), x, kernel)
     parts = split_bias(op, bias)
-    rule = _BY_8_CHANNELS if x.params.dtype == np.int8 else multiplier
+    rule = ByBias.always(accumulator.by_8_channels) if x.params.dtype == np.int8 else multiplier
     return conv_by_rule(op, rule, x, kernel, channels, parts, window, activation, out)
 
 
@@ -170,7 +171,7 @@ def _conv(
     real: AnyArray | None,
     high: AnyArray | None,
     out: QParams | None,
-    activation: str | None,
+    activation: Activation | None,
     strides: PerAxis,
     padding: Padding,
     dilation: PerAxis,
@@ -187,7 +188,7 @@ def _conv(
     rules, bias = _RULES if groups == 1 else _GROUPED_RULES, Bias(codes, real, high)
     if keeps_groups(out, x, kernel):
         return _conv_by_groups("conv", x, kernel, bias, window, activation)
-    rule = find_rule("conv", rules, x, kernel, out)
+    rule = accumulator.find_rule("conv", rules, x, kernel, out)
     return conv_by_rule("conv", rule, x, kernel, kernel.shape[-1:], bias, window, activation, out)
 
 
@@ -199,7 +200,7 @@ def _depthwise_conv(
     real: AnyArray | None,
     high: AnyArray | None,
     out: QParams | None,
-    activation: str | None,
+    activation: Activation | None,
     strides: PerAxis,
     padding: Padding,
     dilation: PerAxis,
@@ -214,7 +215,7 @@ def _depthwise_conv(
     bias = Bias(codes, real, high)
     if keeps_groups(out, x, kernel):
         return _conv_by_groups(op, x, kernel, bias, window, activation)
-    rule = find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
+    rule = accumulator.find_rule(op, _DEPTHWISE_RULES, x, kernel, out)
     return conv_by_rule(op, rule, x, kernel, kernel.shape[-2:], bias, window, activation, out)
 
 
@@ -226,7 +227,7 @@ def conv_by_rule(
     channels: tuple[int, ...],
     bias: Bias,
     window: Window,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """Convolve with a kernel whose last axes, of shape `channels`, make the output channels."""
@@ -235,16 +236,18 @@ def conv_by_rule(
     px, pk = _summed_alike(op, x, kernel, channels, window)
     vector, shape = partial(_vector, channels=channels), _grouped_shape(kernel, channels, window)
     product = partial(convolve, shape=shape, window=window)
-    total = sum_products(product, x.values, px.zero_point, kernel.values, vector(pk.zero_point))
+    total = accumulator.sum_products(
+        product, x.values, px.zero_point, kernel.values, vector(pk.zero_point)
+    )
     sums = Accumulator(
         total, prod(shape[:-1]), lambda leaf: leaf, lambda leaf: at_rank(vector(leaf), x.ndim)
     )
     twin = partial(float_conv, shape=shape, window=window)
-    return rescale_sums(op, rule, twin, x, kernel, sums, bias, activation, out)
+    return accumulator.rescale_sums(op, rule, twin, x, kernel, sums, bias, activation, out)
 
 
 def _conv_by_groups(
-    op: str, x: QArray, kernel: QArray, bias: Bias, window: Window, activation: str | None
+    op: str, x: QArray, kernel: QArray, bias: Bias, window: Window, activation: Activation | None
 ) -> QArray:
     """`conv_by_rule` in float, for a result that keeps the examples and channels of both sides."""
     channels = kernel.shape[-2:] if op == "depthwise_conv" else kernel.shape[-1:]
@@ -306,7 +309,7 @@ def _rules(int16: ByBias, optimized: ByBias) -> RuleTable[Rule]:
         litert_xnnpack=eight_bit(ratio32),
         tflite_micro=int8_only(multiplier),
         onnxruntime=eight_bit(ratio32),
-        int16=sixteen_bit(int16, litert_xnnpack=optimized),
+        int16=sixteen_bit(int16, litert_xnnpack=optimized, onnxruntime=StandIn(int16)),
     )
 
 
@@ -317,6 +320,3 @@ _GROUPED_RULES = _rules(_REFERENCE, _REFERENCE)
 # No depthwise kernel takes an int32 bias with int16 codes, so it counts as an int64 one.
 _DEPTHWISE = ByBias.always(by_short_multiplier)
 _DEPTHWISE_RULES = _rules(_DEPTHWISE, _DEPTHWISE)
-
-
-_BY_8_CHANNELS = ByBias.always(accumulator.by_8_channels)

@@ -1,8 +1,6 @@
 """The quantized matrix product, as a function and as LiteRT's two layers."""
 
-from collections.abc import Callable
 from math import ceil, prod
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -21,26 +19,16 @@ from quant._arithmetic.rescaling import (
 from quant._compiler import thresholds
 from quant._numerics import AnyArray, at_rank, on_host
 from quant._ops.core import operands
-from quant._ops.core.results import keeps_groups, produce_by_groups
-from quant._ops.core.rules import RuleTable, eight_bit, int8_only, sixteen_bit
-from quant._ops.linear.accumulator import (
-    OPTIMIZED,
-    Accumulator,
-    ByBias,
-    Rule,
-    check_length,
-    find_rule,
-    rescale_sums,
-    runs_on_xnnpack,
-    sum_products,
-    takes_int64,
-)
+from quant._ops.core.results import Activation, keeps_groups, produce_by_groups
+from quant._ops.core.rules import RuleTable, StandIn, eight_bit, int8_only, sixteen_bit
+from quant._ops.linear import accumulator
+from quant._ops.linear.accumulator import Accumulator, ByBias, Rule, check_length, takes_int64
 from quant._ops.linear.bias import Bias, add_real_bias, split_bias
 from quant._products.einsum import einsum
 from quant._products.float_matmul import float_matmul
 from quant._products.integer_matmul import multiply
 from quant._products.matrices import in_whole_tiles
-from quant._tensor.arguments import Tree, public, reals
+from quant._tensor.arguments import public, reals
 from quant._tensor.blocks import common_runs, runs_of
 from quant._tensor.layout import fit
 from quant._tensor.params import QParams, common_runtime
@@ -54,7 +42,7 @@ def matmul(
     b: QArray,
     bias: ArrayLike | None = None,
     *,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: QParams | None = None,
 ) -> QArray:
     """`activation(a @ b + bias)`, summed exactly and rescaled as the runtime's dense layer is.
@@ -97,25 +85,25 @@ def dense_layer(
     a: QArray,
     b: QArray,
     bias: Array | Bias | None,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams,
     delegated: bool,
 ) -> QArray:
-    """`matmul`, which may also widen 8-bit codes to int16. XNNPACK leaves that too."""
+    """LiteRT's FULLY_CONNECTED. It may widen 8-bit codes to int16, which XNNPACK does not take."""
     widens = out.dtype.itemsize > a.params.dtype.itemsize
-    falls_back = runs_on_xnnpack(a) and (widens or not delegated)
+    falls_back = accumulator.runs_on_xnnpack(a) and (widens or not delegated)
     if not falls_back and not widens:
         return matmul(a, b, bias, activation=activation, out=out)
     check_length("matmul", a.shape[-1], a, b)
-    rule = OPTIMIZED if falls_back else dense_rule(a, b, None)
+    rule = accumulator.OPTIMIZED if falls_back else dense_rule(a, b, None)
     return matmul_by_rule(rule, a, b, split_bias("matmul", bias), activation, out)
 
 
 def batch_matmul(a: QArray, b: QArray, *, out: QParams) -> QArray:
-    """`a @ b`, with the shapes, dtypes and derivative of `matmul`. `b` has a known zero point."""
+    """LiteRT's BATCH_MATMUL, which rounds otherwise than `matmul`. `b` has a known zero point."""
     check_length("batch_matmul", a.shape[-1], a, b)
     rules = _BATCH_RULES_WITH_ZERO_POINT if np.any(b.zero_point) else _BATCH_RULES
-    rule = find_rule("batch_matmul", rules, a, b, out)
+    rule = accumulator.find_rule("batch_matmul", rules, a, b, out)
     return matmul_by_rule(rule, a, b, Bias(None, None), None, out)
 
 
@@ -126,7 +114,7 @@ def _matmul_by_groups(
     codes: AnyArray | None,
     real: AnyArray | None,
     high: AnyArray | None,
-    activation: str | None,
+    activation: Activation | None,
 ) -> QArray:
     _check_matrices(a.shape, b.shape)
     common_runtime("matmul", a._params, b._params)
@@ -162,28 +150,22 @@ def _matmul(
     real: AnyArray | None,
     high: AnyArray | None,
     out: QParams | None,
-    activation: str | None,
+    activation: Activation | None,
 ) -> QArray:
     bias = Bias(codes, real, high)
     result = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
     if out is None:
         return result
     by_row = a.detach(), bias, fit("matmul", out, result.shape)
-    values = in_bands(result.values, _product, by_row, b.detach(), activation=activation)
+    values = _in_bands(result.values, by_row, b.detach(), activation)
     return assemble(values, result._params, result._carrier, a._extras.real_dtype)
 
 
 def dense_rule(a: QArray, b: QArray, out: QParams | None) -> Rule:
     """How the runtime's dense layer rescales the sums of these codes."""
-    rule = find_rule("matmul", _RULES, a, b, out)
-    return _INT16_WEIGHTS if b._params.dtype == np.int16 else rule
-
-
-def _product(
-    by_row: tuple[QArray, Bias, QParams | None], b: QArray, activation: str | None
-) -> QArray:
-    a, bias, out = by_row
-    return matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
+    rule = accumulator.find_rule("matmul", _RULES, a, b, out)
+    # LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
+    return _BY_SHORT_MULTIPLIER if b._params.dtype == np.int16 else rule
 
 
 def matmul_by_rule(
@@ -191,7 +173,7 @@ def matmul_by_rule(
     a: QArray,
     b: QArray,
     bias: Bias,
-    activation: str | None,
+    activation: Activation | None,
     out: QParams | None,
 ) -> QArray:
     """`matmul`, rescaled by any rule."""
@@ -211,9 +193,9 @@ def matmul_by_rule(
 
     left = lift_a(a.values), lift_a(pa.zero_point)
     right = lift_b(on_host(b.values)), lift_b(pb.zero_point)
-    total = jax.tree.map(drop, sum_products(multiply, *left, *right))
+    total = jax.tree.map(drop, accumulator.sum_products(multiply, *left, *right))
     sums = Accumulator(total, a.shape[-1], lambda x: drop(lift_a(x)), lambda x: drop(lift_b(x)))
-    return rescale_sums("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
+    return accumulator.rescale_sums("matmul", rule, float_matmul, a, b, sums, bias, activation, out)
 
 
 def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
@@ -226,12 +208,13 @@ def _check_matrices(a: tuple[int, ...], b: tuple[int, ...]) -> None:
         raise ValueError(f"matmul: the batch axes must broadcast together, got shapes {a} and {b}.")
 
 
-Product: TypeAlias = Callable[..., QArray]
-"""`product(by_row, b, **options)`. It must be hashable, and close over nothing."""
+def _in_bands(
+    whole: Array, by_row: tuple[QArray, Bias, QParams], b: QArray, activation: Activation | None
+) -> Array:
+    """`whole`, the codes of a product, which a GPU finds a band of rows at a time if they are many.
 
-
-def in_bands(whole: Array, product: Product, by_row: Tree, b: QArray, **options: object) -> Array:
-    """`whole`, the codes of `product`, which a GPU finds band by band instead if they are many.
+    XLA seldom rescales inside a product's kernel, so it would store all the int32 sums. Those of a
+    band stay in the cache instead.
 
     Every leaf of `by_row` lines up with the last axes of `whole`, but for the very last.
     """
@@ -240,21 +223,17 @@ def in_bands(whole: Array, product: Product, by_row: Tree, b: QArray, **options:
     leaves, tree = jax.tree.flatten((by_row, b))
     if 4 * whole.size <= thresholds.GPU_BAND_BYTES or mesh_of(*leaves).size > 1:
         return whole
-    return _codes(whole, *leaves, tree=tree, product=product, options=tuple(options.items()))
+    return _banded_codes(whole, *leaves, tree=tree, activation=activation)
 
 
 @extend.op("product_in_bands")
-def _codes(whole: Array, *_: Array, **__: object) -> Array:
+def _banded_codes(whole: Array, *_: Array, **__: object) -> Array:
     return whole
 
 
-@_codes.def_lowering("cuda")
-def _codes_on_gpu(
-    whole: Array,
-    *leaves: Array,
-    tree: PyTreeDef,
-    product: Product,
-    options: tuple[tuple[str, object], ...],
+@_banded_codes.def_lowering("cuda")
+def _banded_codes_on_gpu(
+    whole: Array, *leaves: Array, tree: PyTreeDef, activation: Activation | None
 ) -> Array:
     by_row, b = tree.unflatten(leaves)
     axis = int(np.argmax(whole.shape[:-1])) - whole.ndim
@@ -268,11 +247,14 @@ def _codes_on_gpu(
             varies = x.ndim >= -axis and x.shape[axis] != 1
             return lax.dynamic_slice_in_dim(x, first, height, axis) if varies else x
 
-        part = product(jax.tree.map(band, by_row), b, **dict(options))
+        a, bias, out = jax.tree.map(band, by_row)
+        part = matmul_by_rule(dense_rule(a, b, out), a, b, bias, activation, out)
         return lax.dynamic_update_slice_in_dim(codes, part.values, first, axis)
 
     return lax.fori_loop(np.int32(0), np.int32(ceil(rows / height)), step, jnp.zeros_like(whole))
 
+
+_IN_FLOAT64, _BY_SHORT_MULTIPLIER = ByBias.always(in_float64), ByBias.always(by_short_multiplier)
 
 # How each runtime's dense layer holds the ratio of scales. `rescaling.rescale` rounds to match.
 _RULES: RuleTable[Rule] = RuleTable(
@@ -281,16 +263,14 @@ _RULES: RuleTable[Rule] = RuleTable(
     tflite_micro=int8_only(multiplier),
     onnxruntime=eight_bit(ratio32),
     int16=sixteen_bit(
-        ByBias.always(in_float64),
+        _IN_FLOAT64,
         litert_xnnpack=ByBias(int32=rounded_twice_up, int64=in_float64, absent=rounded_twice_up),
         tflite_micro=ByBias(
             int32=rounded_twice, int64=by_short_multiplier, absent=by_short_multiplier
         ),
+        onnxruntime=StandIn(_IN_FLOAT64),
     ),
 )
-
-# LiteRT has one kernel for int16 weights, which stands in for the other runtimes.
-_INT16_WEIGHTS = ByBias.always(by_short_multiplier)
 
 
 def _batch_rules(xnnpack: Rule) -> RuleTable[Rule]:
@@ -299,7 +279,7 @@ def _batch_rules(xnnpack: Rule) -> RuleTable[Rule]:
         litert_xnnpack=int8_only(xnnpack),
         tflite_micro=int8_only(multiplier),
         onnxruntime=eight_bit(ratio32),
-        int16=sixteen_bit(ByBias.always(by_short_multiplier)),
+        int16=sixteen_bit(_BY_SHORT_MULTIPLIER, onnxruntime=StandIn(_BY_SHORT_MULTIPLIER)),
     )
 
 
