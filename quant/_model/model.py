@@ -22,7 +22,7 @@ from quant._model.execution import evaluate
 from quant._model.report import Footprint, Report, compare_with_float, measure_footprint
 from quant._model.weights import Arrays, to_leaf
 from quant._tensor.arguments import carries_gradient
-from quant._tensor.params import QParams
+from quant._tensor.params import QParams, Runtime
 from quant._tensor.qarray import QArray
 from quant._tensor.storage import (
     FORMAT_VERSION,
@@ -77,7 +77,7 @@ class Model:
         return self._latest[0]
 
     @property
-    def runtime(self) -> str:
+    def runtime(self) -> Runtime:
         """The name of the runtime whose arithmetic the model reproduces.
 
         Examples:

@@ -1,5 +1,6 @@
 """`footprint`, against counts by hand and TFLite Micro's arena."""
 
+import pickle
 import re
 
 import numpy as np
@@ -39,3 +40,8 @@ def test_the_peak_is_near_the_part_of_tflite_micro_s_arena_that_it_plans(name, c
     planned = int(re.search(r"Arena allocation head (\d+)", capfd.readouterr().err)[1])
     peak = quant.tflite.load(data).footprint().peak_activation_bytes
     assert peak <= planned <= 1.35 * peak
+
+
+def test_a_footprint_that_was_pickled_under_its_first_module_opens():
+    stored = b"cquant._model.footprint\nFootprint\n(I14\nI6\nI5\ntR."
+    assert pickle.loads(stored)._asdict() == dict(weight_bytes=14, macs=6, peak_activation_bytes=5)
