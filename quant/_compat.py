@@ -1,4 +1,4 @@
-"""Opening pickles of format version 1, which name modules that no longer exist.
+"""Opening old pickles, which name modules that no longer exist.
 
 `pickle` imports a module by name before it looks a class up, so each old name is registered as a
 module that holds just what those pickles need.

@@ -19,6 +19,13 @@ from xops.extend import ArrayLike, exact_multiply
 AnyArray: TypeAlias = Array | np.ndarray
 """A NumPy array where the value is known, and otherwise a JAX array."""
 
+TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
+"""The least and the greatest normal float32. XLA reads anything below `TINY` as zero."""
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+_UP, _DOWN, _ONE = np.float32(2.0**64), np.float32(2.0**-64), np.float32(1)
+
 
 def on_host(x: AnyArray) -> AnyArray:
     """`x` as a NumPy array if it is known, and otherwise as it is."""
@@ -34,32 +41,6 @@ def namespace(*arrays: object) -> ModuleType:
 def at_rank(x: AnyArray, rank: int) -> AnyArray:
     """`x` with leading axes of size 1, on the host if it was."""
     return x[(None,) * (rank - x.ndim)]
-
-
-TINY, HUGE = np.finfo(np.float32).tiny, np.finfo(np.float32).max
-"""The least and the greatest normal float32. XLA reads anything below `TINY` as zero."""
-
-_UP, _DOWN, _ONE = np.float32(2.0**64), np.float32(2.0**-64), np.float32(1)
-
-
-def moderating_power(scale: AnyArray) -> AnyArray:
-    """The power of two that brings `scale` between `2**-64` and `2**64`."""
-    xp = namespace(scale)
-    return xp.where(scale > _UP, _DOWN, xp.where(scale < _DOWN, _UP, _ONE))
-
-
-def lifted_product(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
-    """`a * b * lift` and `lift`, a power of two that keeps the product from underflowing."""
-    lift = jnp.where(exact_multiply(a, b) < TINY, _UP, _ONE)
-    return exact_multiply(exact_multiply(a, lift), b), lift
-
-
-def saturate(x: Array) -> Array:
-    """Replace each infinity by the nearest finite float32."""
-    return jnp.clip(x, -HUGE, HUGE)
-
-
-INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 
 def same_rank(*arrays: AnyArray) -> list[Array]:
@@ -81,3 +62,20 @@ def broadcast(x: AnyArray, shape: Sequence[int]) -> AnyArray:
     if isinstance(x, np.ndarray) and all(isinstance(n, int) for n in shape):
         return np.broadcast_to(x, shape).copy()
     return jnp.broadcast_to(x, shape)
+
+
+def moderating_power(scale: AnyArray) -> AnyArray:
+    """The power of two that brings `scale` between `2**-64` and `2**64`."""
+    xp = namespace(scale)
+    return xp.where(scale > _UP, _DOWN, xp.where(scale < _DOWN, _UP, _ONE))
+
+
+def lifted_product(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array]:
+    """`a * b * lift` and `lift`, a power of two that keeps the product from underflowing."""
+    lift = jnp.where(exact_multiply(a, b) < TINY, _UP, _ONE)
+    return exact_multiply(exact_multiply(a, lift), b), lift
+
+
+def saturate(x: Array) -> Array:
+    """Replace each infinity by the nearest finite float32."""
+    return jnp.clip(x, -HUGE, HUGE)
