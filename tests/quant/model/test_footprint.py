@@ -44,4 +44,5 @@ def test_the_peak_is_near_the_part_of_tflite_micro_s_arena_that_it_plans(name, c
 
 def test_a_footprint_that_was_pickled_under_its_first_module_opens():
     stored = b"cquant._model.footprint\nFootprint\n(I14\nI6\nI5\ntR."
-    assert pickle.loads(stored)._asdict() == dict(weight_bytes=14, macs=6, peak_activation_bytes=5)
+    footprint = pickle.loads(stored)
+    assert (footprint.weight_bytes, footprint.macs, footprint.peak_activation_bytes) == (14, 6, 5)
