@@ -19,7 +19,6 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 TESTED := $(NEWEST)/.test $(if $(filter 3.11,$(TAG)),$(NEWEST)/.frameworks)
 WITH_UPGRADE_FLAGS := tests/test_upgrade_flags.py \
 	tests/quant/convert/test_convert.py::test_errors_name_the_operation_and_the_line \
-	tests/quant/convert/test_networks.py::test_recurrent_cells_under_scan \
 	tests/test_laws.py::test_chosen_gradient_is_the_stated_one \
 	'tests/test_laws.py::test_obeys_the_laws_of_transformations[xops.vectorized_map]' \
 	tests/xops_grad/test_checkers.py::test_a_custom_vjp_is_checked_in_reverse_mode \

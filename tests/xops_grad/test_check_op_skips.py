@@ -71,7 +71,9 @@ def test_a_chosen_gradient_hides_no_wrong_derivative(place):
         check_op(lambda x: PLACES[place](sine(off), x), X)
 
 
-@pytest.mark.parametrize("place", ["in scan", "in cond", "between quantizers", "on a kink"])
+@pytest.mark.parametrize(
+    "place", ["in scan", "in cond", "in remat", "between quantizers", "on a kink"]
+)
 def test_a_right_derivative_passes(place):
     assert skipped_by_check_op(lambda x: PLACES[place](sine(jnp.cos), x), X) == {CHOSEN}
 

@@ -219,9 +219,9 @@ class _Spelling(Tracing):
         self._count, self._loops, self.lossy = whole.order, 0, False
         self._whole, self._line = whole.part_of or whole, whole.line
 
-    def apply(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
+    def visit(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
         before = self._count
-        results = super().apply(equation, operands)
+        results = super().visit(equation, operands)
         for array in results:
             if array.order > before:
                 array.part_of = self._whole
