@@ -23,7 +23,15 @@ def is_narrow_float(dtype: DTypeLike) -> bool:
 
 
 def accumulator(dtype: DTypeLike) -> np.dtype:
-    """The dtype that arithmetic on `dtype` is done in: float32 for any narrower float."""
+    """The dtype that arithmetic on `dtype` is done in: float32 for any narrower float.
+
+    Args:
+        dtype: That of the operands.
+
+    Examples:
+        >>> xops.extend.accumulator(jnp.bfloat16)
+        dtype('float32')
+    """
     return np.dtype(np.float32 if is_narrow_float(dtype) else dtype)
 
 

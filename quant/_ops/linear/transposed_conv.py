@@ -163,9 +163,8 @@ class Phases:
         # The uncropped result has a block of cells for each position of the ordinary convolution.
         skipped = min(start // phases, taps - 1)
         padding = taps - 1 - skipped, max(ceil(end / phases) - forward.output[i], 0)
-        return PhaseAxis(
-            phases, taps, padding, slice(start - skipped * phases, end - skipped * phases)
-        )
+        kept = slice(start - skipped * phases, end - skipped * phases)
+        return PhaseAxis(phases, taps, padding, kept)
 
 
 def _reshape_images(x: Array, *shape: int) -> Array:

@@ -157,5 +157,5 @@ def test_the_float64_rule_needs_no_float64(rng):
     assert (np.minimum(unrounded, LIMIT) != abs(expected)).any()
     words = Wide(np.int32(x >> 32), x.astype(np.uint32))
     for platform in "cpu", "tpu":
-        y = run_lowering(rescaling._times_float64, platform, *words, *ratio64(a, b, c))
+        y = run_lowering(rescaling._wide_times_float64, platform, *words, *ratio64(a, b, c))
         np.testing.assert_array_equal(y, expected)
