@@ -17,4 +17,6 @@ def test_each_has_a_row(module):
         if name.isupper() or (inspect.isfunction(value) and value.__module__ == module.__name__)
     }
     checks = [*compiler.CHECKS, *compiler.ACCELERATOR_CHECKS]
-    assert own == {check.name for check in checks if check.module is module}
+    assert {name for name in own if not name.startswith("_")} == {
+        check.name for check in checks if check.module is module
+    }

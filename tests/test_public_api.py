@@ -151,13 +151,11 @@ EXACT_BITS = [
     "_ops",
     "_graph",
     "_model",
-    "tflite",
+    "_litert",
     "_convert",
     "_model.model",  # `Model.recalibrate` runs the stages of a conversion.
     "_convert.convert",
-    "tflite._read",
-    "tflite._write",
-    "tflite.__init__",
+    "tflite",
 ]
 QUANT_ORDER = [*QUANTIZED_ARRAYS, *EXACT_BITS, "_compat", "__init__"]
 

@@ -14,9 +14,9 @@ from quant._convert.precision.choice import choose_precisions, requested_plan
 from quant._convert.quantize.quantization import quantize_model
 from quant._convert.recognize.float_graph import recognize_model
 from quant._convert.trace.function import trace_function
+from quant._litert.target import LITERT
 from quant._model.model import Model, new_model
 from quant._tensor.params import Runtime
-from quant.tflite._limits.target import LITERT
 
 
 def convert(

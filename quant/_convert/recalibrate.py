@@ -19,8 +19,8 @@ from quant._graph import layers
 from quant._graph.graph import Graph
 from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
+from quant._litert.target import LITERT
 from quant._model import batches, weights
-from quant.tflite._limits.target import LITERT
 
 _SAMPLE_BATCH = 8
 

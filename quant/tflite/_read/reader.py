@@ -1,5 +1,6 @@
 """`read_graph`: from the operators of a file to a `Graph`, one after another."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +11,10 @@ from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import require
 from quant._graph.tensor import Tensor
 from quant._tensor.params import Runtime
-from quant.tflite._limits.contradictions import contradictions
-from quant.tflite._limits.target import xnnpack_declines
 from quant.tflite._operators import OPERATORS, Options
 from quant.tflite._read import support
 from quant.tflite._read.constants import KNOWN, ConstantFolder
+from quant.tflite._read.contradictions import contradictions
 from quant.tflite._read.draft import Allowance, Draft, check_per_tensor
 from quant.tflite._read.variables import Variables
 from quant.tflite._schema import Table, freeze, read_options, schema
@@ -132,7 +132,7 @@ class _Reader:
         fallback = False
         if isinstance(layer, layers.Weighted) and draft.runtime == "litert_xnnpack":
             entry = self.subgraph.entry(indices["weights"])
-            fallback = xnnpack_declines(layer, tensors, options, computed, entry)
+            fallback = _xnnpack_declines(layer, tensors, options, computed, entry)
         read = [*operands.values(), *(draft.operand(index).name for index in settings.values())]
         folded = not all(map(self.subgraph.is_stored, settings.values()))
         reshaped = folded or not draft.reshaped.isdisjoint(read)
@@ -181,3 +181,40 @@ class _Reader:
 def _first_params(table: Table) -> tuple[float, int] | None:
     scale, zero_point = (freeze(getattr(table, field, None)) for field in ("scale", "zeroPoint"))
     return (scale[0], zero_point[0]) if scale and zero_point else None
+
+
+def _xnnpack_declines(
+    layer: layers.Weighted,
+    operands: Mapping[str, Tensor],
+    options: Options,
+    computed: Collection[str],
+    entry: Table,
+) -> bool:
+    """Whether XNNPACK leaves a layer of a file to LiteRT's own kernels: its `Node.fallback`.
+
+    Args:
+        layer: A layer whose shapes fit.
+        operands: Its operands.
+        options: Its options, as the file has them.
+        computed: The names of its inputs that are not constants.
+        entry: The file's table for its weights.
+    """
+    x, weights = operands["x"], operands["weights"]
+    if not weights.is_quantized:
+        return False
+    if weights.kind == "int4":
+        takes_weights = isinstance(layer, layers.Dense) and weights.shape[1] % 2 == 0
+        if takes_weights and "bias" in computed and not x.is_quantized:
+            # LiteRT then has a kernel of its own for 4 bits, which quantizes in another way.
+            raise NotImplementedError(f"{layer.label} with hybrid int4 weights and a computed bias")
+    elif weights.kind == "uint8":
+        takes_weights = entry.quantization.quantizedDimension == 0
+    else:
+        takes_weights = entry.type == schema().TensorType.INT8 and not any(weights.zero_point)
+    if not takes_weights or any(role != "x" for role in computed):
+        return True
+    if x.kind == "int16" or (isinstance(layer, layers.DepthwiseConv) and not x.is_quantized):
+        return True
+    if isinstance(layer, layers.TransposedConv) and options["padding"] == "same":
+        return bool(np.less(layer.window.shape, layer.window.strides).any())
+    return False

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from quant.tflite._limits.kinds import COMPUTED
-from quant.tflite._limits.target import LITERT
+from quant._litert.dtypes import COMPUTED
+from quant._litert.target import LITERT
 from quant.tflite._operators import OPERATORS
 from quant.tflite._read import variables
 from quant.tflite._read.constants import FROM_SHAPES, KNOWN

@@ -16,11 +16,11 @@ from jax import Array
 from quant._graph.graph import Graph
 from quant._graph.target import Illegal, legalize
 from quant._graph.tensor import Tensor
+from quant._litert.rules import rank_rules, with_copies
+from quant._litert.target import LITERT
 from quant._model import weights
 from quant._model.model import Model
 from quant.tflite import _buffers, _container
-from quant.tflite._limits.rules import rank_rules, with_copies
-from quant.tflite._limits.target import LITERT
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
 from quant.tflite._write.builder import add_buffer, build, quantization

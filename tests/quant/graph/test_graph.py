@@ -16,8 +16,8 @@ from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.layers.base import relabel
 from quant._graph.tensor import Tensor
+from quant._litert.target import LITERT
 from quant._model.model import new_model
-from quant.tflite._limits.target import LITERT
 from quant.tflite._operators import NAMES, OPERATORS
 from tests.helpers import assert_same
 from tests.quant.models import random_inputs, raw

@@ -9,7 +9,7 @@ from quant._convert.recognize.rules import Priority, recognizes
 from quant._convert.trace.primitives import Tracing
 from quant._graph import draft, layers, rewriter
 from quant._graph.rewriter import rewrite, rule
-from quant.tflite._limits.target import LITERT
+from quant._litert.target import LITERT
 
 
 def chain(x, *types):

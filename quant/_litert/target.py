@@ -1,7 +1,5 @@
-"""`LITERT`: what LiteRT and TFLite Micro demand of a graph, and which layers XNNPACK takes."""
+"""`LITERT`: what LiteRT and TFLite Micro demand of a graph."""
 
-import operator
-from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import inf
 
@@ -9,12 +7,9 @@ import numpy as np
 
 from quant._graph import layers
 from quant._graph.target import Limits, Target
-from quant._graph.tensor import Tensor
+from quant._litert.dtypes import accepts
+from quant._litert.rules import can_skip_padding, join_axes, join_in_stages, name_padding
 from quant._model.weights import BIAS_LIMIT
-from quant.tflite._limits.kinds import accepts
-from quant.tflite._limits.rules import can_skip_padding, join_axes, join_in_stages, name_padding
-from quant.tflite._operators import Options
-from quant.tflite._schema import Table, schema
 
 _INT8, _UINT8, _INT16 = map(np.dtype, ["int8", "uint8", "int16"])
 
@@ -93,43 +88,6 @@ def _falls_back(layer: layers.Layer, precision: str) -> bool:
     if precision == "dynamic":
         return isinstance(layer, layers.DepthwiseConv)
     return precision == "int16" and isinstance(layer, layers.Weighted)
-
-
-def xnnpack_declines(
-    layer: layers.Weighted,
-    operands: Mapping[str, Tensor],
-    options: Options,
-    computed: Collection[str],
-    entry: Table,
-) -> bool:
-    """Whether XNNPACK leaves a layer of a file to LiteRT's own kernels: its `Node.fallback`.
-
-    Args:
-        layer: A layer whose shapes fit.
-        operands: Its operands.
-        options: Its options, as the file has them.
-        computed: The names of its inputs that are not constants.
-        entry: The file's table for its weights.
-    """
-    x, weights = operands["x"], operands["weights"]
-    if not weights.is_quantized:
-        return False
-    if weights.kind == "int4":
-        takes_weights = isinstance(layer, layers.Dense) and weights.shape[1] % 2 == 0
-        if takes_weights and "bias" in computed and not x.is_quantized:
-            # LiteRT then has a kernel of its own for 4 bits, which quantizes in another way.
-            raise NotImplementedError(f"{layer.label} with hybrid int4 weights and a computed bias")
-    elif weights.kind == "uint8":
-        takes_weights = entry.quantization.quantizedDimension == 0
-    else:
-        takes_weights = entry.type == schema().TensorType.INT8 and not any(weights.zero_point)
-    if not takes_weights or any(role != "x" for role in computed):
-        return True
-    if x.kind == "int16" or (isinstance(layer, layers.DepthwiseConv) and not x.is_quantized):
-        return True
-    if isinstance(layer, layers.TransposedConv) and options["padding"] == "same":
-        return any(map(operator.lt, layer.window.shape, layer.window.strides))
-    return False
 
 
 LITERT = Target(

@@ -1,1 +1,0 @@
-"""What LiteRT and TFLite Micro can run. `target.py` gathers it as the `Target` named `LITERT`."""
