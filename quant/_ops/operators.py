@@ -85,7 +85,7 @@ def _apply(f: FloatOp, *operands: Argument) -> QArray:
 
 
 def _has_kernels(x: object) -> bool:
-    return isinstance(x, QArray) and x._params.dtype.name != "int4"
+    return isinstance(x, QArray) and x._params.dtype.name in ("int8", "uint8", "int16")
 
 
 def _is_operand(x: object) -> bool:
