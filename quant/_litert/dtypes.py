@@ -89,6 +89,11 @@ def _moving(operands: Operands, results: Results) -> bool:
     return indices in _INDICES and condition == "bool" and _one_kind(COMPUTED, moved, results)
 
 
+def _update_slice(operands: Operands, results: Results) -> bool:
+    moved = dict(operands)
+    return moved.pop("starts") in _WIDE and _one_kind(COMPUTED, moved, results)
+
+
 def _gather(operands: Operands, results: Results) -> bool:
     return _moving({**operands, "x": "int8"} if operands["x"] == "int4" else operands, results)
 
@@ -190,6 +195,7 @@ _CHECKS: dict[type[layers.Layer], Callable[[Operands, Results], bool]] = {
     layers.NotEqual: partial(_from_to, (*_COMPARED, "bool"), ["bool"]),
     layers.Ordering: partial(_from_to, (*_COMPARED, "unscaled int16"), ["bool"]),
     layers.Moving: _moving,
+    layers.UpdateSlice: _update_slice,
     layers.Gather: _gather,
     layers.EmbeddingLookup: _lookup,
     layers.Prelu: _prelu,

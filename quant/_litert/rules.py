@@ -26,12 +26,25 @@ _MOST_AXES_IN = {
     "litert_xnnpack": dict.fromkeys(
         ["BATCH_MATMUL", "CONCATENATION", "MEAN", "SUM", "REDUCE_MAX"], 6
     ),
-    "tflite_micro": {"BATCH_MATMUL": 5, "CONCATENATION": 6, "SLICE": 5, "STRIDED_SLICE": 4},
+    "tflite_micro": {
+        "BATCH_MATMUL": 5,
+        "CONCATENATION": 6,
+        "DYNAMIC_UPDATE_SLICE": 6,
+        "SLICE": 5,
+        "STRIDED_SLICE": 4,
+    },
 }
 
 # The layers whose result shares its operand's memory, and those that may write over an operand.
 _SHARING = layers.Reshape, layers.Squeeze, layers.ExpandDims
-_OVERWRITING = layers.Add, layers.Subtract, layers.Multiply, layers.Divide, layers.Softmax
+_OVERWRITING = (
+    layers.Add,
+    layers.Subtract,
+    layers.Multiply,
+    layers.Divide,
+    layers.Softmax,
+    layers.UpdateSlice,
+)
 
 
 @rule(layers.Transpose)

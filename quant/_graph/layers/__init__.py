@@ -37,7 +37,9 @@ from quant._graph.layers.reductions import (
     AllTrue, AnyTrue, ArgMax, ArgMin, CumulativeSum, Extreme, L2Normalize, Max, Mean, Min, Product,
     Reduction, Sum, TopK,
 )
-from quant._graph.layers.slices import Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack
+from quant._graph.layers.slices import (
+    Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack, UpdateSlice,
+)
 # fmt: on
 
 LAYERS: dict[str, type[Layer]] = {

@@ -1,9 +1,10 @@
-"""Layers that slice a tensor or split it."""
+"""Layers that slice a tensor, write a slice of it, or split it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from quant._graph.layers.base import Moving, Result, positive_axes, require, require_sizes
@@ -62,6 +63,27 @@ class Slice(Moving):
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
         return self.shape(**shapes)[:1] == shapes["x"][:1]
+
+
+class UpdateSlice(Moving):
+    """`x` with `update` written over the block that begins at `starts`, one index for each axis.
+
+    A start is clamped so that the block lies in `x`. A negative one means 0.
+    """
+
+    label = "DYNAMIC_UPDATE_SLICE"
+
+    def shape(self, x: Shape, update: Shape, starts: Shape) -> Shape:
+        fits = len(update) == len(x) and np.less_equal(update, x).all()
+        require(fits, "the update must fit in the input", update, x)
+        require(starts == (len(x),), f"needs a vector of {len(x)} starts", starts)
+        return x
+
+    def in_float(self, x: Array, update: Array, starts: Array) -> Array:
+        return lax.dynamic_update_slice(x, update, list(starts), allow_negative_indices=False)
+
+    def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:
+        return operand != "starts" and shapes["update"][:1] == shapes["x"][:1]
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,7 @@ OPERATORS: dict[str, Operator] = {
         version=6,
     ),
     "SLICE": with_settings(layers.Slice, "begin", "size"),
+    "DYNAMIC_UPDATE_SLICE": Operator(layers.UpdateSlice, ("x", "update", "starts"), version=1),
     "SPLIT": Operator(
         layers.Split, ("axis", "x"), settings=("axis",), table="Split", options=("num_splits",)
     ),

@@ -3,6 +3,8 @@
 Each is linear in the values that it moves, so LiteRT's float kernel gives its derivative too.
 """
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -21,7 +23,7 @@ NOT_IN_LITERT = {"int16": {"ONE_HOT", "SCATTER_ND", "DEPTH_TO_SPACE", "SPACE_TO_
 
 IN_MICRO = """
     STRIDED_SLICE SLICE SPLIT SPLIT_V UNPACK PACK PADV2 MIRROR_PAD BROADCAST_TO DEPTH_TO_SPACE
-    SPACE_TO_DEPTH FILL GATHER GATHER_ND EMBEDDING_LOOKUP SELECT_V2 REVERSE_V2
+    SPACE_TO_DEPTH FILL GATHER GATHER_ND EMBEDDING_LOOKUP SELECT_V2 REVERSE_V2 DYNAMIC_UPDATE_SLICE
 """
 
 
@@ -74,6 +76,8 @@ def layers(dtype, kinds):
     add("SELECT", np.arange(192).reshape(x.shape) % 5 < 2, x, y)
     add("SELECT", np.array([True, False, True]), stored(3, 3), stored(3, 3))
     add("SELECT_V2", np.arange(6)[:, None] % 3 < 1, x, stored(8))
+    add("DYNAMIC_UPDATE_SLICE", x, stored(1, 2, 3, 4), [5, -1, 2, 7])
+    add("DYNAMIC_UPDATE_SLICE", stored(1, 5, 6, 9), y, np.int64([0, 1, 0, 0]))
     return ops, [x, y]
 
 
@@ -191,6 +195,45 @@ def test_random_strided_slices(rng):
     cells = np.arange(60, dtype=np.int32).reshape(x.shape)
     for got, want in zip(quant.tflite.load(data)(cells), run_tflite(data, [cells]), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+def cache_writer(dtype, starts_dtype, update_shape=(1, 2, 3)):
+    """A file that writes an update into a cache, at a row that is an input."""
+    params = PARAMS.get(np.dtype(dtype).name, ())
+    cache, update, result = (
+        Tensor(shape, dtype, *params) for shape in [(1, 5, 3), update_shape, (1, 5, 3)]
+    )
+    row, starts = Tensor((1,), starts_dtype), Tensor((3,), starts_dtype)
+    zero = constant(np.zeros(1, starts_dtype))
+    ops = [
+        Op("CONCATENATION", [zero, row, zero], [starts]),
+        Op("DYNAMIC_UPDATE_SLICE", [cache, update, starts], [result]),
+    ]
+    return build_tflite(ops, [cache, update, row])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "starts_dtype", "runtime"),
+    [
+        (np.float32, np.int32, "litert_xnnpack"),
+        (np.int8, np.int64, "litert_reference"),
+        (np.int16, np.int32, "tflite_micro"),
+        (np.int64, np.int64, "litert_reference"),
+        (np.bool_, np.int32, "litert_reference"),
+    ],
+)
+def test_each_example_writes_at_its_own_clamped_start(dtype, starts_dtype, runtime, rng):
+    data = cache_writer(dtype, starts_dtype)
+    rows = np.array([-(2**31), -1, 0, 2, 3, 4, 2**31 - 1], starts_dtype)
+    cache, update = (rng.integers(-3, 3, (7, n, 3)).astype(dtype) for n in (5, 2))
+    model = pickle.loads(pickle.dumps(quant.tflite.load(data, runtime)))
+    check_bits(model, data, [cache, update, rows], [model(cache, update, rows)])
+
+
+@pytest.mark.parametrize("update_shape", [(1, 6, 3), (2, 3)])
+def test_an_update_must_fit(update_shape):
+    with pytest.raises(ValueError, match="DYNAMIC_UPDATE_SLICE: the update must fit in the input"):
+        quant.tflite.load(cache_writer(np.float32, np.int32, update_shape))
 
 
 def lookup(dtype=np.int32):
