@@ -17,7 +17,9 @@ _WIDE = ("int32", "int64")
 _UNSCALED = ("unscaled int8", "unscaled int16")
 _INDICES = (*_WIDE, "unscaled int16")
 _NUMBERS = (*_FLOAT, *_CODES, *_WIDE, *_UNSCALED, "unscaled uint8")
-COMPUTED = (*_NUMBERS, "bool")
+_ORDERED = (*_NUMBERS, "bool")
+_COMPLEX = ("complex64",)
+COMPUTED = (*_ORDERED, *_COMPLEX)
 """The kinds of tensor that flow between layers. A constant may also be "float16" or "int4"."""
 
 # Most layers have one kind for all operands and results. These are the kinds that it may be.
@@ -42,13 +44,18 @@ _ONE_KIND: dict[tuple[str, ...], list[type[layers.Layer]]] = {
     ],
     (*_FLOAT, *_CODES, "int32"): [layers.Divide],
     (*_FLOAT, *_CODES, *_WIDE): [layers.Mean, layers.Subtract, layers.Sum],
-    (*_FLOAT, *_CODES, *_WIDE, "unscaled int16"): [layers.Add, layers.Multiply],
+    (*_FLOAT, *_CODES, *_WIDE, "unscaled int16"): [layers.Add],
+    (*_FLOAT, *_CODES, *_WIDE, *_COMPLEX, "unscaled int16"): [layers.Multiply],
     (*_FLOAT, "int32"): [layers.AddMany, layers.Power, layers.Sign],
     (*_FLOAT, "int32", *_UNSCALED): [layers.FloorDivide],
     (*_FLOAT, *_WIDE): [layers.CumulativeSum],
     (*_FLOAT, *_WIDE, *_UNSCALED): [layers.FloorModulo],
     _NUMBERS: [layers.Maximum, layers.Minimum],
-    COMPUTED: [layers.Concatenate, layers.Extreme, layers.Pad],
+    _ORDERED: [layers.Concatenate, layers.Extreme, layers.Pad],
+    COMPUTED: [
+        *(layers.Reshape, layers.Squeeze, layers.ExpandDims, layers.Transpose),
+        *(layers.Slice, layers.StridedSlice, layers.BroadcastTo, layers.Tile),
+    ],
     ("bool",): [layers.AllTrue, layers.And, layers.AnyTrue, layers.Not, layers.Or],
 }
 
@@ -86,12 +93,12 @@ def _from_to(
 def _moving(operands: Operands, results: Results) -> bool:
     moved = dict(operands)
     indices, condition = moved.pop("indices", "int32"), moved.pop("condition", "bool")
-    return indices in _INDICES and condition == "bool" and _one_kind(COMPUTED, moved, results)
+    return indices in _INDICES and condition == "bool" and _one_kind(_ORDERED, moved, results)
 
 
 def _update_slice(operands: Operands, results: Results) -> bool:
     moved = dict(operands)
-    return moved.pop("starts") in _WIDE and _one_kind(COMPUTED, moved, results)
+    return moved.pop("starts") in _WIDE and _one_kind(_ORDERED, moved, results)
 
 
 def _gather(operands: Operands, results: Results) -> bool:
@@ -189,11 +196,15 @@ _CHECKS: dict[type[layers.Layer], Callable[[Operands, Results], bool]] = {
     layers.Cast: partial(_from_to, (*COMPUTED, "float16"), COMPUTED),
     layers.Quantize: partial(_from_to, _FLOAT + _CODES, _CODES),
     layers.Dequantize: partial(_from_to, (*_CODES, "int4", "float16"), _FLOAT),
-    layers.ArgMax: partial(_from_to, COMPUTED, _WIDE),
-    layers.ArgMin: partial(_from_to, COMPUTED, _WIDE),
+    layers.ArgMax: partial(_from_to, _ORDERED, _WIDE),
+    layers.ArgMin: partial(_from_to, _ORDERED, _WIDE),
     layers.Equal: partial(_from_to, (*_COMPARED, "bool", "unscaled int16"), ["bool"]),
     layers.NotEqual: partial(_from_to, (*_COMPARED, "bool"), ["bool"]),
     layers.Ordering: partial(_from_to, (*_COMPARED, "unscaled int16"), ["bool"]),
+    layers.RealFft: partial(_from_to, _FLOAT, _COMPLEX),
+    layers.Magnitude: partial(_from_to, _COMPLEX, _FLOAT),
+    layers.RealPart: partial(_from_to, _COMPLEX, _FLOAT),
+    layers.ImaginaryPart: partial(_from_to, _COMPLEX, _FLOAT),
     layers.Moving: _moving,
     layers.UpdateSlice: _update_slice,
     layers.Gather: _gather,

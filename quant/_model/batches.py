@@ -178,6 +178,8 @@ def _repeat_last(x: Array, count: int) -> Array:
 
 def _as_input(graph: Graph, tensor: Tensor, given: ArrayLike | QArray) -> Result:
     """An input with a shape and a dtype. NumPy arrays stay as they are, so int64 is seen."""
+    if tensor.dtype.kind == "c":
+        return jnp.asarray(given, tensor.dtype)
     if not tensor.is_real:
         return _as_integers(tensor, given)
     x = cast(Result, given) if hasattr(given, "shape") else jnp.asarray(given)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from quant import _text_tables
 from quant._graph.graph import Graph
@@ -81,7 +82,12 @@ def compare_with_float(
 
     expected = call_on_mesh(in_float, inputs, weights.decode(graph, stored, carriers))
     _, actual = execution.evaluate(graph, stored, carriers, None, inputs, graph.computed, False)
-    return list(map(compare, actual, expected))
+    return list(map(compare, map(_as_reals, actual), map(_as_reals, expected)))
+
+
+def _as_reals(x: Result) -> Result:
+    """`x`, with each complex number as a pair of reals."""
+    return x.view(jnp.float32) if isinstance(x, jax.Array) and jnp.iscomplexobj(x) else x
 
 
 class Footprint(NamedTuple):

@@ -40,6 +40,7 @@ from quant._graph.layers.reductions import (
 from quant._graph.layers.slices import (
     Slice, Split, Splitting, SplitUnevenly, StridedSlice, Unpack, UpdateSlice,
 )
+from quant._graph.layers.spectra import ImaginaryPart, Magnitude, RealFft, RealPart
 # fmt: on
 
 LAYERS: dict[str, type[Layer]] = {

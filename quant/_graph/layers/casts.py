@@ -49,8 +49,8 @@ class Dequantize(Elementwise):
 class Cast(Elementwise):
     """`x` as `dtype`. A float is rounded towards zero and saturates, and an integer wraps around.
 
-    It reads and writes codes as if they were plain integers. Its float form gets real values, so it
-    needs their parameters to find the codes.
+    A complex number loses its imaginary part. The layer reads and writes codes as if they were
+    plain integers. Its float form gets real values, so it needs their parameters to find the codes.
 
     Attributes:
         dtype: The name of the result's dtype.
@@ -78,6 +78,8 @@ class Cast(Elementwise):
     def _held(self, x: Array) -> Array:
         """What a runtime holds for the result, from the real values of `x`."""
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
+        if jnp.iscomplexobj(x) and self.dtype != "complex64":
+            x = x.real
         if self.source is not None:
             scale, zero_point = self.source
             codes = _round(x / scale) + zero_point

@@ -1,10 +1,10 @@
-"""Operators for arithmetic, matrix products, reductions, activations and casts."""
+"""Operators for arithmetic, matrix products, reductions, activations, spectra and casts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from quant._graph import layers
-from quant._graph.layers.base import require
+from quant._graph.layers.base import require, require_sizes
 from quant._graph.tensor import Shape, Tensor
 from quant.tflite._operators.base import Operator, Options, with_settings
 
@@ -39,6 +39,17 @@ class _Atan2(Operator):
 
     def to_layer(self, options: Options, shapes: Mapping[str, Shape]) -> layers.Layer:
         require(shapes["a"] == shapes["b"], "the inputs must have one shape", *shapes.values())
+        return super().to_layer(options, shapes)
+
+
+class _RealFft(Operator):
+    """LiteRT takes only powers of two, and gives wrong values for a width of 1."""
+
+    def to_layer(self, options: Options, shapes: Mapping[str, Shape]) -> layers.Layer:
+        lengths = options["lengths"]
+        require_sizes("the lengths", lengths, 2, least=1)
+        fits = all(length.bit_count() == 1 for length in lengths) and lengths[1] > 1
+        require(fits, "the lengths must be powers of two, and the second at least 2", lengths)
         return super().to_layer(options, shapes)
 
 
@@ -131,6 +142,10 @@ OPERATORS: dict[str, Operator] = {
     "LEAKY_RELU": Operator(layers.LeakyRelu, table="LeakyRelu", options=("alpha",)),
     "ELU": Operator(layers.Elu, version=1),
     "GELU": Operator(layers.Gelu, table="Gelu", options=("approximate",)),
+    "RFFT2D": _RealFft(layers.RealFft, ("x", "lengths"), settings=("lengths",), version=1),
+    "COMPLEX_ABS": Operator(layers.Magnitude, version=1),
+    "REAL": Operator(layers.RealPart, version=1),
+    "IMAG": Operator(layers.ImaginaryPart, version=1),
     "CAST": _Cast(layers.Cast, version=1),
     "QUANTIZE": Operator(layers.Quantize, version=1),
     "DEQUANTIZE": Operator(layers.Dequantize),

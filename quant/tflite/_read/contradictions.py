@@ -64,6 +64,8 @@ def contradictions(
         yield f"a beta of {layer.beta}"
     if isinstance(layer, layers.LeakyRelu) and result.is_quantized and not np.isfinite(layer.alpha):
         yield f"an alpha of {layer.alpha}"
+    if isinstance(layer, layers.Multiply) and result.kind == "complex64" and layer.activation:
+        yield "a fused activation of complex numbers"
     if isinstance(layer, layers.ResizeBilinear):
         yield from _of_sampling(layer, result, runtime)
     if isinstance(layer, layers.EmbeddingLookup):

@@ -23,6 +23,7 @@ STEPWISE = """
 ELSEWHERE = {
     **dict.fromkeys(STEPWISE.split(), "model/test_kinds.py"),
     **dict.fromkeys(MOVING.split(), "model/test_moving.py"),
+    **dict.fromkeys(["RFFT2D", "COMPLEX_ABS", "REAL", "IMAG"], "model/test_spectra.py"),
     "UNIDIRECTIONAL_SEQUENCE_LSTM": "recurrent/test_lstm.py",
     "BIDIRECTIONAL_SEQUENCE_LSTM": "recurrent/test_lstm.py",
     "LSTM": "recurrent/test_lstm.py",

@@ -34,7 +34,7 @@ def test_the_manual_lists_exactly_the_supported_operators():
 def test_everything_missing_is_listed_at_once():
     b = small_network()
     real, wide = Tensor((1, 4), np.float32), Tensor((1, 4), np.float64)
-    b.add("RFFT2D", [real], Tensor((1, 4), np.float32))
+    b.add("UNIQUE", [real], Tensor((1, 4), np.float32))
     b.add("WHILE", [real], Tensor((1, 4), np.float32))
     b.add("CUSTOM", [real], Tensor((1, 4), np.float32))
     b.add("RELU", [wide], Tensor((1, 4), np.float64))
@@ -48,7 +48,7 @@ def test_everything_missing_is_listed_at_once():
 
     with pytest.raises(ValueError, match="not supported") as caught:
         quant.tflite.load(edited(b.build(), name_the_custom_op))
-    expected = ["RFFT2D", "WHILE", "custom op 'Detect'", "float64 tensors"]
+    expected = ["UNIQUE", "WHILE", "custom op 'Detect'", "float64 tensors"]
     expected += ["ADD with activation TANH", "PAD with a computed widths", "TANH from int32"]
     assert [what for what in expected if what not in str(caught.value)] == []
 
