@@ -44,7 +44,8 @@ _ENUMS = {
 class Tensor:
     """A tensor of a model. It is quantized if it has a `scale`, and constant if it has `data`.
 
-    `scale` may be a vector along `axis`.
+    `scale` may be a vector along `axis`. With a `block`, it is a matrix that has a scale for each
+    run of so many columns.
     """
 
     shape: tuple[int, ...]
@@ -55,6 +56,7 @@ class Tensor:
     data: Any = None
     name: str | None = None
     variable: bool = False
+    block: int | None = None
 
 
 def constant(data, scale=None, zero_point=0, axis=0, name=None):
@@ -79,6 +81,21 @@ class Op:
         self.intermediates, self.custom = list(intermediates), custom
 
 
+@dataclass(eq=False)
+class Decomposition:
+    """The graph of a `composite`."""
+
+    ops: list[Op]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def composite(graph, inputs, outputs, label="test.block", **attributes):
+    """A STABLEHLO_COMPOSITE that is computed by a `Decomposition`."""
+    custom = pytest.importorskip("flatbuffers.flexbuffers").Dumps(attributes)
+    return Op("STABLEHLO_COMPOSITE", inputs, outputs, custom=custom, graph=graph, label=label)
+
+
 def build_tflite(ops, inputs=None, outputs=None):
     """The bytes of a model that runs `ops` in order.
 
@@ -93,30 +110,57 @@ def build_tflite(ops, inputs=None, outputs=None):
         inputs = [t for t in read if t.data is None and t not in written and not t.variable]
     if outputs is None:
         outputs = [t for t in written if t not in read]
+    model = schema.ModelT(3, operatorCodes=[], subgraphs=[], buffers=[schema.BufferT()])
+    graphs, kinds = [Decomposition(ops, inputs, outputs)], []
+    for graph in graphs:  # The list grows as composites bring up their graphs.
+        model.subgraphs.append(_graph(schema, graph, graphs, kinds, model.buffers))
+    model.operatorCodes = [_operator_code(schema, *kind) for kind in kinds]
+    builder = flatbuffers.Builder(1024)
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
+
+
+def _graph(schema, graph, graphs, kinds, buffers):
+    ops = graph.ops
+    read = [t for op in ops for t in op.inputs if t is not None]
+    written = [t for op in ops for t in op.outputs]
     inner = [t for op in ops for t in op.intermediates]
-    tensors = list(dict.fromkeys([*inputs, *read, *written, *inner]))
+    tensors = list(dict.fromkeys([*graph.inputs, *read, *written, *inner, *graph.outputs]))
 
     def indices(some):
         return [-1 if t is None else tensors.index(t) for t in some]
 
-    model, graph = schema.ModelT(), schema.SubGraphT()
-    model.version, model.subgraphs, model.buffers = 3, [graph], [schema.BufferT()]
-    graph.name, graph.inputs, graph.outputs = "main", indices(inputs), indices(outputs)
-    graph.tensors = [_tensor(schema, t, f"t{i}", model.buffers) for i, t in enumerate(tensors)]
-    kinds = list(dict.fromkeys((op.name, op.version) for op in ops))
-    model.operatorCodes = [_operator_code(schema, *kind) for kind in kinds]
-    graph.operators = []
+    table = schema.SubGraphT(name="main", operators=[])
+    table.inputs, table.outputs = indices(graph.inputs), indices(graph.outputs)
+    table.tensors = [_tensor(schema, t, f"t{i}", buffers) for i, t in enumerate(tensors)]
+    for tensor, entry in zip(tensors, list(table.tensors), strict=True):
+        if tensor.block:
+            details = schema.BlockwiseQuantizationT(len(table.tensors), -1, tensor.block)
+            entry.quantization = schema.QuantizationParametersT(details=details)
+            entry.quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+            scales = constant(np.float16(tensor.scale))
+            table.tensors.append(_tensor(schema, scales, f"{entry.name}_scales", buffers))
     for op in ops:
-        operator = schema.OperatorT()
-        operator.opcodeIndex = kinds.index((op.name, op.version))
+        operator = schema.OperatorT(_place((op.name, op.version), kinds))
         operator.inputs, operator.outputs = indices(op.inputs), indices(op.outputs)
-        operator.builtinOptionsType, operator.builtinOptions = _options(schema, op)
+        if op.name == "STABLEHLO_COMPOSITE":
+            operator.builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
+            operator.builtinOptions2 = schema.StableHLOCompositeOptionsT(
+                op.options["label"], _place(op.options["graph"], graphs), list(op.custom)
+            )
+        else:
+            operator.builtinOptionsType, operator.builtinOptions = _options(schema, op)
+            operator.customOptions = op.custom and list(op.custom)
         operator.intermediates = indices(op.intermediates) or None
-        operator.customOptions = op.custom and list(op.custom)
-        graph.operators.append(operator)
-    builder = flatbuffers.Builder(1024)
-    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
+        table.operators.append(operator)
+    return table
+
+
+def _place(entry, entries):
+    """The index of an entry in a list, to which it is added if need be."""
+    if entry not in entries:
+        entries.append(entry)
+    return entries.index(entry)
 
 
 def _tensor(schema, tensor, default_name, buffers):
@@ -124,7 +168,7 @@ def _tensor(schema, tensor, default_name, buffers):
     result.name, result.shape = tensor.name or default_name, [int(n) for n in tensor.shape]
     result.type = getattr(schema.TensorType, np.dtype(tensor.dtype).name.upper())
     result.isVariable = tensor.variable
-    if tensor.scale is not None:
+    if tensor.scale is not None and not tensor.block:
         scale = np.asarray(tensor.scale, np.float32).ravel()
         zero_point = np.asarray(tensor.zero_point, np.int64).ravel()
         result.quantization = schema.QuantizationParametersT()
