@@ -63,7 +63,8 @@ def _float_model(
     target: Target,
 ) -> FloatModel:
     """A quantized graph in floats, with the `given` weights. It remembers each tensor's dtype."""
-    constants = jax.device_get(weights.decode(graph, stored, {})) | dict(given)
+    constants = jax.device_get(weights.decode(graph, stored, {}))
+    constants |= jax.device_get(weights.for_each_tensor(graph, stored, jax.device_put(dict(given))))
     tensors = {
         name: replace(tensor, dtype=FLOAT32, scale=(), zero_point=())
         for name, tensor in graph.tensors.items()

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from quant._graph.constant import Constant
 from quant._graph.layers import Layer, Pad, Reshape
 from quant._graph.tensor import Shape, Tensor
 
@@ -24,7 +25,7 @@ class Value:
     Attributes:
         shape: For one run of the model.
         maker: The operation whose result it is.
-        data: The real values of a constant.
+        constant: What it holds, if it is a constant.
         learned_scale: For weights that went through `fake_quantize`, each output channel's scale.
         tensor: In a draft of a finished graph, the tensor that it stands for.
         dtype: The dtype of an input.
@@ -32,10 +33,15 @@ class Value:
 
     shape: Shape
     maker: "Operation[Layer] | None" = field(default=None, repr=False)
-    data: np.ndarray | None = None
+    constant: Constant | None = None
     learned_scale: np.ndarray | None = None
     tensor: Tensor | None = None
     dtype: np.dtype = field(default=np.dtype(np.float32))
+
+    @property
+    def data(self) -> np.ndarray | None:
+        """The real values of a constant."""
+        return None if self.constant is None else self.constant.values
 
     def made_by(self, *types: type[Wanted]) -> "Operation[Wanted] | None":
         """The maker of this value, if its layer has one of these types."""
@@ -80,9 +86,9 @@ def apply(layer: Layer, **operands: Value) -> Value:
     return Operation(layer, operands).result
 
 
-def constant(data: np.ndarray, learned_scale: np.ndarray | None = None) -> Value:
-    """A value that holds `data`."""
-    return Value(data.shape, data=data, learned_scale=learned_scale)
+def constant(data: np.ndarray | Constant, learned_scale: np.ndarray | None = None) -> Value:
+    """A value that holds `data`. A plain array never trains."""
+    return Value(data.shape, constant=Constant.of(data), learned_scale=learned_scale)
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:

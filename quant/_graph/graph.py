@@ -1,9 +1,12 @@
 """`Graph`: the static part of a model."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+
+import numpy as np
 
 from quant._graph import layers
 from quant._graph.layers import Layer
@@ -48,6 +51,44 @@ class Variable:
     initial: str | None = None
 
 
+@dataclass(frozen=True, order=True)
+class Weight:
+    """A constant that trains.
+
+    Attributes:
+        name: Its tensor's.
+        masked: A compressed bit for each entry, set where it must not train. Empty if all train.
+        copies: The other tensors that hold it, each with whether that is a matrix that holds its
+            transpose. Otherwise a copy has the same entries in the same order.
+    """
+
+    name: str
+    masked: bytes = b""
+    copies: tuple[tuple[str, bool], ...] = ()
+
+    @classmethod
+    def of(
+        cls, name: str, masked: np.ndarray, copies: tuple[tuple[str, bool], ...] = ()
+    ) -> "Weight":
+        """The weight whose entries train except where an array of bools is true."""
+        bits = zlib.compress(np.packbits(masked).tobytes()) if masked.any() else b""
+        return cls(name, bits, copies)
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """The names of all the tensors that hold it."""
+        return (self.name, *(name for name, _ in self.copies))
+
+    def mask(self, shape: Shape) -> np.ndarray:
+        """Unpack `masked`, which is not empty, or raise a `ValueError` if it is not of a shape."""
+        count = -(-prod(shape) // 8)
+        packed = zlib.decompressobj().decompress(self.masked, count + 1)
+        if len(packed) != count:
+            raise ValueError(f"the mask of {self.name!r} does not have the shape {shape}")
+        bits = np.unpackbits(np.frombuffer(packed, np.uint8), count=prod(shape))
+        return bits.astype(bool).reshape(shape)
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """Nodes in running order, and the tensors between them.
@@ -64,6 +105,7 @@ class Graph:
         part: Which of that file's graphs it is.
         state: Its variables.
         feedback: Pairs of an input and the output that its user feeds to it on the next call.
+        weights: The constants that train, or `None` if nothing says which they are.
     """
 
     tensors: Mapping[str, Tensor]
@@ -75,6 +117,7 @@ class Graph:
     part: int = 0
     state: tuple[Variable, ...] = ()
     feedback: tuple[tuple[str, str], ...] = ()
+    weights: tuple[Weight, ...] | None = None
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} layers, with its scales, for {self.runtime}>"
@@ -116,6 +159,11 @@ class Graph:
                 if guard and isinstance(guard.layer, layers.Add | layers.Maximum):
                     terms += map(unconverted, guard.operands.values())
         return frozenset(name for name in terms if prod(self.tensors[name].shape) == 1)
+
+    @property
+    def shared(self) -> dict[str, Weight]:
+        """For each tensor that holds a weight which has copies, that weight."""
+        return {name: w for w in self.weights or () if w.copies for name in w.tensors}
 
     def operand_shapes(self, node: Node) -> dict[str, Shape]:
         """The shape of each operand of a node, under the layer's name for it."""

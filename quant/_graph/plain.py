@@ -3,12 +3,13 @@
 This is part of format version 2. What it writes must stay readable for good.
 """
 
+import base64
 import dataclasses
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from quant._graph.graph import Graph, Node, Variable
+from quant._graph.graph import Graph, Node, Variable, Weight
 from quant._graph.layers import LAYERS
 from quant._graph.tensor import Tensor
 from xops.extend import Window
@@ -33,6 +34,7 @@ def to_plain(graph: Graph) -> Plain:
         "tensors": [_describe_tensor(tensor) for tensor in graph.tensors.values()],
         "nodes": [_describe_node(node) for node in graph.nodes],
         **{key: value for key, value in rare.items() if value},
+        **describe_usage(graph),
     }
 
 
@@ -43,7 +45,29 @@ def from_plain(plain: Plain, source: bytes | None) -> Graph:
     inputs, outputs = tuple(plain["inputs"]), tuple(plain["outputs"])
     part, state = plain.get("part", 0), tuple(Variable(**v) for v in plain.get("state", []))
     feedback = _as_tuples(plain.get("feedback", []))
-    return Graph(tensors, nodes, inputs, outputs, plain["runtime"], source, part, state, feedback)
+    graph = Graph(tensors, nodes, inputs, outputs, plain["runtime"], source, part, state, feedback)
+    return with_usage(graph, plain)
+
+
+def describe_usage(graph: Graph) -> Plain:
+    """Describe how a graph is trained, which has no bearing on what it computes."""
+    return {} if graph.weights is None else {"weights": list(map(_describe_weight, graph.weights))}
+
+
+def with_usage(graph: Graph, plain: Plain) -> Graph:
+    """A graph with what `describe_usage` described."""
+    weights = tuple(map(_weight, plain["weights"])) if "weights" in plain else None
+    return dataclasses.replace(graph, weights=weights)
+
+
+def _describe_weight(weight: Weight) -> Plain:
+    rare = {"masked": base64.b64encode(weight.masked).decode(), "copies": _as_lists(weight.copies)}
+    return {"name": weight.name, **{key: value for key, value in rare.items() if value}}
+
+
+def _weight(entry: Plain) -> Weight:
+    masked = base64.b64decode(entry.get("masked", ""))
+    return Weight(entry["name"], masked, _as_tuples(entry.get("copies", [])))
 
 
 def _describe_tensor(tensor: Tensor) -> Plain:

@@ -52,7 +52,7 @@ class Walker(ABC, Generic[T]):
     def walk(self, jaxpr: AnyJaxpr, arguments: Sequence[T]) -> list[T]:
         """Return the results of a jaxpr."""
         body, constants = open_jaxpr(jaxpr)
-        given = [*map(self.constant, constants), *arguments]
+        given = [*map(self.closed_over, constants), *arguments]
         values = dict(zip([*body.constvars, *body.invars], given, strict=True))
 
         def read(atom: Var | Literal) -> T:
@@ -84,7 +84,11 @@ class Walker(ABC, Generic[T]):
 
     @abstractmethod
     def constant(self, value: ArrayLike) -> T:
-        """Return the value for an array that the function closes over."""
+        """Return the value for an array that is known."""
+
+    def closed_over(self, value: ArrayLike) -> T:
+        """Return the value for an array that the function closes over, by default a `constant`."""
+        return self.constant(value)
 
     def literal(self, literal: Literal) -> T:
         """Return the value for a literal, by default as a `constant` on the host."""

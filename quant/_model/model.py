@@ -340,7 +340,7 @@ class Model:
     def _replace(self, new: dict[str, Array]) -> "Model":
         differentiable = carries_gradient(list(new.values()))
         codes, carriers = weights.encode(self._graph, self._stored, new, differentiable)
-        kept = {name: carrier for name, carrier in self._carriers.items() if name not in new}
+        kept = {name: carrier for name, carrier in self._carriers.items() if name not in codes}
         with jax.ensure_compile_time_eval():  # A copy, so that donating one model spares the other.
             scales = copy_arrays(self._scales, {})
         return assemble_model(self._graph, {**self._stored, **codes}, kept | carriers, scales)
@@ -354,7 +354,7 @@ class Model:
         return {name: self._check_weight(op, name, weight) for name, weight in given.items()}
 
     def _check_weight(self, op: str, name: str, given: ArrayLike) -> Array:
-        if name not in self._stored or not weights.trainable(self._graph, [name]):
+        if name not in self._stored or not weights.real_constants(self._graph, [name]):
             raise ValueError(
                 f"{op}: the model has no weight {name!r}. Use the names of `weights()`."
             )

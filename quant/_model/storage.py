@@ -26,7 +26,7 @@ import numpy as np
 from jax import Array
 
 from quant._graph.graph import Graph
-from quant._graph.plain import from_plain, to_plain
+from quant._graph.plain import describe_usage, from_plain, to_plain
 from quant._graph.tensor import Tensor
 from quant._model.weights import Arrays
 from quant._tensor.storage import Fields, check_format
@@ -134,7 +134,8 @@ def _scaled_tensors(graph: Graph) -> list[Tensor]:
 
 
 def _structure(graph: Graph) -> bytes:
-    structure = to_plain(graph)
+    usage = describe_usage(graph)
+    structure = {key: value for key, value in to_plain(graph).items() if key not in usage}
     structure["tensors"] = {
         tensor.name: [tensor.dtype.name, tensor.shape, len(tensor.scale)]
         for tensor in graph.tensors.values()

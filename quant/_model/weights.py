@@ -16,7 +16,7 @@ from jax import Array
 
 import xops
 from quant._arrays.quantize import fake_quantize, quantize
-from quant._graph.graph import Graph
+from quant._graph.graph import Graph, Weight
 from quant._graph.layers import Weighted
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Shape, Tensor
@@ -61,18 +61,49 @@ def from_leaf(tensor: Tensor, leaf: np.ndarray) -> np.ndarray:
     return leaf.astype(tensor.dtype, copy=False)
 
 
-def trainable(graph: Graph, constants: Iterable[str]) -> list[str]:
-    """The constants that are weights, and not indices, settings or the first values of state.
+def real_constants(graph: Graph, constants: Iterable[str]) -> list[str]:
+    """The constants that could be weights, unlike indices, settings and the first values of state.
 
-    Nor is an epsilon: one step of an optimizer can make it negative, and the result NaN.
+    Nor could an epsilon: one step of an optimizer can make it negative, and the result NaN.
     """
     tensors = (graph.tensors[name] for name in constants if name not in graph.epsilons)
     return [tensor.name for tensor in tensors if tensor.is_real and not tensor.fixed]
 
 
-def written_scalars(graph: Graph) -> set[str]:
-    """The single numbers in a converted function's formula, which get no gradient."""
-    if graph.source is not None:
+def trainable(graph: Graph, constants: Iterable[str]) -> dict[str, Weight]:
+    """The weights among some constants, by name. Without a list in the graph, all real ones are."""
+    names = real_constants(graph, constants)
+    if graph.weights is None:
+        return {name: Weight(name) for name in names}
+    listed = {weight.name: weight for weight in graph.weights}
+    return {name: listed[name] for name in names if name in listed}
+
+
+def for_each_tensor(graph: Graph, stored: Arrays, given: Arrays) -> dict[str, Array]:
+    """The real values of each tensor that holds one of the `given` weights.
+
+    Masked entries keep their values. So do those of a copy whose weight has not moved, since it
+    may have a finer scale.
+    """
+    reals = {}
+    for name, weight in trainable(graph, given).items():
+        new, old = given[name].astype(jnp.float32), _real(graph.tensors[name], stored[name])
+        reals[name] = new = jnp.where(weight.mask(new.shape), old, new) if weight.masked else new
+        for copy, transposed in weight.copies:
+            tensor = graph.tensors[copy]
+            moved, before = (_as_copy(x, tensor.shape, transposed) for x in (new, old))
+            kept = jnp.where(moved == before, _real(tensor, stored[copy]), moved)
+            reals[copy] = graft(jax.lax.stop_gradient(kept), moved)
+    return reals
+
+
+def _as_copy(weight: Array, shape: Shape, transposed: bool) -> Array:
+    return weight.reshape(shape[::-1]).T if transposed else weight.reshape(shape)
+
+
+def _written_scalars(graph: Graph) -> set[str]:
+    """The single numbers of a converted graph that lists no weights, which get no gradient."""
+    if graph.source is not None or graph.weights is not None:
         return set()
     nodes = (node for node in graph.nodes if not isinstance(node.layer, Weighted))
     names = {name for node in nodes for name in node.operands.values()}
@@ -120,10 +151,10 @@ def decode(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Array]:
 def encode(
     graph: Graph, stored: Arrays, weights: Arrays, differentiable: bool
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """New leaves for `weights`, at the graph's scales, and their carriers."""
-    leaves, carriers, scalars = {}, {}, written_scalars(graph)
-    for name, given in weights.items():
-        tensor, real = graph.tensors[name], given.astype(jnp.float32)
+    """New leaves for `weights` and their copies, at the graph's scales, and their carriers."""
+    leaves, carriers, scalars = {}, {}, _written_scalars(graph)
+    for name, real in for_each_tensor(graph, stored, weights).items():
+        tensor = graph.tensors[name]
         real = jax.lax.stop_gradient(real) if name in scalars else real
         if tensor.kind == "float32":
             leaves[name] = real

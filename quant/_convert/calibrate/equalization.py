@@ -36,7 +36,7 @@ def equalize(calibrated: CalibratedModel) -> CalibratedModel:
     for node in graph.nodes:
         for name in node.operands.values():
             readers[name].append(node)
-    untouchable = {*graph.outputs, *model.pinned, *model.learned_scales}
+    untouchable = {*graph.outputs, *model.pinned, *model.learned_scales, *graph.shared}
     untouchable |= {name for name in constants if len(readers[name]) > 1}
 
     # Backwards, so that a depthwise reader's weights say how much each channel matters.

@@ -39,7 +39,7 @@ def quantize_constants(
             is_rounded = tensors[name].is_real and model.dtype(name) != FLOAT32
             if name in stored and is_rounded and not is_bias:
                 readers[name].append(node)
-    for name, nodes in readers.items():
+    for name, nodes in _with_copies(model, readers).items():
         if nodes[0].operands.get("weights") == name:
             chosen = _weights_and_biases(model, nodes, tensors, name not in one_scale)
         else:
@@ -58,6 +58,20 @@ def real_values(graph: Graph, stored: Mapping[str, np.ndarray]) -> dict[str, np.
 
     with np.errstate(over="ignore"):
         return {name: decode(graph.tensors[name]) for name in stored if graph.tensors[name].scale}
+
+
+def _with_copies(model: FloatModel, readers: Mapping[str, list[Node]]) -> dict[str, list[Node]]:
+    """The readers of each constant. Equal copies of a kernel count as one, to get equal codes."""
+    shared = model.graph.shared
+    joined: dict[str, list[Node]] = defaultdict(list)
+    firsts: dict[object, str] = {}
+    for name, nodes in readers.items():
+        first = name
+        if name in shared and nodes[0].operands.get("weights") == name:
+            layout = model.constants[name].shape, (name, True) in shared[name].copies
+            first = firsts.setdefault((shared[name].name, type(nodes[0].layer), layout), name)
+        joined[first] += nodes
+    return joined
 
 
 def _weights_and_biases(
@@ -94,7 +108,8 @@ def _weights_and_biases(
     weights = _with_params(weights, INT8, scale if by_channel else scale.max())
 
     saturating = _saturating(weights, limits.saturating_ratios[INT8] * most_ratio)
-    chosen = [(saturating, _encode(weights, model.constants[weights.name]))]
+    codes = _encode(weights, model.constants[weights.name])
+    chosen = [(replace(saturating, name=node.operands["weights"]), codes) for node in nodes]
     for x, tensor, offsets in biases:
         exact_scale = np.multiply(x.scale, weights.scale)  # That of a mask is beyond `bias_scale`.
         sum_scale = np.where(exact_scale > 1e29, exact_scale, bias_scale(x, weights))

@@ -17,7 +17,7 @@ from quant._convert.calibrate.ranges import MASK_FACTOR
 from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
 from quant._convert.options import Options, checked_feedback, checked_names
-from quant._convert.recognize import integers
+from quant._convert.recognize import integers, sharing
 from quant._convert.recognize.errors import refusal
 from quant._convert.recognize.recognition import recognize, simplify
 from quant._convert.recognize.rules import activations
@@ -55,7 +55,7 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
 
     if layers.Gelu in options.limits.absent:
         outputs = rewrite(outputs, [activations.without_gelu])
-    outputs = simplify(outputs, target)
+    outputs = sharing.keeping_shared(partial(simplify, target=target), outputs)
     rectify_operand = rule(*options.limits.non_negative)(_rectify_operand)
     outputs = rewrite(outputs, [_subtract_before_scaling, rectify_operand])
     outputs, pinned = pin(outputs, target)
@@ -144,8 +144,12 @@ def _build(
         name = names.setdefault(value, name)
         tensors[name] = Tensor(name, value.shape, np.dtype(dtype), batched=value.data is None)
 
-    nodes = []
-    for operation in draft.in_order(outputs):
+    nodes, operations = [], draft.in_order(outputs)
+    for operation in operations:
+        # Each reader gets its own copy of a weight, since it may hold it in a dtype of its own.
+        for role, x in operation.operands.items():
+            if x in names and x.constant and x.constant.trains:
+                operation.operands[role] = replace(x)
         label = numbered(operation.layer.label.lower())
         constants = {role: x for role, x in operation.operands.items() if x.data is not None}
         if not isinstance(operation.layer, layers.Weighted):
@@ -168,8 +172,9 @@ def _build(
         )
     input_names, output_names = tuple(names[x] for x in inputs), tuple(names[y] for y in outputs)
     pairs = tuple((input_names[i], output_names[j]) for i, j in sorted(feedback.items()))
+    graph = Graph(tensors, tuple(nodes), input_names, output_names, runtime, feedback=pairs)
     return FloatModel(
-        Graph(tensors, tuple(nodes), input_names, output_names, runtime, feedback=pairs),
+        replace(graph, weights=sharing.find_weights(operations, names)),
         target,
         {name: np.asarray(x.data, np.float32) for x, name in names.items() if x.data is not None},
         {name: pinned[x] for x, name in names.items() if x in pinned},

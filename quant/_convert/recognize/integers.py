@@ -13,6 +13,7 @@ from quant._convert.data import Batch
 from quant._convert.recognize.rules.fake_quantize import Pinned
 from quant._convert.trace.primitives import Traced, reached
 from quant._graph import draft, layers
+from quant._graph.constant import Constant
 from quant._graph.draft import Value
 from quant._tensor.params import QParams
 
@@ -56,9 +57,10 @@ def enter(x: Traced) -> tuple[Value, Value]:
     return given, look_up(np.arange(2), ids) if x.dtype == bool else ids
 
 
-def look_up(table: np.ndarray, ids: Value) -> Value:
+def look_up(table: np.ndarray | Constant, ids: Value) -> Value:
     """The rows of a constant table that `ids` pick, as real values."""
-    return draft.apply(layers.Gather(), x=draft.constant(table.astype(np.float32)), indices=ids)
+    rows = Constant.of(table).map(lambda a: a.astype(np.float32))
+    return draft.apply(layers.Gather(), x=draft.constant(rows), indices=ids)
 
 
 def within_bounds(stream: Iterable[Batch], inputs: Sequence[Traced]) -> Iterator[Batch]:

@@ -28,11 +28,15 @@ def lower(operation: Operation[layers.TransposedConv], _: ReadOnce) -> Value:
 
 def _by_phase(weights: Weights, phases: Phases) -> Weights:
     """The weights of the convolution whose channels are `(down, across, out)`."""
-    kernel = np.asarray(phases.sort(np.moveaxis(weights.kernel, 0, -1), np.zeros(1)))
+
+    def sort(w: np.ndarray) -> np.ndarray:
+        kernel = np.asarray(phases.sort(np.moveaxis(w, 0, -1), np.zeros(1)))
+        return np.ascontiguousarray(np.moveaxis(kernel, -1, 0))
+
     count, learned = prod(phases.forward.strides), weights.learned_scale
     return Weights(
-        np.ascontiguousarray(np.moveaxis(kernel, -1, 0)),
-        np.tile(weights.bias, count),
+        weights.kernel.map(sort),
+        weights.bias.map(lambda b: np.tile(b, count)),
         None if learned is None else np.tile(learned, count),
     )
 

@@ -14,8 +14,8 @@ import numpy as np
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
+from quant._graph.constant import Constant, compact
 from quant._graph.draft import Value
-from quant._graph.passes.affine import compact
 from quant._graph.tensor import Shape
 
 Setting = TypeVar("Setting")
@@ -140,8 +140,8 @@ def with_size(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def is_scalar(array: Traced) -> bool:
-    """Whether an array is a constant that one real number fills."""
-    if not array.is_constant:
+    """Whether an array is a constant that one real number fills, and is no parameter."""
+    if not array.is_constant or array.tangent is not None:
         return False
     value = np.asarray(array.value)
     return value.dtype.kind != "c" and compact(value).size == 1
@@ -155,6 +155,22 @@ def scalar(array: Traced) -> float:
 def compact_value(constant: Traced, ndim: int = 0) -> np.ndarray:
     """A constant in float64 with at least `ndim` axes, of size 1 wherever it does not vary."""
     return compact(np.array(constant.value, np.float64, ndmin=ndim))
+
+
+def parameter(constant: Traced) -> Constant:
+    """A constant that a layer is to hold, which trains as far as it comes from a parameter."""
+    values = np.asarray(constant.value)
+    if constant.tangent is None:
+        return Constant.of(values)
+    # The sum of the bits is the same in any layout.
+    origin = np.ascontiguousarray(constant.tangent).view(np.uint32).sum(dtype=np.uint64)
+    return Constant(values, constant.tangent, frozenset([int(origin)]))
+
+
+def for_each_example(constant: Constant, ndim: int, batch: int) -> Constant:
+    """A compact constant in float64 with `ndim` axes. One with a row for each example is fixed."""
+    compacted = constant.map(lambda a: np.array(a, np.float64, ndmin=ndim)).compact()
+    return compacted if compacted.shape[batch] == 1 else Constant.of(compact(compacted.values))
 
 
 def require_finite(values: np.ndarray, subject: str) -> None:

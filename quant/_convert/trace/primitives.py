@@ -1,7 +1,7 @@
 """A function as a flat graph of primitives: calls inlined, scans unrolled, constants folded."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from quant._convert.trace import formulas
+from quant._convert.trace import formulas, parameters
 from quant._graph.tensor import Shape
 from quant._jaxpr import lines
 from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, bind
@@ -47,6 +47,7 @@ class Traced:
         value: A constant's value.
         learned_scale: For a constant from `fake_quantize`, the scale of each element, or NaN if
             its zero point rules out symmetric weights.
+        tangent: For a constant that comes from a parameter, as `parameters` explains.
         part_of: The array that the user wrote, if this one only helps to `spell` it.
     """
 
@@ -62,6 +63,7 @@ class Traced:
     value: ArrayLike | None = None
     learned_scale: np.ndarray | None = None
     part_of: "Traced | None" = field(default=None, repr=False)
+    tangent: np.ndarray | None = field(default=None, repr=False)
 
     @property
     def is_constant(self) -> bool:
@@ -89,6 +91,7 @@ class Tracing(Walker[Traced]):
     def __init__(self, closed: core.ClosedJaxpr):
         self._count = self._loops = 0
         self.lossy = False
+        self._parameters = parameters.Parameters()
         self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
         self.outputs = super().walk(closed, self.inputs)
 
@@ -107,6 +110,9 @@ class Tracing(Walker[Traced]):
         self._line = stack[0] if is_own else self._caller
         return super().visit(equation, operands)
 
+    def closed_over(self, value: ArrayLike) -> Traced:
+        return replace(self.constant(value), tangent=self._parameters.tangent(value))
+
     def constant(self, value: ArrayLike, learned_scale: np.ndarray | None = None) -> Traced:
         if isinstance(value, jax.core.Tracer):
             raise TypeError(
@@ -120,7 +126,8 @@ class Tracing(Walker[Traced]):
         name, line = nested.name if nested else equation.primitive.name, self._line
         avals: list[Any] = [variable.aval for variable in equation.outvars]
         if name in _TRANSPARENT and len(avals) == 1:
-            return operands[:1]
+            return [self._transparent(name, operands)]
+        operands = _as_used(name, operands)
         if _can_fold(equation, operands):
             return self._fold(equation, operands)
         if (truth := _for_finite(name, operands)) is not None:
@@ -176,7 +183,8 @@ class Tracing(Walker[Traced]):
         is_short = loop.condition is None and 0 < params["length"] <= LONGEST_SCAN
         if not is_short or _can_fold(loop.equation, loop.operands):
             return super().loop(loop)
-        carry, steps, emitted = loop.carry, range(params["length"]), {}
+        carry = [_fixed(x) if _is_zero(_fixed(x)) else x for x in loop.carry]  # A first state.
+        steps, emitted = range(params["length"]), {}
         self._loops += 1
         for step in reversed(steps) if params["reverse"] else steps:
             items = [self._item(x, step, line) for x in loop.scanned]
@@ -186,10 +194,18 @@ class Tracing(Walker[Traced]):
         by_result = zip(*(emitted[step] for step in steps), strict=True)
         return [*carry, *(self._stack(items, line) for items in by_result)]
 
+    def _transparent(self, name: str, operands: Sequence[Traced]) -> Traced:
+        """The first operand. The user's own `stop_gradient` keeps a constant from training."""
+        x, carrier = operands[0], operands[-1]
+        if name == "xops_surrogate" and x.is_constant and carrier.shape == x.shape:
+            return x if carrier.tangent is None else replace(x, tangent=carrier.tangent)
+        return _fixed(x) if name == "stop_gradient" and not self._in_library else x
+
     def _item(self, x: Traced, index: int, line: str) -> Traced:
         if x.is_constant:
             scale = None if x.learned_scale is None else x.learned_scale[index]
-            return self.constant(np.asarray(x.value)[index], scale)
+            item = self.constant(np.asarray(x.value)[index], scale)
+            return item if x.tangent is None else replace(item, tangent=x.tangent[index, ...])
         if x.primitive == "stack" and x.params["axis"] == 0:
             return x.operands[index]
         self._count += 1
@@ -206,10 +222,14 @@ class Tracing(Walker[Traced]):
 
     def _fold(self, equation: core.JaxprEqn, operands: Sequence[Traced]) -> list[Traced]:
         """Compute an equation whose operands are all constants."""
-        results = bind(equation, *[operand.value for operand in operands])
-        if equation.primitive.multiple_results:
-            return [self.constant(value) for value in results]
-        return [self.constant(results[0], _learned_scale(equation, operands, results[0].shape))]
+        values = [operand.value for operand in operands]
+        results = [self.constant(value) for value in bind(equation, *values)]
+        tangents = parameters.folded_tangents(equation, values, [x.tangent for x in operands])
+        for result, tangent in zip(results, tangents, strict=True):
+            result.tangent = tangent
+        if not equation.primitive.multiple_results:
+            results[0].learned_scale = _learned_scale(equation, operands, results[0].shape)
+        return results
 
 
 class _Spelling(Tracing):
@@ -218,6 +238,9 @@ class _Spelling(Tracing):
     def __init__(self, whole: Traced):
         self._count, self._loops, self.lossy = whole.order, 0, False
         self._whole, self._line = whole.part_of or whole, whole.line
+
+    def closed_over(self, value: ArrayLike) -> Traced:
+        return self.constant(value)  # What a rule supplies is no parameter.
 
     def visit(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
         before = self._count
@@ -269,7 +292,25 @@ def _for_finite(name: str, operands: Sequence[Traced]) -> bool | None:
 
 
 def _is_zero(x: Traced) -> bool:
-    return x.is_constant and not np.asarray(x.value).any()
+    return x.is_constant and x.tangent is None and not np.asarray(x.value).any()
+
+
+def _fixed(x: Traced) -> Traced:
+    return x if x.tangent is None else replace(x, tangent=None)
+
+
+def _as_used(primitive: str, operands: Sequence[Traced]) -> list[Traced]:
+    """The operands of a primitive, without the tangents of what it shows to be no parameter."""
+    is_folded = all(x.is_constant for x in operands)
+
+    def used(x: Traced) -> Traced:
+        # The zeros that `fake_quantize` rounded to are no mask.
+        if x.tangent is None or x.value is None or x.learned_scale is not None:
+            return x
+        tangent = parameters.as_used(primitive, x.value, x.tangent, is_folded)
+        return x if tangent is x.tangent else replace(x, tangent=tangent)
+
+    return list(map(used, operands))
 
 
 def _learned_scale(

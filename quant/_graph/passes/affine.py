@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from quant._graph import draft
+from quant._graph.constant import Constant, compact
 from quant._graph.draft import Operation, Value
 from quant._graph.layers import (
     AveragePool,
@@ -24,7 +26,7 @@ from quant._graph.rewriter import ReadOnce, Rule, rule
 from quant._graph.tensor import Shape
 from xops.extend import Window
 
-Terms = tuple[np.ndarray, np.ndarray]
+Terms = tuple[Constant, Constant]
 """The scale and the offset of an affine layer."""
 
 
@@ -37,8 +39,8 @@ class Affine(Layer):
 
     label = "AFFINE"
 
-    scale: np.ndarray
-    offset: np.ndarray
+    scale: Constant
+    offset: Constant
 
     def shape(self, x: Shape) -> Shape:
         return np.broadcast_shapes(x, self.scale.shape, self.offset.shape)
@@ -49,11 +51,16 @@ class Affine(Layer):
         return prod(self.scale.shape[:-1]) == prod(self.offset.shape[:-1]) == 1
 
 
-def affine(x: Value, scale: ArrayLike = 1.0, offset: ArrayLike = 0.0) -> Value:
-    """`x * scale + offset`, for constants that broadcast against `x`."""
-    scale = compact(np.array(scale, np.float64, ndmin=len(x.shape)))
-    offset = compact(np.array(offset, np.float64, ndmin=len(x.shape)))
-    return draft.apply(Affine(scale, offset), x=x)
+def affine(
+    x: Value, scale: ArrayLike | Constant = 1.0, offset: ArrayLike | Constant = 0.0
+) -> Value:
+    """`x * scale + offset`, for constants that broadcast against `x`. Plain arrays never train."""
+
+    def term(given: ArrayLike | Constant) -> Constant:
+        widened = Constant.of(given).map(lambda a: np.array(a, np.float64, ndmin=len(x.shape)))
+        return widened.compact()
+
+    return draft.apply(Affine(term(scale), term(offset)), x=x)
 
 
 def broadcasts(operation: Operation[Affine]) -> bool:
@@ -61,19 +68,13 @@ def broadcasts(operation: Operation[Affine]) -> bool:
     return operation.result.shape != operation.x.shape
 
 
-def compact(x: np.ndarray, rtol: float = 0.0) -> np.ndarray:
-    """`x` with size 1 on each axis along which it does not change."""
-    for axis in range(x.ndim):
-        if x.shape[axis] > 1:
-            first = x.take([0], axis)
-            if np.allclose(x, first, rtol=rtol, atol=0, equal_nan=True):
-                x = first
-    return x
-
-
-def is_one(scale: np.ndarray) -> bool:
-    """Whether a scale is 1 everywhere, up to float32's rounding."""
-    return np.allclose(scale, 1, rtol=0, atol=2e-7)
+def may_follow(first: Terms, second: Terms) -> bool:
+    """Whether a second pair of terms can fold into a first, and leave rigid ones as they are."""
+    (a, b), (c, d) = first, second
+    factors = [(a, c), (c, a), (b, c), (c, b)]
+    if any(x.is_rigid and not other.is_one for x, other in factors if not other.is_zero):
+        return False
+    return not any(x.is_rigid and not other.is_zero for x, other in [(b, d), (d, b)])
 
 
 @rule(Reshape, Transpose, Mean, Pool)
@@ -98,11 +99,11 @@ def skip_padding(can_skip: Callable[[Window], bool]) -> Rule:
         pool, scale = operation.x.made_by(AveragePool), operation.layer.scale
         if pool is None or not pool.layer.count_include_pad or not read_once(operation.x):
             return None
-        if not _varies_in_space(scale):
+        if not _varies_in_space(scale) or scale.trains:
             return None
         window = pool.layer.window
         share_inside = window.counts() / prod(window.shape)
-        scale = compact(scale * share_inside[None, :, :, None], rtol=1e-6)
+        scale = Constant.of(compact(scale.values * share_inside[None, :, :, None], rtol=1e-6))
         if _varies_in_space(scale) or not can_skip(window):
             return None
         skipping = pool.but(replace(pool.layer, count_include_pad=False))
@@ -122,25 +123,27 @@ def _after(operation: Operation, before: Affine) -> Terms | None:
     """The terms that do after an operation what an affine layer does before it, if any do."""
     layer, scale, offset = operation.layer, before.scale, before.offset
     if isinstance(layer, Transpose):
-        return scale.transpose(layer.permutation), offset.transpose(layer.permutation)
+        transpose = partial(np.transpose, axes=layer.permutation)
+        return scale.map(transpose), offset.map(transpose)
     if isinstance(layer, Reshape):
         scale, offset = _reshaped(scale, operation), _reshaped(offset, operation)
-        along_batch = any(term.ndim and len(term) > 1 for term in (scale, offset))
+        along_batch = any(prod(term.shape[:1]) > 1 for term in (scale, offset))
         return None if along_batch else (scale, offset)
 
     axes = layer.axes if isinstance(layer, Mean) else (1, 2)
     if any(term.shape[axis] > 1 for term in (scale, offset) for axis in axes):
         return None
-    if isinstance(layer, MaxPool) and (scale < 0).any():
+    if isinstance(layer, MaxPool) and (scale.values < 0).any():
         return None
-    return None if is_padded(layer) and offset.any() else (scale, offset)
+    return None if is_padded(layer) and not offset.is_zero else (scale, offset)
 
 
-def _reshaped(term: np.ndarray, reshape: Operation) -> np.ndarray:
-    if term.size == 1:
-        return term.reshape(())
-    return compact(np.broadcast_to(term, reshape.x.shape).reshape(reshape.result.shape))
+def _reshaped(term: Constant, reshape: Operation) -> Constant:
+    if term.values.size == 1:
+        return term.map(np.squeeze)
+    before, after = reshape.x.shape, reshape.result.shape
+    return term.map(lambda a: np.broadcast_to(a, before).reshape(after)).compact()
 
 
-def _varies_in_space(term: np.ndarray) -> bool:
+def _varies_in_space(term: Constant) -> bool:
     return prod(term.shape[1:3]) > 1

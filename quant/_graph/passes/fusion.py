@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from quant._graph import draft
+from quant._graph.constant import would_train_a_table
 from quant._graph.draft import Operation, Value
 from quant._graph.layers import (
     AveragePool,
@@ -24,7 +25,7 @@ from quant._graph.layers import (
     Weighted,
     Windowed,
 )
-from quant._graph.passes.affine import Affine, affine, is_one
+from quant._graph.passes.affine import Affine, affine, may_follow
 from quant._graph.passes.weights import weighted, weights_of
 from quant._graph.rewriter import ReadOnce, rule
 from quant._ops.core.results import Activation
@@ -37,7 +38,7 @@ def drop_identity(operation: Operation, _: ReadOnce) -> Value | None:
     layer = operation.layer
     if operation.result.shape != operation.x.shape:
         return None
-    if isinstance(layer, Affine) and (layer.offset.any() or not is_one(layer.scale)):
+    if isinstance(layer, Affine) and not (layer.offset.is_zero and layer.scale.is_one):
         return None
     if isinstance(layer, Pool) and not layer.window.shape == layer.window.strides == (1, 1):
         return None
@@ -48,9 +49,10 @@ def drop_identity(operation: Operation, _: ReadOnce) -> Value | None:
 def _merge_affines(second: Operation[Affine], _: ReadOnce) -> Value | None:
     if (first := second.x.made_by(Affine)) is None:
         return None
-    scale = first.layer.scale * second.layer.scale
-    offset = first.layer.offset * second.layer.scale + second.layer.offset
-    return affine(first.x, scale, offset)
+    a, b, c, d = first.layer.scale, first.layer.offset, second.layer.scale, second.layer.offset
+    if would_train_a_table(a, c) or (not b.is_zero and would_train_a_table(b, c, d)):
+        return None
+    return affine(first.x, a * c, b * c + d) if may_follow((a, b), (c, d)) else None
 
 
 @rule(Reshape)
@@ -117,9 +119,11 @@ def absorb_layout(dense: Operation[Dense], _: ReadOnce) -> Value | None:
         return None
     weights = weights_of(dense)
     if isinstance(layout.layer, Transpose):
-        by_axis = weights.kernel.reshape(-1, *dense.x.shape[1:])
-        untransposed = by_axis.transpose(np.argsort(layout.layer.permutation))
-        weights = weights._replace(kernel=untransposed.reshape(weights.kernel.shape))
+        if weights.kernel.is_rigid:
+            return None
+        by_axis, order = (-1, *dense.x.shape[1:]), np.argsort(layout.layer.permutation)
+        kernel = weights.kernel.map(lambda w: w.reshape(by_axis).transpose(order).reshape(w.shape))
+        weights = replace(weights, kernel=kernel)
     return weighted(dense.layer, layout.x, weights)
 
 

@@ -58,7 +58,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         subgraph = Subgraph(build(with_copies(_legal(graph))), 0)
     else:
         subgraph = Subgraph(_container.unpack(graph.source), graph.part)
-        constants = {name: constants[name] for name in weights.trainable(graph, constants)}
+        constants = {name: constants[name] for name in weights.real_constants(graph, constants)}
         _store_params(subgraph, graph)
     _store_constants(subgraph, constants)
     _replace_file(path, _container.pack(subgraph.file, graph.source))

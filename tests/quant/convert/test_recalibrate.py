@@ -24,10 +24,10 @@ def model():
     return quant.convert(net, [X], input_names=["x"])
 
 
-def test_a_scalar_in_the_function_is_a_weight_without_a_gradient(model):
+def test_a_scalar_in_the_function_is_no_weight(model):
     gradient = jax.jit(jax.grad(lambda w: model.with_weights(w)(X).dequantize().sum()))
     moves = {name: bool(g.any()) for name, g in gradient(model.weights()).items()}
-    assert moves == {KERNEL: True, "fully_connected_0/bias": True, "constant_0": False}
+    assert moves == {KERNEL: True, "fully_connected_0/bias": True}
 
 
 def test_weights_outgrow_their_first_ranges(model, tmp_path):

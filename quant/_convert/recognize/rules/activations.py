@@ -12,7 +12,14 @@ import numpy as np
 
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.piecewise import NUMPY_FUNCTIONS, erfc, runs_ending_in, sigmoid
-from quant._convert.recognize.views import View, compact_value, constant_in, require_finite, scalar
+from quant._convert.recognize.views import (
+    View,
+    constant_in,
+    for_each_example,
+    parameter,
+    require_finite,
+    scalar,
+)
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
@@ -132,11 +139,11 @@ def _prelu(array: Traced, view_of: ViewOf) -> View | None:
     if below.primitive != "mul" or len(factors) != 1 or not factors[0].is_constant:
         return None
     x = view_of(source).dense()
-    slopes = compact_value(factors[0], array.ndim)
+    slopes = for_each_example(parameter(factors[0]), array.ndim, x.batch)
     if slopes.shape[x.batch] > 1 or len(x.order) > _MOST_PRELU_AXES:
         return None
-    require_finite(slopes, "its slopes hold")
-    b = draft.constant(constant_in(x.order, slopes)[0])
+    require_finite(slopes.values, "its slopes hold")
+    b = draft.constant(slopes.map(lambda a: constant_in(x.order, a)[0]))
     return replace(x, value=draft.apply(layers.Prelu(), a=x.value, b=b))
 
 

@@ -1,6 +1,7 @@
 """Rules for `+`, `-`, `*`, `/`, `maximum`, `minimum` and `where`."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import jax.numpy as jnp
@@ -14,13 +15,15 @@ from quant._convert.recognize.rules.math import bounds_of, reciprocal
 from quant._convert.recognize.views import (
     Order,
     View,
-    compact_value,
     constant_in,
+    for_each_example,
+    parameter,
     require_finite,
     scalar,
 )
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
+from quant._graph.constant import Constant
 from quant._graph.draft import Value
 from quant._graph.passes.affine import affine
 
@@ -63,8 +66,8 @@ def _extreme(array: Traced, view_of: ViewOf) -> View:
         layer = layers.Maximum() if array.primitive == "max" else layers.Minimum()
         return _of_activations(array, layer, view_of(a), view_of(b))
     x, order, bound = _align_with_constant(array, view_of(a if b.is_constant else b))
-    require_finite(bound, "its constant holds")
-    return View(limit(x, bound, 1 if array.primitive == "max" else -1), order, array.shape)
+    require_finite(bound.values, "its constant holds")
+    return View(limit(x, bound.values, 1 if array.primitive == "max" else -1), order, array.shape)
 
 
 @recognizes("pow", "atan2", priority=Priority.SPELLING)
@@ -128,7 +131,7 @@ def _negate(array: Traced, view_of: ViewOf) -> View:
 def _with_constant(array: Traced, sign: str, variable: View) -> View:
     """Arithmetic with a constant is an affine layer."""
     (_, b), (x, order, value) = array.operands, _align_with_constant(array, variable)
-    scale, offset = np.ones_like(value), np.zeros_like(value)
+    scale, offset = Constant.of(1.0), Constant.of(0.0)
     if sign == "+":
         offset = value
     elif sign == "-":
@@ -137,20 +140,20 @@ def _with_constant(array: Traced, sign: str, variable: View) -> View:
         scale = value
     else:
         with np.errstate(divide="ignore"):
-            scale = 1 / value
-    require_finite(np.append(scale, offset), "its constant gives")
+            scale = replace(value, values=1 / value.values)
+    require_finite(np.append(scale.values, offset.values), "its constant gives")
     return View(affine(x, scale, offset), order, array.shape)
 
 
-def _align_with_constant(array: Traced, variable: View) -> tuple[Value, Order, np.ndarray]:
+def _align_with_constant(array: Traced, variable: View) -> tuple[Value, Order, Constant]:
     """The operand that varies, an order that suits both, and the constant one in that order."""
     a, b = array.operands
     x, constant = _broadcast(variable, array), b if b.is_constant else a
-    value = compact_value(constant, array.ndim)
+    value = for_each_example(parameter(constant), array.ndim, x.batch)
     if value.shape[x.batch] > 1:
         raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
     order = x.order_with(axis for axis, size in enumerate(value.shape) if size > 1)
-    return x.arranged(order), order, constant_in(order, value)
+    return x.arranged(order), order, value.map(partial(constant_in, order))
 
 
 def _of_activations(array: Traced, layer: layers.Layer, a: View, b: View) -> View:

@@ -1,6 +1,7 @@
 """Rules for convolutions: plain, grouped, depthwise and transposed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -139,8 +140,12 @@ def _transposed_conv(
     weights = read_weights(kernel, lambda w: layout(w).reshape(len(layout(w)), *cells, -1))
     outputs, *_, inputs = weights.kernel.shape
     spans = tuple((count - 1) * gap + 1 for count, gap in zip(cells, gaps, strict=True))
-    flipped = np.zeros((outputs, *spans, inputs), np.float32)
-    flipped[:, :: -gaps[0], :: -gaps[1]] = weights.kernel
+
+    def flip(w: np.ndarray) -> np.ndarray:
+        flipped = np.zeros((outputs, *spans, inputs), np.float32)
+        flipped[:, :: -gaps[0], :: -gaps[1]] = w
+        return flipped
+
     pairs = zip(spans, pick(window.padding, places, (0, 0)), strict=True)
     strided = Window(
         size=pick(window.output, places, 1),
@@ -150,4 +155,5 @@ def _transposed_conv(
         padding=tuple((span - 1 - before, span - 1 - after) for span, (before, after) in pairs),
         output=images.shape[1:3],
     )
-    return weighted(layers.TransposedConv(strided), images, weights._replace(kernel=flipped))
+    weights = replace(weights, kernel=weights.kernel.map(flip))
+    return weighted(layers.TransposedConv(strided), images, weights)

@@ -11,6 +11,8 @@ from quant._convert.recognize.rules.slices import take
 from quant._convert.recognize.views import (
     View,
     constant_in,
+    for_each_example,
+    parameter,
     pick,
     require_finite,
     scalar,
@@ -18,7 +20,8 @@ from quant._convert.recognize.views import (
 )
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
-from quant._graph.passes.affine import affine, compact
+from quant._graph.constant import Constant
+from quant._graph.passes.affine import affine
 from quant._graph.tensor import Shape
 
 
@@ -84,7 +87,7 @@ def _concatenate(array: Traced, view_of: ViewOf) -> View:
     filled = [x for x in array.operands if x.shape[axis]]
     if len(filled) == 1 and not filled[0].is_constant:  # As `jnp.pad` leaves an axis alone.
         return view_of(filled[0])
-    parts = [np.asarray(x.value) if x.is_constant else view_of(x) for x in filled]
+    parts = [parameter(x) if x.is_constant else view_of(x) for x in filled]
     return _join_with_constants(parts, axis, array.shape)
 
 
@@ -94,7 +97,9 @@ def _stack(array: Traced, view_of: ViewOf) -> View:
     axes = {i: i + (i >= axis) for i in range(array.ndim - 1)}
     shape = with_size(array.shape, axis, 1)
     parts = [
-        np.asarray(x.value).reshape(shape) if x.is_constant else view_of(x).renamed(axes, shape)
+        parameter(x).map(lambda a: a.reshape(shape))
+        if x.is_constant
+        else view_of(x).renamed(axes, shape)
         for x in array.operands
     ]
     return _join_with_constants(parts, axis, array.shape)
@@ -112,7 +117,7 @@ def _tile(array: Traced, view_of: ViewOf) -> View:
     return x
 
 
-def _join_with_constants(parts: Sequence[View | np.ndarray], axis: int, shape: Shape) -> View:
+def _join_with_constants(parts: Sequence[View | Constant], axis: int, shape: Shape) -> View:
     """A constant cannot grow with the batch, so it is added to zeros that pad a neighbour."""
     views = [part for part in parts if isinstance(part, View)]
     if len(views) == len(parts):
@@ -131,12 +136,14 @@ def _join_with_constants(parts: Sequence[View | np.ndarray], axis: int, shape: S
         padded.append(_pad_with_zeros(view, widths))
     x = _join(padded, axis, shape) if len(padded) > 1 else padded[0]
 
-    filled = [np.zeros(part.shape) if isinstance(part, View) else part for part in parts]
-    constant = compact(np.concatenate(filled, axis, dtype=np.float64))
+    filled = [Constant.of(np.zeros(x.shape)) if isinstance(x, View) else x for x in parts]
+    values = np.concatenate([part.values for part in filled], axis, dtype=np.float64)
+    tangent = np.concatenate([part.tangent for part in filled], axis)
+    constant = for_each_example(Constant(values, tangent), len(shape), x.batch)
     if constant.shape[x.batch] > 1:
         raise Unsupported("its constant differs along the batch")
-    require_finite(constant, "its constant holds")
-    return x.of(affine(x.value, 1, constant_in(x.order, constant)))
+    require_finite(constant.values, "its constant holds")
+    return x.of(affine(x.value, 1, constant.map(lambda a: constant_in(x.order, a))))
 
 
 def _join(parts: Sequence[View], axis: int, shape: Shape) -> View:

@@ -13,10 +13,11 @@ from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes, rules_for
 from quant._convert.recognize.rules.arithmetic import multiply
 from quant._convert.recognize.rules.piecewise import COMPARISONS
-from quant._convert.recognize.views import View, require_finite, scalar
+from quant._convert.recognize.views import View, parameter, require_finite, scalar
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
-from quant._graph.passes.affine import affine, compact
+from quant._graph.constant import compact
+from quant._graph.passes.affine import affine
 
 _MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt"}
 _LARGEST_TABLE = 2**20
@@ -41,8 +42,8 @@ def embedding(array: Traced, view_of: ViewOf) -> View | None:
         view = view_of(ids)
     if _bound(ids) is None:
         raise Unsupported("its ids are computed, and only those of an integer input convert")
-    rows = np.asarray(table.value, np.float32)
-    require_finite(rows, "its table holds")
+    rows = parameter(table)
+    require_finite(rows.values, "its table holds")
     places = [axis for axis in range(array.ndim) if axis not in numbers.offset_dims]
     order = view.renamed(dict(enumerate(places)), array.shape).order
     within_row = numbers.offset_dims[len(numbers.offset_dims) - (table.ndim - 1) :]

@@ -9,11 +9,11 @@ import numpy as np
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes
 from quant._convert.recognize.rules.lookups import as_real
-from quant._convert.recognize.views import View, pick, require_finite
+from quant._convert.recognize.views import View, parameter, pick, require_finite
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
+from quant._graph.constant import compact
 from quant._graph.draft import Value
-from quant._graph.passes.affine import compact
 from quant._graph.passes.weights import Weights, weighted
 
 Layout = Callable[[np.ndarray], np.ndarray]
@@ -78,12 +78,12 @@ def _dot(array: Traced, view_of: ViewOf) -> View:
 
 def read_weights(constant: Traced, layout: Layout) -> Weights:
     """The weights of a layer that has no bias yet."""
-    kernel = layout(np.asarray(constant.value, np.float32))
-    bias = np.zeros(len(kernel))
-    require_finite(kernel, "its weights hold")
+    kernel = parameter(constant).map(lambda w: layout(np.asarray(w, np.float32)))
+    bias = np.zeros(kernel.shape[0])
+    require_finite(kernel.values, "its weights hold")
     if constant.learned_scale is None:
         return Weights(kernel, bias)
-    scale = compact(layout(constant.learned_scale).reshape(len(kernel), -1))
+    scale = compact(layout(constant.learned_scale).reshape(len(bias), -1))
     if np.isnan(scale).any() or scale.shape[1] > 1:
         raise Unsupported(
             "its fake-quantized weights must be symmetric, with one scale for the tensor or "

@@ -16,8 +16,9 @@ from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.views import View, constant_in, pick, scalar, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
+from quant._graph.constant import compact
 from quant._graph.draft import Value
-from quant._graph.passes.affine import affine, compact
+from quant._graph.passes.affine import affine
 
 _HIDING = -1e4  # A logit at or below this is a mask.
 _MARGIN = 8  # All hidden cells of a row together get less than exp(-8) of it.

@@ -1,0 +1,110 @@
+"""Which constants of a draft are one weight, such as a matrix that each step of a loop reads."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from quant._graph import draft
+from quant._graph.constant import Constant
+from quant._graph.draft import Operation, Value
+from quant._graph.graph import Weight
+from quant._graph.layers import Weighted
+from quant._graph.passes.affine import Affine
+
+
+def keeping_shared(
+    simplify: Callable[[list[Value]], list[Value]], outputs: list[Value]
+) -> list[Value]:
+    """`simplify` a draft, but fold nothing into a shared weight if its copies would then differ."""
+    uses = Counter(origin for x in _constants(outputs) for origin in x.origins)
+    shared = {origin for origin, count in uses.items() if count > 1}
+    if not shared:
+        return simplify(outputs)
+    rigid: set[int] = set()
+    while True:
+        simplified = simplify(_copy(outputs, rigid))
+        constants = [x for x in _constants(simplified) if x.origins & shared]
+        parted = {
+            origin
+            for copies in _equal_constants(constants)
+            for origin in constants[min(copies)].origins & shared
+            if len(copies) < uses[origin]
+        }
+        if parted <= rigid:
+            return simplified
+        rigid |= parted
+
+
+def find_weights(operations: Sequence[Operation], names: Mapping[Value, str]) -> tuple[Weight, ...]:
+    """The weights among the constants that some operations read."""
+    read = dict.fromkeys(x for operation in operations for x in operation.operands.values())
+    trained = [x for x in read if x.constant and x.constant.trains]
+    constants = [x.constant for x in trained if x.constant]
+    weights = {}
+    for copies in _equal_constants(constants):
+        first, *others = copies
+        named = tuple((names[trained[i]], copies[i]) for i in others)
+        masked = constants[first].tangent == 0
+        weights[trained[first]] = Weight.of(names[trained[first]], masked, named)
+
+    # A layer that was written without a bias has one of zeros, which trains along with its kernel.
+    # That of a shared kernel stays zero, since the first step of a loop may lack it.
+    for operation in operations:
+        if isinstance(operation.layer, Weighted) and "bias" in operation.operands:
+            kernel, bias = operation.operands["weights"], operation.operands["bias"]
+            is_own = kernel in weights and not weights[kernel].copies
+            if is_own and kernel.constant and bias.constant and bias.constant.is_zero:
+                rows = np.moveaxis(kernel.constant.tangent, operation.layer.channel_axis, 0)
+                weights[bias] = Weight.of(
+                    names[bias], np.asarray(~rows.reshape(len(rows), -1).any(1))
+                )
+    return tuple(sorted(weights.values()))
+
+
+def _equal_constants(constants: Sequence[Constant]) -> Iterable[dict[int, bool]]:
+    """Groups of the indices of equal constants. Each says whether it is the first's transpose."""
+    groups: dict[bytes, dict[int, bool]] = {}
+    for i, constant in enumerate(constants):
+        key, transposed = _digest(constant), False
+        if key not in groups and len(constant.shape) == 2:
+            other = _digest(constant.map(np.transpose))
+            key, transposed = (other, True) if other in groups else (key, False)
+        groups.setdefault(key, {})[i] = transposed
+    return groups.values()
+
+
+def _digest(constant: Constant) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for array in constant.values, constant.tangent:
+        digest.update((np.asarray(array, np.float32) + np.float32(0)).tobytes())  # -0 is 0.
+    return digest.digest()
+
+
+def _constants(outputs: Sequence[Value]) -> Iterator[Constant]:
+    for operation in draft.in_order(outputs):
+        yield from (x.constant for x in operation.operands.values() if x.constant)
+        if isinstance(operation.layer, Affine):
+            yield from (operation.layer.scale, operation.layer.offset)
+
+
+def _copy(outputs: Sequence[Value], rigid: Container[int]) -> list[Value]:
+    """A copy of a draft, in which the constants of some origins are rigid."""
+
+    def marked(x: Constant) -> Constant:
+        return replace(x, is_rigid=any(origin in rigid for origin in x.origins))
+
+    def copy_of(x: Value) -> Value:
+        return replace(x, constant=marked(x.constant)) if x.constant else copies.get(x, x)
+
+    copies: dict[Value, Value] = {}
+    for operation in draft.in_order(outputs):
+        layer = operation.layer
+        if isinstance(layer, Affine):
+            layer = Affine(marked(layer.scale), marked(layer.offset))
+        operands = {role: copy_of(x) for role, x in operation.operands.items()}
+        results = Operation(layer, operands, operation.line).results
+        copies.update(zip(operation.results, results, strict=True))
+    return list(map(copy_of, outputs))
