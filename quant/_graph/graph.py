@@ -182,4 +182,7 @@ class Graph:
         tensor = self.tensors[name]
         scale = tensor.along_channels(tensor.scale)
         zero_point = tensor.along_channels(tensor.zero_point)
-        return QParams(scale, zero_point, tensor.dtype, narrow=narrow, runtime=self.runtime)
+        block = (1, tensor.block) if tensor.block else None
+        return QParams(
+            scale, zero_point, tensor.dtype, narrow=narrow, runtime=self.runtime, block=block
+        )

@@ -80,6 +80,7 @@ def _describe_tensor(tensor: Tensor) -> Plain:
         "axis": tensor.axis,
         "batched": tensor.batched,
         **({"fixed": True} if tensor.fixed else {}),
+        **({"block": tensor.block} if tensor.block else {}),
     }
 
 

@@ -24,6 +24,7 @@ class Tensor:
         axis: The channel axis, if there are several scales.
         batched: Whether the first axis grows with the batch.
         fixed: Whether it is a constant that must not train, although it holds real values.
+        block: If not 0, it is a matrix with a scale for each run of so many columns, row by row.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Tensor:
     axis: int = 0
     batched: bool = True
     fixed: bool = False
+    block: int = 0
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -54,7 +56,12 @@ class Tensor:
         return kind_of(self.dtype.name, bool(self.scale))
 
     def along_channels(self, values: ArrayLike) -> np.ndarray:
-        """One value as a scalar, or one for each channel in a shape that broadcasts to this one."""
+        """One value as a scalar, or one for each channel in a shape that broadcasts to this one.
+
+        The values of blocks make a matrix, with a column for each block of a row.
+        """
+        if self.block:
+            return np.reshape(values, (self.shape[0], -1))
         shape = [-1 if axis == self.axis else 1 for axis in range(len(self.shape))]
         return np.reshape(values, shape if np.size(values) > 1 else ())
 

@@ -23,7 +23,7 @@ from quant._graph.tensor import Shape, Tensor
 from quant._ops.linear.bias import Bias, quantize_wide_bias
 from quant._tensor.formats import format_of
 from quant._tensor.gradient import graft
-from quant._tensor.layout import fit
+from quant._tensor.layout import fit, fit_blocks
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray, assemble
 from xops import extend
@@ -125,9 +125,11 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
     def operand(name: str) -> Operand:
         tensor, leaf, carrier = graph.tensors[name], stored[name], carriers.get(name)
         if tensor.kind == "int4":
-            zero_point = tensor.along_channels(tensor.zero_point)
-            params = QParams(_scale(tensor), zero_point, np.int8, runtime=graph.runtime)
-            return assemble(leaf, fit("Model", params, leaf.shape), carrier)
+            own = graph.params(name)
+            params = QParams(
+                own.scale, own.zero_point, np.int8, runtime=own.runtime, block=own.block
+            )
+            return assemble(leaf, fit_blocks("Model", params, leaf.shape), carrier)
         if tensor.is_quantized:
             return with_params(graph, name, leaf, carrier)
         if not tensor.scale:
@@ -173,7 +175,7 @@ def _round(graph: Graph, tensor: Tensor, real: Array, old: Array) -> tuple[Array
     if tensor.is_quantized:
         # LiteRT's optimized kernels count on symmetric weights avoiding the lowest code.
         narrow = jnp.issubdtype(tensor.dtype, jnp.signedinteger) and not any(tensor.zero_point)
-        codes = quantize(real, graph.params(tensor.name, narrow)).values
+        codes = quantize(real, graph.params(tensor.name, narrow and not tensor.block)).values
         return codes.astype(old.dtype), fake_quantize(real, graph.params(tensor.name))
     if tensor.kind == "float16":
         largest = float(np.finfo(np.float16).max)
@@ -196,6 +198,9 @@ def _real(tensor: Tensor, leaf: Array) -> Array:
     if not tensor.scale:
         dtype = np.float32 if tensor.is_real else jax.dtypes.canonicalize_dtype(tensor.dtype)
         return leaf.astype(dtype)
+    if tensor.block:
+        blocks = leaf.astype(jnp.float32).reshape(len(leaf), -1, tensor.block)
+        return extend.exact_multiply(blocks, _scale(tensor)[..., None]).reshape(leaf.shape)
     if tensor.dtype == np.int64:
         low, high = jnp.unstack(leaf, axis=-1)  # The low word is signed, so that nothing cancels.
         steps = (high - (low >> 31)).astype(jnp.float32) * 2.0**32 + low.astype(jnp.float32)

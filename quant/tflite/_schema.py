@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,6 +55,13 @@ def operator_name(code: Table) -> str:
     custom = text(code.customCode)
     is_supported = custom in OPERATORS and not hasattr(schema().BuiltinOperator, custom)
     return custom if is_supported else f"custom op {custom!r}"
+
+
+def at(entries: Sequence[Table] | None, index: int, what: str) -> Table:
+    """The entry that a file refers to, or a `ValueError` that says `what` is missing."""
+    if entries is None or not 0 <= index < len(entries):
+        raise ValueError(f"it refers to {what} {index}, but has {len(entries or [])}")
+    return entries[index]
 
 
 def text(raw: bytes | None) -> str:

@@ -6,31 +6,32 @@ from functools import cached_property
 import numpy as np
 
 from quant._graph.tensor import Shape, kind_of
-from quant.tflite._schema import Table, enum_names, freeze, operator_name, text
+from quant.tflite._composites import Inlined
+from quant.tflite._schema import Table, at, enum_names, freeze, operator_name, schema, text
 
 
 class Subgraph:
-    """A view of the graph at `index`. Tensors go by their index in it.
+    """A view of the graph at `index`, with its composites inlined. Tensors go by their index in it.
 
     A reference that leads nowhere raises a `ValueError`.
     """
 
     def __init__(self, file: Table, index: int):
-        table = _at(file.subgraphs, index, "graph")
+        table = at(file.subgraphs, index, "graph")
         self.file, self.index = file, index
-        self.entries: list[Table] = table.tensors or []
-        self.operators: list[Table] = table.operators or []
+        self.inlined = Inlined(file, index)
+        self.entries, self.operators = self.inlined.entries, self.inlined.operators
         self.inputs: tuple[int, ...] = freeze(table.inputs)
         self.outputs: tuple[int, ...] = freeze(table.outputs)
         self.names = _tensor_names(self.entries)
 
     def entry(self, tensor: int) -> Table:
         """The file's table for a tensor."""
-        return _at(self.entries, tensor, "tensor")
+        return at(self.entries, tensor, "tensor")
 
     def name(self, tensor: int) -> str:
         """A tensor's name, which no other in this graph has."""
-        return _at(self.names, tensor, "tensor")
+        return at(self.names, tensor, "tensor")
 
     def shape(self, tensor: int) -> Shape:
         """The shape that the file declares for a tensor."""
@@ -44,12 +45,23 @@ class Subgraph:
     def kind(self, tensor: int) -> str:
         """A tensor's `Tensor.kind`."""
         scale = getattr(self.entry(tensor).quantization, "scale", None)
-        return kind_of(self.dtype(tensor), scale is not None and len(scale) > 0)
+        has_scale = (scale is not None and len(scale) > 0) or self.blocks(tensor) is not None
+        return kind_of(self.dtype(tensor), has_scale)
+
+    def blocks(self, tensor: int) -> Table | None:
+        """The table that describes a tensor's blocks, if it has a scale for each."""
+        details = getattr(self.entry(tensor).quantization, "details", None)
+        return details if isinstance(details, schema().BlockwiseQuantizationT) else None
+
+    def block_scales(self, tensor: int) -> int:
+        """The tensor that holds the scales of another one's blocks."""
+        neighbours = self.inlined.neighbours.get(tensor, range(len(self.entries)))
+        return at(neighbours, self.entry(tensor).quantization.details.scales, "tensor")
 
     def data(self, tensor: int) -> np.ndarray:
         """The bytes that the file stores for a tensor, if any."""
         buffer = self.entry(tensor).buffer
-        data = _at(self.file.buffers, buffer, "buffer").data if buffer else None
+        data = at(self.file.buffers, buffer, "buffer").data if buffer else None
         return np.empty(0, np.uint8) if data is None else data
 
     def is_stored(self, tensor: int) -> bool:
@@ -59,7 +71,7 @@ class Subgraph:
 
     def operator_name(self, operator: Table) -> str:
         """LiteRT's name for what an operator computes."""
-        return operator_name(_at(self.file.operatorCodes, operator.opcodeIndex, "operator code"))
+        return operator_name(at(self.inlined.codes, operator.opcodeIndex, "operator code"))
 
     def _declared_dtype(self, tensor: int) -> str:
         code = self.entry(tensor).type
@@ -93,12 +105,6 @@ def ports_of(operator: Table, inputs: int, outputs: int) -> tuple[int, ...]:
     if (len(given), len(written)) != (inputs, outputs):
         raise ValueError("it has the wrong number of inputs or outputs")
     return *given, *written
-
-
-def _at(entries: Sequence[Table] | None, index: int, what: str) -> Table:
-    if entries is None or not 0 <= index < len(entries):
-        raise ValueError(f"it refers to {what} {index}, but has {len(entries or [])}")
-    return entries[index]
 
 
 def _tensor_names(tensors: Sequence[Table]) -> list[str]:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from quant._graph.layers.arithmetic import at_one_rank
 from quant._graph.layers.base import AnyArray, AnyBias, Layer, OtherArray, Result, Weighted, require
 from quant._graph.tensor import Shape
-from quant._ops.linear.hybrid import hybrid_matmul
+from quant._ops.linear.hybrid import blockwise_dense, hybrid_matmul
 from quant._ops.linear.matmul import batch_matmul, dense_layer
 from quant._tensor.params import QParams
 from quant._tensor.qarray import QArray
@@ -25,12 +25,14 @@ class Dense(Weighted):
         keep_num_dims: Whether `x` keeps its leading axes. Otherwise it is read as one matrix,
             with as many columns as the weights have.
         asymmetric: Whether hybrid weights give each row of `x` a zero point.
+        blockwise: Whether hybrid weights have a scale for each block of a row.
     """
 
     label = "FULLY_CONNECTED"
 
     keep_num_dims: bool = False
     asymmetric: bool = False
+    blockwise: bool = False
 
     def shape(self, x: Shape, weights: Shape, bias: Shape | None = None) -> Shape:
         require(len(weights) == 2, "the weights must have 2 axes", weights)
@@ -51,8 +53,13 @@ class Dense(Weighted):
         return dense_layer(rows, weights.T, bias, self.activation, out, not fallback)
 
     def hybrid(self, x: Array, weights: QArray, bias: Array | None, fallback: bool) -> Array:
-        rows = x.reshape(-1, weights.shape[1])
-        y = hybrid_matmul(rows, weights.T, bias, asymmetric=self.asymmetric, delegated=not fallback)
+        rows, delegated = x.reshape(-1, weights.shape[1]), not fallback
+        if self.blockwise:
+            y = blockwise_dense(rows, weights, bias, delegated=delegated)
+        else:
+            y = hybrid_matmul(
+                rows, weights.T, bias, asymmetric=self.asymmetric, delegated=delegated
+            )
         return y.reshape(self.shape(x.shape, weights.shape))
 
     def keeps_examples_apart(self, operand: str, shapes: Mapping[str, Shape]) -> bool:

@@ -82,7 +82,7 @@ class EmbeddingLookup(Indexing):
             return super().in_integers(out=out, **operands)
         indices, x = operands["indices"][:, None], operands["x"]
         # The scale of a row that is out of range is NaN, and so are its values.
-        scales = jnp.broadcast_to(x._params.scale, (len(x),) + (1,) * (x.ndim - 1))
+        scales = jnp.broadcast_to(x._params.scale, (len(x), *x._params.scale.shape[1:]))
         carrier = None if x._carrier is None else _read(x._carrier, indices)
         params = with_leaves(x._params, _read(scales, indices), np.zeros((), np.int32))
         codes = _read(x.values, indices)

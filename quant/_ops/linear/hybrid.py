@@ -85,6 +85,28 @@ def hybrid_matmul(
     return _straight_through(exact, float_matmul, x, weights, bias)
 
 
+def blockwise_dense(x: Array, weights: QArray, bias: Array | None, *, delegated: bool) -> Array:
+    """`x @ weights.T + bias` for two matrices, with a scale for each block of a row of `weights`.
+
+    The rows of `x` always get zero points. The runtimes add the blocks up in float32, in an order
+    that depends on the processor, so the last bits differ.
+    """
+    kernel, scale = (delegated and _kernels(weights).delegate) or _ASYMMETRIC, weights._params.scale
+    if kernel is _XNNPACK:  # It holds the scales in bfloat16.
+        scale = scale.astype(jnp.bfloat16).astype(np.float32)
+
+    def product(x: Array, real: Array) -> Array:
+        return float_matmul(x, real.T)
+
+    def exact(x: Array, codes: Array, bias: Array | None) -> Array:
+        rows, blocks = kernel.quantize(x), codes.reshape(*scale.shape, -1).astype(jnp.float32)
+        steps = (rows.codes.astype(jnp.int32) - rows.zero_point).astype(jnp.float32)
+        sums = product(steps, (blocks * scale[..., None]).reshape(codes.shape))
+        return _plus(sums * rows.scale, bias)
+
+    return _straight_through(exact, product, x, weights, bias)
+
+
 def hybrid_conv(
     x: Array, weights: QArray, bias: Array | None, window: Window, *, delegated: bool
 ) -> Array:

@@ -34,6 +34,16 @@ class _Cast(Operator):
         return layers.Cast(result.dtype.name, source, target)
 
 
+class _Dense(Operator):
+    """Blockwise weights have kernels of their own, even if a row is one block."""
+
+    def with_types(
+        self, layer: layers.Layer, operands: Mapping[str, Tensor], result: Tensor
+    ) -> layers.Layer:
+        assert isinstance(layer, layers.Dense)
+        return replace(layer, blockwise=operands["weights"].block > 0)
+
+
 class _Atan2(Operator):
     """LiteRT does not broadcast its inputs."""
 
@@ -75,7 +85,7 @@ OPERATORS: dict[str, Operator] = {
     "MINIMUM": _binary(layers.Minimum),
     "PRELU": _binary(layers.Prelu, version=1),
     "ADD_N": Operator(layers.AddMany, inputs=None, version=1),
-    "FULLY_CONNECTED": Operator(
+    "FULLY_CONNECTED": _Dense(
         layers.Dense,
         ("x", "weights", "bias"),
         optional=("bias",),

@@ -6,6 +6,7 @@ from math import prod
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from quant._graph.graph import Node
 from quant._graph.tensor import Shape, Tensor, byte_count
@@ -70,6 +71,8 @@ class Draft:
                 self.allowance.take(name, self.subgraph.shape(index), dtype)
             self.constants[name] = _buffers.read(self.subgraph, index)
             self.define(index, self.constants[name].shape)
+            if index in self.subgraph.inlined.fixed:
+                self.fix([name])
         return self.tensors[name]
 
     def describe(self, index: int, shape: Shape, reshaped: bool = False) -> Tensor:
@@ -84,6 +87,9 @@ class Draft:
             raise ValueError(f"tensor {name!r} has shape {shape}, but claims {declared}")
         dtype = np.dtype(self.subgraph.dtype(index))
         tensor = Tensor(name, tuple(map(int, shape)), dtype, batched=signature[:1] == (-1,))
+        if blocks := self.subgraph.blocks(index):
+            scales = _buffers.read(self.subgraph, self.subgraph.block_scales(index))
+            return _with_blocks(tensor, blocks.blockSize, scales)
         has_codes = self.subgraph.kind(index) in INTEGER_FORMATS
         return _with_params(tensor, entry.quantization) if has_codes else tensor
 
@@ -157,11 +163,27 @@ def _with_params(tensor: Tensor, table: Table) -> Tensor:
     zero_point = zero_point * len(scale) if len(zero_point) == 1 else zero_point
     if len(zero_point) != len(scale) or len(scale) not in (1, *tensor.shape[axis:][:1]) or axis < 0:
         raise ValueError(f"the scales of tensor {tensor.name!r} do not fit its shape")
-    if not all(0 <= s < np.inf for s in scale) or not any(scale):
-        raise ValueError(f"tensor {tensor.name!r} has a scale that is not positive and finite")
     if not all(info.min <= z <= info.max for z in zero_point):
         raise ValueError(f"tensor {tensor.name!r} has a zero point outside {tensor.dtype}")
+    return replace(tensor, scale=_usable(tensor, scale), zero_point=zero_point, axis=axis)
+
+
+def _with_blocks(tensor: Tensor, block: int, scales: np.ndarray) -> Tensor:
+    """A matrix of codes with a scale for each run of `block` columns."""
+    is_cut_evenly = len(tensor.shape) == 2 and block > 0 and tensor.shape[1] % block == 0
+    if not is_cut_evenly or scales.size * block != prod(tensor.shape):
+        raise ValueError(
+            f"tensor {tensor.name!r} of shape {list(tensor.shape)} is no matrix whose rows make "
+            f"{scales.size} blocks of {block}"
+        )
+    scale = _usable(tensor, scales)
+    return replace(tensor, scale=scale, zero_point=(0,) * len(scale), block=block)
+
+
+def _usable(tensor: Tensor, scales: ArrayLike) -> tuple[float, ...]:
+    """A tensor's scales in one row, or a `ValueError` if they are damaged."""
+    scale = np.ravel(scales).astype(np.float32)
+    if not np.all((scale >= 0) & (scale < np.inf)) or not scale.any():
+        raise ValueError(f"tensor {tensor.name!r} has a scale that is not positive and finite")
     # A dead channel can have a scale of zero, or a subnormal one that XLA would read as zero.
-    return replace(
-        tensor, scale=tuple(max(s, _TINY) for s in scale), zero_point=zero_point, axis=axis
-    )
+    return tuple(np.maximum(scale, _TINY).tolist())

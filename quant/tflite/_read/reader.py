@@ -129,6 +129,8 @@ class _Reader:
         self._check_scales(layer, tensors)
         computed = [role for role, operand in operands.items() if operand not in draft.constants]
         computed += [what for what, i in settings.items() if not self.subgraph.is_stored(i)]
+        passed = self.subgraph.inlined.passed.get(operator, ())
+        computed += [what for what, index in (indices | settings).items() if index in passed]
         fallback = False
         if isinstance(layer, layers.Weighted) and draft.runtime == "litert_xnnpack":
             entry = self.subgraph.entry(indices["weights"])
@@ -202,7 +204,9 @@ def _xnnpack_declines(
     x, weights = operands["x"], operands["weights"]
     if not weights.is_quantized:
         return False
-    if weights.kind == "int4":
+    if weights.block:
+        takes_weights = weights.block % 32 == 0
+    elif weights.kind == "int4":
         takes_weights = isinstance(layer, layers.Dense) and weights.shape[1] % 2 == 0
         if takes_weights and "bias" in computed and not x.is_quantized:
             # LiteRT then has a kernel of its own for 4 bits, which quantizes in another way.

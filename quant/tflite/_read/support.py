@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from quant._litert.dtypes import COMPUTED
 from quant._litert.target import LITERT
+from quant.tflite._composites import COMPOSITE
 from quant.tflite._operators import OPERATORS
 from quant.tflite._read import variables
 from quant.tflite._read.constants import FROM_SHAPES, KNOWN
 from quant.tflite._schema import Table, freeze, read_options
 from quant.tflite._subgraph import Subgraph, inputs_of
 
-SUPPORTED = (*OPERATORS, *KNOWN, *variables.OPERATORS)
+SUPPORTED = (*OPERATORS, *KNOWN, *variables.OPERATORS, COMPOSITE)
 """The name of every operator that a file may use."""
 
 _ONLY_STORED = ("float16", "int4")
@@ -56,6 +57,10 @@ def _in_subgraph(subgraph: Subgraph) -> Iterator[str]:
         elif name in KNOWN and varies:
             yield f"{name} of computed values"
 
+        for index in {*inputs, *outputs}:
+            if subgraph.blocks(index) and not _reads_blocks(subgraph, operator, index):
+                yield f"{name} with blockwise scales"
+
         handles = {"VAR_HANDLE": outputs, "READ_VARIABLE": inputs, "ASSIGN_VARIABLE": inputs[:1]}
         for index in (*inputs, *outputs):
             if index not in handles.get(name, ()):
@@ -92,9 +97,30 @@ def _in_layer(subgraph: Subgraph, operator: Table, varying: set[int]) -> Iterato
 
 def _in_tensor(subgraph: Subgraph, index: int, kinds: tuple[str, ...]) -> Iterator[str]:
     entry, kind = subgraph.entry(index), subgraph.kind(index)
-    if getattr(entry.quantization, "details", None):
-        yield "blockwise quantization"
+    if blocks := subgraph.blocks(index):
+        yield from _in_blocks(subgraph, index, blocks)
+    elif getattr(entry.quantization, "details", None):
+        yield "custom quantization"
     elif kind not in kinds:
         yield f"computed {kind} tensors" if kind in _ONLY_STORED else f"{kind} tensors"
     if entry.externalBuffer != 0:
         yield "weights in another file"
+
+
+def _reads_blocks(subgraph: Subgraph, operator: Table, index: int) -> bool:
+    """Whether an operator has a kernel for blockwise scales in this one of its tensors."""
+    has_kernel = subgraph.operator_name(operator) in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")
+    gives_floats = list(map(subgraph.kind, freeze(operator.outputs))) == ["float32"]
+    return has_kernel and gives_floats and inputs_of(operator)[1:2] == [index]
+
+
+def _in_blocks(subgraph: Subgraph, index: int, blocks: Table) -> Iterator[str]:
+    if subgraph.dtype(index) != "int4" or not subgraph.is_stored(index):
+        yield "blockwise scales on anything but stored int4 weights"
+    if (dtype := subgraph.dtype(subgraph.block_scales(index))) != "float16":
+        yield f"blockwise scales of {dtype}"
+    if blocks.zeroPoints > 0:  # Writers that have none put -1, or leave the default of 0.
+        yield "blockwise zero points"
+    along_rows = freeze(blocks.blockShape) in ((), (1, blocks.blockSize))
+    if not along_rows or subgraph.entry(index).quantization.quantizedDimension != 0:
+        yield "blocks that do not lie along the rows of a matrix"

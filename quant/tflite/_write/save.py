@@ -21,6 +21,7 @@ from quant._litert.target import LITERT
 from quant._model import weights
 from quant._model.model import Model
 from quant.tflite import _buffers, _container
+from quant.tflite._composites import detach_decompositions, separate_calls
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
 from quant.tflite._write.builder import add_buffer, build, quantization
@@ -57,9 +58,9 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     if graph.source is None:
         subgraph = Subgraph(build(with_copies(_legal(graph))), 0)
     else:
-        subgraph = Subgraph(_container.unpack(graph.source), graph.part)
+        subgraph = _source_with_params(graph, graph.source)
         constants = {name: constants[name] for name in weights.real_constants(graph, constants)}
-        _store_params(subgraph, graph)
+        constants |= _block_scales(subgraph, graph)
     _store_constants(subgraph, constants)
     _replace_file(path, _container.pack(subgraph.file, graph.source))
 
@@ -85,17 +86,35 @@ def _legal(graph: Graph) -> Graph:
         raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
 
 
-def _store_params(subgraph: Subgraph, graph: Graph) -> None:
-    """Give the file that a graph was read from the graph's scales, if those have changed."""
-    pairs = [
-        (entry, graph.tensors[name])
-        for name, entry in zip(subgraph.names, subgraph.entries, strict=True)
-        if name in graph.tensors and graph.tensors[name].scale
-    ]
+def _source_with_params(graph: Graph, source: bytes) -> Subgraph:
+    """The file that a graph was read from, with the graph's scales if those have changed."""
+    file = _container.unpack(source)
+    detach_decompositions(file, graph.part)
+    subgraph = Subgraph(file, graph.part)
+    tensors = {
+        index: tensor
+        for index, name in enumerate(subgraph.names)
+        if (tensor := graph.tensors.get(name)) and tensor.scale and not tensor.block
+    }
     # A bias is left out of the comparison: its scale follows from the others, not from the file.
-    if any(tensor.is_quantized and not _has_params(entry, tensor) for entry, tensor in pairs):
-        for entry, tensor in pairs:
-            entry.quantization = quantization(tensor)
+    if all(_has_params(subgraph.entry(i), x) for i, x in tensors.items() if x.is_quantized):
+        return subgraph
+    separate_calls(file, graph.part)
+    subgraph = Subgraph(file, graph.part)
+    own = ((entry, index) for index, entry in enumerate(subgraph.entries))
+    for entry, index in (*own, *subgraph.inlined.inner):
+        if index in tensors:
+            entry.quantization = quantization(tensors[index])
+    return subgraph
+
+
+def _block_scales(subgraph: Subgraph, graph: Graph) -> dict[str, np.ndarray]:
+    """The scales of blockwise weights, which a file holds as constants of their own."""
+    return {
+        subgraph.name(subgraph.block_scales(index)): np.array(tensor.scale, np.float16)
+        for index, name in enumerate(subgraph.names)
+        if (tensor := graph.tensors.get(name)) and tensor.block
+    }
 
 
 def _has_params(entry: Table, tensor: Tensor) -> bool:

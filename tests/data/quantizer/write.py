@@ -1,4 +1,4 @@
-"""Write this folder's files: one small float network under each of AI Edge Quantizer's recipes.
+"""Write this folder's files: small float networks under AI Edge Quantizer's recipes.
 
 Run it from the repository's root, in an environment with ai-edge-quantizer 0.10.0 and pytest:
 
@@ -52,6 +52,23 @@ def network(rng):
     return with_signature(build_tflite(ops))
 
 
+def decoder(rng):
+    """A table of tokens, then two dense layers whose rows make two blocks of 32 and one."""
+
+    def weights(*shape):
+        return constant(np.float32(rng.normal(size=shape) / 8))
+
+    tokens = Tensor((3,), np.int32, name="tokens")
+    x, hidden, logits = (Tensor((3, n), np.float32) for n in (64, 32, 5))
+    relu = {"fusedActivationFunction": "RELU"}
+    ops = [
+        Op("EMBEDDING_LOOKUP", [tokens, weights(6, 64)], [x]),
+        Op("FULLY_CONNECTED", [x, weights(32, 64), weights(32)], [hidden], **relu),
+        Op("FULLY_CONNECTED", [hidden, weights(5, 32), None], [logits]),
+    ]
+    return with_signature(build_tflite(ops))
+
+
 def with_signature(data):
     """The quantizer calibrates through a signature."""
     model = schema.ModelT.InitFromPackedBuf(data)
@@ -78,3 +95,5 @@ if __name__ == "__main__":
     examples = [{"image": np.float32(rng.normal(size=IMAGE))} for _ in range(32)]
     for name in RECIPES:
         Path(__file__).with_name(f"{name}.tflite").write_bytes(quantized(data, name, examples))
+    name = "dynamic_wi4b32_afp32"
+    Path(__file__).with_name(f"{name}.tflite").write_bytes(quantized(decoder(rng), name, None))

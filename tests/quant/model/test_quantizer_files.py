@@ -37,3 +37,15 @@ def test_recipes_with_float_activations_match(recipe, runtime, rng):
     (expected,) = run_tflite(data, [x], runtime, one_by_one=True)
     found = quant.tflite.load(data, runtime)(x)
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("runtime", "oracle"),
+    [("litert_xnnpack", "litert_xnnpack"), ("litert_reference", "litert_optimized")],
+)
+def test_the_blockwise_recipe_matches(runtime, oracle):
+    data, tokens = (FOLDER / "dynamic_wi4b32_afp32.tflite").read_bytes(), np.int32([5, 0, 3])
+    model = quant.tflite.load(data, runtime)
+    assert [tensor.block for tensor in model._graph.tensors.values() if tensor.scale] == [32] * 3
+    np.testing.assert_allclose(model(tokens), run_tflite(data, [tokens], oracle)[0], atol=1e-6)
