@@ -17,7 +17,7 @@ from tests.quant.oracles import (
     constant,
     run_tflite,
 )
-from tests.quant.tflite.editing import edited, named, schema
+from tests.quant.tflite.editing import edited, named
 
 # The reference kernels have no such dense layer, so the optimized one stands in.
 ORACLES = {"litert_xnnpack": "litert_xnnpack", "litert_reference": "litert_optimized"}
