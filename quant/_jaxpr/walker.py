@@ -10,6 +10,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.typing import ArrayLike
 
+from quant._jaxpr import lines
 from xops.extend import Nested, open_jaxpr
 
 T = TypeVar("T")
@@ -115,6 +116,37 @@ class Walker(ABC, Generic[T]):
     def unknown(self, equation: JaxprEqn, nested: Nested, operands: list[T]) -> Sequence[T]:
         """Return the results of any other primitive that holds a function, such as a kernel."""
         return self.apply(equation, operands)
+
+
+class LineWalker(Walker[T]):
+    """A walker that knows the user's `line` for the equation at hand."""
+
+    line = ""
+    _caller = ""  # The line that calls the jaxpr at hand.
+    _in_library = False  # Whether that jaxpr is of a library's function.
+
+    def walk_traced(self, closed: AnyJaxpr, arguments: Sequence[T]) -> list[T]:
+        """Return the results of a jaxpr that was just traced, so that all its lines are its own."""
+        return super().walk(closed, arguments)
+
+    def walk(self, jaxpr: AnyJaxpr, arguments: Sequence[T]) -> list[T]:
+        outer = self.line, self._caller, self._in_library
+        self._caller = self.line
+        self._in_library = not lines.is_users(open_jaxpr(jaxpr)[0])
+        results = super().walk(jaxpr, arguments)
+        self.line, self._caller, self._in_library = outer
+        return results
+
+    def visit(self, equation: JaxprEqn, operands: list[T]) -> Sequence[T]:
+        # JAX caches the jaxpr of a library's function, with the lines of its first caller.
+        stack = lines.user_lines(equation)
+        is_own = stack and (not self._in_library or self._is_called_back(stack))
+        self.line = stack[0] if is_own else self._caller
+        return super().visit(equation, operands)
+
+    def _is_called_back(self, stack: Sequence[str]) -> bool:
+        """Whether the library's function at hand has called one of the user's in turn."""
+        return self._caller in stack[1:]
 
 
 def type_of(variable: Any) -> Any:

@@ -22,6 +22,7 @@ from quant._convert.recognize.errors import refusal
 from quant._convert.recognize.recognition import recognize, simplify
 from quant._convert.recognize.rules import activations
 from quant._convert.recognize.rules.fake_quantize import pin
+from quant._convert.trace.batches import check_batch_independence
 from quant._convert.trace.function import TracedFunction
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
@@ -65,6 +66,7 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     batches = integers.within_bounds(traced.data, tracing.inputs)
     first = next(batches)  # Its ids are checked before anything looks them up.
     _check_against_function(model, traced)
+    check_batch_independence(traced)
     named = zip(traced.input_names, tracing.inputs, strict=True)
     pixels = [name for name, x in named if integers.is_pixels(x)]
     return RecognizedModel(model, pixels, itertools.chain([first], batches))

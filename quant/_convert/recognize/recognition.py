@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from quant._convert.recognize import integers, norms, phases
-from quant._convert.recognize.errors import Unsupported, refusal, refusals
+from quant._convert.recognize.errors import Unsupported, no_layer, refusal, refusal_of
 from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family registers it.)
     ViewOf,
     activations,
@@ -24,24 +24,12 @@ from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family 
 )
 from quant._convert.recognize.rules.resize import choose_resize_layer, merge_resizes
 from quant._convert.recognize.views import View
-from quant._convert.trace.primitives import LONGEST_SCAN, Traced
+from quant._convert.trace.primitives import Traced
 from quant._graph.draft import Operation, Value, in_order, mark_line
 from quant._graph.layers import Layer
 from quant._graph.passes import affine, fusion, weights
 from quant._graph.rewriter import rewrite
 from quant._graph.target import Illegal, Target
-
-_HINTS = {
-    "cond": "Choose the branch outside `fn`",
-    **dict.fromkeys(
-        ["scatter", "scatter-add", "scatter-mul", "scatter-sub"],
-        "An update by `.at` converts if its indices are constant, and pick one block without gaps",
-    ),
-    "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
-    "while": "Give the loop a fixed number of steps, as `lax.scan` does",
-    "xops_surrogate_product": "For `quant.einsum` or `quant.dot_general`, write the product of "
-    "floats, with `q.dequantize()` for a weight",
-}
 
 
 class _Needs(Exception):
@@ -65,6 +53,11 @@ def recognize(
     """
     if any(array.is_constant for array in outputs):
         raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
+    if any(array.dtype.kind == "c" for array in outputs):
+        raise ValueError(
+            "convert: every output of `fn` must be real, got complex numbers. Return their `real` "
+            "and `imag` parts, or their `abs`."
+        )
     if any(array.dtype.kind in "ub" for array in outputs):
         raise ValueError(
             "convert: every output of `fn` must be floats or indices, got bool or uint."
@@ -119,9 +112,7 @@ def recognize(
             missing[array] = str(reason)
             stack.append(array)
     if missing:
-        written = [(x.part_of or x, reason) for x, reason in missing.items() if reason]
-        written.sort(key=lambda entry: entry[0].order)
-        raise refusals((x.primitive, x.line, reason) for x, reason in written)
+        raise refusal_of(missing)
     return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
 
 
@@ -155,8 +146,7 @@ def _match(array: Traced, view_of: ViewOf) -> View | Traced:
     for rule in rules_for(array.primitive):
         if (view := rule(array, view_of)) is not None:
             return view
-    hint = f". {_HINTS[array.primitive]}" if array.primitive in _HINTS else ""
-    raise Unsupported(f"no layer computes it{hint}")
+    raise Unsupported(no_layer(array))
 
 
 def _placeholder(array: Traced, operands: Sequence[View]) -> View | None:

@@ -76,7 +76,18 @@ class View:
     def refuse_batch_in(self, axes: Iterable[int], doing: str) -> None:
         """Raise `Unsupported` if an operation is `doing` something along the batch axis."""
         if self.batch in axes:
-            raise Unsupported(f"it {doing} the batch axis, and a model runs each example alone")
+            raise Unsupported(
+                f"it {doing} the batch axis, and a model runs each example alone. Keep to the "
+                "other axes, or write the function for one example and `jax.vmap` it"
+            )
+
+    def refuse_rows_in(self, constant: np.ndarray) -> None:
+        """Raise `Unsupported` if a compact constant of the array's rank differs along the batch."""
+        if constant.shape[self.batch] > 1:
+            raise Unsupported(
+                "its constant differs along the batch, so its result depends on an example's place "
+                "there. If this is dropout or noise, turn it off. Otherwise pass it as an input"
+            )
 
     def dense(self) -> "View":
         """This view without broadcasts, which an addition of zeros writes out."""

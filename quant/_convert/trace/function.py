@@ -1,11 +1,12 @@
 """The stage that traces the user's function on a few examples of the first batch."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from quant._convert.data import Batch, Stream, on_host
 from quant._convert.options import Options, checked_names
@@ -14,12 +15,17 @@ from quant._convert.trace.state import stateless
 from quant._tensor.qarray import QArray
 from xops import extend
 
+_MOST_EXAMPLES = 8
+
+_Trace: TypeAlias = tuple[ClosedJaxpr, Callable[..., list[Array]], list[np.ndarray]]
+
 
 class TracedFunction(NamedTuple):
     """The user's function, as a flat graph of primitives.
 
     Attributes:
         tracing: The primitives.
+        closed: The jaxpr that they were read from.
         function: What was traced. It takes arrays one after another, and returns a list of them.
         examples: The batch that it was traced on.
         input_names: One for each of its arguments.
@@ -27,6 +33,7 @@ class TracedFunction(NamedTuple):
     """
 
     tracing: Tracing
+    closed: ClosedJaxpr
     function: Callable[..., list[Array]]
     examples: list[np.ndarray]
     input_names: list[str]
@@ -45,8 +52,23 @@ def trace_function(
     data = Stream("convert", calibration)
     names = checked_names("input", options.input_names, len(data.first), data.keys)
     with data.hint_if_one_array():
-        tracing, function, examples = _trace(_positional(stateless(fn), data.keys), data.first)
-    return TracedFunction(tracing, function, examples, names, data)
+        closed, function, examples = _trace(_positional(stateless(fn), data.keys), data.first)
+        return TracedFunction(Tracing(closed), closed, function, examples, names, data)
+
+
+def trace_at(function: Callable[..., list[Array]], batch: Sequence[Any], size: int) -> ClosedJaxpr:
+    """The jaxpr of a function for `size` examples like those of a batch."""
+    types = [jax.ShapeDtypeStruct((size, *x.shape[1:]), x.dtype) for x in batch]
+    return jax.make_jaxpr(function)(*types)
+
+
+def have_rows_alike(a: ClosedJaxpr, b: ClosedJaxpr) -> bool:
+    """Whether the results of two traces have as many rows for each example of their batches."""
+
+    def rows(closed: ClosedJaxpr) -> list[float]:
+        return [y.shape[0] / closed.in_avals[0].shape[0] for y in closed.out_avals if y.shape]
+
+    return rows(a) == rows(b)
 
 
 def _positional(fn: Callable[..., Any], keys: Sequence[str] | None) -> Callable[..., Any]:
@@ -54,10 +76,8 @@ def _positional(fn: Callable[..., Any], keys: Sequence[str] | None) -> Callable[
     return fn if keys is None else lambda *xs: fn(dict(zip(keys, xs, strict=True)))
 
 
-def _trace(
-    fn: Callable[..., Any], batch: Batch
-) -> tuple[Tracing, Callable[..., list[Array]], list[np.ndarray]]:
-    """Return the tracing, the function that was traced, and the examples that it was traced on.
+def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
+    """Return the jaxpr, the function that was traced, and the examples that it was traced on.
 
     There are two or more examples, so that the batch axis is not mistaken for an axis of size 1.
     """
@@ -65,23 +85,31 @@ def _trace(
 
     def one_by_one(*xs: Array) -> Any:
         def single(*example: Array) -> Any:
-            return jax.tree.map(lambda y: y[0], fn(*[x[None] for x in example]))
+            return jax.tree.map(lambda y: y.squeeze(0), fn(*[x[None] for x in example]))
 
         return jax.vmap(single)(*xs)
 
-    # A function may hard-code the size of its batches.
-    attempts = [(fn, min(max(count, 2), 8)), (fn, count) if count > 1 else (one_by_one, 2)]
-    errors = []
-    for candidate, size in attempts:
+    def attempt(candidate: Callable[..., Any], size: int) -> _Trace | None:
         examples = [on_host(x).take(range(size), 0, mode="wrap") for x in batch]
         try:
-            closed = jax.make_jaxpr(_flat(candidate))(*examples)
-        except (TypeError, ValueError) as error:
+            closed = trace_at(function := _flat(candidate), examples, size)
+        except (AssertionError, TypeError, ValueError) as error:
             errors.append(error)
-            continue
+            return None
         if not closed.out_avals:
             raise ValueError("convert: `fn` must return at least one array, got none.")
-        return Tracing(closed), _flat(candidate), examples
+        return closed, function, examples
+
+    errors: list[Exception] = []
+    few = attempt(fn, min(max(count, 2), _MOST_EXAMPLES))
+    # A function may hard-code the size of its batches. If it has `x.reshape(32, -1)`, it may even
+    # take 8 examples, and make 32 rows of them.
+    if count == 1:
+        few = few or attempt(one_by_one, 2)
+    elif count > _MOST_EXAMPLES and (whole := attempt(fn, count)):
+        few = few if few and have_rows_alike(few[0], whole[0]) else whole
+    if few:
+        return few
     errors[0].add_note(
         f"`fn` was called on arrays of shapes {[x.shape for x in batch]}, the first calibration "
         "batch. A batch of several inputs is a tuple."

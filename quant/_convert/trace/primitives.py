@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from quant._convert.trace import formulas
 from quant._graph.tensor import Shape
-from quant._jaxpr import lines
-from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, bind
+from quant._jaxpr.walker import AnyJaxpr, LineWalker, Loop, bind
 from xops import extend
 
 # Primitives whose value is their first operand.
@@ -73,7 +72,7 @@ class Traced:
         return len(self.shape)
 
 
-class Tracing(Walker[Traced]):
+class Tracing(LineWalker[Traced]):
     """The arrays of a closed jaxpr.
 
     Attributes:
@@ -82,30 +81,11 @@ class Tracing(Walker[Traced]):
         lossy: Whether anything in it rounds more coarsely than float32 does.
     """
 
-    _line = ""  # The user's line for the equation at hand, as "file:number".
-    _caller = ""  # The line that calls the jaxpr at hand.
-    _in_library = False  # Whether that jaxpr is of a library's function.
-
     def __init__(self, closed: core.ClosedJaxpr):
         self._count = self._loops = 0
         self.lossy = False
         self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
-        self.outputs = super().walk(closed, self.inputs)
-
-    def walk(self, jaxpr: AnyJaxpr, arguments: Sequence[Traced]) -> list[Traced]:
-        outer = self._line, self._caller, self._in_library
-        self._caller = self._line
-        self._in_library = not lines.is_users(extend.open_jaxpr(jaxpr)[0])
-        results = super().walk(jaxpr, arguments)
-        self._line, self._caller, self._in_library = outer
-        return results
-
-    def visit(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
-        # JAX caches the jaxpr of a library's function, with the lines of its first caller.
-        stack = lines.user_lines(equation)
-        is_own = stack and (not self._in_library or self._caller in stack)
-        self._line = stack[0] if is_own else self._caller
-        return super().visit(equation, operands)
+        self.outputs = self.walk_traced(closed, self.inputs)
 
     def constant(self, value: ArrayLike, learned_scale: np.ndarray | None = None) -> Traced:
         if isinstance(value, jax.core.Tracer):
@@ -117,7 +97,7 @@ class Tracing(Walker[Traced]):
 
     def apply(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
         nested = extend.Nested.of(equation)
-        name, line = nested.name if nested else equation.primitive.name, self._line
+        name, line = nested.name if nested else equation.primitive.name, self.line
         avals: list[Any] = [variable.aval for variable in equation.outvars]
         if name in _TRANSPARENT and len(avals) == 1:
             return operands[:1]
@@ -172,7 +152,7 @@ class Tracing(Walker[Traced]):
 
     def loop(self, loop: Loop[Traced]) -> Sequence[Traced]:
         """Unroll a short `scan`, with a copy of its body for each step."""
-        params, line = loop.equation.params, self._line
+        params, line = loop.equation.params, self.line
         is_short = loop.condition is None and 0 < params["length"] <= LONGEST_SCAN
         if not is_short or _can_fold(loop.equation, loop.operands):
             return super().loop(loop)
@@ -217,7 +197,7 @@ class _Spelling(Tracing):
 
     def __init__(self, whole: Traced):
         self._count, self._loops, self.lossy = whole.order, 0, False
-        self._whole, self._line = whole.part_of or whole, whole.line
+        self._whole, self.line = whole.part_of or whole, whole.line
 
     def visit(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
         before = self._count

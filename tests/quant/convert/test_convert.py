@@ -1,6 +1,7 @@
 """Calibration, learned parameters, the saved file's interface, and errors."""
 
 import inspect
+import re
 import sys
 import weakref
 
@@ -135,8 +136,8 @@ def test_a_progress_bar_shows_only_on_a_terminal(capsys, monkeypatch):
 
 
 REFUSED = [
-    (lambda x: jnp.sin(mlp(x)), "`sin`"),
-    (lambda x: jnp.sort(x, 1), "`sort`"),
+    (lambda x: jnp.sin(mlp(x)), "`jnp.sin`"),
+    (lambda x: jnp.sort(x, 1), "`jnp.sort`"),
     (lambda x: x[1:], "slices the batch axis"),
     (lambda x: jnp.where(x > 1, x, 0), "rounding would change a comparison"),
     (lambda x: jnp.asarray(W)[x.argmax(1)], "ids are computed"),
@@ -150,7 +151,7 @@ REFUSED = [
     (lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), "dropout"),
     (lambda x: x @ (W * np.nan), "NaN or infinity"),
     (lambda x: jnp.pad(x, [(0, 0), (1, 1)], constant_values=1), "with zeros"),
-    (lambda x: x.astype(int).astype(float), "`convert_element_type`"),
+    (lambda x: x.astype(int).astype(float), "floats into integers"),
     (lambda x: jax.lax.scan(lambda c, _: (c * 2, None), x, length=999)[0], "256 steps"),
     (lambda x: x @ quant.fake_quantize(W + 1, quant.QParams(0.1, 3)), "symmetric=True"),
     (lambda x: quant.fake_quantize(x, quant.calibrate(x)), "depend on the input"),
@@ -167,6 +168,7 @@ def test_errors_name_the_operation_and_the_line(fn, match):
         quant.convert(fn, [batch(6)])
     (source, *_), line = inspect.getsourcelines(fn)
     assert f"{__file__}:{line}" in str(caught.value) and source.strip() in str(caught.value)
+    assert re.search(match, str(caught.value).replace(source.strip(), ""))
 
 
 def test_a_misread_graph_is_caught(monkeypatch):

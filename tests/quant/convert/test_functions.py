@@ -130,7 +130,7 @@ def test_a_root_of_terms_that_cancel_runs_in_int16(is_read_again, tmp_path):
 
 
 def test_a_narrow_notch_is_not_taken_for_the_identity():
-    with pytest.raises(ValueError, match="`lt`"):
+    with pytest.raises(ValueError, match=r"< 0.01` at .*would change a comparison"):
         quant.convert(lambda x: jnp.where(abs(3 * x - 61) < 0.01, 0, x), [X])
 
 
@@ -162,7 +162,9 @@ def waves(x):
 def test_layers_of_floats_are_refused_with_the_rest():
     with pytest.raises(ValueError, match="3 operations") as caught:
         quant.convert(lambda x: jnp.sort(waves(x)), [X])
-    assert re.findall(r"`(\w+)` at", str(caught.value)) == ["sin", "div", "sort"]
+    assert re.search(
+        r"(?s)`jnp.sin` at.*`y / .*` at .*its divisor.*`jnp.sort` at", str(caught.value)
+    )
     with pytest.raises(ValueError, match=f"`output_0` at {re.escape(__file__)}"):
         quant.convert(waves, [X], precision=lambda _, kind: "float32" if kind == "SIN" else "int8")
 
@@ -189,7 +191,9 @@ def test_micro_refuses_what_it_has_no_kernel_for():
 
     with pytest.raises(ValueError, match=r"(?s)2 operations.*EXP only in float32.*needs POW"):
         quant.convert(fn, [X], runtime="tflite_micro")
-    with pytest.raises(ValueError, match=r"`pow`.*POW, for which tflite_micro has no kernel"):
+    with pytest.raises(
+        ValueError, match=r"\*\* 0.3` at.*POW, for which tflite_micro has no kernel"
+    ):
         quant.convert(fn, [X], runtime="tflite_micro", precision="float32")
 
 

@@ -227,4 +227,4 @@ def test_a_refusal_lists_everything_with_its_line():
         quant.convert(fn, [batch(4)])
     entries, first = str(caught.value).splitlines()[1::2], fn.__code__.co_firstlineno
     for line, (entry, name) in enumerate(zip(entries, ["sin", "sort", "cos"], strict=True), 1):
-        assert f"`{name}` at {__file__}:{first + line}:" in entry
+        assert f"`jnp.{name}` at {__file__}:{first + line}:" in entry

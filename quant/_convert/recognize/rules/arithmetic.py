@@ -147,8 +147,7 @@ def _align_with_constant(array: Traced, variable: View) -> tuple[Value, Order, n
     a, b = array.operands
     x, constant = _broadcast(variable, array), b if b.is_constant else a
     value = compact_value(constant, array.ndim)
-    if value.shape[x.batch] > 1:
-        raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
+    x.refuse_rows_in(value)
     order = x.order_with(axis for axis, size in enumerate(value.shape) if size > 1)
     return x.arranged(order), order, constant_in(order, value)
 
