@@ -63,12 +63,12 @@ class _RealFft(Operator):
         return super().to_layer(options, shapes)
 
 
-def _binary(layer: type[layers.Layer], version: int = 2) -> Operator:
-    return Operator(layer, ("a", "b"), version=version)
+def _binary(layer: type[layers.Layer]) -> Operator:
+    return Operator(layer, ("a", "b"))
 
 
-def _reducer(layer: type[layers.Layer], version: int = 2) -> Operator:
-    return with_settings(layer, "axes", table="Reducer", options=("keep_dims",), version=version)
+def _reducer(layer: type[layers.Layer]) -> Operator:
+    return with_settings(layer, "axes", table="Reducer", options=("keep_dims",))
 
 
 OPERATORS: dict[str, Operator] = {
@@ -78,13 +78,13 @@ OPERATORS: dict[str, Operator] = {
     "DIV": Operator(layers.Divide, ("a", "b"), table="Div", options=("activation",)),
     "FLOOR_DIV": _binary(layers.FloorDivide),
     "FLOOR_MOD": _binary(layers.FloorModulo),
-    "POW": _binary(layers.Power, version=1),
-    "ATAN2": _Atan2(layers.Atan2, ("a", "b"), version=1),
+    "POW": _binary(layers.Power),
+    "ATAN2": _Atan2(layers.Atan2, ("a", "b")),
     "SQUARED_DIFFERENCE": _binary(layers.SquaredDifference),
     "MAXIMUM": _binary(layers.Maximum),
     "MINIMUM": _binary(layers.Minimum),
-    "PRELU": _binary(layers.Prelu, version=1),
-    "ADD_N": Operator(layers.AddMany, inputs=None, version=1),
+    "PRELU": _binary(layers.Prelu),
+    "ADD_N": Operator(layers.AddMany, inputs=None),
     "FULLY_CONNECTED": _Dense(
         layers.Dense,
         ("x", "weights", "bias"),
@@ -96,7 +96,6 @@ OPERATORS: dict[str, Operator] = {
             "asymmetric_quantize_inputs",
             "quantized_bias_type",
         ),
-        version=5,
     ),
     "BATCH_MATMUL": Operator(
         layers.BatchMatMul,
@@ -104,35 +103,35 @@ OPERATORS: dict[str, Operator] = {
         table="BatchMatMul",
         options=("adj_x", "adj_y", "asymmetric_quantize_inputs"),
     ),
-    "NEG": Operator(layers.Negate, version=1),
+    "NEG": Operator(layers.Negate),
     "ABS": Operator(layers.Absolute),
     "SIGN": Operator(layers.Sign),
-    "SQUARE": Operator(layers.Square, version=1),
+    "SQUARE": Operator(layers.Square),
     "SQRT": Operator(layers.Sqrt),
     "RSQRT": Operator(layers.Rsqrt),
     "EXP": Operator(layers.Exp),
     "LOG": Operator(layers.Log),
-    "SIN": Operator(layers.Sin, version=1),
-    "COS": Operator(layers.Cos, version=1),
-    "FLOOR": Operator(layers.Floor, version=1),
-    "CEIL": Operator(layers.Ceil, version=1),
-    "ROUND": Operator(layers.Round, version=1),
+    "SIN": Operator(layers.Sin),
+    "COS": Operator(layers.Cos),
+    "FLOOR": Operator(layers.Floor),
+    "CEIL": Operator(layers.Ceil),
+    "ROUND": Operator(layers.Round),
     "EQUAL": _binary(layers.Equal),
     "NOT_EQUAL": _binary(layers.NotEqual),
     "LESS": _binary(layers.Less),
     "LESS_EQUAL": _binary(layers.LessEqual),
     "GREATER": _binary(layers.Greater),
     "GREATER_EQUAL": _binary(layers.GreaterEqual),
-    "LOGICAL_AND": _binary(layers.And, version=1),
-    "LOGICAL_OR": _binary(layers.Or, version=1),
-    "LOGICAL_NOT": Operator(layers.Not, version=1),
+    "LOGICAL_AND": _binary(layers.And),
+    "LOGICAL_OR": _binary(layers.Or),
+    "LOGICAL_NOT": Operator(layers.Not),
     "MEAN": _reducer(layers.Mean),
     "SUM": _reducer(layers.Sum),
     "REDUCE_PROD": _reducer(layers.Product),
     "REDUCE_MAX": _reducer(layers.Max),
     "REDUCE_MIN": _reducer(layers.Min),
-    "REDUCE_ANY": _reducer(layers.AnyTrue, version=1),
-    "REDUCE_ALL": _reducer(layers.AllTrue, version=1),
+    "REDUCE_ANY": _reducer(layers.AnyTrue),
+    "REDUCE_ALL": _reducer(layers.AllTrue),
     "ARG_MAX": with_settings(layers.ArgMax, "axis", table="ArgMax"),
     "ARG_MIN": with_settings(layers.ArgMin, "axis", table="ArgMin"),
     "SOFTMAX": Operator(layers.Softmax, table="Softmax", options=("beta",)),
@@ -140,23 +139,23 @@ OPERATORS: dict[str, Operator] = {
     "L2_NORMALIZATION": Operator(layers.L2Normalize, table="L2Norm", options=("activation",)),
     "TOPK_V2": with_settings(layers.TopK, "k"),
     "CUMSUM": with_settings(
-        layers.CumulativeSum, "axis", table="Cumsum", options=("exclusive", "reverse"), version=1
+        layers.CumulativeSum, "axis", table="Cumsum", options=("exclusive", "reverse")
     ),
     "LOGISTIC": Operator(layers.Logistic),
     "TANH": Operator(layers.Tanh),
-    "HARD_SWISH": Operator(layers.HardSwish, version=1),
+    "HARD_SWISH": Operator(layers.HardSwish),
     "RELU": Operator(layers.Relu),
     "RELU6": Operator(layers.Relu6),
-    "RELU_N1_TO_1": Operator(layers.ReluMinusOneToOne, version=1),
-    "RELU_0_TO_1": Operator(layers.ReluZeroToOne, version=1),
+    "RELU_N1_TO_1": Operator(layers.ReluMinusOneToOne),
+    "RELU_0_TO_1": Operator(layers.ReluZeroToOne),
     "LEAKY_RELU": Operator(layers.LeakyRelu, table="LeakyRelu", options=("alpha",)),
-    "ELU": Operator(layers.Elu, version=1),
+    "ELU": Operator(layers.Elu),
     "GELU": Operator(layers.Gelu, table="Gelu", options=("approximate",)),
-    "RFFT2D": _RealFft(layers.RealFft, ("x", "lengths"), settings=("lengths",), version=1),
-    "COMPLEX_ABS": Operator(layers.Magnitude, version=1),
-    "REAL": Operator(layers.RealPart, version=1),
-    "IMAG": Operator(layers.ImaginaryPart, version=1),
-    "CAST": _Cast(layers.Cast, version=1),
-    "QUANTIZE": Operator(layers.Quantize, version=1),
+    "RFFT2D": _RealFft(layers.RealFft, ("x", "lengths"), settings=("lengths",)),
+    "COMPLEX_ABS": Operator(layers.Magnitude),
+    "REAL": Operator(layers.RealPart),
+    "IMAG": Operator(layers.ImaginaryPart),
+    "CAST": _Cast(layers.Cast),
+    "QUANTIZE": Operator(layers.Quantize),
     "DEQUANTIZE": Operator(layers.Dequantize),
 }

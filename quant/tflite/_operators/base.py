@@ -43,7 +43,6 @@ class Operator:
         optional: The inputs that a file may leave out.
         table: The name of its table of options, without "Options".
         options: The options in that table that matter.
-        version: The operator version that LiteRT's int8 kernel needs.
         reads_intermediates: Whether its options include "intermediates": the scale and zero
             point, or `None`, of each tensor that its kernel keeps to itself.
     """
@@ -54,7 +53,6 @@ class Operator:
     optional: tuple[str, ...] = ()
     table: str = ""
     options: tuple[str, ...] = ()
-    version: int = 2
     reads_intermediates: bool = False
 
     def name_inputs(

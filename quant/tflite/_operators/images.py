@@ -66,7 +66,6 @@ OPERATORS: dict[str, Operator] = {
         optional=("bias",),
         table="Conv2D",
         options=(*_WINDOW, "dilation", "quantized_bias_type"),
-        version=3,
     ),
     "DEPTHWISE_CONV_2D": _Windowed(
         layers.DepthwiseConv,
@@ -74,7 +73,6 @@ OPERATORS: dict[str, Operator] = {
         optional=("bias",),
         table="DepthwiseConv2D",
         options=(*_WINDOW, "dilation", "depth_multiplier"),
-        version=3,
     ),
     "TRANSPOSE_CONV": _TransposedConv(
         layers.TransposedConv,
@@ -83,14 +81,13 @@ OPERATORS: dict[str, Operator] = {
         optional=("bias",),
         table="TransposeConv",
         options=(*_WINDOW, "quantized_bias_type"),
-        version=4,
     ),
     "AVERAGE_POOL_2D": _Windowed(layers.AveragePool, table="Pool2D", options=("window", *_WINDOW)),
     "MAX_POOL_2D": _Windowed(layers.MaxPool, table="Pool2D", options=("window", *_WINDOW)),
     "RESIZE_BILINEAR": with_settings(
-        layers.ResizeBilinear, "size", table="ResizeBilinear", options=_SAMPLING, version=3
+        layers.ResizeBilinear, "size", table="ResizeBilinear", options=_SAMPLING
     ),
     "RESIZE_NEAREST_NEIGHBOR": with_settings(
-        layers.ResizeNearest, "size", table="ResizeNearestNeighbor", options=_SAMPLING, version=3
+        layers.ResizeNearest, "size", table="ResizeNearestNeighbor", options=_SAMPLING
     ),
 }

@@ -110,12 +110,11 @@ OPERATORS: dict[str, Operator] = {
         optional=("new_shape",),  # Old files have it among the options instead.
         table="Reshape",
         options=("new_shape",),
-        version=1,
     ),
-    "SQUEEZE": Operator(layers.Squeeze, table="Squeeze", options=("squeeze_dims",), version=1),
-    "EXPAND_DIMS": with_settings(layers.ExpandDims, "axis", version=1),
+    "SQUEEZE": Operator(layers.Squeeze, table="Squeeze", options=("squeeze_dims",)),
+    "EXPAND_DIMS": with_settings(layers.ExpandDims, "axis"),
     "TRANSPOSE": with_settings(layers.Transpose, "permutation"),
-    "REVERSE_V2": with_settings(layers.Reverse, "axes", version=3),
+    "REVERSE_V2": with_settings(layers.Reverse, "axes"),
     "CONCATENATION": Operator(
         layers.Concatenate, inputs=None, table="Concatenation", options=("axis", "activation")
     ),
@@ -123,23 +122,22 @@ OPERATORS: dict[str, Operator] = {
     "PAD": with_settings(layers.Pad, "widths"),
     "PADV2": Operator(layers.PadWith, ("x", "widths", "value"), settings=("widths",)),
     "MIRROR_PAD": with_settings(layers.MirrorPad, "widths", table="MirrorPad", options=("mode",)),
-    "FILL": Operator(layers.Fill, ("new_shape", "x"), settings=("new_shape",), version=3),
-    "BROADCAST_TO": with_settings(layers.BroadcastTo, "new_shape", version=3),
-    "TILE": with_settings(layers.Tile, "multiples", version=3),
+    "FILL": Operator(layers.Fill, ("new_shape", "x"), settings=("new_shape",)),
+    "BROADCAST_TO": with_settings(layers.BroadcastTo, "new_shape"),
+    "TILE": with_settings(layers.Tile, "multiples"),
     "DEPTH_TO_SPACE": Operator(layers.DepthToSpace, table="DepthToSpace", options=("block_size",)),
     "SPACE_TO_DEPTH": Operator(layers.SpaceToDepth, table="SpaceToDepth", options=("block_size",)),
-    "SPACE_TO_BATCH_ND": with_settings(layers.SpaceToBatch, "block", "widths", version=3),
-    "BATCH_TO_SPACE_ND": with_settings(layers.BatchToSpace, "block", "widths", version=3),
+    "SPACE_TO_BATCH_ND": with_settings(layers.SpaceToBatch, "block", "widths"),
+    "BATCH_TO_SPACE_ND": with_settings(layers.BatchToSpace, "block", "widths"),
     "STRIDED_SLICE": _StridedSlice(
         layers.StridedSlice,
         ("x", *_BOUNDS),
         settings=_BOUNDS,
         table="StridedSlice",
         options=(*_MASKS, "offset"),
-        version=6,
     ),
     "SLICE": with_settings(layers.Slice, "begin", "size"),
-    "DYNAMIC_UPDATE_SLICE": Operator(layers.UpdateSlice, ("x", "update", "starts"), version=1),
+    "DYNAMIC_UPDATE_SLICE": Operator(layers.UpdateSlice, ("x", "update", "starts")),
     "SPLIT": Operator(
         layers.Split, ("axis", "x"), settings=("axis",), table="Split", options=("num_splits",)
     ),
@@ -150,10 +148,10 @@ OPERATORS: dict[str, Operator] = {
     "GATHER": Operator(
         layers.Gather, ("x", "indices"), table="Gather", options=("axis", "batch_dims")
     ),
-    "GATHER_ND": Operator(layers.GatherNd, ("x", "indices"), version=1),
-    "EMBEDDING_LOOKUP": Operator(layers.EmbeddingLookup, ("indices", "x"), version=3),
+    "GATHER_ND": Operator(layers.GatherNd, ("x", "indices")),
+    "EMBEDDING_LOOKUP": Operator(layers.EmbeddingLookup, ("indices", "x")),
     "SCATTER_ND": Operator(
-        layers.ScatterNd, ("indices", "x", "new_shape"), settings=("new_shape",), version=1
+        layers.ScatterNd, ("indices", "x", "new_shape"), settings=("new_shape",)
     ),
     "ONE_HOT": Operator(
         layers.OneHot,
@@ -161,8 +159,7 @@ OPERATORS: dict[str, Operator] = {
         settings=("depth",),
         table="OneHot",
         options=("axis",),
-        version=1,
     ),
     "SELECT": Operator(layers.SelectRows, ("condition", "a", "b")),
-    "SELECT_V2": Operator(layers.Select, ("condition", "a", "b"), version=1),
+    "SELECT_V2": Operator(layers.Select, ("condition", "a", "b")),
 }

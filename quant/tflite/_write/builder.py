@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quant._graph import layers
 from quant._graph.graph import Graph, Node
 from quant._graph.tensor import Tensor
 from quant.tflite import _buffers
 from quant.tflite._operators import NAMES, OPERATORS
 from quant.tflite._schema import Table, schema, write_options
+from quant.tflite._subgraph import Subgraph
+from quant.tflite._write.versions import raise_versions
 
 
 def build(graph: Graph) -> Table:
@@ -21,12 +22,8 @@ def build(graph: Graph) -> Table:
     main.outputs = [index[name] for name in graph.outputs]
     file = s.ModelT(version=3, description="xops", subgraphs=[main], buffers=[s.BufferT()])
 
-    versions: dict[str, int] = {}
-    for node in graph.nodes:
-        name = NAMES[type(node.layer)]
-        versions[name] = max(_version(graph, node), versions.get(name, 1))
-    names = list(versions)
-    file.operatorCodes = [_operator_code(*entry) for entry in versions.items()]
+    names = list(dict.fromkeys(NAMES[type(node.layer)] for node in graph.nodes))
+    file.operatorCodes = list(map(_operator_code, names))
 
     def operator(node: Node) -> Table:
         name = NAMES[type(node.layer)]
@@ -46,6 +43,7 @@ def build(graph: Graph) -> Table:
     inputs = [s.TensorMapT(name, index[name]) for name in graph.inputs]
     outputs = [s.TensorMapT(name, index[name]) for name in graph.outputs]
     file.signatureDefs = [s.SignatureDefT(inputs, outputs, signatureKey="serving_default")]
+    raise_versions(Subgraph(file, 0))
     return file
 
 
@@ -60,25 +58,6 @@ def quantization(tensor: Tensor) -> Table:
 def add_buffer(file: Table, data: np.ndarray) -> int:
     file.buffers.append(schema().BufferT(data))
     return len(file.buffers) - 1
-
-
-def _version(graph: Graph, node: Node) -> int:
-    """The first version whose kernel runs a node, so that an older runtime refuses the file."""
-    layer, result = node.layer, graph.tensors[node.results[0]]
-    operands = {role: graph.tensors[name] for role, name in node.operands.items()}
-    name, rank = NAMES[type(layer)], max((len(x.shape) for x in operands.values()), default=0)
-    if name == "CONV_2D" and operands["x"].shape[3] != operands["weights"].shape[3]:
-        return 6
-    if name == "MUL" and result.is_quantized:
-        return 3 if operands["a"].scale[0] * operands["b"].scale[0] >= result.scale[0] else 2
-    if name == "SUB" and rank > 4 and operands["a"].shape != operands["b"].shape:
-        return 3
-    if name == "LEAKY_RELU" and result.kind != "int16":
-        return 1
-    if isinstance(layer, layers.Dense) and "bias" not in operands:
-        return 6
-    of_many_axes = {"SLICE": 5, "STRIDED_SLICE": 4} if rank > 4 else {}
-    return max(OPERATORS[name].version, of_many_axes.get(name, 1))
 
 
 def _add_setting(file: Table, name: str, setting: ArrayLike) -> int:
@@ -100,6 +79,6 @@ def _tensor(tensor: Tensor) -> Table:
     return entry
 
 
-def _operator_code(name: str, version: int) -> Table:
+def _operator_code(name: str) -> Table:
     number = getattr(schema().BuiltinOperator, name)
-    return schema().OperatorCodeT(min(number, 127), None, version, number)
+    return schema().OperatorCodeT(min(number, 127), builtinCode=number)

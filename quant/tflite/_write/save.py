@@ -25,6 +25,7 @@ from quant.tflite._composites import detach_decompositions, separate_calls
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
 from quant.tflite._write.builder import add_buffer, build, quantization
+from quant.tflite._write.versions import raise_versions
 from xops import extend
 
 
@@ -105,6 +106,7 @@ def _source_with_params(graph: Graph, source: bytes) -> Subgraph:
     for entry, index in (*own, *subgraph.inlined.inner):
         if index in tensors:
             entry.quantization = quantization(tensors[index])
+    raise_versions(subgraph)
     return subgraph
 
 
