@@ -83,7 +83,9 @@ def test_every_operator_that_can_be_built_has_a_row():
     assert versions.OPERATORS.keys() - ROWS == only_read | {"SVDF", "COMPLEX_ABS", "REAL", "IMAG"}
 
 
-F32, I4, I8, I16, I32, I64 = map(tensor, [np.float32, jnp.int4, np.int8, np.int16, np.int32, np.int64])
+F32, I4, I8, I16, I32, I64 = map(
+    tensor, [np.float32, jnp.int4, np.int8, np.int16, np.int32, np.int64]
+)
 CHANNELS, FIVE = tensor(np.int8, scale=[0.5, 0.25]), tensor(np.int8, rank=5)
 PLAIN_I16 = tensor(np.int16, scale=None)
 
