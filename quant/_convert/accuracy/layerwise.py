@@ -22,7 +22,7 @@ from quant._arrays.quantize import fake_quantize, quantize
 from quant._convert.float_model import FloatModel
 from quant._graph.graph import Graph, Node
 from quant._graph.layers import Layer
-from quant._model import batches, execution, weights
+from quant._model import execution, weights
 from quant._tensor.qarray import QArray
 
 Activations: TypeAlias = Mapping[str, Array]
