@@ -4,14 +4,11 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from quant._calibration.ranges import Method
-from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
+from quant._convert.accuracy.warnings import AccuracyWarning
 from quant._convert.calibrate.calibration import calibrate_model
 from quant._convert.options import IoDtype, Options, Precision
 from quant._convert.precision.choice import choose_precisions, requested_plan
-from quant._convert.quantize.quantization import quantize_model
 from quant._convert.recognize.float_graph import recognize_model
 from quant._convert.trace.function import trace_function
 from quant._litert.target import LITERT
@@ -25,7 +22,7 @@ def convert(
     *,
     runtime: Runtime = "litert_reference",
     method: Method = "minmax",
-    precision: Precision | Callable[[str, str], str] = "int8",
+    precision: Precision | Callable[[str, str], str] = "auto",
     min_sqnr_db: float | None = None,
     io: IoDtype | None = None,
     input_names: Sequence[str] | None = None,
@@ -36,8 +33,8 @@ def convert(
 
     Weights become per-channel symmetric and activations affine, except that whatever went
     through `fake_quantize` keeps the parameters it was given. The recognized graph is checked
-    against `fn` on the first batch, and the quantized one on a sample of all batches: an
-    `AccuracyWarning` says if it is ruined, and why.
+    against `fn` on the first batch, and the runtime's kernels on a sample of all batches: an
+    `AccuracyWarning` says if the model is ruined, and why.
 
     Args:
         fn: Takes one or more arrays with the batch first, and returns one or more.
@@ -45,9 +42,11 @@ def convert(
             of arrays that `fn` takes as one argument. It is read once, a batch at a time.
         runtime: Whose arithmetic the model reproduces.
         method: How to choose each activation's range, as in `calibrate`.
-        precision: `"int8"`; `"int16"` activations with int8 weights; `"dynamic"`, which is float
-            activations with int8 weights; `"float32"`; or a function from a layer's name and
-            type, such as `("conv_2d_0", "CONV_2D")`, to one of these.
+        precision: `"auto"` is int8 wherever int8 holds. Otherwise it raises few layers to int16 or
+            float32, and one `AccuracyWarning` says which. The others are `"int8"`; `"int16"`
+            activations with int8 weights; `"dynamic"`, which is float activations with int8
+            weights; `"float32"`; or a function from a layer's name and type, such as
+            `("conv_2d_0", "CONV_2D")`, to one of these.
         min_sqnr_db: Raise the precision of few layers, until every output has this SQNR against
             `fn` on the sample. An `AccuracyWarning` says if no precision gives it.
         io: The dtype of the real inputs and outputs: `"int8"`, `"uint8"` or `"float32"`. By
@@ -75,10 +74,7 @@ def convert(
     requested = requested_plan(recognized, options)  # A refusal comes before the slow stages.
     calibrated = calibrate_model(recognized.model, recognized.batches, method, traced.batch_size)
     choice = choose_precisions(calibrated, requested, traced.function, options)
-    quantized = quantize_model(calibrated, choice.plan)
 
-    model = new_model(quantized.graph, quantized.stored)
-    jax.eval_shape(model, *traced.examples)  # A sum too long for int32 is refused now, not later.
-    for message in *choice.warnings, *accuracy_warnings(quantized):
+    for message in choice.warnings:
         warnings.warn(f"convert: {message}", AccuracyWarning, stacklevel=2)
-    return model
+    return new_model(choice.quantized.graph, choice.quantized.stored)

@@ -15,7 +15,7 @@ from quant._graph.tensor import Tensor
 from quant._tensor.params import RUNTIMES, Runtime
 from xops import extend
 
-Precision: TypeAlias = Literal["int8", "int16", "dynamic", "float32"]
+Precision: TypeAlias = Literal["auto", "int8", "int16", "dynamic", "float32"]
 IoDtype: TypeAlias = Literal["int8", "uint8", "float32"]
 
 PRECISIONS = get_args(Precision)
@@ -61,11 +61,6 @@ class Options:
         """What the runtime's kernels can do."""
         return self.target.limits(self.runtime)
 
-    @property
-    def may_raise_precision(self) -> bool:
-        """Whether a layer may get a higher precision than `precision` asks for."""
-        return self.min_sqnr_db is not None
-
     def why_not_int8(self, layer: layers.Layer) -> str | None:
         """Return the reason that the runtime cannot run this layer in int8, or None."""
         if not isinstance(layer, self.limits.without_int8):
@@ -73,7 +68,7 @@ class Options:
         fault = f"{self.runtime} has {layer.label} only in float32"
         return (
             f"{_SIGNED_DIVISOR if isinstance(layer, layers.Divide) else fault}: pass "
-            f'precision="int16", or a function that gives "float32" for the type "{layer.label}"'
+            f'precision="auto", or a function that gives "float32" for the type "{layer.label}"'
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from quant._convert.accuracy.scores import Reference
 from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
 from quant._convert.calibrate.calibration import observe
 from quant._convert.data import Batch, Stream
@@ -50,7 +51,7 @@ def recalibrate(
     calibrated = observe(model, data, "minmax", batch_size)
     one_scale = {name for name in model.constants if len(graph.tensors[name].scale) == 1}
     quantized = quantize_tensors(calibrated, one_scale)
-    for message in accuracy_warnings(quantized):
+    for message in accuracy_warnings(Reference(calibrated, "minmax").trial(quantized)):
         warnings.warn(f"recalibrate: {message}", AccuracyWarning, stacklevel=3)
     return quantized.graph, quantized.stored
 

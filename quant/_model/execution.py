@@ -170,12 +170,12 @@ def run_in_float(graph: Graph, given: Mapping[str, Array], after: After) -> dict
 
     `after(name, value)` takes each result of a layer, and returns what later layers read.
     """
-    values = dict(given)
+    values, kept = dict(given), _kept_in_memory(graph)
     for node in graph.nodes:
         operands = {role: values[name] for role, name in node.operands.items()}
         for name, result in _named(node, node.layer.in_float(**operands)).items():
             assert not isinstance(result, QArray)
-            values[name] = after(name, result)
+            values[name] = after(name, materialize(result) if name in kept else result)
     return values
 
 

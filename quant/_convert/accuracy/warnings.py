@@ -1,37 +1,43 @@
 """The stage that judges whether quantizing ruined a model, and which layer is to blame."""
 
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
-from quant._convert.accuracy import scores, simulation
-from quant._convert.calibrate.grids import Grid, leaders_of
+from quant._convert.accuracy import scores
+from quant._convert.accuracy.noise import Noise
+from quant._convert.accuracy.scores import Part, Trial
+from quant._convert.calibrate.grids import leaders_of
 from quant._convert.calibrate.ranges import CROWDED, own_ranges
 from quant._convert.float_model import FLOAT32, INT8
-from quant._convert.quantize.quantization import QuantizedModel
 from quant._convert.quantize.repairs import too_fine
-from quant._convert.quantize.weights import real_values
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._jaxpr import lines
+
+# Below these, an output is ruined. At this SQNR, the error is a quarter of the signal.
+_LEAST_SQNR_DB = 12
+LEAST_AGREEMENT = 0.7
+
+# A layer's kernel is to blame if rounding no tensor of it gives this share of its noise.
+_LEAST_SHARE = 1 / 8
 
 _MORE_BITS = "Or convert with `min_sqnr_db=20`, which gives more bits to the layers that need them."
 
 
 class AccuracyWarning(UserWarning):
-    """Quantizing ruined a model, or its runtime may abort on it.
+    """Some layers needed more than 8 bits, quantizing ruined a model, or a runtime may abort on it.
 
-    The message names the layer, the line that it came from, the cause and a remedy.
+    The message names the layers. For a fault it gives the user's line, the cause and a remedy.
     """
 
 
 AccuracyWarning.__module__ = "quant"
 
 
-def accuracy_warnings(quantized: QuantizedModel) -> list[str]:
+def accuracy_warnings(trial: Trial) -> list[str]:
     """A message for each way in which a quantized model is ruined, or may abort its runtime."""
-    judge = _Judge(quantized)
+    judge = _Judge(trial)
     return [
         *judge.too_fine_scales(),
         *judge.zero_inputs(),
@@ -41,28 +47,25 @@ def accuracy_warnings(quantized: QuantizedModel) -> list[str]:
 
 
 class _Judge:
-    """Compares a quantized model with the float one on the sample, and words what it finds."""
+    """Words what is wrong with the quantized model of a trial."""
 
-    def __init__(self, quantized: QuantizedModel):
+    def __init__(self, trial: Trial):
+        self._trial, quantized = trial, trial.quantized
         self.calibrated, self.model = quantized.source, quantized.source.model
         self.grids, self._repaired = quantized.grids, quantized.repaired
-        self.rounded = real_values(quantized.graph, quantized.stored)
         self._ranges = own_ranges(self.calibrated)
-        hybrids = [node for node in self.model.graph.nodes if self._is_hybrid(node)]
-        self._probed, probes = simulation.with_probes(self.model, hybrids)
-        self._hybrids = {probes[node.results[0], "x"]: node for node in hybrids}
-        self._expected, graph = self._simulate(self.model.constants, {}), self._probed.graph
-        # Every tensor in running order, with a layer's constants just before its results.
-        used = (x for node in graph.nodes for x in (*node.operands.values(), *node.results))
-        self._order = list(dict.fromkeys((*graph.inputs, *used)))
 
     def ruined_outputs(self) -> Iterator[str]:
         """A message for each output that has a part too far from float."""
-        actual = self._rounding_first(len(self._order))
+        found = self._trial.scores
         for output in self.model.graph.outputs:
-            for part in scores.parts(self.model, output, self._expected):
-                if damage := scores.describe_damage(part, actual, self._expected):
-                    yield f"{part.title} {damage}. {self._explain(part)}"
+            parts = [part for part in found if part.output == output]
+            logits = [part for part in parts if part.kind == "logits"]
+            for part in parts:
+                least = LEAST_AGREEMENT if part.kind == "integers" else _LEAST_SQNR_DB
+                if found[part] < least and part not in logits:
+                    damage = scores.describe(part, found[part])
+                    yield f"{damage[0].upper()}{damage[1:]}. {self._explain(logits or [part])}"
                     break
 
     def too_fine_scales(self) -> Iterator[str]:
@@ -103,39 +106,21 @@ class _Judge:
                     "Convert the function again, which gives this layer 16 bits.",
                 )
 
-    def _rounding_first(self, count: int) -> dict[str, np.ndarray]:
-        """The outputs and their parts, if only the first so many tensors are quantized."""
-        names, grids = self._order[:count], dict(self.grids)
-        grids |= dict.fromkeys(self._hybrids, simulation.BY_ROW)
-        constants = self.model.constants | {x: self.rounded[x] for x in names if x in self.rounded}
-        return self._simulate(constants, {name: grids[name] for name in names if name in grids})
-
-    def _simulate(
-        self, constants: dict[str, np.ndarray], grids: Mapping[str, Grid]
-    ) -> dict[str, np.ndarray]:
-        hybrids = {probe: node.layer for probe, node in self._hybrids.items()}
-        model = self._probed._replace(constants=constants)
-        return simulation.simulate(model, grids, self.calibrated.sample, hybrids)
-
     def _is_hybrid(self, node: Node) -> bool:
         roles = ("x", "weights") if isinstance(node.layer, layers.Weighted) else ()
         return [self.model.dtype(node.operands[role]) for role in roles] == [FLOAT32, INT8]
 
-    def _explain(self, part: scores.Part) -> str:
-        """Blame the first tensor whose rounding, with that of all before it, ruins a part."""
-
-        def is_ruined(last: int) -> bool:
-            return bool(
-                scores.describe_damage(part, self._rounding_first(last + 1), self._expected)
-            )
-
-        name = self._order[bisect_left(range(len(self._order) - 1), True, key=is_ruined)]
-        if node := self._hybrids.get(name):
-            return self._with_layer(
-                node,
-                f"`{node.operands['x']}` is rounded to 8 bits as it is read, and its outliers "
-                f"leave too few codes for the rest. Bring its channels to like sizes. {_MORE_BITS}",
-            )
+    def _explain(self, parts: list[Part]) -> str:
+        """Blame the layer that sends the most noise to some parts, and in it a tensor."""
+        noise = Noise(self._trial, parts)
+        by_layer = noise.by_layer()
+        node = self._maker(max(by_layer, key=by_layer.__getitem__, default=""))
+        if node is None:
+            return _MORE_BITS
+        by_tensor = noise.by_tensor(node)
+        name = max(by_tensor, key=by_tensor.__getitem__)
+        if by_tensor[name] < _LEAST_SHARE * by_layer[node.results[0]]:
+            return self._with_layer(node, f"{self._kernel_fault(node)} {_MORE_BITS}")
         if join := self._crowding_join(name):
             return self._with_layer(
                 join,
@@ -147,6 +132,14 @@ class _Judge:
         return self._with_layer(
             self._maker(name) or self._reader(name), f"{self._cause(name)} {_MORE_BITS}"
         )
+
+    def _kernel_fault(self, node: Node) -> str:
+        if self._is_hybrid(node):
+            return (
+                f"`{node.operands['x']}` is rounded to 8 bits as it is read, and its outliers "
+                "leave too few codes for the rest. Bring its channels to like sizes."
+            )
+        return f"The runtime's kernel for `{node.results[0]}` is too coarse for its values."
 
     def _cause(self, name: str) -> str:
         if name in self.model.constants:

@@ -15,7 +15,7 @@ from jax import Array
 from quant._arrays.quantize import fake_quantize
 from quant._calibration.observer import Observer
 from quant._calibration.ranges import Method
-from quant._convert.accuracy.simulation import simulate
+from quant._convert.accuracy.layerwise import FloatRunner
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
@@ -148,7 +148,7 @@ def _with_later_calls(model: FloatModel, stream: Iterable[Batch]) -> Iterator[Ba
     """
     graph = model.graph
     fed = {graph.inputs.index(x): y for x, y in model.feedback.items()}
-    rng = np.random.default_rng(0)
+    rng, runner = np.random.default_rng(0), FloatRunner(model)
     for batch in stream:
         yield batch
         if not fed or any(batch[i].any() for i in fed):
@@ -156,7 +156,9 @@ def _with_later_calls(model: FloatModel, stream: Iterable[Batch]) -> Iterator[Ba
         for part in _in_parts(graph, [list(map(on_host, batch))]):
             inputs = list(map(np.asarray, part))
             for _ in range(_CALLS_FROM_ZERO):
-                outputs, dealt = simulate(model, {}, [inputs]), rng.permutation(len(inputs[0]))
+                runs = runner.results(inputs, graph.outputs)
+                outputs = {name: np.concatenate(y) for name, y in runs.items()}
+                dealt = rng.permutation(len(inputs[0]))
                 inputs = [outputs[fed[i]] if i in fed else x[dealt] for i, x in enumerate(inputs)]
                 if not all(np.isfinite(inputs[i]).all() for i in fed):
                     raise ValueError(

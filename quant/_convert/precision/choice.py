@@ -4,45 +4,64 @@
 meet is refused before calibration. `choose_precisions` then raises the layers that need more bits.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from quant._convert.accuracy import scores
+from quant._convert.accuracy.scores import Reference, Trial
+from quant._convert.accuracy.warnings import LEAST_AGREEMENT, accuracy_warnings
 from quant._convert.calibrate.ranges import CalibratedModel
 from quant._convert.float_model import INT8, UINT8, FloatModel
 from quant._convert.options import PRECISIONS, Options
-from quant._convert.precision.search import Search
-from quant._convert.quantize.dtypes import Plan
+from quant._convert.precision import kernels
+from quant._convert.precision.search import Goal, Search, raised
+from quant._convert.quantize.dtypes import Plan, assign_dtypes
 from quant._convert.quantize.quantization import QuantizedModel, quantize_model
 from quant._convert.recognize.errors import refusals
 from quant._convert.recognize.float_graph import RecognizedModel
 from quant._graph import layers
 from quant._graph.graph import Node
-from quant._model.batches import check_inputs
-from quant._model.execution import evaluate
-from quant._model.weights import to_leaf
-from quant._tensor.qarray import QArray
 
-# How far above `min_sqnr_db` the search aims, in turn. The first leaves some room for inputs that
-# are not in the sample.
-_MARGINS_DB = (0.5, 2, 6, 20, np.inf)
+# int8 holds if each output has this SQNR, which is a cosine of 0.992. Healthy networks keep 20 dB
+# and more. A part of an output has fewer values, so its SQNR varies more by chance.
+_HOLDS_DB = 18
+_PART_HOLDS_DB = 15
+
+# How far above that, or above `min_sqnr_db`, the search aims.
+_EXCESS_DB = 3
+_EXCESS_OVER_ASKED_DB = 1
+
+_MOST_NAMED = 4
 
 _REARRANGEMENTS = layers.Reshape, layers.Transpose
 
 
-class Choice(NamedTuple):
-    """A `plan`, and the `warnings` to give the user about it."""
+class Request(NamedTuple):
+    """What the user asked for.
+
+    Attributes:
+        plan: With int8 for "auto", and float32 for the layers that have no int8 kernel.
+        automatic: The layers whose precision is "auto".
+        without_kernel: The layers that are in float32 since they have no int8 kernel.
+    """
 
     plan: Plan
-    warnings: tuple[str, ...] = ()
+    automatic: list[str]
+    without_kernel: list[str]
 
 
-def requested_plan(recognized: RecognizedModel, options: Options) -> Plan:
+class Choice(NamedTuple):
+    """A `quantized` model, and the `warnings` to give the user about it."""
+
+    quantized: QuantizedModel
+    warnings: list[str]
+
+
+def requested_plan(recognized: RecognizedModel, options: Options) -> Request:
     """The plan that `precision` and `io` ask for.
 
     A layer that has no int8 kernel is refused, or gets float32 if its precision may be raised.
@@ -50,30 +69,55 @@ def requested_plan(recognized: RecognizedModel, options: Options) -> Plan:
     model, graph = recognized.model, recognized.model.graph
     nodes = {n.results[0]: n for n in graph.nodes if not isinstance(n.layer, layers.Quantize)}
     precisions = {name: _requested_precision(node, options) for name, node in nodes.items()}
+    automatic = [name for name, precision in precisions.items() if precision == "auto"]
+    precisions |= dict.fromkeys(automatic, "int8")
     without_kernel = {
         name: reason
         for name, node in nodes.items()
         if precisions[name] == "int8" and (reason := options.why_not_int8(node.layer))
     }
-    if without_kernel and not options.may_raise_precision:
-        raise refusals((name, model.lines[name], why) for name, why in without_kernel.items())
+    refused = [name for name in without_kernel if name not in automatic]
+    if refused and options.min_sqnr_db is None:
+        raise refusals((name, model.lines[name], without_kernel[name]) for name in refused)
     precisions |= dict.fromkeys(without_kernel, "float32")
     if options.io == "float32":
         precisions |= dict.fromkeys(_last_joins(model), "float32")
 
     reals = [name for name in (*graph.inputs, *graph.outputs) if graph.tensors[name].is_real]
     ends = dict.fromkeys(reals, np.dtype(options.io)) if options.io else {}
-    return Plan(precisions, ends | dict.fromkeys(recognized.pixels, UINT8))
+    plan = Plan(precisions, ends | dict.fromkeys(recognized.pixels, UINT8))
+    return Request(plan, automatic, list(without_kernel))
 
 
 def choose_precisions(
-    calibrated: CalibratedModel, requested: Plan, fn: Callable[..., list[Array]], options: Options
+    calibrated: CalibratedModel, request: Request, fn: Callable[..., list[Array]], options: Options
 ) -> Choice:
-    """Raise the precisions of the layers that might abort, or that keep `fn`'s SQNR too low."""
-    plan = _widen_flat_softmaxes(calibrated, requested)
-    if options.min_sqnr_db is None:
-        return Choice(plan)
-    return _reach_sqnr(calibrated, plan, fn, float(options.min_sqnr_db))
+    """Quantize a model, with more bits for the layers that need them and may have them."""
+    is_asked = options.min_sqnr_db is not None
+    reference = Reference(calibrated, options.method, fn if is_asked else None)
+    requested = _widen_flat_softmaxes(calibrated, request.plan)
+    plan = _without_coarse_kernels(calibrated, request, requested, reference)
+    trial = first = reference.trial(quantize_model(calibrated, plan))
+
+    goal = _goal(reference, options)
+    free = list(plan.precisions) if is_asked else request.automatic
+    if free and goal.missed(first):
+        start = plan._replace(ends=request.plan.ends)
+        search = Search(calibrated, reference, start, free)
+        if start != plan:
+            trial = reference.trial(quantize_model(calibrated, start))
+        plan, trial = search.plan_for(goal, trial)
+        if is_asked and goal.missed(trial):
+            trial = reference.trial(quantize_model(calibrated, search.best()))
+
+    if is_asked:
+        return Choice(
+            trial.quantized, [*_shortfall(trial, goal, options), *accuracy_warnings(trial)]
+        )
+    report = list(_report(calibrated, request, requested, plan, goal, first))
+    if not report:
+        return Choice(trial.quantized, accuracy_warnings(trial))
+    return Choice(trial.quantized, ["\n".join([*report, *accuracy_warnings(trial)])])
 
 
 def _requested_precision(node: Node, options: Options) -> str:
@@ -121,52 +165,98 @@ def _widen_flat_softmaxes(calibrated: CalibratedModel, plan: Plan) -> Plan:
     return widened._replace(ends={**ends, **plan.ends})
 
 
-def _reach_sqnr(
-    calibrated: CalibratedModel, start: Plan, fn: Callable[..., list[Array]], least_db: float
-) -> Choice:
-    """A plan under which the real kernels reach an SQNR, or else the best one and a warning."""
-    sample, outputs = calibrated.sample, calibrated.model.graph.outputs
-    expected = _joined(fn(*map(jnp.asarray, batch)) for batch in sample)
-
-    def worst_output(plan: Plan) -> tuple[float, str]:
-        actual = _run_kernels(quantize_model(calibrated, plan), sample)
-        triples = zip(actual, expected, outputs, strict=True)
-        ratios = [(scores.sqnr_db(a, b), name) for a, b, name in triples if a.dtype.kind == "f"]
-        return min(ratios, default=(np.inf, ""))
-
-    search = Search(calibrated, start)
-    if search.start_suffices(least_db) and worst_output(start)[0] >= least_db:
-        return Choice(start)
-    # The search only simulates the kernels, so it aims higher each time that they fall short.
-    tried = None
-    for margin in _MARGINS_DB:
-        if (plan := search.plan_for(least_db + margin)) != tried:
-            tried, (ratio, name) = plan, worst_output(plan)
-            if ratio >= least_db:
-                return Choice(plan)
-    rounds_ends = any(dtype.kind != "f" for y, dtype in plan.ends.items() if y in outputs)
-    remedy = " Rounding at the file's ends limits it: leave `io` out." if rounds_ends else ""
-    warning = (
-        f"No precision reaches `min_sqnr_db={least_db:g}`. With every layer in float32, as in this "
-        f"model, `{name}` has an SQNR of {ratio:.1f} dB.{remedy}"
-    )
-    return Choice(plan, (warning,))
+def _without_coarse_kernels(
+    calibrated: CalibratedModel, request: Request, plan: Plan, reference: Reference
+) -> Plan:
+    """Give float32 to each layer in "int16" or "auto" whose kernel is too coarse for its data."""
+    wide = [name for name, precision in request.plan.precisions.items() if precision == "int16"]
+    narrow = {name for name in request.automatic if plan.precisions[name] == "int8"}
+    coarse = [
+        *kernels.coarse_in_int16(calibrated, plan, set(wide), reference.examples),
+        *kernels.coarse_in_int8(calibrated, narrow),
+    ]
+    changes = dict.fromkeys(wide, "int16")
+    changes |= dict.fromkeys([*coarse, *request.without_kernel], "float32")
+    return raised(calibrated.model, plan, changes, {*wide, *narrow})
 
 
-def _run_kernels(
-    quantized: QuantizedModel, batches: Iterable[Sequence[np.ndarray]]
-) -> list[np.ndarray]:
-    """The real values of a model's outputs on some batches, in its runtime's arithmetic."""
-    graph = quantized.graph
-    stored = jax.device_put({x: to_leaf(graph.tensors[x], v) for x, v in quantized.stored.items()})
+def _goal(reference: Reference, options: Options) -> Goal:
+    """What each part of the outputs must score."""
+    asked = options.min_sqnr_db
+    whole = _HOLDS_DB if asked is None else float(asked)
+    by_kind = {
+        "reals": whole,
+        "logits": whole,
+        "change": min(whole, _HOLDS_DB),
+        "elements": min(whole, _PART_HOLDS_DB),
+        "integers": LEAST_AGREEMENT,
+    }
+    least = {part: by_kind[part.kind] for part in reference.parts}
+    return Goal(least, _EXCESS_DB if asked is None else _EXCESS_OVER_ASKED_DB)
 
-    def run(batch: Sequence[np.ndarray]) -> list[Array]:
-        inputs = check_inputs(graph, batch)
-        _, outputs = evaluate(graph, stored, {}, None, inputs, graph.outputs, differentiable=False)
-        return [y.dequantize() if isinstance(y, QArray) else y for y in outputs]
 
-    return _joined(map(run, batches))
+def _shortfall(trial: Trial, goal: Goal, options: Options) -> Iterator[str]:
+    """A message if a model with every layer in float32 does not reach `min_sqnr_db`."""
+    if missed := [part for part in goal.missed(trial) if part.kind == "reals"]:
+        worst = min(missed, key=trial.scores.__getitem__)
+        rounds_ends = options.io not in (None, "float32")
+        yield (
+            f"No precision reaches `min_sqnr_db={options.min_sqnr_db:g}`. With every layer in "
+            f"float32, as in this model, {scores.describe(worst, trial.scores[worst])}."
+            + " Rounding at the file's ends limits it: leave `io` out."
+            * rounds_ends
+        )
 
 
-def _joined(batches: Iterable[Sequence[Array]]) -> list[np.ndarray]:
-    return [np.concatenate(column) for column in zip(*batches, strict=True)]
+def _report(
+    calibrated: CalibratedModel,
+    request: Request,
+    requested: Plan,
+    chosen: Plan,
+    goal: Goal,
+    first: Trial,
+) -> Iterator[str]:
+    """The lines of a message that says which layers "auto" raised and why, if it raised any."""
+    model = calibrated.model
+    nodes = {node.results[0]: node for node in model.graph.nodes}
+    changed = [
+        name
+        for name in request.automatic
+        if chosen.precisions[name] != requested.precisions[name] or name in request.without_kernel
+    ]
+    if not changed and chosen.ends == requested.ends:
+        return
+    reasons = []
+    if labels := sorted({nodes[name].layer.label for name in request.without_kernel}):
+        reasons.append(f"{model.graph.runtime} has {', '.join(labels)} only in float32.")
+    if missed := goal.missed(first):
+        reasons.append(f"In int8, {scores.describe(missed[0], first.scores[missed[0]])}.")
+    reason = " ".join(reasons) or "int8 is too coarse for the values that some layers get near 0."
+    yield f"{reason} So {len(changed)} of the {len(chosen.precisions)} layers got more bits."
+
+    typed = assign_dtypes(calibrated, chosen)
+    dtype_of = typed.calibrated.model.dtype
+    for precision in "int16", "float32":
+        # An int16 layer without such a kernel runs in float32.
+        in_floats = {x for x in changed if isinstance(nodes[x].layer, model.limits.without_int16)}
+        given = {x: "float32" if x in in_floats else chosen.precisions[x] for x in changed}
+        if names := [name for name in changed if given[name] == precision]:
+            yield f"  {precision}: {_listed(names, nodes)}"
+    ends = [x for x in (*model.graph.inputs, *model.graph.outputs) if x not in request.plan.ends]
+    if wider := [f"`{x}` is {dtype_of(x)}" for x in ends if dtype_of(x) != INT8]:
+        yield f"  At the ends, {_first_few(wider)}. `io` chooses their dtype."
+    yield 'A `precision` other than "auto", or `min_sqnr_db`, makes this choice without a warning.'
+
+
+def _listed(names: Sequence[str], nodes: Mapping[str, Node]) -> str:
+    """A few layers by name, and many by the counts of their types too."""
+    if len(names) <= _MOST_NAMED:
+        return ", ".join(f"`{name}` ({nodes[name].layer.label})" for name in names)
+    counts = Counter(nodes[name].layer.label for name in names).most_common()
+    types = _first_few([f"{count} {label}" for label, count in counts])
+    return f"{_first_few([f'`{name}`' for name in names])} ({types})"
+
+
+def _first_few(items: Sequence[str]) -> str:
+    rest = len(items) - _MOST_NAMED
+    return ", ".join(items[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)

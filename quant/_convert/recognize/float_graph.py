@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from quant._convert.accuracy.simulation import simulate
+from quant._convert.accuracy.layerwise import FloatRunner
 from quant._convert.calibrate.ranges import MASK_FACTOR
 from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
@@ -77,7 +77,7 @@ def _why_not(options: Options, layer: layers.Layer) -> str | None:
     """
     if isinstance(layer, options.limits.absent) and not isinstance(layer, layers.Gelu):
         return f"it needs {layer.label}, for which {options.runtime} has no kernel"
-    must_be_int8 = options.precision == "int8" and not options.may_raise_precision
+    must_be_int8 = options.precision == "int8" and options.min_sqnr_db is None
     return options.why_not_int8(layer) if must_be_int8 else None
 
 
@@ -234,8 +234,8 @@ def _check_against_function(model: FloatModel, traced: TracedFunction) -> None:
     """
     with jax.default_matmul_precision("highest"):
         expected = traced.function(*map(jnp.asarray, traced.examples))
-    results = simulate(model, {}, [traced.examples])
-    actual = [results[name] for name in model.graph.outputs]
+    results = FloatRunner(model).results(traced.examples, model.graph.outputs)
+    actual = [np.concatenate(runs) for runs in results.values()]
     for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
         if not np.isfinite(np.asarray(want, np.float64)).all():
             raise ValueError(f"convert: output {i} of `fn` is not finite on the first batch.")
