@@ -66,7 +66,8 @@ class Noise:
 
     def by_tensor(self, node: Node) -> dict[str, float]:
         """What rounding each tensor of one node adds, were all else in the layer exact."""
-        kernels, constants, noise = self._kernels, self._floats.constants, defaultdict(float)
+        kernels, constants = self._kernels, self._floats.constants
+        noise = defaultdict[str, float](float)
         own = {name: self._stored[name] for name in node.operands.values() if name in constants}
         rounded_constants = real_values(kernels.graph, own)
 

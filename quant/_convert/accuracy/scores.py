@@ -209,7 +209,7 @@ def _whole_parts(graph: Graph, output: str) -> Iterator[Part]:
 
 def _joined_parts(graph: Graph, output: str) -> Iterator[Part]:
     """The activations that are joined into an output, each by the place where it ends up."""
-    reached, nodes = {output}, []
+    reached, nodes = {output}, list[Node]()
     for node in reversed(graph.nodes):
         if node.results[0] in reached and isinstance(node.layer, _JOINS + _KEEP_VALUES):
             reached.update(node.operands.values())

@@ -80,7 +80,7 @@ RUINED = [
 @pytest.mark.parametrize(("fn", "match"), RUINED, ids=["part", "channels", "fixed", "argmax"])
 def test_a_warning_names_the_layer_the_line_the_cause_and_the_remedy(fn, match):
     with pytest.warns(quant.AccuracyWarning, match=match) as caught:
-        quant.convert(fn, [X])
+        quant.convert(fn, [X], precision="int8")
     (warning,) = caught
     assert warning.filename == __file__
     assert f"{__file__}:{inspect.getsourcelines(fn)[1]}" in str(warning.message)

@@ -164,7 +164,7 @@ REFUSED = [
 def test_errors_name_the_operation_and_the_line(fn, match):
     jax.make_jaxpr(lambda x: (jnp.sort(x, 1), nn.elu(x)))(batch(6)[:8])  # Fills JAX's caches.
     with pytest.raises(ValueError, match=match) as caught:
-        quant.convert(fn, [batch(6)])
+        quant.convert(fn, [batch(6)], precision="int8")
     (source, *_), line = inspect.getsourcelines(fn)
     assert f"{__file__}:{line}" in str(caught.value) and source.strip() in str(caught.value)
 

@@ -125,7 +125,7 @@ def offset_in_the_middle(x):
 
 def test_min_sqnr_db_raises_just_the_layers_that_need_it(tmp_path):
     with pytest.warns(quant.AccuracyWarning, match="min_sqnr_db"):
-        quant.convert(offset_in_the_middle, [X])
+        quant.convert(offset_in_the_middle, [X], precision="int8")
     model = quant.convert(offset_in_the_middle, [X], min_sqnr_db=25)
     wide = [name for name, dtype in dtypes(model, X).items() if dtype != "int8" and "/" not in name]
     assert sorted(wide) == ["abs_0", "add_0", "fully_connected_1"]
