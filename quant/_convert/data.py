@@ -62,6 +62,8 @@ class Stream:
                 raise ValueError(
                     f"{op}: the arrays of a calibration batch must share a first axis of examples, "
                     f"got shapes {shapes} in batch {index}. Pass a list of batches, such as `[x]`."
+                    + " Repeat a scalar, such as a position, for each example."
+                    * (() in shapes)
                 )
             if not shapes[0][0]:
                 continue

@@ -99,7 +99,7 @@ def checked_names(
 def checked_feedback(
     op: str, given: Any, inputs: Sequence[Traced | Tensor], outputs: Sequence[Traced | Tensor]
 ) -> dict[int, int]:
-    """The argument `feedback`, with indices that are not negative."""
+    """The argument `feedback`, with indices that are not negative. Integers need no pairing."""
     if given is None:
         return {}
     places = [*given, *given.values()] if isinstance(given, Mapping) else [None]
@@ -114,10 +114,15 @@ def checked_feedback(
                 f"{len(outputs)} outputs, got {i}: {j}."
             )
         x, y = inputs[i], outputs[j]
-        if x.shape != y.shape or x.dtype != np.float32 or y.dtype.kind in "iub":
+        is_real = x.dtype == np.float32 and y.dtype.kind not in "iub"
+        if x.shape != y.shape or not (is_real or x.dtype == y.dtype == np.int32):
             raise ValueError(
-                f"{op}: an input and the output that is fed back to it must be floats of one "
-                f"shape, got {x.dtype}{list(x.shape[1:])} in input {i} and "
+                f"{op}: an input and the output that is fed back to it must be floats or int32 "
+                f"of one shape, got {x.dtype}{list(x.shape[1:])} in input {i} and "
                 f"{y.dtype}{list(y.shape[1:])} in output {j}."
             )
-    return {int(i) % len(inputs): int(j) % len(outputs) for i, j in given.items()}
+    return {
+        int(i) % len(inputs): int(j) % len(outputs)
+        for i, j in given.items()
+        if inputs[i].dtype != np.int32
+    }

@@ -122,7 +122,7 @@ def _obstacles(graph: Graph, constants: Mapping[str, object], limits: Limits) ->
         if isinstance(layer, layers.Gated | layers.Svdf | layers.Detect):
             yield f"a layer {layer.label}"
         read = [tensors[name] for name in (*node.operands.values(), *node.results)]
-        if isinstance(layer, layers.Cast | layers.EmbeddingLookup) and any(x.is_real for x in read):
+        if isinstance(layer, layers.Cast | layers.EmbeddingLookup) and any(x.scale for x in read):
             yield f"a layer {layer.label}"
         if isinstance(layer, layers.Weighted):
             held = {role: x for role, x in node.operands.items() if role != "x"}

@@ -41,6 +41,7 @@ class Limits:
         bias_limits: What the codes of such a bias must stay below.
         saturating_ratios: For each dtype, a ratio of scales that the kernels take, at which a
             product of one step saturates the result.
+        without_int32: The layers that have no kernel for int32. `Cast` stands for one from uint8.
         absent: The layers that have no kernel at all.
         has_hybrids: Whether floats can be multiplied by quantized weights.
     """
@@ -58,6 +59,7 @@ class Limits:
     bias_dtypes: Mapping[np.dtype, np.dtype]
     bias_limits: Mapping[np.dtype, int]
     saturating_ratios: Mapping[np.dtype, float]
+    without_int32: tuple[type[Layer], ...] = ()
     absent: tuple[type[Layer], ...] = ()
     has_hybrids: bool = True
 

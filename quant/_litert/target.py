@@ -68,7 +68,11 @@ _MICRO = replace(
     without_int16=(
         *_WITHOUT_INT16,
         *_ONLY_FLOATS_IN_MICRO,
-        *(layers.Extreme, layers.MirrorPad, layers.ResizeBilinear),
+        *(layers.Extreme, layers.Gather, layers.MirrorPad, layers.ResizeBilinear),
+    ),
+    without_int32=(
+        *(layers.ArgMax, layers.ArgMin, layers.CumulativeSum, layers.Extreme, layers.Sum),
+        *(layers.Cast, layers.Gather, layers.Transpose),
     ),
     absent=(layers.Atan2, layers.Gelu, layers.Power, layers.Sign),
     has_hybrids=False,

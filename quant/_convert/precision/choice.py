@@ -19,6 +19,7 @@ from quant._convert.options import PRECISIONS, Options
 from quant._convert.precision.search import Search
 from quant._convert.quantize.dtypes import Plan
 from quant._convert.quantize.quantization import QuantizedModel, quantize_model
+from quant._convert.recognize import integers
 from quant._convert.recognize.errors import refusals
 from quant._convert.recognize.float_graph import RecognizedModel
 from quant._graph import layers
@@ -50,10 +51,17 @@ def requested_plan(recognized: RecognizedModel, options: Options) -> Plan:
     model, graph = recognized.model, recognized.model.graph
     nodes = {n.results[0]: n for n in graph.nodes if not isinstance(n.layer, layers.Quantize)}
     precisions = {name: _requested_precision(node, options) for name, node in nodes.items()}
+    from_integers, in_floats = integers.float_results(model)
+    # A division by a count leaves the ends beside it as they were asked for.
+    divisions = [nodes[name] for name in in_floats - from_integers if precisions[name] == "int8"]
+    beside = {name for node in divisions for name in (*node.operands.values(), *node.results)}
+    precisions |= dict.fromkeys(in_floats, "float32")
     without_kernel = {
         name: reason
         for name, node in nodes.items()
-        if precisions[name] == "int8" and (reason := options.why_not_int8(node.layer))
+        if precisions[name] == "int8"
+        and graph.tensors[name].is_real
+        and (reason := options.why_not_int8(node.layer))
     }
     if without_kernel and not options.may_raise_precision:
         raise refusals((name, model.lines[name], why) for name, why in without_kernel.items())
@@ -62,7 +70,11 @@ def requested_plan(recognized: RecognizedModel, options: Options) -> Plan:
         precisions |= dict.fromkeys(_last_joins(model), "float32")
 
     reals = [name for name in (*graph.inputs, *graph.outputs) if graph.tensors[name].is_real]
-    ends = dict.fromkeys(reals, np.dtype(options.io)) if options.io else {}
+    ends = (
+        dict.fromkeys(reals, np.dtype(options.io))
+        if options.io
+        else dict.fromkeys(beside.intersection(reals), INT8)
+    )
     return Plan(precisions, ends | dict.fromkeys(recognized.pixels, UINT8))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CalibratedModel, Range, hull, needs, own_ranges
 from quant._convert.float_model import FLOAT32, INT8, INT16, UINT8, FloatModel
+from quant._convert.recognize import integers
 from quant._graph import layers
 from quant._graph.graph import Node
 from quant._graph.tensor import Tensor
@@ -257,6 +258,9 @@ def _clamp_bounds(calibrated: CalibratedModel) -> dict[str, Range]:
         if name in ranges and (part := need.cut(ranges[name])) != ranges[name]:
             (low, high), far = ranges[name], calibrated.model.limits.quantize_reach * part.width
             bounds[name] = Range(-far if low < -far else -np.inf, far if high > far else np.inf)
+    for name in set().union(*integers.float_results(calibrated.model)) & ranges.keys():
+        far = calibrated.model.limits.quantize_reach * (ranges[name].width or 1)
+        bounds.setdefault(name, Range(-far, far))  # An integer may be of any size.
     return bounds
 
 

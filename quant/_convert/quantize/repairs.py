@@ -97,7 +97,7 @@ def too_fine(model: FloatModel, grids: Mapping[str, Grid]) -> Iterator[tuple[Nod
         operands = [x for role, x in node.operands.items() if role != "bias"]
         dtypes = {model.dtype(x) for x in (*operands, name)}
         ratio = (limits.int16_ratios if INT16 in dtypes else limits.ratios).get(type(layer))
-        if FLOAT32 in dtypes:
+        if FLOAT32 in dtypes or not model.graph.tensors[name].is_real:
             continue
         if isinstance(layer, layers.Softmax):
             name, least = node.operands["x"], limits.logit_scale

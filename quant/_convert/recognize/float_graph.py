@@ -1,6 +1,5 @@
 """The stage that turns a traced function into a float graph of layers, and checks the graph."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,11 +17,11 @@ from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
 from quant._convert.options import Options, checked_feedback, checked_names
 from quant._convert.recognize import integers
-from quant._convert.recognize.errors import refusal
 from quant._convert.recognize.recognition import recognize, simplify
-from quant._convert.recognize.rules import activations
+from quant._convert.recognize.rules import activations, integer_arithmetic
 from quant._convert.recognize.rules.fake_quantize import pin
 from quant._convert.trace.function import TracedFunction
+from quant._convert.trace.primitives import is_pixels
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Graph, Node
@@ -31,6 +30,8 @@ from quant._graph.target import Target
 from quant._graph.tensor import Tensor
 from quant._tensor.params import QParams, Runtime
 
+_JOINS = layers.Concatenate, layers.Maximum, layers.Minimum, layers.Select
+
 
 class RecognizedModel(NamedTuple):
     """The layers that compute a traced function.
@@ -38,7 +39,7 @@ class RecognizedModel(NamedTuple):
     Attributes:
         model: Their graph.
         pixels: The inputs that are uint8 pixels.
-        batches: The calibration data, whose ids are checked against the graph's tables when read.
+        batches: The calibration data.
     """
 
     model: FloatModel
@@ -58,19 +59,18 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     outputs = simplify(outputs, target)
     rectify_operand = rule(*options.limits.non_negative)(_rectify_operand)
     outputs = rewrite(outputs, [_subtract_before_scaling, rectify_operand])
+    outputs = integer_arithmetic.with_kernels(inputs, outputs, options.limits.without_int32)
     outputs, pinned = pin(outputs, target)
     feedback = checked_feedback("convert", options.feedback, tracing.inputs, tracing.outputs)
     model = _build(inputs, outputs, pinned, target, options.runtime, names, feedback)
 
-    batches = integers.within_bounds(traced.data, tracing.inputs)
-    first = next(batches)  # Its ids are checked before anything looks them up.
     _check_against_function(model, traced)
     named = zip(traced.input_names, tracing.inputs, strict=True)
-    pixels = [name for name, x in named if integers.is_pixels(x)]
-    return RecognizedModel(model, pixels, itertools.chain([first], batches))
+    pixels = [name for name, x in named if is_pixels(x)]
+    return RecognizedModel(model, pixels, iter(traced.data))
 
 
-def _why_not(options: Options, layer: layers.Layer) -> str | None:
+def _why_not(options: Options, layer: layers.Layer, has_no_codes: bool) -> str | None:
     """Return the reason that the runtime cannot run this layer, or None.
 
     A `precision` that is a function needs the layers' names, so `requested_plan` checks it later.
@@ -78,7 +78,7 @@ def _why_not(options: Options, layer: layers.Layer) -> str | None:
     if isinstance(layer, options.limits.absent) and not isinstance(layer, layers.Gelu):
         return f"it needs {layer.label}, for which {options.runtime} has no kernel"
     must_be_int8 = options.precision == "int8" and not options.may_raise_precision
-    return options.why_not_int8(layer) if must_be_int8 else None
+    return options.why_not_int8(layer) if must_be_int8 and not has_no_codes else None
 
 
 @rule(layers.Add)
@@ -124,13 +124,14 @@ def _build(
     `end_names` are those of the inputs and then of the outputs. `feedback` pairs their indices.
     """
     outputs = _distinct(outputs)
+    for operation in draft.in_order(outputs):
+        if isinstance(operation.layer, _JOINS):
+            _free_parts_to_share(operation, pinned, target)
     for i, j in feedback.items():  # An input cannot share parameters that are not its own choice.
         fixed = _fixed_params(outputs[j], pinned, target)
         if fixed not in (None, _fixed_params(inputs[i], pinned, target)):
             outputs[j] = draft.apply(layers.Quantize(), x=outputs[j])
-    for operation in draft.in_order(outputs):
-        if isinstance(operation.layer, layers.Concatenate | layers.Maximum | layers.Minimum):
-            _free_parts_to_share(operation, pinned, target)
+    dtypes = integers.dtypes_of(inputs, outputs)
 
     names = dict(zip((*inputs, *outputs), end_names, strict=True))
     tensors = {names[x]: Tensor(names[x], x.shape, x.dtype) for x in inputs}
@@ -140,9 +141,9 @@ def _build(
         counts[kind] += 1
         return f"{kind}_{counts[kind] - 1}"
 
-    def declare(value: Value, name: str, dtype: type = np.float32) -> None:
+    def declare(value: Value, name: str) -> None:
         name = names.setdefault(value, name)
-        tensors[name] = Tensor(name, value.shape, np.dtype(dtype), batched=value.data is None)
+        tensors[name] = Tensor(name, value.shape, dtypes[value], batched=value.data is None)
 
     nodes = []
     for operation in draft.in_order(outputs):
@@ -151,10 +152,8 @@ def _build(
         if not isinstance(operation.layer, layers.Weighted):
             for value in constants.values():
                 declare(value, numbered("constant"))
-        read = [tensors[names[x]] for x in operation.operands.values() if x.data is None]
-        dtype = _result_dtype(operation, read)
         for i, result in enumerate(operation.results):
-            declare(result, f"{label}:{i}" if i else label, dtype)
+            declare(result, f"{label}:{i}" if i else label)
         if isinstance(operation.layer, layers.Weighted):
             for role, value in constants.items():
                 declare(value, f"{label}/{role}")
@@ -171,24 +170,11 @@ def _build(
     return FloatModel(
         Graph(tensors, tuple(nodes), input_names, output_names, runtime, feedback=pairs),
         target,
-        {name: np.asarray(x.data, np.float32) for x, name in names.items() if x.data is not None},
+        {name: np.asarray(x.data, dtypes[x]) for x, name in names.items() if x.data is not None},
         {name: pinned[x] for x, name in names.items() if x in pinned},
         {name: x.learned_scale for x, name in names.items() if x.learned_scale is not None},
         {name: x.maker.line for x, name in names.items() if x.maker is not None},
     )
-
-
-def _result_dtype(operation: Operation, read: Sequence[Tensor]) -> type:
-    """Indices come from an argmax or an input, and are only moved until a lookup reads them."""
-    layer = operation.layer
-    if isinstance(layer, layers.ArgMax | layers.ArgMin | layers.Cast):
-        return np.int32
-    if isinstance(layer, layers.Gather) or all(x.dtype == np.float32 for x in read):
-        return np.float32
-    if not isinstance(layer, layers.Moving | layers.Concatenate | layers.Pad):
-        reason = "integers can only be sliced, rearranged, compared and looked up"
-        raise refusal(layer.label.lower(), operation.line, reason)
-    return np.int32
 
 
 def _distinct(outputs: Sequence[Value]) -> list[Value]:
@@ -205,10 +191,10 @@ def _free_parts_to_share(
     concatenation: Operation, pinned: Mapping[Value, QParams], target: Target
 ) -> None:
     """Requantize the parts of a concatenation that cannot take the parameters of the whole."""
-    parts = concatenation.operands
+    parts = {role: x for role, x in concatenation.operands.items() if role != "condition"}
     fixed = {role: _fixed_params(part, pinned, target) for role, part in parts.items()}
     if len(set(fixed.values())) > 1:
-        concatenation.operands = {
+        concatenation.operands |= {
             role: draft.apply(layers.Quantize(), x=part) if fixed[role] else part
             for role, part in parts.items()
         }

@@ -21,7 +21,6 @@ from quant._convert.recognize.views import scalar
 from quant._convert.trace.primitives import Traced, reached
 from quant._graph.tensor import Shape
 
-_KEEP_SIGN = ("add", "broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze")
 _LEAST_FLOOR = 1e-18  # The square of anything less is no normal float32.
 _BEFORE_A_ROOT = ("add", "broadcast_in_dim", "div", "max", "mul", "reshape", "squeeze")
 
@@ -37,8 +36,6 @@ def respell(outputs: Sequence[Traced]) -> None:
             _apply_gain_last(array)
         elif array.primitive == "max":
             _floor_before_root(array)
-        elif array.primitive == "div":
-            _floor_count(array)
         elif array.primitive == "reduce_sum":
             _mask_logits_once(array)
         elif array.primitive == "add":
@@ -130,22 +127,6 @@ def _floor_before_root(array: Traced) -> None:
             floored = replace(array, operands=[root.operands[0], _constant(least**2)])
             array.primitive, array.operands = "sqrt", [floored]
             return
-
-
-def _floor_count(quotient: Traced) -> None:
-    total, count = quotient.operands
-    if not count.is_constant and count.dtype.kind == "f" and _is_count(count):
-        floored = replace(count, primitive="max", operands=[count, _constant(0)], params={})
-        quotient.operands = [total, floored]
-
-
-def _is_count(array: Traced) -> bool:
-    """Whether an array sums the whole numbers of an input, which are never negative."""
-    while array.primitive in _KEEP_SIGN and (x := _only_variable(array)):
-        if not all(scalar(term) >= 0 for term in array.operands if term.is_constant):
-            return False
-        array = x
-    return "bound" in array.params
 
 
 def _mask_logits_once(total: Traced) -> None:

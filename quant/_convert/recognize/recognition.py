@@ -10,7 +10,9 @@ from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family 
     arithmetic,
     conv,
     fake_quantize,
+    integer_arithmetic,
     layout,
+    logic,
     lookups,
     math,
     matmul,
@@ -35,7 +37,7 @@ _HINTS = {
     "cond": "Choose the branch outside `fn`",
     **dict.fromkeys(
         ["scatter", "scatter-add", "scatter-mul", "scatter-sub"],
-        "An update by `.at` converts if its indices are constant, and pick one block without gaps",
+        "An update by `.at` converts if its indices depend on the inputs, or pick one block without gaps",
     ),
     "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
     "while": "Give the loop a fixed number of steps, as `lax.scan` does",
@@ -56,12 +58,15 @@ class _Unavailable(Exception):
 
 
 def recognize(
-    inputs: Sequence[Traced], outputs: Sequence[Traced], objection: Callable[[Layer], str | None]
+    inputs: Sequence[Traced],
+    outputs: Sequence[Traced],
+    objection: Callable[[Layer, bool], str | None],
 ) -> tuple[list[Value], list[Value]]:
     """The draft's values for a traced function's inputs and outputs.
 
     This works back from the outputs, so an array that a rule reads past needs no rule of its own.
-    `objection` returns the reason that the runtime cannot run a layer, or None.
+    `objection` returns the reason that the runtime cannot run a layer, or None. It is also told
+    whether the layer needs no codes, since it computes on integers or on floats made from them.
     """
     if any(array.is_constant for array in outputs):
         raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
@@ -69,7 +74,7 @@ def recognize(
         raise ValueError(
             "convert: every output of `fn` must be floats or indices, got bool or uint."
         )
-    integers.mark_ids(inputs, outputs)
+    integers.mark_pixels(inputs, outputs)
     norms.respell(outputs)
     entered = {x: integers.enter(x) for x in inputs}
     views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}
@@ -79,6 +84,14 @@ def recognize(
     lost: set[Traced] = set()
     spelled: dict[Traced, Traced] = {}
     checked: set[Operation] = set()
+    floats: set[Value] = set()  # Those that depend on integers alone.
+
+    def objection_to(step: Operation, array: Traced) -> str | None:
+        operands = {role: x in floats for role, x in step.operands.items() if x.data is None}
+        if integers.stays_float(step.layer, operands.values()):
+            floats.update(step.results)
+        is_integer = array.dtype == integers.INT32
+        return objection(step.layer, is_integer or integers.needs_float(step.layer, operands))
 
     def view_of(array: Traced) -> View:
         if array in lost:
@@ -96,6 +109,8 @@ def recognize(
             continue
         if array in missing:  # Go on, to find what else is missing.
             operands = [x for x in array.operands if not x.is_constant and x not in lost]
+            if array.primitive in ("gather", *slices.COMBINE):  # JAX wrote the indices' last steps.
+                operands = [x for x in operands if x is not array.operands[1]]
             if unseen := [x for x in operands if x not in views]:
                 stack += [array, *unseen]
             elif view := _placeholder(array, [views[x] for x in operands]):
@@ -111,7 +126,7 @@ def recognize(
             views[array] = found
             mark_line(found.value, array.line)
             checked.update(added := in_order([found.value], checked))
-            if reasons := [reason for step in added if (reason := objection(step.layer))]:
+            if reasons := [reason for step in added if (reason := objection_to(step, array))]:
                 missing[array] = ". ".join(dict.fromkeys(reasons))
         except _Needs as needs:
             stack += [array, needs.array]
@@ -152,7 +167,7 @@ def simplify(outputs: list[Value], target: Target) -> list[Value]:
 
 
 def _match(array: Traced, view_of: ViewOf) -> View | Traced:
-    for rule in rules_for(array.primitive):
+    for rule in rules_for(array):
         if (view := rule(array, view_of)) is not None:
             return view
     hint = f". {_HINTS[array.primitive]}" if array.primitive in _HINTS else ""

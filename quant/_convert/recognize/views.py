@@ -5,8 +5,9 @@ squeeze or a broadcast therefore changes only the view, and a layer is spent on 
 next operation cannot do without.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -121,6 +122,44 @@ class View:
 
     def _holds(self, axis: int | None) -> bool:
         return axis is not None and axis in self.order
+
+
+def elementwise(
+    layer: layers.Layer, result: Traced, operands: Mapping[str, View | np.ndarray]
+) -> View:
+    """A layer on views and constants that broadcast to a result, in the largest view's order."""
+    views = {
+        role: x.renamed(
+            {i: i + result.ndim - len(x.shape) for i in range(len(x.shape))}, result.shape
+        )
+        for role, x in operands.items()
+        if isinstance(x, View)
+    }
+    constants = {
+        role: compact(np.array(x, np.float64, ndmin=result.ndim))
+        for role, x in operands.items()
+        if not isinstance(x, View)
+    }
+    largest = max(views.values(), key=lambda x: prod(x.value.shape))
+    if any(x.shape[largest.batch] > 1 for x in constants.values()):
+        raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
+    wide = [i for x in views.values() for i in x.order if i is not None and x.size(i) > 1]
+    wide += [i for x in constants.values() for i, size in enumerate(x.shape) if size > 1]
+    order = largest.order_with(wide)
+    values = {role: x.arranged(order) for role, x in views.items()}
+    values |= {role: draft.constant(constant_in(order, x)) for role, x in constants.items()}
+    return View(
+        draft.apply(layer, **{role: values[role] for role in operands}), order, result.shape
+    )
+
+
+def views_or_constants(
+    view_of: Callable[[Traced], View], **arrays: Traced
+) -> dict[str, View | np.ndarray]:
+    """Some arrays as `elementwise` takes them."""
+    return {
+        role: np.asarray(x.value) if x.is_constant else view_of(x) for role, x in arrays.items()
+    }
 
 
 def image_order(batch: int, spatial: Sequence[int | None], channels: int | None) -> Order:

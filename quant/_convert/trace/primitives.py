@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -71,6 +72,18 @@ class Traced:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @cached_property
+    def as_int32(self) -> "Traced":
+        """The array cast to int32. Every rule that asks gets the same one, and so its layers."""
+        dtype = np.dtype(np.int32)
+        if self.dtype == dtype:
+            return self
+        if self.is_constant:
+            return Traced("constant", self.shape, dtype, value=np.asarray(self.value).astype(dtype))
+        cast = Traced("convert_element_type", self.shape, dtype, [self])
+        cast.line, cast.order, cast.part_of = self.line, self.order, self.part_of or self
+        return cast
 
 
 class Tracing(Walker[Traced]):
@@ -244,6 +257,21 @@ def reached(outputs: Sequence[Traced]) -> list[Traced]:
         seen |= unseen
         stack += unseen
     return sorted(seen, key=lambda x: x.order)
+
+
+def integer_sources(array: Traced) -> set[Traced]:
+    """An array of integers, and the arrays of integers that lead to it through no other dtype."""
+    found, stack = set(), [array]
+    while stack:
+        if (x := stack.pop()).dtype.kind in "iu" and x not in found:
+            found.add(x)
+            stack += x.operands
+    return found
+
+
+def is_pixels(array: Traced) -> bool:
+    """Whether an array holds integers that come from an input which is marked as pixels."""
+    return any(x.params.get("pixels") for x in integer_sources(array))
 
 
 def _can_fold(equation: core.JaxprEqn, operands: Sequence[Traced]) -> bool:

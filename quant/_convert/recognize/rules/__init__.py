@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import TypeAlias
 
 from quant._convert.recognize.views import View
-from quant._convert.trace.primitives import Traced
+from quant._convert.trace.primitives import Traced, is_pixels
 
 ViewOf: TypeAlias = Callable[[Traced], View]
 """Gives the view of any array that depends on the function's inputs."""
@@ -20,6 +20,12 @@ rule. It raises `Unsupported` to refuse the array."""
 
 class Priority(IntEnum):
     """The more of the function a rule reads, the sooner it is tried."""
+
+    INTEGERS = -2
+    """A primitive whose result is integers. No other array is offered to these rules."""
+
+    TRUTHS = -1
+    """A primitive whose result is truth values."""
 
     CURVE = 0
     """A run of elementwise primitives that is one activation."""
@@ -52,7 +58,12 @@ def recognizes(*primitives: str, priority: Priority = Priority.PRIMITIVE) -> Cal
     return register
 
 
-def rules_for(primitive: str) -> list[Rule]:
-    """The rules for a primitive, in the order in which to try them."""
-    by_priority = _rules.get(primitive, {})
-    return [by_priority[priority] for priority in sorted(by_priority)]
+def rules_for(array: Traced) -> list[Rule]:
+    """The rules for an array, in the order in which to try them."""
+    # Idioms give layers for real values, which pixels are.
+    is_integer = array.dtype.kind in "iu" and not is_pixels(array)
+    skipped = (
+        (Priority.CURVE, Priority.IDIOM, Priority.PIECES) if is_integer else [Priority.INTEGERS]
+    )
+    by_priority = _rules.get(array.primitive, {})
+    return [by_priority[priority] for priority in sorted(by_priority) if priority not in skipped]

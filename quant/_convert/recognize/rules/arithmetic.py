@@ -1,26 +1,28 @@
 """Rules for `+`, `-`, `*`, `/`, `maximum`, `minimum` and `where`."""
 
 from dataclasses import replace
-from math import prod
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.activations import limit
+from quant._convert.recognize.rules.logic import as_condition
 from quant._convert.recognize.rules.math import bounds_of, reciprocal
 from quant._convert.recognize.views import (
     Order,
     View,
     compact_value,
     constant_in,
+    elementwise,
     require_finite,
     scalar,
+    views_or_constants,
 )
-from quant._convert.trace.primitives import Traced, spell
-from quant._graph import draft, layers
+from quant._convert.trace.primitives import Traced, is_pixels, spell
+from quant._graph import layers
 from quant._graph.draft import Value
 from quant._graph.passes.affine import affine
 
@@ -35,6 +37,10 @@ _SIGNS = {
 }
 _LAYERS = {"+": layers.Add(), "-": layers.Subtract(), "*": layers.Multiply()}
 _LARGEST_FILL = 1e4
+_AFTER_A_COUNT = (
+    *("add", "broadcast_in_dim", "convert_element_type", "max", "min", "mul", "reduce_sum"),
+    *("reshape", "sqrt", "squeeze", "sub"),
+)
 
 
 @recognizes(*_SIGNS)
@@ -42,10 +48,8 @@ def _binary(array: Traced, view_of: ViewOf) -> View | None:
     sign, (a, b) = _SIGNS[array.primitive], array.operands
     if array.vmaps:
         return None
-    if array.dtype == bool and sign == "*":
-        return multiply(array, view_of)
     if sign == "/" and not b.is_constant:
-        if not a.is_constant and bounds_of(b).low < 0:
+        if not a.is_constant and (bounds_of(b).low < 0 or _is_count(b)):
             return _of_activations(array, layers.Divide(), view_of(a), view_of(b))
         inverse = reciprocal(b, view_of)
         if a.is_constant:
@@ -81,7 +85,7 @@ def _pow_or_atan2(array: Traced, view_of: ViewOf) -> View | Traced:
     return _of_activations(array, layer, *(_broadcast(view_of(x), array).dense() for x in (a, b)))
 
 
-def multiply(array: Traced, view_of: ViewOf) -> View:
+def _multiply(array: Traced, view_of: ViewOf) -> View:
     """The product of an array's two operands, which may be truth values."""
     a, b = array.operands
     real = replace(array, dtype=np.dtype(np.float32))
@@ -96,12 +100,12 @@ def _where_or_zero(array: Traced, view_of: ViewOf) -> View | None:
     mask, if_false, *cases = array.operands
     if mask.dtype != bool or array.dtype.kind in "iu" or scalar(if_false) != 0:
         return None
-    return multiply(replace(array, operands=[mask, *cases]), view_of)
+    return _multiply(replace(array, operands=[mask, *cases]), view_of)
 
 
 @recognizes("select_n", priority=Priority.SPELLING)
-def _where(array: Traced, _: ViewOf) -> Traced | None:
-    """`where(mask, a, b)`, as a sum of two products."""
+def _where(array: Traced, view_of: ViewOf) -> View | None:
+    """`where(mask, a, b)`, in which both keep their codes."""
     mask, *cases = array.operands
     if mask.dtype != bool or not jnp.issubdtype(array.dtype, jnp.floating):
         return None
@@ -112,11 +116,9 @@ def _where(array: Traced, _: ViewOf) -> Traced | None:
             "Fill with a number just beyond the other values"
         )
 
-    def blend(mask: Array, if_false: Array, if_true: Array) -> Array:
-        ones = mask.astype(if_true.dtype)
-        return ones * if_true + (1 - ones) * if_false
-
-    return spell(array, blend, *array.operands)
+    operands = views_or_constants(view_of, b=cases[0], a=cases[1])
+    condition = np.asarray(mask.value) if mask.is_constant else as_condition(mask, view_of)
+    return elementwise(layers.Select(), array, operands | {"condition": condition})
 
 
 @recognizes("neg")
@@ -155,10 +157,16 @@ def _align_with_constant(array: Traced, variable: View) -> tuple[Value, Order, n
 
 def _of_activations(array: Traced, layer: layers.Layer, a: View, b: View) -> View:
     """A layer on two activations, in the larger one's order, so that only the smaller moves."""
-    a, b = _broadcast(a, array), _broadcast(b, array)
-    larger, smaller = (a, b) if prod(a.value.shape) >= prod(b.value.shape) else (b, a)
-    order = larger.order_with(i for i in smaller.order if i is not None and smaller.size(i) > 1)
-    return View(draft.apply(layer, a=a.arranged(order), b=b.arranged(order)), order, array.shape)
+    return elementwise(layer, array, {"a": _broadcast(a, array), "b": _broadcast(b, array)})
+
+
+def _is_count(array: Traced) -> bool:
+    """Whether an array of floats is made from one array of integers, and constants."""
+    while array.primitive in _AFTER_A_COUNT:
+        array, *others = (x for x in array.operands if not x.is_constant)
+        if others or array.dtype.kind in "iu":
+            return not others and not is_pixels(array)
+    return False
 
 
 def _broadcast(x: View, result: Traced) -> View:

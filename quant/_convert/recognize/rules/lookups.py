@@ -1,188 +1,271 @@
-"""Rules for embeddings, casts, comparisons and logic: whatever reads ids, pixels or masks.
+"""Rules for reading and writing at positions that depend on the inputs: embeddings and caches.
 
-A view of truth values holds real zeros and ones.
+A runtime fails on a position outside its axis, so the graph itself clamps, fills or drops as JAX
+does. A read is a `GATHER`. A write selects between old and new cells, so the old keep their codes.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial, reduce
+from math import prod
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
-from quant._convert.recognize import integers
 from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import ViewOf, recognizes, rules_for
-from quant._convert.recognize.rules.arithmetic import multiply
-from quant._convert.recognize.rules.piecewise import COMPARISONS
-from quant._convert.recognize.views import View, require_finite, scalar
-from quant._convert.trace.primitives import Traced
+from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.rules.slices import COMBINE, ONE_POSITION_EACH
+from quant._convert.recognize.views import View, pick, require_finite, scalar
+from quant._convert.trace.primitives import Traced, integer_sources, spell
 from quant._graph import draft, layers
-from quant._graph.passes.affine import affine, compact
-
-_MIRRORED = {"ge": "le", "gt": "lt", "le": "ge", "lt": "gt"}
-_LARGEST_TABLE = 2**20
-_MOVING = ("broadcast_in_dim", "reshape", "rev", "slice", "squeeze", "transpose", "unstack")
+from quant._graph.passes.affine import compact
+from quant._graph.tensor import Shape
 
 
-def embedding(array: Traced, view_of: ViewOf) -> View | None:
-    """A `gather` of whole rows of a constant table."""
-    (table, indices), numbers = array.operands, array.params["dimension_numbers"]
-    takes_rows = tuple(array.params["slice_sizes"]) == (1, *table.shape[1:])
-    if not takes_rows or numbers.start_index_map[0] != 0 or array.dtype.kind in "iub":
-        return None
-    if indices.primitive == "concatenate" and all(x.is_constant for x in indices.operands[1:]):
-        indices = indices.operands[0]  # The other starts are of whole axes.
-    if indices.primitive != "broadcast_in_dim" or indices.operands[0].shape != indices.shape[:-1]:
-        ids, view = (
-            _without_wraparound(indices),
-            view_of(_without_wraparound(indices)).without([indices.ndim - 1]),
+class _Positions(NamedTuple):
+    """Where a gather or a scatter reads or writes its operand.
+
+    Attributes:
+        shape: That of the array of positions.
+        batch: Its axis that holds the batch.
+        pairs: From axes of the operand to the axes of `shape` that they go with, cell by cell.
+        starts: For other axes of the operand, where each block starts. Each has a last axis of 1.
+    """
+
+    shape: Shape
+    batch: int
+    pairs: dict[int, int]
+    starts: dict[int, Traced]
+
+    @property
+    def operand_batch(self) -> int | None:
+        """The axis of the operand that goes with the batch."""
+        return next((axis for axis, paired in self.pairs.items() if paired == self.batch), None)
+
+    def is_fixed(self, axis: int) -> bool:
+        """Whether every block starts at the first cell of an axis."""
+        return axis not in self.pairs and (
+            axis not in self.starts or scalar(self.starts[axis]) == 0
         )
+
+
+@recognizes("gather", priority=Priority.SPELLING)
+def _read(array: Traced, view_of: ViewOf) -> Traced | None:
+    (x, indices), numbers = array.operands, array.params["dimension_numbers"]
+    if indices.is_constant:
+        return None
+    pairs = dict(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    )
+    at = _positions(array, "reads", numbers.start_index_map, pairs, view_of)
+    sizes, dropped = array.params["slice_sizes"], (*numbers.collapsed_slice_dims, *pairs)
+    kept = [axis for axis in range(x.ndim) if axis not in dropped]
+    places = dict(zip(kept, numbers.offset_dims, strict=True))
+    whole = {a: i for a, i in places.items() if sizes[a] == x.shape[a] and at.is_fixed(a)}
+    axes = [a for a in range(x.ndim) if a not in whole and a != at.operand_batch]
+    points = [i for i in range(array.ndim) if i not in numbers.offset_dims]
+
+    def placed(starts: tuple[Array, ...]) -> dict[int, Array]:
+        """Where the blocks start along each axis, at the rank of the result."""
+        given = zip(at.starts, starts, strict=True)
+        found = {a: jnp.expand_dims(start.squeeze(-1), numbers.offset_dims) for a, start in given}
+        return found | {a: _ramp(x.shape[a], points[i], array.ndim) for a, i in at.pairs.items()}
+
+    def cells(*starts: Array) -> Array:
+        """Which cell each element reads, if the `axes` are flattened into one."""
+        firsts, terms = placed(starts), []
+        for i, a in enumerate(axes):
+            cell = jnp.clip(firsts.get(a, 0), 0, x.shape[a] - sizes[a])
+            cell = cell + _ramp(sizes[a], places[a], array.ndim) if sizes[a] > 1 else cell
+            stride = prod(pick(x.shape, axes[i + 1 :], 1))
+            terms.append(cell * stride if stride > 1 else cell)
+        return reduce(jnp.add, terms)
+
+    def filled(taken: Array, *starts: Array) -> Array:
+        fits = [
+            (s >= 0) & (s <= x.shape[a] - sizes[a])
+            for a, s in placed(starts).items()
+            if a in at.starts
+        ]
+        return jnp.where(reduce(jnp.logical_and, fits), taken, jnp.asarray(fill, taken.dtype))
+
+    taken = replace(
+        array,
+        primitive="take",
+        operands=[x, spell(array, cells, *at.starts.values())],
+        params={"axes": axes, "whole": whole, "batch": at.operand_batch},
+        part_of=array.part_of or array,
+    )
+    fill = array.params["fill_value"]
+    # No code stands for NaN, so the nearest cell is read in its place.
+    if array.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or np.isnan(fill):
+        return taken
+    return spell(array, filled, taken, *at.starts.values())
+
+
+@recognizes("take")
+def _take(array: Traced, view_of: ViewOf) -> View:
+    """The cells that `_read` has found, which are all within the operand."""
+    operand, cells = array.operands[0], view_of(array.operands[1])
+    axes, whole, batch = (array.params[name] for name in ("axes", "whole", "batch"))
+    points = [i for i in cells.order[1:] if i is not None and cells.size(i) > 1]
+    indices = cells.arranged([cells.batch, *points])
+    if operand.is_constant:
+        table = draft.constant(_table(operand, batch, axes, list(whole)))
+        rows = draft.apply(layers.Gather(), x=table, indices=indices)
+        return View(rows, [cells.batch, *points, *whole.values()], array.shape)
+    x = view_of(operand).dense()
+    order = [i for i in x.order_with(axes)[1:] if i in axes or x.size(i) > 1]
+    first = min(map(order.index, axes))
+    before, after = order[:first], [i for i in order[first:] if i not in axes]
+    shape = [*map(x.size, [batch, *before]), prod(map(x.size, axes)), *map(x.size, after)]
+    flat = draft.reshape(x.arranged([batch, *before, *axes, *after]), shape)
+    taken = draft.apply(layers.Gather(1 + first, batch_dims=1), x=flat, indices=indices)
+    order = [cells.batch, *map(whole.get, before), *points, *map(whole.get, after)]
+    return View(taken, order, array.shape)
+
+
+@recognizes(*COMBINE, priority=Priority.SPELLING)
+def _write(array: Traced, view_of: ViewOf) -> Traced | None:
+    (x, indices, updates), numbers = array.operands, array.params["dimension_numbers"]
+    if indices.is_constant:
+        return None
+    pairs = dict(
+        zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
+    )
+    at = _positions(array, "writes", numbers.scatter_dims_to_operand_dims, pairs, view_of)
+    if at.operand_batch is None:
+        raise Unsupported(f"it writes at the positions of all examples. {ONE_POSITION_EACH}")
+    kept = [a for a in range(x.ndim) if a not in (*numbers.inserted_window_dims, *pairs)]
+    windows = dict(zip(kept, numbers.update_window_dims, strict=True))
+    sizes = [updates.shape[windows[a]] if a in windows else 1 for a in range(x.ndim)]
+    paired = sorted(at.pairs, key=lambda a: a != at.operand_batch)
+    whole = [a for a in windows if sizes[a] == x.shape[a] and at.is_fixed(a)]
+    moving = [a for a in range(x.ndim) if a not in paired + whole]
+    points = [at.pairs[a] for a in paired]
+    points += [i for i in range(len(at.shape)) if i not in points]
+    count = prod(pick(at.shape, points[len(paired) :], 1))
+    if count > 1 and array.primitive != "scatter":
+        raise Unsupported("it updates several positions that may be the same. Update one at a time")
+
+    def written(x: Array, updates: Array, *starts: Array) -> Array:
+        order, outer = paired + moving + whole, pick(x.shape, paired, 1)
+        of_points = [i for i in range(updates.ndim) if i not in numbers.update_window_dims]
+        layout = [*pick(of_points, points, 0), *(windows[a] for a in order if a in windows)]
+        rows = updates.transpose(layout).reshape(*outer, -1, *pick(x.shape, whole, 1))
+        given = dict(zip(at.starts, starts, strict=True))
+        zeros = jnp.zeros((*at.shape, 1), jnp.int32)
+        firsts = [given.get(a, zeros).squeeze(-1).transpose(points) for a in moving]
+        clips = array.params["mode"] == lax.GatherScatterMode.CLIP
+        write: Callable[..., Array] = partial(
+            _write_blocks, COMBINE[array.primitive], pick(sizes, moving, 1), clips
+        )
+        for _ in paired:
+            write = jax.vmap(write)
+        result = write(x.transpose(order), rows, *(s.reshape(*outer, count) for s in firsts))
+        return result.transpose(np.argsort(order).tolist())
+
+    return spell(array, written, x, updates, *at.starts.values())
+
+
+def _write_blocks(
+    combine: Callable[[Array, Array], Array],
+    sizes: Shape,
+    clips: bool,
+    x: Array,
+    rows: Array,
+    *starts: Array,
+) -> Array:
+    """Write blocks of `sizes` into the first axes of `x`. Where they overlap, the last one stays.
+
+    `rows` has the cells of all blocks along its first axis, and `starts` has a vector for each of
+    those axes. A block that does not fit is moved if `clips` is set, and otherwise dropped.
+    """
+    rank, count = len(sizes), len(starts[0])
+    tests, row = [], _ramp(count, 0, 1 + rank)
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        last, cell = x.shape[axis] - size, _ramp(x.shape[axis], 1 + axis, 1 + rank)
+        start = start.reshape(count, *[1] * rank)
+        start = jnp.clip(start, 0, last) if clips else start
+        if size == 1:
+            tests.append(cell == start)
+            continue
+        offset = cell - start
+        tests += [offset >= 0, offset < size, *([] if clips else [start >= 0, start <= last])]
+        row = row * size + offset
+    hits = reduce(jnp.logical_and, tests)
+    if len(rows) == 1:
+        is_hit, new = hits.squeeze(0), rows.squeeze(0)
     else:
-        ids = _without_wraparound(indices.operands[0])
-        view = view_of(ids)
-    if _bound(ids) is None:
-        raise Unsupported("its ids are computed, and only those of an integer input convert")
-    rows = np.asarray(table.value, np.float32)
-    require_finite(rows, "its table holds")
-    places = [axis for axis in range(array.ndim) if axis not in numbers.offset_dims]
-    order = view.renamed(dict(enumerate(places)), array.shape).order
-    within_row = numbers.offset_dims[len(numbers.offset_dims) - (table.ndim - 1) :]
-    return View(integers.look_up(rows, view.value), [*order, *within_row], array.shape)
+        source = jnp.where(hits, row, -1).max(0)
+        is_hit = source >= 0
+        new = rows.at[source].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where(jnp.expand_dims(is_hit, range(rank, x.ndim)), combine(x, new), x)
 
 
-@recognizes("convert_element_type")
-def _convert(array: Traced, view_of: ViewOf) -> View | None:
-    (x,) = array.operands
-    if x.dtype.kind in "iu" and array.dtype.kind == "i" and array.dtype.itemsize >= 4:
-        return None if _is_pixels(x) else view_of(x)
-    if array.dtype == bool:
-        return _compared(x, np.not_equal, 0, view_of)
-    return as_real(x, view_of) if jnp.issubdtype(array.dtype, jnp.floating) else None
-
-
-def as_real(x: Traced, view_of: ViewOf) -> View | None:
-    """Truth values, pixels or the small whole numbers of an input, as real values."""
-    view = view_of(x)
-    if x.dtype == bool or _is_pixels(x):
-        return view
-    if (bound := _bound(x)) is None or bound > integers.BYTE_VALUES:
-        return None
-    return view.of(integers.look_up(np.arange(integers.BYTE_VALUES), view.value))
-
-
-@recognizes(*COMPARISONS)
-def _compare(array: Traced, view_of: ViewOf) -> View | None:
-    (x, constant), name = array.operands, array.primitive
-    if x.is_constant:
-        x, constant, name = constant, x, _MIRRORED.get(name, name)
-    if not constant.is_constant:
-        return None
-    numbers = compact(np.array(constant.value, ndmin=array.ndim))
-    if numbers.size == 1 and x.shape == array.shape:
-        return _compared(x, COMPARISONS[name], numbers.item(), view_of)
-    if (bound := _bound(x)) is None or x.ndim != array.ndim:
-        return None
-    # Each id picks its row of answers, as in `arange(n) < lengths[:, None]` or a one-hot.
-    ids, axes = view_of(x), [axis for axis, size in enumerate(numbers.shape) if size > 1]
-    varies_with_ids = any(i == ids.batch or ids.size(i) > 1 for i in axes)
-    if varies_with_ids or bound * numbers.size > _LARGEST_TABLE:
-        return None
-    order = [i for i in ids.order if i is not None and i not in axes]
-    table = COMPARISONS[name].outer(np.arange(bound), numbers.squeeze())
-    return View(integers.look_up(table, ids.arranged(order)), [*order, *axes], array.shape)
-
-
-@recognizes("not")
-def _not(array: Traced, view_of: ViewOf) -> View | None:
-    return _negated(view_of(array.operands[0])) if array.dtype == bool else None
-
-
-@recognizes("and")
-def _and(array: Traced, view_of: ViewOf) -> View | None:
-    return multiply(array, view_of) if array.dtype == bool else None
-
-
-@recognizes("or")
-def _or(array: Traced, view_of: ViewOf) -> View | None:
-    if array.dtype != bool:
-        return None
-    operands = [
-        replace(x, value=~np.asarray(x.value)) if x.is_constant else x for x in array.operands
+def _positions(
+    array: Traced, doing: str, axes: tuple[int, ...], pairs: dict[int, int], view_of: ViewOf
+) -> _Positions:
+    """Take apart the indices of a gather or a scatter, which name these `axes` of its operand."""
+    x, indices, *_ = array.operands
+    for source in integer_sources(indices):
+        if source.primitive in ("argmax", "argmin") and source.operands[0].dtype.kind not in "iub":
+            raise Unsupported(
+                f"it {doing} at a position that is computed from floats, which rounding would "
+                "change. Return the position, and pass it to the next call"
+            )
+    parts = list(_parts(indices))
+    batch = view_of(next(part for part in parts if not part.is_constant)).batch
+    at = _Positions(indices.shape[:-1], batch, dict(pairs), {})
+    columns = [
+        spell(array, partial(_column, i), part) for part in parts for i in range(part.shape[-1])
     ]
-    neither = multiply(replace(array, operands=operands), lambda x: _negated(view_of(x)))
-    return _negated(neither)
+    for axis, column in zip(axes, columns, strict=True):
+        along = _counted_axis(column, x.shape[axis])
+        if along is None or along in at.pairs.values():
+            at.starts[axis] = column
+        else:
+            at.pairs[axis] = along
+    if not x.is_constant and view_of(x).batch != at.operand_batch:
+        raise Unsupported(f"it {doing} at the positions of other examples. {ONE_POSITION_EACH}")
+    return at
 
 
-def _negated(truths: View) -> View:
-    return truths.of(affine(truths.value, -1, 1))
+def _parts(indices: Traced) -> Iterator[Traced]:
+    """The arrays that are joined along the last axis of some indices."""
+    if indices.primitive == "concatenate" and indices.params["dimension"] == indices.ndim - 1:
+        for part in indices.operands:
+            yield from _parts(part)
+    else:
+        yield indices
 
 
-def _compared(x: Traced, compare: np.ufunc, number: float, view_of: ViewOf) -> View:
-    if (bound := _bound(x)) is not None:
-        ids = view_of(x)
-        return ids.of(integers.look_up(compare(np.arange(bound), number), ids.value))
-    if number == 0 and _is_count(x):
-        if compare in (np.not_equal, np.greater):
-            return _non_zero(x, view_of)
-        if compare is np.equal:
-            return _negated(_non_zero(x, view_of))
-    view_of(x)  # Whatever else is missing is listed too.
-    raise Unsupported("rounding would change a comparison. Pass a mask as booleans or integers")
+def _column(index: int, indices: Array) -> Array:
+    return indices[..., index : index + 1].astype(jnp.int32)
 
 
-def _non_zero(count: Traced, view_of: ViewOf) -> View:
-    """Ones where a product of masks is not zero. Integer factors are tested one by one."""
-
-    def of_operand(x: Traced) -> View:
-        return view_of(x) if x.dtype == bool else _compared(x, np.not_equal, 0, view_of)
-
-    if count.dtype.kind not in "iu":
-        view = view_of(count)
-        return _negated(view.of(draft.apply(layers.Relu(), x=_negated(view).value)))
-    if count.primitive == "mul":
-        return multiply(count, of_operand)
-    if count.primitive == "convert_element_type":
-        return of_operand(count.operands[0])
-    if not isinstance(moved := rules_for(count.primitive)[-1](count, of_operand), View):
-        raise Unsupported(f"no layer computes its `{count.primitive}`")
-    return moved
+def _counted_axis(column: Traced, size: int) -> int | None:
+    """The axis along which a column is `arange(size)`, if there is one."""
+    if not column.is_constant or size == 1:
+        return None
+    values = compact(np.asarray(column.value))
+    return values.shape.index(size) if np.array_equal(values.squeeze(), np.arange(size)) else None
 
 
-def _without_wraparound(ids: Traced) -> Traced:
-    """`i`, if the ids are `where(i < 0, i + n, i)`. A runtime refuses negative ids."""
-    if ids.primitive == "select_n" and ids.operands[0].primitive == "lt":
-        test, plain, _ = ids.operands
-        if test.operands[0] is plain and scalar(test.operands[1]) == 0:
-            return plain
-    return ids
+def _table(constant: Traced, batch: int | None, axes: list[int], whole: list[int]) -> np.ndarray:
+    """A constant with its `axes` flattened into the first, which the `whole` ones follow."""
+    is_integer = constant.dtype.kind in "iu"
+    table = np.asarray(constant.value).astype(np.int32 if is_integer else np.float32)
+    require_finite(table, "its table holds")
+    if batch is not None and compact(table).shape[batch] > 1:
+        raise Unsupported("its table differs along the batch. Pass it as an input")
+    table = table.transpose([*([] if batch is None else [batch]), *axes, *whole])
+    return (table if batch is None else table[0]).reshape(-1, *pick(constant.shape, whole, 1))
 
 
-def _origin(array: Traced) -> Traced:
-    """The array that this one only moves or widens."""
-    while array.primitive in _MOVING or (
-        array.primitive == "convert_element_type"
-        and array.dtype == np.int32
-        and array.operands[0].dtype.kind in "iu"
-    ):
-        array = array.operands[0]
-    return array
-
-
-def _bound(array: Traced) -> int | None:
-    """The limit that an array stays below if it holds the integers of an input, or None."""
-    origin = _origin(array)
-    return origin.params.get("bound") if origin.primitive == "input" else None
-
-
-def _is_pixels(array: Traced) -> bool:
-    return array.dtype == np.uint8 and _bound(array) is None
-
-
-def _is_count(array: Traced) -> bool:
-    """Whether an array is a product of masks, and so holds whole numbers from zero up."""
-    origin = _origin(array)
-    if origin.dtype == bool or _bound(origin) is not None:
-        return True
-    if origin.is_constant:
-        return bool(np.isin(np.asarray(origin.value), (0, 1)).all())
-    is_product = origin.primitive in ("convert_element_type", "mul")
-    return is_product and all(map(_is_count, origin.operands))
+def _ramp(size: int, axis: int, rank: int) -> Array:
+    """`arange(size)` along one of `rank` axes."""
+    return jnp.arange(size, dtype=jnp.int32).reshape([-1 if i == axis else 1 for i in range(rank)])

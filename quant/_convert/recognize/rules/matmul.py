@@ -8,7 +8,7 @@ import numpy as np
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes
-from quant._convert.recognize.rules.lookups import as_real
+from quant._convert.recognize.rules.logic import as_real
 from quant._convert.recognize.views import View, pick, require_finite
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
@@ -45,11 +45,13 @@ def product_with_constant(array: Traced) -> Product | None:
 
 @recognizes("dot_general")
 def _dot(array: Traced, view_of: ViewOf) -> View:
+    if array.dtype.kind in "iub":
+        raise Unsupported("it multiplies matrices of integers. Convert them to floats first")
     if not any(x.is_constant for x in array.operands):
         return _product_of_activations(array, view_of)
     if (product := product_with_constant(array)) is None:
         raise Unsupported("its weights have a batch axis")
-    x, summed, matrix = view_of(product.x).dense(), product.summed, product.matrix
+    x, summed, matrix = as_real(product.x, view_of).dense(), product.summed, product.matrix
     x.refuse_batch_in(summed, "sums over")
 
     # Summing in the value's own order spares a transpose.
@@ -95,7 +97,7 @@ def read_weights(constant: Traced, layout: Layout) -> Weights:
 def _product_of_activations(array: Traced, view_of: ViewOf) -> View:
     """A `dot_general` whose operands both depend on the input."""
     (a_summed, b_summed), (a_shared, b_shared) = array.params["dimension_numbers"]
-    a, b = (_factor(x, view_of).dense() for x in array.operands)
+    a, b = (as_real(x, view_of).dense() for x in array.operands)
     pairs = list(zip(a_shared, b_shared, strict=True))
     if (a.batch, b.batch) not in pairs:
         raise Unsupported("it multiplies examples by each other, and a model runs each alone")
@@ -115,13 +117,6 @@ def _product_of_activations(array: Traced, view_of: ViewOf) -> View:
     order = [*shared, *free]
     sizes = [product.shape[0], *(array.shape[i] for i in order[1:])]
     return View(draft.reshape(product, sizes), order, array.shape)
-
-
-def _factor(x: Traced, view_of: ViewOf) -> View:
-    """An operand as real values. `einsum` passes an integer mask without converting it."""
-    if (view := as_real(x, view_of) if x.dtype.kind in "iu" else view_of(x)) is None:
-        raise Unsupported("it multiplies ids, and only masks and pixels convert to real values")
-    return view
 
 
 def as_matrices(

@@ -50,12 +50,12 @@ def _sum_of_squares(array: Traced, view_of: ViewOf) -> View:
     return View(sums, order, x.shape).without(axes)
 
 
-@recognizes("reduce_and", "reduce_max", "reduce_min", "reduce_or", priority=Priority.SPELLING)
+@recognizes("reduce_max", "reduce_min", priority=Priority.SPELLING)
 def _extreme(array: Traced, view_of: ViewOf) -> View | None:
     if array.dtype.kind in "iu":
         return None
     x, axes = view_of(array.operands[0]), array.params["axes"]
-    layer = layers.Min if array.primitive in ("reduce_and", "reduce_min") else layers.Max
+    layer = layers.Min if array.primitive == "reduce_min" else layers.Max
     if reduced := _reduced_axes(x, axes):
         x = x.of(draft.apply(layer(reduced, keep_dims=True), x=x.value))
     return x.without(axes)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
+from typing import NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,19 +12,23 @@ from jax import Array, lax
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.rules.lookups import embedding
 from quant._convert.recognize.views import View, pick, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
 from quant._graph.tensor import Shape
 
-_COMBINE: dict[str, Callable[[Array, Array], Array]] = {
+COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "scatter": lambda _, new: new,
     "scatter-add": jnp.add,
     "scatter-mul": jnp.multiply,
     "scatter-sub": jnp.subtract,
 }
+
+ONE_POSITION_EACH = (
+    "A model runs each example alone, so give each its own position: write "
+    "`x[jnp.arange(len(x)), pos]`, the same with `.at`, or a `vmap` of a function of one example"
+)
 
 _MOST_SLICED_AXES = 4  # In TFLite Micro.
 _MOST_RUNS = 32
@@ -62,8 +67,11 @@ def cut(x: Value, cells: Mapping[int, range]) -> Value:
 @recognizes("slice", "rev", "split", "dynamic_slice")
 def _slice(array: Traced, view_of: ViewOf) -> View:
     if (cells := _cells(array)) is None:
-        raise Unsupported("where it starts depends on the input")
-    return take(view_of(array.operands[0]), dict(enumerate(cells)))
+        _refuse_shared(array.operands[1:], view_of)
+    x = view_of(array.operands[0])
+    if array.dtype == np.int32 and len(cells[x.batch]) == 1:
+        raise Unsupported(f"it takes one example's integer for all. {ONE_POSITION_EACH}")
+    return take(x, dict(enumerate(cells)))
 
 
 @recognizes("unstack")
@@ -74,10 +82,8 @@ def _unstack(array: Traced, view_of: ViewOf) -> View:
 
 @recognizes("gather")
 def _gather(array: Traced, view_of: ViewOf) -> View | None:
-    """Constant indices along one axis, as in `x[:, [2, 0, 1]]`, or ids into a table."""
+    """Constant indices along one axis, as in `x[:, [2, 0, 1]]`."""
     (operand, indices), numbers = array.operands, array.params["dimension_numbers"]
-    if operand.is_constant:
-        return embedding(array, view_of)
     if not indices.is_constant or indices.ndim > 2 or len(numbers.start_index_map) != 1:
         return None
     (axis,), listed = numbers.start_index_map, np.asarray(indices.value).ravel()
@@ -126,11 +132,11 @@ def _mirror(array: Traced, view_of: ViewOf) -> View | None:
     return None
 
 
-@recognizes(*_COMBINE)
+@recognizes(*COMBINE)
 def _scatter(array: Traced, _: ViewOf) -> Traced | None:
     """A scatter with constant indices, if its updates fill one block in order."""
     x, indices, updates = array.operands
-    if not indices.is_constant or not jnp.issubdtype(array.dtype, jnp.floating):
+    if not indices.is_constant:
         return None
     count = prod(updates.shape)
     numbers = np.arange(1, count + 1, dtype=np.int32).reshape(updates.shape)
@@ -148,16 +154,24 @@ def _scatter(array: Traced, _: ViewOf) -> Traced | None:
     block = [slice(int(cells.min()), int(cells.max()) + 1) for cells in np.nonzero(landed)]
     if not np.array_equal(landed[tuple(block)].ravel(), numbers.ravel()):
         return None
-    return spell(array, partial(_updated, block, _COMBINE[array.primitive]), x, updates)
+    return spell(array, partial(_updated, block, COMBINE[array.primitive]), x, updates)
 
 
 @recognizes("dynamic_update_slice")
-def _update_slice(array: Traced, _: ViewOf) -> Traced | None:
+def _update_slice(array: Traced, view_of: ViewOf) -> Traced:
     x, updates, *starts = array.operands
     if (cells := _cells_from(starts, updates.shape, x.shape)) is None:
-        return None
+        _refuse_shared(starts, view_of)
     block = [slice(kept.start, kept.stop) for kept in cells]
-    return spell(array, partial(_updated, block, _COMBINE["scatter"]), x, updates)
+    return spell(array, partial(_updated, block, COMBINE["scatter"]), x, updates)
+
+
+def _refuse_shared(starts: Sequence[Traced], view_of: ViewOf) -> NoReturn:
+    """Refuse a position that all examples share, unless what computes it is refused already."""
+    for start in starts:
+        if not start.is_constant:
+            view_of(start)
+    raise Unsupported(f"all examples share its position. {ONE_POSITION_EACH}")
 
 
 def _slice_bounds(cells: range) -> tuple[int, int, int]:

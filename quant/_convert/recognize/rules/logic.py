@@ -1,0 +1,144 @@
+"""Rules for casts, comparisons and logic.
+
+Truth values are computed as zeros and ones of int32, so no range of calibration limits them.
+"""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from quant._convert.recognize import integers
+from quant._convert.recognize.errors import Unsupported
+from quant._convert.recognize.integers import INT32
+from quant._convert.recognize.rules import Priority, ViewOf, recognizes
+from quant._convert.recognize.views import View, elementwise
+from quant._convert.trace.primitives import Traced, is_pixels, spell
+from quant._graph import draft, layers
+
+_COMPARISONS = {
+    "eq": layers.Equal(),
+    "ge": layers.GreaterEqual(),
+    "gt": layers.Greater(),
+    "le": layers.LessEqual(),
+    "lt": layers.Less(),
+    "ne": layers.NotEqual(),
+    "xor": layers.NotEqual(),
+}
+# For each primitive on truth values, the one that does the same to zeros and ones.
+_ON_BITS = {
+    **dict.fromkeys(["and", "min", "mul"], "min"),
+    **dict.fromkeys(["add", "max", "or"], "max"),
+    **{name: name for name in ("concatenate", "pad", "select_n", "stack")},
+    "reduce_and": "reduce_min",
+    "reduce_or": "reduce_max",
+}
+_MOVING = (
+    *("broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose"),
+    "unstack",
+)
+
+
+def as_real(x: Traced, view_of: ViewOf) -> View:
+    """Any array as real values."""
+    view = view_of(x)
+    if x.dtype.kind not in "iu" or is_pixels(x):
+        return view
+    return view.of(draft.apply(layers.Cast("float32"), x=view.value))
+
+
+def as_condition(mask: Traced, view_of: ViewOf) -> View:
+    """Truth values as a value of bool."""
+    bits = view_of(mask.as_int32)
+    maker = bits.value.made_by(layers.Cast)
+    if maker and (maker.x.dtype == bool or maker.x.made_by(layers.Predicate)):
+        return bits.of(maker.x)
+    zero = draft.constant(np.zeros([1]))
+    return bits.of(draft.apply(layers.NotEqual(), a=bits.value, b=zero))
+
+
+@recognizes("convert_element_type")
+def _convert(array: Traced, view_of: ViewOf) -> View | Traced | None:
+    (x,) = array.operands
+    if array.dtype == bool:
+        return spell(array, lambda x: x != 0, x)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return as_real(x, view_of)
+    if array.dtype.kind not in "iu":
+        return None
+    if x.dtype == bool:
+        if x.primitive in _MOVING:
+            return replace(x, dtype=INT32, operands=[x.operands[0].as_int32])
+        view = view_of(x)
+        return view.of(integers.exact_bits(view.value))
+    if x.dtype.kind not in "iu":
+        if array.dtype != INT32 or not _is_whole(x):
+            raise Unsupported(
+                "it makes integers from floats, and rounding would change them. Pass a position, "
+                "a length or an id as an input of integers"
+            )
+        return replace(x, dtype=INT32, operands=[operand.as_int32 for operand in x.operands])
+    if is_pixels(x):
+        raise Unsupported("it computes on pixels as integers. Convert them to floats first")
+    if not np.can_cast(x.dtype, array.dtype):
+        raise Unsupported(f"it makes {array.dtype} from {x.dtype}. Keep integers in int32")
+    return view_of(x)
+
+
+@recognizes(*_COMPARISONS)
+def _compare(array: Traced, view_of: ViewOf) -> View | None:
+    if array.dtype != bool:
+        return None
+    a, b = array.operands
+    if not all(x.is_constant or _is_whole(x) for x in array.operands):
+        view_of(b if a.is_constant else a)  # Whatever else is missing is listed too.
+        raise Unsupported("rounding would change a comparison. Pass a mask as booleans or integers")
+    operands = {
+        role: _threshold(array, x) if x.is_constant else view_of(x.as_int32)
+        for role, x in (("a", a), ("b", b))
+    }
+    truths = elementwise(_COMPARISONS[array.primitive], array, operands)
+    return truths.of(integers.real_truths(truths.value))
+
+
+@recognizes("not", *_ON_BITS, priority=Priority.TRUTHS)
+def _logic(array: Traced, _: ViewOf) -> Traced | None:
+    if array.dtype != bool:
+        return None
+    operands = [x.as_int32 for x in array.operands]
+    if array.primitive == "not":
+        bits = spell(array, lambda x: 1 - x, *operands)
+    else:
+        whole = array.part_of or array
+        bits = replace(array, dtype=INT32, operands=operands, part_of=whole)
+        bits.primitive = _ON_BITS[array.primitive]
+        if array.primitive == "select_n":
+            bits.operands = [array.operands[0], *operands[1:]]
+    return replace(array, primitive="truths", operands=[bits], params={})
+
+
+@recognizes("truths")
+def _truths(array: Traced, view_of: ViewOf) -> View:
+    """Truth values, from the zeros and ones that `_logic` computes."""
+    bits = view_of(array.operands[0])
+    return bits.of(integers.real_bits(bits.value))
+
+
+def _threshold(comparison: Traced, constant: Traced) -> np.ndarray:
+    """Integers that compare with any integer as a constant does."""
+    numbers, name = np.asarray(constant.value, np.float64), comparison.primitive
+    rounds_up = (name in ("ge", "lt")) == (constant is comparison.operands[1])
+    whole = np.ceil(numbers) if rounds_up else np.floor(numbers)
+    if not (abs(whole + 0.5) < 2**31).all() or (name in ("eq", "ne") and (whole != numbers).any()):
+        raise Unsupported("it compares integers with a number that is no int32")
+    return whole
+
+
+def _is_whole(array: Traced) -> bool:
+    """Whether an array holds integers or truth values, perhaps as floats or products of those."""
+    if array.is_constant:
+        return bool(np.isin(np.asarray(array.value), (0, 1)).all())
+    if array.dtype.kind in "iub":
+        return True
+    is_exact = array.primitive in ("convert_element_type", "mul", *_MOVING)
+    return is_exact and all(map(_is_whole, array.operands))
