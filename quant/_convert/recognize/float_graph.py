@@ -16,43 +16,12 @@ from quant._convert.calibrate.ranges import MASK_FACTOR
 from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
 from quant._convert.options import Options, checked_feedback, checked_names
-from quant._convert.recognize import integers
+from quant._convert.recognize import integers, sharing
 from quant._convert.recognize.recognition import recognize, simplify
 from quant._convert.recognize.rules import activations, integer_arithmetic
 from quant._convert.recognize.rules.fake_quantize import pin
 from quant._convert.trace.function import TracedFunction
 from quant._convert.trace.primitives import is_pixels
-from quant._graph import draft, layers
-from quant._graph.draft import Operation, Value
-from quant._graph.graph import Graph, Node
-from quant._graph.rewriter import ReadOnce, rewrite, rule
-from quant._graph.target import Target
-from quant._graph.tensor import Tensor
-from quant._tensor.params import QParams, Runtime
-
-import itertools
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
-from quant._convert.accuracy.simulation import simulate
-from quant._convert.calibrate.ranges import MASK_FACTOR
-from quant._convert.data import Batch
-from quant._convert.float_model import FloatModel
-from quant._convert.options import Options, checked_feedback, checked_names
-from quant._convert.recognize import integers, sharing
-from quant._convert.recognize.errors import refusal
-from quant._convert.recognize.recognition import recognize, simplify
-from quant._convert.recognize.rules import activations
-from quant._convert.recognize.rules.fake_quantize import pin
-from quant._convert.trace.function import TracedFunction
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Graph, Node

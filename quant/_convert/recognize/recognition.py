@@ -37,7 +37,7 @@ _HINTS = {
     "cond": "Choose the branch outside `fn`",
     **dict.fromkeys(
         ["scatter", "scatter-add", "scatter-mul", "scatter-sub"],
-        "An update by `.at` converts if its indices depend on the inputs, or pick one block without gaps",
+        "An update by `.at` converts at constant indices if they pick one block without gaps",
     ),
     "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
     "while": "Give the loop a fixed number of steps, as `lax.scan` does",

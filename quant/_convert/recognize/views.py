@@ -7,6 +7,7 @@ next operation cannot do without.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import TypeAlias, TypeVar
 
@@ -125,7 +126,7 @@ class View:
 
 
 def elementwise(
-    layer: layers.Layer, result: Traced, operands: Mapping[str, View | np.ndarray]
+    layer: layers.Layer, result: Traced, operands: Mapping[str, View | Constant]
 ) -> View:
     """A layer on views and constants that broadcast to a result, in the largest view's order."""
     views = {
@@ -135,19 +136,21 @@ def elementwise(
         for role, x in operands.items()
         if isinstance(x, View)
     }
+    largest = max(views.values(), key=lambda x: prod(x.value.shape))
     constants = {
-        role: compact(np.array(x, np.float64, ndmin=result.ndim))
+        role: for_each_example(x, result.ndim, largest.batch)
         for role, x in operands.items()
         if not isinstance(x, View)
     }
-    largest = max(views.values(), key=lambda x: prod(x.value.shape))
     if any(x.shape[largest.batch] > 1 for x in constants.values()):
         raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
     wide = [i for x in views.values() for i in x.order if i is not None and x.size(i) > 1]
     wide += [i for x in constants.values() for i, size in enumerate(x.shape) if size > 1]
     order = largest.order_with(wide)
     values = {role: x.arranged(order) for role, x in views.items()}
-    values |= {role: draft.constant(constant_in(order, x)) for role, x in constants.items()}
+    values |= {
+        role: draft.constant(x.map(partial(constant_in, order))) for role, x in constants.items()
+    }
     return View(
         draft.apply(layer, **{role: values[role] for role in operands}), order, result.shape
     )
@@ -155,11 +158,9 @@ def elementwise(
 
 def views_or_constants(
     view_of: Callable[[Traced], View], **arrays: Traced
-) -> dict[str, View | np.ndarray]:
+) -> dict[str, View | Constant]:
     """Some arrays as `elementwise` takes them."""
-    return {
-        role: np.asarray(x.value) if x.is_constant else view_of(x) for role, x in arrays.items()
-    }
+    return {role: parameter(x) if x.is_constant else view_of(x) for role, x in arrays.items()}
 
 
 def image_order(batch: int, spatial: Sequence[int | None], channels: int | None) -> Order:

@@ -1,24 +1,8 @@
 """A function as a flat graph of primitives: calls inlined, scans unrolled, constants folded."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.extend import core
-from jax.typing import ArrayLike
-
-from quant._convert.trace import formulas
-from quant._graph.tensor import Shape
-from quant._jaxpr import lines
-from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, bind
-from xops import extend
-
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import jax

@@ -52,7 +52,6 @@ def test_arithmetic_is_exact(runtime, tmp_path):
 @pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
 def test_masks_from_lengths_and_ids(runtime, tmp_path):
     x = np.tile(np.linspace(-1, 1, 300, dtype=np.float32), (16, 1))
-    x[:, :2] = -1, 1
     cases = [
         lambda x, n: x * (jnp.arange(300) < n[:, None]),
         lambda x, n: x * (jnp.arange(300.0) < n[:, None]),

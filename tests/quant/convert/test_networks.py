@@ -183,12 +183,6 @@ def test_pixels_stay_exact_whatever_the_ends_and_the_calibration():
         assert result.dtype == np.float32
 
 
-@pytest.mark.parametrize("wrong", [-1, 9])
-def test_ids_outside_their_table_are_refused(wrong):
-    with pytest.raises(ValueError, match=f"from 0 to 8, got {wrong}"):
-        quant.convert(lambda ids: jnp.ones((9, 2))[ids], [np.array([[0], [wrong]])])
-
-
 def gru(h, x):
     reset, update, new = jnp.split(x @ weights(4, 96), 3, -1)
     from_reset, from_update, from_new = jnp.split(h @ weights(32, 96), 3, -1)

@@ -69,7 +69,7 @@ def test_additions_at_a_position(tmp_path):
 )
 def test_untouched_entries_keep_their_codes(write, precision, tmp_path):
     def fn(cache, x, n):
-        return write(cache, jnp.tanh(x), n)
+        return write(jnp.asarray(cache), jnp.tanh(x), n)
 
     seen = 2 * CACHE, NEW, SEEN
     model = quant.convert(fn, [seen], feedback={0: 0}, precision=precision)
@@ -96,7 +96,6 @@ def test_a_line_is_refused_once(fn, match):
     with pytest.raises(ValueError, match=match) as caught:
         quant.convert(fn, [(CACHE, SEEN)])
     assert str(caught.value).count(__file__) == 1
-    assert not any(f"`{name}`" in str(caught.value) for name in ("gather", "scatter", "select_n"))
 
 
 def test_a_scalar_position_is_told_to_repeat():
@@ -156,7 +155,7 @@ def test_a_decoder_generates_as_in_jax(runtime, tmp_path):
 
     # Where the two best tokens nearly tie, rounding may pick the other.
     best = np.sort(expected)
-    clear = (best[..., -1] - best[..., -2]).min(1) > 0.15
+    clear = (best[..., -1] - best[..., -2]).min(1) > 0.1
     assert clear.sum() >= 3
     empty = [raw(quant.quantize(calls[0][2][clear], port.params)) for port in model.inputs[2:]]
     file = path.read_bytes()

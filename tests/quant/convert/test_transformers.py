@@ -47,9 +47,8 @@ def test_masked_means(tmp_path):
     convert_each(cases, (X, MASK), tmp_path)
 
 
-def test_a_count_that_may_be_negative_is_no_divisor():
-    with pytest.raises(ValueError, match="its divisor may be negative"):
-        quant.convert(lambda x, m: x[:, 0] / (m.sum(1, keepdims=True) - 7.5), [(X, MASK)])
+def test_a_count_may_be_negative(tmp_path):
+    convert_each([lambda x, m: x[:, 0] / (m.sum(1, keepdims=True) - 7.5)], (X, MASK), tmp_path)
 
 
 def test_lengths_and_one_hots(tmp_path):

@@ -1,6 +1,7 @@
 """Rules for `+`, `-`, `*`, `/`, `maximum`, `minimum` and `where`."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,41 +15,16 @@ from quant._convert.recognize.rules.math import bounds_of, reciprocal
 from quant._convert.recognize.views import (
     Order,
     View,
-    compact_value,
     constant_in,
     elementwise,
+    for_each_example,
+    parameter,
     require_finite,
     scalar,
     views_or_constants,
 )
 from quant._convert.trace.primitives import Traced, is_pixels, spell
 from quant._graph import layers
-from quant._graph.draft import Value
-from quant._graph.passes.affine import affine
-
-from dataclasses import replace
-from functools import partial
-from math import prod
-
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-
-from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.rules.activations import limit
-from quant._convert.recognize.rules.math import bounds_of, reciprocal
-from quant._convert.recognize.views import (
-    Order,
-    View,
-    constant_in,
-    for_each_example,
-    parameter,
-    require_finite,
-    scalar,
-)
-from quant._convert.trace.primitives import Traced, spell
-from quant._graph import draft, layers
 from quant._graph.constant import Constant
 from quant._graph.draft import Value
 from quant._graph.passes.affine import affine
@@ -144,7 +120,7 @@ def _where(array: Traced, view_of: ViewOf) -> View | None:
         )
 
     operands = views_or_constants(view_of, b=cases[0], a=cases[1])
-    condition = np.asarray(mask.value) if mask.is_constant else as_condition(mask, view_of)
+    condition = parameter(mask) if mask.is_constant else as_condition(mask, view_of)
     return elementwise(layers.Select(), array, operands | {"condition": condition})
 
 

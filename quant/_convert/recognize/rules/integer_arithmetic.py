@@ -15,7 +15,7 @@ from quant._convert.recognize.errors import Unsupported, refusal
 from quant._convert.recognize.integers import INT32
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.slices import cut
-from quant._convert.recognize.views import View, elementwise, is_scalar, views_or_constants
+from quant._convert.recognize.views import View, elementwise, views_or_constants
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
@@ -76,10 +76,10 @@ def _where(array: Traced, _: ViewOf) -> Traced:
     """A choice as arithmetic, since TFLite Micro cannot select integers."""
     _require_int32(array)
     which, first, *others = array.operands
+    # This is how JAX counts a negative position from the end.
     if which.dtype == bool and others[0].primitive == "add" and others[0].operands[0] is first:
-        # This is how JAX counts a negative position from the end.
-        if is_scalar(step := others[0].operands[1]):
-            return spell(array, lambda bit, x, step: x + bit * step, which.as_int32, first, step)
+        step = others[0].operands[1]
+        return spell(array, lambda bit, x, step: x + bit * step, which.as_int32, first, step)
 
     def choose(which: Array, chosen: Array, *cases: Array) -> Array:
         for i, case in enumerate(cases, 1):
@@ -129,10 +129,9 @@ def with_kernels(
             for axis in layer.axes:
                 x = cut(_running(_STEPS[type(layer)], x, axis, reverse=True), {axis: range(1)})
             return x
-        if dtypes.get(operation.x, INT32) in (
-            (np.uint8,) if isinstance(layer, layers.Cast) else (INT32,)
-        ):
-            reason = f"this runtime has no {layer.label} for {dtypes.get(operation.x, INT32)}"
+        dtype = dtypes.get(operation.x, INT32)
+        if dtype == (np.uint8 if isinstance(layer, layers.Cast) else INT32):
+            reason = f"this runtime has no {layer.label} for {dtype}"
             raise refusal(layer.label.lower(), operation.line, reason)
         return None
 

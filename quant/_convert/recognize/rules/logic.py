@@ -15,6 +15,7 @@ from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.views import View, elementwise
 from quant._convert.trace.primitives import Traced, is_pixels, spell
 from quant._graph import draft, layers
+from quant._graph.constant import Constant
 
 _COMPARISONS = {
     "eq": layers.Equal(),
@@ -50,9 +51,10 @@ def as_real(x: Traced, view_of: ViewOf) -> View:
 def as_condition(mask: Traced, view_of: ViewOf) -> View:
     """Truth values as a value of bool."""
     bits = view_of(mask.as_int32)
-    maker = bits.value.made_by(layers.Cast)
-    if maker and (maker.x.dtype == bool or maker.x.made_by(layers.Predicate)):
-        return bits.of(maker.x)
+    if cast := bits.value.made_by(layers.Cast):
+        is_compared = cast.x.maker is not None and isinstance(cast.x.maker.layer, layers.Predicate)
+        if is_compared or cast.x.dtype == bool:
+            return bits.of(cast.x)
     zero = draft.constant(np.zeros([1]))
     return bits.of(draft.apply(layers.NotEqual(), a=bits.value, b=zero))
 
@@ -124,14 +126,14 @@ def _truths(array: Traced, view_of: ViewOf) -> View:
     return bits.of(integers.real_bits(bits.value))
 
 
-def _threshold(comparison: Traced, constant: Traced) -> np.ndarray:
+def _threshold(comparison: Traced, constant: Traced) -> Constant:
     """Integers that compare with any integer as a constant does."""
     numbers, name = np.asarray(constant.value, np.float64), comparison.primitive
     rounds_up = (name in ("ge", "lt")) == (constant is comparison.operands[1])
     whole = np.ceil(numbers) if rounds_up else np.floor(numbers)
     if not (abs(whole + 0.5) < 2**31).all() or (name in ("eq", "ne") and (whole != numbers).any()):
         raise Unsupported("it compares integers with a number that is no int32")
-    return whole
+    return Constant.of(whole)
 
 
 def _is_whole(array: Traced) -> bool:

@@ -18,10 +18,10 @@ from jax import Array, lax
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.slices import COMBINE, ONE_POSITION_EACH
-from quant._convert.recognize.views import View, pick, require_finite, scalar
+from quant._convert.recognize.views import View, parameter, pick, require_finite, scalar
 from quant._convert.trace.primitives import Traced, integer_sources, spell
 from quant._graph import draft, layers
-from quant._graph.passes.affine import compact
+from quant._graph.constant import Constant, compact
 from quant._graph.tensor import Shape
 
 
@@ -255,15 +255,25 @@ def _counted_axis(column: Traced, size: int) -> int | None:
     return values.shape.index(size) if np.array_equal(values.squeeze(), np.arange(size)) else None
 
 
-def _table(constant: Traced, batch: int | None, axes: list[int], whole: list[int]) -> np.ndarray:
+def _table(constant: Traced, batch: int | None, axes: list[int], whole: list[int]) -> Constant:
     """A constant with its `axes` flattened into the first, which the `whole` ones follow."""
-    is_integer = constant.dtype.kind in "iu"
-    table = np.asarray(constant.value).astype(np.int32 if is_integer else np.float32)
-    require_finite(table, "its table holds")
-    if batch is not None and compact(table).shape[batch] > 1:
+
+    def flattened(table: np.ndarray) -> np.ndarray:
+        rows = (
+            table.transpose(axes + whole)
+            if batch is None
+            else table.transpose([batch, *axes, *whole])[0]
+        )
+        return rows.reshape(-1, *pick(constant.shape, whole, 1))
+
+    table = parameter(constant)
+    if batch is not None and compact(table.values).shape[batch] > 1:
         raise Unsupported("its table differs along the batch. Pass it as an input")
-    table = table.transpose([*([] if batch is None else [batch]), *axes, *whole])
-    return (table if batch is None else table[0]).reshape(-1, *pick(constant.shape, whole, 1))
+    if constant.dtype.kind in "iu":
+        return Constant.of(flattened(table.values).astype(np.int32))
+    table = table.map(lambda a: flattened(a).astype(np.float32))
+    require_finite(table.values, "its table holds")
+    return table
 
 
 def _ramp(size: int, axis: int, rank: int) -> Array:

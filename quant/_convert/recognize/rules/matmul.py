@@ -9,22 +9,6 @@ import numpy as np
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import ViewOf, recognizes
 from quant._convert.recognize.rules.logic import as_real
-from quant._convert.recognize.views import View, pick, require_finite
-from quant._convert.trace.primitives import Traced
-from quant._graph import draft, layers
-from quant._graph.draft import Value
-from quant._graph.passes.affine import compact
-from quant._graph.passes.weights import Weights, weighted
-
-from collections.abc import Callable, Sequence
-from math import prod
-from typing import NamedTuple
-
-import numpy as np
-
-from quant._convert.recognize.errors import Unsupported
-from quant._convert.recognize.rules import ViewOf, recognizes
-from quant._convert.recognize.rules.lookups import as_real
 from quant._convert.recognize.views import View, parameter, pick, require_finite
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
