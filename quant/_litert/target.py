@@ -72,7 +72,7 @@ _MICRO = replace(
     ),
     without_int32=(
         *(layers.ArgMax, layers.ArgMin, layers.CumulativeSum, layers.Extreme, layers.Sum),
-        *(layers.Cast, layers.Gather, layers.Transpose),
+        *(layers.Cast, layers.Gather, layers.MirrorPad, layers.Transpose),
     ),
     absent=(layers.Atan2, layers.Gelu, layers.Power, layers.Sign),
     has_hybrids=False,

@@ -45,6 +45,7 @@ def test_arithmetic_is_exact(runtime, tmp_path):
         lambda n: jnp.where((n > 2.5) & (n != 50256) | ~(n >= -6.5), n, -n),
         lambda n: ((n > 0) ^ (n < 300)).astype(int),
         lambda n: jnp.stack([n, n - 1, jnp.full_like(n, 2**24 + 1)], 1).repeat(2, 1),
+        lambda n: (n[:, None, None] + np.arange(6).reshape(2, 3)).swapaxes(1, 2),
     ]
     assert_right(cases, (SEEN,), (UNSEEN,), tmp_path, runtime=runtime)
 

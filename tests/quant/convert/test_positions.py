@@ -120,7 +120,7 @@ def test_flax_rnns_with_lengths(api, tmp_path):
         copies = rnns if api == "linen" else map(nnx.clone, rnns)
         return [rnn(x, seq_lengths=n, return_carry=True) for rnn in copies]
 
-    model = quant.convert(fn, [(x, SEEN)])
+    model = quant.convert(fn, [(x, np.roll(SEEN, i)) for i in range(4)])
     assert_faithful(model, fn, (x, n), tmp_path / "model.tflite")
 
 

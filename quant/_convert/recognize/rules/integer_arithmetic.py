@@ -118,10 +118,12 @@ def with_kernels(
     dtypes = integers.dtypes_of(inputs, outputs)
 
     @rule(*lacking)
-    def in_steps(operation: Operation, _: ReadOnce) -> Value | None:
+    def substitute(operation: Operation, _: ReadOnce) -> Value | None:
         layer, result = operation.layer, operation.result
-        if dtypes.get(result) != INT32:
+        if dtypes.get(result) not in (INT32, np.dtype(bool)):
             return None
+        if isinstance(layer, layers.Transpose | layers.MirrorPad):
+            return _moved_as_floats(operation, dtypes[result])
         if isinstance(layer, layers.CumulativeSum):
             return _running(layers.Add(), operation.x, layer.axis, layer.reverse)
         if type(layer) in _STEPS:
@@ -135,7 +137,7 @@ def with_kernels(
             raise refusal(layer.label.lower(), operation.line, reason)
         return None
 
-    return rewrite(outputs, [in_steps])
+    return rewrite(outputs, [substitute])
 
 
 def _running(combine: layers.Layer, x: Value, axis: int, reverse: bool) -> Value:
@@ -148,6 +150,23 @@ def _running(combine: layers.Layer, x: Value, axis: int, reverse: bool) -> Value
         x = draft.apply(join, **join.operands([both, done] if reverse else [done, both]))
         shift *= 2
     return x
+
+
+def _moved_as_floats(operation: Operation, dtype: np.dtype) -> Value:
+    """Move truth values as float32, or integers as two parts that float32 holds exactly."""
+
+    def moved(x: Value) -> Value:
+        floats = operation.but(x=draft.apply(layers.Cast("float32"), x=x))
+        return draft.apply(layers.Cast("int32"), x=floats)
+
+    def by(layer: layers.Layer, x: Value, number: int) -> Value:
+        return draft.apply(layer, a=x, b=draft.constant(np.array([number])))
+
+    if dtype == bool:
+        return by(layers.NotEqual(), moved(operation.x), 0)
+    high = by(layers.Multiply(), by(layers.Divide(), operation.x, 2**12), 2**12)
+    low = draft.apply(layers.Subtract(), a=operation.x, b=high)
+    return draft.apply(layers.Add(), a=moved(high), b=moved(low))
 
 
 def _guarded_quotient(array: Traced) -> Traced:
