@@ -20,6 +20,7 @@ from quant._convert.recognize import integers, sharing
 from quant._convert.recognize.recognition import recognize, simplify
 from quant._convert.recognize.rules import activations, integer_arithmetic
 from quant._convert.recognize.rules.fake_quantize import pin
+from quant._convert.trace.batches import check_batch_independence
 from quant._convert.trace.function import TracedFunction
 from quant._convert.trace.primitives import is_pixels
 from quant._graph import draft, layers
@@ -65,6 +66,7 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     model = _build(inputs, outputs, pinned, target, options.runtime, names, feedback)
 
     _check_against_function(model, traced)
+    check_batch_independence(traced)
     named = zip(traced.input_names, tracing.inputs, strict=True)
     pixels = [name for name, x in named if is_pixels(x)]
     return RecognizedModel(model, pixels, iter(traced.data))

@@ -1,6 +1,7 @@
 """Calibration, learned parameters, the saved file's interface, and errors."""
 
 import inspect
+import re
 import sys
 import weakref
 
@@ -135,8 +136,8 @@ def test_a_progress_bar_shows_only_on_a_terminal(capsys, monkeypatch):
 
 
 REFUSED = [
-    (lambda x: jnp.sin(mlp(x)), "`sin`"),
-    (lambda x: jnp.sort(x, 1), "`sort`"),
+    (lambda x: jnp.sin(mlp(x)), "`jnp.sin`"),
+    (lambda x: jnp.sort(x, 1), "`jnp.sort`"),
     (lambda x: x[1:], "slices the batch axis"),
     (lambda x: jnp.where(x > 1, x, 0), "rounding would change a comparison"),
     (lambda x: jnp.asarray(W)[x.argmax(1)], "computed from floats"),
@@ -167,6 +168,7 @@ def test_errors_name_the_operation_and_the_line(fn, match):
         quant.convert(fn, [batch(6)])
     (source, *_), line = inspect.getsourcelines(fn)
     assert f"{__file__}:{line}" in str(caught.value) and source.strip() in str(caught.value)
+    assert re.search(match, str(caught.value).replace(source.strip(), ""))
 
 
 def test_a_misread_graph_is_caught(monkeypatch):

@@ -96,6 +96,7 @@ def test_a_line_is_refused_once(fn, match):
     with pytest.raises(ValueError, match=match) as caught:
         quant.convert(fn, [(CACHE, SEEN)])
     assert str(caught.value).count(__file__) == 1
+    assert not any(f"`{name}`" in str(caught.value) for name in ("gather", "scatter", "select_n"))
 
 
 def test_a_scalar_position_is_told_to_repeat():

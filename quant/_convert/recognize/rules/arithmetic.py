@@ -152,8 +152,7 @@ def _align_with_constant(array: Traced, variable: View) -> tuple[Value, Order, C
     a, b = array.operands
     x, constant = _broadcast(variable, array), b if b.is_constant else a
     value = for_each_example(parameter(constant), array.ndim, x.batch)
-    if value.shape[x.batch] > 1:
-        raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
+    x.refuse_rows_in(value.values)
     order = x.order_with(axis for axis, size in enumerate(value.shape) if size > 1)
     return x.arranged(order), order, value.map(partial(constant_in, order))
 

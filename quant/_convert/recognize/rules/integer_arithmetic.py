@@ -162,7 +162,7 @@ def _moved_as_floats(operation: Operation, dtype: np.dtype) -> Value:
     def by(layer: layers.Layer, x: Value, number: int) -> Value:
         return draft.apply(layer, a=x, b=draft.constant(np.array([number])))
 
-    if dtype == bool:
+    if dtype.kind == "b":
         return by(layers.NotEqual(), moved(operation.x), 0)
     high = by(layers.Multiply(), by(layers.Divide(), operation.x, 2**12), 2**12)
     low = draft.apply(layers.Subtract(), a=operation.x, b=high)
