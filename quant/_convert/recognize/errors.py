@@ -62,11 +62,11 @@ _BY_CALLEE = {
 }
 _INDEXING = {
     "gather": "no layer reads at such indices. Slices convert, and so do constant indices along "
-    "one axis and `table[ids]`",
+    "one axis and positions that are inputs",
     **dict.fromkeys(
         ["scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub"],
-        "no layer writes at such indices. An update by `.at` converts if its indices are constant, "
-        "and pick one block without gaps",
+        "no layer writes at such indices. An update by `.at` converts at positions that are "
+        "inputs, and at constant ones that pick one block without gaps",
     ),
 }
 
@@ -79,8 +79,6 @@ def no_layer(array: Traced) -> str:
     """The reason to give for an array that no rule takes."""
     if reason := (_REASONS | _INDEXING).get(array.primitive):
         return reason
-    if array.primitive == "convert_element_type" and array.operands[0].dtype.kind == "f":
-        return "no layer turns floats into integers. `jnp.floor` and `jnp.round` convert"
     if array.dtype.kind in "iu":
         return "no layer computes these integers. Compute them outside `fn`, and pass them as input"
     name = array.primitive.removeprefix("xops_")
@@ -97,7 +95,9 @@ def refusal_of(missing: Mapping[Traced, str]) -> ValueError:
     calls: dict[tuple[str, str], list[tuple[Traced, str]]] = defaultdict(list)
     # A `cond` says how to write the flag that it reads, so that flag needs no entry.
     flags = {x for array in missing if array.primitive == "cond" for x in _integers_of(array)}
-    missing = {array: reason for array, reason in missing.items() if reason and array not in flags}
+    missing = {
+        x: reason for x, reason in missing.items() if reason and (x.part_of or x) not in flags
+    }
     for array, reason in sorted(missing.items(), key=lambda x: (x[0].part_of or x[0]).order):
         # Indices or a mask that another call fails to give are that call's fault.
         if not any(x in missing and _call(x) != _call(array) for x in _integers_of(array)):

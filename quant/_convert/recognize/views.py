@@ -153,8 +153,8 @@ def elementwise(
         for role, x in operands.items()
         if not isinstance(x, View)
     }
-    if any(x.shape[largest.batch] > 1 for x in constants.values()):
-        raise Unsupported("its constant differs along the batch. If this is dropout, turn it off")
+    for x in constants.values():
+        largest.refuse_rows_in(x.values)
     wide = [i for x in views.values() for i in x.order if i is not None and x.size(i) > 1]
     wide += [i for x in constants.values() for i, size in enumerate(x.shape) if size > 1]
     order = largest.order_with(wide)

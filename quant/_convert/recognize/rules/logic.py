@@ -70,7 +70,7 @@ def _convert(array: Traced, view_of: ViewOf) -> View | Traced | None:
         return None
     if x.dtype == bool:
         if x.primitive in _MOVING:
-            return replace(x, dtype=INT32, operands=[x.operands[0].as_int32])
+            return _in_int32(x)
         view = view_of(x)
         return view.of(integers.exact_bits(view.value))
     if x.dtype.kind not in "iu":
@@ -79,7 +79,7 @@ def _convert(array: Traced, view_of: ViewOf) -> View | Traced | None:
                 "it makes integers from floats, and rounding would change them. Pass a position, "
                 "a length or an id as an input of integers"
             )
-        return replace(x, dtype=INT32, operands=[operand.as_int32 for operand in x.operands])
+        return x.operands[0].as_int32 if x.primitive == "convert_element_type" else _in_int32(x)
     if is_pixels(x):
         raise Unsupported("it computes on pixels as integers. Convert them to floats first")
     if not np.can_cast(x.dtype, array.dtype):
@@ -107,15 +107,10 @@ def _compare(array: Traced, view_of: ViewOf) -> View | None:
 def _logic(array: Traced, _: ViewOf) -> Traced | None:
     if array.dtype != bool:
         return None
-    operands = [x.as_int32 for x in array.operands]
     if array.primitive == "not":
-        bits = spell(array, lambda x: 1 - x, *operands)
+        bits = spell(array, lambda x: 1 - x, array.operands[0].as_int32)
     else:
-        whole = array.part_of or array
-        bits = replace(array, dtype=INT32, operands=operands, part_of=whole)
-        bits.primitive = _ON_BITS[array.primitive]
-        if array.primitive == "select_n":
-            bits.operands = [array.operands[0], *operands[1:]]
+        bits = replace(_in_int32(array), primitive=_ON_BITS[array.primitive])
     return replace(array, primitive="truths", operands=[bits], params={})
 
 
@@ -124,6 +119,12 @@ def _truths(array: Traced, view_of: ViewOf) -> View:
     """Truth values, from the zeros and ones that `_logic` computes."""
     bits = view_of(array.operands[0])
     return bits.of(integers.real_bits(bits.value))
+
+
+def _in_int32(array: Traced) -> Traced:
+    """An array's primitive, on its operands as int32."""
+    operands = [x.as_int32 for x in array.operands]
+    return replace(array, dtype=INT32, operands=operands, part_of=array.part_of or array)
 
 
 def _threshold(comparison: Traced, constant: Traced) -> Constant:
