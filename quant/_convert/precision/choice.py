@@ -21,6 +21,7 @@ from quant._convert.precision import kernels
 from quant._convert.precision.search import Goal, Search, raised
 from quant._convert.quantize.dtypes import Plan, assign_dtypes
 from quant._convert.quantize.quantization import QuantizedModel, quantize_model
+from quant._convert.recognize import integers
 from quant._convert.recognize.errors import refusals
 from quant._convert.recognize.float_graph import RecognizedModel
 from quant._graph import layers
@@ -71,10 +72,17 @@ def requested_plan(recognized: RecognizedModel, options: Options) -> Request:
     precisions = {name: _requested_precision(node, options) for name, node in nodes.items()}
     automatic = [name for name, precision in precisions.items() if precision == "auto"]
     precisions |= dict.fromkeys(automatic, "int8")
+    from_integers, in_floats = integers.float_results(model)
+    # A division by a count leaves the ends beside it as they were asked for.
+    divisions = [nodes[name] for name in in_floats - from_integers if precisions[name] == "int8"]
+    beside = {name for node in divisions for name in (*node.operands.values(), *node.results)}
+    precisions |= dict.fromkeys(in_floats, "float32")
     without_kernel = {
         name: reason
         for name, node in nodes.items()
-        if precisions[name] == "int8" and (reason := options.why_not_int8(node.layer))
+        if precisions[name] == "int8"
+        and graph.tensors[name].is_real
+        and (reason := options.why_not_int8(node.layer))
     }
     refused = [name for name in without_kernel if name not in automatic]
     if refused and options.min_sqnr_db is None:
@@ -84,7 +92,11 @@ def requested_plan(recognized: RecognizedModel, options: Options) -> Request:
         precisions |= dict.fromkeys(_last_joins(model), "float32")
 
     reals = [name for name in (*graph.inputs, *graph.outputs) if graph.tensors[name].is_real]
-    ends = dict.fromkeys(reals, np.dtype(options.io)) if options.io else {}
+    ends = (
+        dict.fromkeys(reals, np.dtype(options.io))
+        if options.io
+        else dict.fromkeys(beside.intersection(reals), INT8)
+    )
     plan = Plan(precisions, ends | dict.fromkeys(recognized.pixels, UINT8))
     return Request(plan, automatic, list(without_kernel))
 
@@ -102,7 +114,8 @@ def choose_precisions(
     goal = _goal(reference, options)
     free = list(plan.precisions) if is_asked else request.automatic
     if free and goal.missed(first):
-        start = plan._replace(ends=request.plan.ends)
+        kept = {x: dtype for x, dtype in plan.ends.items() if options.io or dtype == UINT8}
+        start = plan._replace(ends=kept)  # The other ends follow the layers beside them.
         search = Search(calibrated, reference, start, free)
         if start != plan:
             trial = reference.trial(quantize_model(calibrated, start))
@@ -242,7 +255,7 @@ def _report(
         given = {x: "float32" if x in in_floats else chosen.precisions[x] for x in changed}
         if names := [name for name in changed if given[name] == precision]:
             yield f"  {precision}: {_listed(names, nodes)}"
-    ends = [x for x in (*model.graph.inputs, *model.graph.outputs) if x not in request.plan.ends]
+    ends = [x for x in (*model.graph.inputs, *model.graph.outputs) if x not in chosen.ends]
     if wider := [f"`{x}` is {dtype_of(x)}" for x in ends if dtype_of(x) != INT8]:
         yield f"  At the ends, {_first_few(wider)}. `io` chooses their dtype."
     yield 'A `precision` other than "auto", or `min_sqnr_db`, makes this choice without a warning.'

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from quant._convert.recognize import integers, norms, phases
-from quant._convert.recognize.errors import Unsupported, refusal, refusals
+from quant._convert.recognize.errors import Unsupported, no_layer, refusal, refusal_of
 from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family registers it.)
     ViewOf,
     activations,
     arithmetic,
     conv,
     fake_quantize,
+    integer_arithmetic,
     layout,
+    logic,
     lookups,
     math,
     matmul,
@@ -24,24 +26,12 @@ from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family 
 )
 from quant._convert.recognize.rules.resize import choose_resize_layer, merge_resizes
 from quant._convert.recognize.views import View
-from quant._convert.trace.primitives import LONGEST_SCAN, Traced
+from quant._convert.trace.primitives import Traced
 from quant._graph.draft import Operation, Value, in_order, mark_line
 from quant._graph.layers import Layer
 from quant._graph.passes import affine, fusion, weights
 from quant._graph.rewriter import rewrite
 from quant._graph.target import Illegal, Target
-
-_HINTS = {
-    "cond": "Choose the branch outside `fn`",
-    **dict.fromkeys(
-        ["scatter", "scatter-add", "scatter-mul", "scatter-sub"],
-        "An update by `.at` converts if its indices are constant, and pick one block without gaps",
-    ),
-    "scan": f"A scan converts if it has from 1 to {LONGEST_SCAN} steps",
-    "while": "Give the loop a fixed number of steps, as `lax.scan` does",
-    "xops_surrogate_product": "For `quant.einsum` or `quant.dot_general`, write the product of "
-    "floats, with `q.dequantize()` for a weight",
-}
 
 
 class _Needs(Exception):
@@ -56,20 +46,28 @@ class _Unavailable(Exception):
 
 
 def recognize(
-    inputs: Sequence[Traced], outputs: Sequence[Traced], objection: Callable[[Layer], str | None]
+    inputs: Sequence[Traced],
+    outputs: Sequence[Traced],
+    objection: Callable[[Layer, bool], str | None],
 ) -> tuple[list[Value], list[Value]]:
     """The draft's values for a traced function's inputs and outputs.
 
     This works back from the outputs, so an array that a rule reads past needs no rule of its own.
-    `objection` returns the reason that the runtime cannot run a layer, or None.
+    `objection` returns the reason that the runtime cannot run a layer, or None. It is also told
+    whether the layer needs no codes, since it computes on integers or on floats made from them.
     """
     if any(array.is_constant for array in outputs):
         raise ValueError("convert: every output of `fn` must depend on its inputs, got a constant.")
+    if any(array.dtype.kind == "c" for array in outputs):
+        raise ValueError(
+            "convert: every output of `fn` must be real, got complex numbers. Return their `real` "
+            "and `imag` parts, or their `abs`."
+        )
     if any(array.dtype.kind in "ub" for array in outputs):
         raise ValueError(
             "convert: every output of `fn` must be floats or indices, got bool or uint."
         )
-    integers.mark_ids(inputs, outputs)
+    integers.mark_pixels(inputs, outputs)
     norms.respell(outputs)
     entered = {x: integers.enter(x) for x in inputs}
     views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}
@@ -79,6 +77,14 @@ def recognize(
     lost: set[Traced] = set()
     spelled: dict[Traced, Traced] = {}
     checked: set[Operation] = set()
+    floats: set[Value] = set()  # Those that depend on integers alone.
+
+    def objection_to(step: Operation, array: Traced) -> str | None:
+        operands = {role: x in floats for role, x in step.operands.items() if x.data is None}
+        if integers.stays_float(step.layer, operands.values()):
+            floats.update(step.results)
+        is_integer = array.dtype == integers.INT32
+        return objection(step.layer, is_integer or integers.needs_float(step.layer, operands))
 
     def view_of(array: Traced) -> View:
         if array in lost:
@@ -96,6 +102,8 @@ def recognize(
             continue
         if array in missing:  # Go on, to find what else is missing.
             operands = [x for x in array.operands if not x.is_constant and x not in lost]
+            if array.primitive in ("gather", *slices.COMBINE):  # JAX wrote the indices' last steps.
+                operands = [x for x in operands if x is not array.operands[1]]
             if unseen := [x for x in operands if x not in views]:
                 stack += [array, *unseen]
             elif view := _placeholder(array, [views[x] for x in operands]):
@@ -111,7 +119,7 @@ def recognize(
             views[array] = found
             mark_line(found.value, array.line)
             checked.update(added := in_order([found.value], checked))
-            if reasons := [reason for step in added if (reason := objection(step.layer))]:
+            if reasons := [reason for step in added if (reason := objection_to(step, array))]:
                 missing[array] = ". ".join(dict.fromkeys(reasons))
         except _Needs as needs:
             stack += [array, needs.array]
@@ -119,9 +127,7 @@ def recognize(
             missing[array] = str(reason)
             stack.append(array)
     if missing:
-        written = [(x.part_of or x, reason) for x, reason in missing.items() if reason]
-        written.sort(key=lambda entry: entry[0].order)
-        raise refusals((x.primitive, x.line, reason) for x, reason in written)
+        raise refusal_of(missing)
     return [given for given, _ in entered.values()], [_output(views[y]) for y in outputs]
 
 
@@ -152,11 +158,10 @@ def simplify(outputs: list[Value], target: Target) -> list[Value]:
 
 
 def _match(array: Traced, view_of: ViewOf) -> View | Traced:
-    for rule in rules_for(array.primitive):
+    for rule in rules_for(array):
         if (view := rule(array, view_of)) is not None:
             return view
-    hint = f". {_HINTS[array.primitive]}" if array.primitive in _HINTS else ""
-    raise Unsupported(f"no layer computes it{hint}")
+    raise Unsupported(no_layer(array))
 
 
 def _placeholder(array: Traced, operands: Sequence[View]) -> View | None:

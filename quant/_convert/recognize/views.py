@@ -5,8 +5,10 @@ squeeze or a broadcast therefore changes only the view, and a layer is spent on 
 next operation cannot do without.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import prod
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -76,7 +78,18 @@ class View:
     def refuse_batch_in(self, axes: Iterable[int], doing: str) -> None:
         """Raise `Unsupported` if an operation is `doing` something along the batch axis."""
         if self.batch in axes:
-            raise Unsupported(f"it {doing} the batch axis, and a model runs each example alone")
+            raise Unsupported(
+                f"it {doing} the batch axis, and a model runs each example alone. Keep to the "
+                "other axes, or write the function for one example and `jax.vmap` it"
+            )
+
+    def refuse_rows_in(self, constant: np.ndarray) -> None:
+        """Raise `Unsupported` if a compact constant of the array's rank differs along the batch."""
+        if constant.shape[self.batch] > 1:
+            raise Unsupported(
+                "its constant differs along the batch, so its result depends on an example's place "
+                "there. If this is dropout or noise, turn it off. Otherwise pass it as an input"
+            )
 
     def dense(self) -> "View":
         """This view without broadcasts, which an addition of zeros writes out."""
@@ -121,6 +134,44 @@ class View:
 
     def _holds(self, axis: int | None) -> bool:
         return axis is not None and axis in self.order
+
+
+def elementwise(
+    layer: layers.Layer, result: Traced, operands: Mapping[str, View | Constant]
+) -> View:
+    """A layer on views and constants that broadcast to a result, in the largest view's order."""
+    views = {
+        role: x.renamed(
+            {i: i + result.ndim - len(x.shape) for i in range(len(x.shape))}, result.shape
+        )
+        for role, x in operands.items()
+        if isinstance(x, View)
+    }
+    largest = max(views.values(), key=lambda x: prod(x.value.shape))
+    constants = {
+        role: for_each_example(x, result.ndim, largest.batch)
+        for role, x in operands.items()
+        if not isinstance(x, View)
+    }
+    for x in constants.values():
+        largest.refuse_rows_in(x.values)
+    wide = [i for x in views.values() for i in x.order if i is not None and x.size(i) > 1]
+    wide += [i for x in constants.values() for i, size in enumerate(x.shape) if size > 1]
+    order = largest.order_with(wide)
+    values = {role: x.arranged(order) for role, x in views.items()}
+    values |= {
+        role: draft.constant(x.map(partial(constant_in, order))) for role, x in constants.items()
+    }
+    return View(
+        draft.apply(layer, **{role: values[role] for role in operands}), order, result.shape
+    )
+
+
+def views_or_constants(
+    view_of: Callable[[Traced], View], **arrays: Traced
+) -> dict[str, View | Constant]:
+    """Some arrays as `elementwise` takes them."""
+    return {role: parameter(x) if x.is_constant else view_of(x) for role, x in arrays.items()}
 
 
 def image_order(batch: int, spatial: Sequence[int | None], channels: int | None) -> Order:
