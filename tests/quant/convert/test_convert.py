@@ -140,7 +140,7 @@ REFUSED = [
     (lambda x: jnp.sort(x, 1), "`jnp.sort`"),
     (lambda x: x[1:], "slices the batch axis"),
     (lambda x: jnp.where(x > 1, x, 0), "rounding would change a comparison"),
-    (lambda x: jnp.asarray(W)[x.argmax(1)], "ids are computed"),
+    (lambda x: jnp.asarray(W)[x.argmax(1)], "computed from floats"),
     (lambda x: jnp.where(np.arange(6) < 3, x, -1e9), "a fill of size 1e\\+09"),
     (lambda x: x.at[:, ::2].set(0), "one block without gaps"),
     (lambda x: x - x.mean(0), "reduces the batch axis"),
@@ -151,7 +151,7 @@ REFUSED = [
     (lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), "dropout"),
     (lambda x: x @ (W * np.nan), "NaN or infinity"),
     (lambda x: jnp.pad(x, [(0, 0), (1, 1)], constant_values=1), "with zeros"),
-    (lambda x: x.astype(int).astype(float), "floats into integers"),
+    (lambda x: x.astype(int).astype(float), "makes integers from floats"),
     (lambda x: jax.lax.scan(lambda c, _: (c * 2, None), x, length=999)[0], "256 steps"),
     (lambda x: x @ quant.fake_quantize(W + 1, quant.QParams(0.1, 3)), "symmetric=True"),
     (lambda x: quant.fake_quantize(x, quant.calibrate(x)), "depend on the input"),
@@ -165,7 +165,7 @@ REFUSED = [
 def test_errors_name_the_operation_and_the_line(fn, match):
     jax.make_jaxpr(lambda x: (jnp.sort(x, 1), nn.elu(x)))(batch(6)[:8])  # Fills JAX's caches.
     with pytest.raises(ValueError, match=match) as caught:
-        quant.convert(fn, [batch(6)])
+        quant.convert(fn, [batch(6)], precision="int8")
     (source, *_), line = inspect.getsourcelines(fn)
     assert f"{__file__}:{line}" in str(caught.value) and source.strip() in str(caught.value)
     assert re.search(match, str(caught.value).replace(source.strip(), ""))
