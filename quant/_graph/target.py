@@ -30,7 +30,8 @@ class Limits:
             product it is the product of the operands' scales that counts.
         int16_ratios: The same, where an operand or the result is int16.
         logit_scale: The least scale of a softmax's operand.
-        softmax_sum: What a row's exponentials must add up to less than, if the greatest is 1.
+        longest_rows: For a type of softmax and the dtypes of its operand and result, how many
+            classes its kernel can sum, whatever their logits are.
         without_int8: The layers that compute only in floats.
         without_int16: The layers that have no kernel for int16 codes, or too coarse a one.
         non_negative: The layers whose kernels fail on a code below that of zero.
@@ -49,7 +50,7 @@ class Limits:
     ratios: Mapping[type[Layer], float]
     int16_ratios: Mapping[type[Layer], float]
     logit_scale: float
-    softmax_sum: float
+    longest_rows: Mapping[tuple[type[Layer], np.dtype, np.dtype], int]
     without_int8: tuple[type[Layer], ...]
     without_int16: tuple[type[Layer], ...]
     non_negative: tuple[type[Layer], ...]

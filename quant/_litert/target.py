@@ -1,7 +1,6 @@
 """`LITERT`: what LiteRT and TFLite Micro demand of a graph."""
 
 from dataclasses import replace
-from math import inf
 
 import numpy as np
 
@@ -44,7 +43,13 @@ _REFERENCE = Limits(
         layers.Multiply: 1,
     },
     logit_scale=2**-25,
-    softmax_sum=512,
+    # XNNPACK has no such limits, but its files may be opened without it.
+    longest_rows={
+        (layers.Softmax, _INT8, _INT8): 2**9 - 1,
+        (layers.Softmax, _INT8, _INT16): 2**12 - 1,
+        (layers.Softmax, _INT16, _INT16): 2**16,
+        (layers.LogSoftmax, _INT8, _INT8): 2**12 - 1,
+    },
     without_int8=_ONLY_FLOATS,
     # The table of an int16 RSQRT has 512 even steps, which miss the small variances of a norm.
     without_int16=(*_WITHOUT_INT16, layers.Rsqrt),
@@ -60,7 +65,6 @@ _REFERENCE = Limits(
 _XNNPACK = replace(
     _REFERENCE,
     ratios={**_REFERENCE.ratios, layers.Add: 255, layers.Subtract: 255},
-    softmax_sum=inf,
 )
 _MICRO = replace(
     _REFERENCE,

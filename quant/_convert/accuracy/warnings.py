@@ -10,6 +10,7 @@ from quant._convert.accuracy.scores import Part, Trial
 from quant._convert.calibrate.grids import leaders_of
 from quant._convert.calibrate.ranges import CROWDED, own_ranges
 from quant._convert.float_model import FLOAT32, INT8
+from quant._convert.quantize.guards import unguarded
 from quant._convert.quantize.repairs import too_fine
 from quant._graph import layers
 from quant._graph.graph import Node
@@ -41,7 +42,7 @@ def accuracy_warnings(trial: Trial) -> list[str]:
     return [
         *judge.too_fine_scales(),
         *judge.zero_inputs(),
-        *judge.flat_softmaxes(),
+        *judge.unguarded_layers(),
         *judge.ruined_outputs(),
     ]
 
@@ -93,18 +94,16 @@ class _Judge:
                     "recurrent state, name it in `feedback`.",
                 )
 
-    def flat_softmaxes(self) -> Iterator[str]:
-        """A message for each int8 softmax that may abort."""
-        runtime = self.model.graph.runtime
-        for node in self.calibrated.flat_softmaxes():
-            if self.model.dtype(name := node.results[0]) == INT8:
-                yield self._with_layer(
-                    node,
-                    f"The exponentials of a row of `{name}` add up to "
-                    f"{self.calibrated.largest_sums[name]:.0f} times the greatest, and the int8 "
-                    f"kernel of {runtime} aborts at {self.model.limits.softmax_sum:.0f}. "
-                    "Convert the function again, which gives this layer 16 bits.",
-                )
+    def unguarded_layers(self) -> Iterator[str]:
+        """A message for each layer of a loaded model that some input would make fail."""
+        for node in unguarded(self.calibrated):
+            is_root = isinstance(node.layer, self.model.limits.non_negative)
+            cause = "a value below zero" if is_root else "so long a row of nearly equal logits"
+            yield self._with_layer(
+                node,
+                f"`{node.operands['x']}` may hold {cause}, on which the runtime can abort. A "
+                "loaded model keeps its layers, so convert the function again to rule that out.",
+            )
 
     def _is_hybrid(self, node: Node) -> bool:
         roles = ("x", "weights") if isinstance(node.layer, layers.Weighted) else ()

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
 from quant._arrays.quantize import fake_quantize
 from quant._calibration.observer import Observer
@@ -19,6 +20,7 @@ from quant._convert.accuracy.layerwise import FloatRunner
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
+from quant._convert.calibrate.rotation import rotate_streams
 from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
@@ -37,12 +39,18 @@ _CALLS_FROM_ZERO = 32
 
 
 def calibrate_model(
-    model: FloatModel, batches: Iterable[Batch], method: Method, batch_size: int
+    model: FloatModel, batches: Iterable[Batch], method: Method, batch_size: int, has_int8: bool
 ) -> CalibratedModel:
-    """`observe` a model, and then change it where narrow values would share a grid with wide ones.
+    """`observe` a model, and change it where narrow values would share a grid with wide ones.
 
-    The changes go by all the data and not by the sample, so every process makes the same.
+    The changes go by whole batches and not by the sample, so every process makes the same.
+    Rotations may cost weights, so they are left out unless the model `has_int8` activations.
     """
+    if has_int8:
+        batches = iter(batches)
+        first = next(batches)
+        model = rotate_streams(model, list(map(_gathered, first)))
+        batches = itertools.chain([first], batches)
     return _unshare(equalize(observe(model, batches, method, batch_size)))
 
 
@@ -61,19 +69,17 @@ def observe(
     constants = jax.device_put(model.constants)
     extremes: dict[str, np.ndarray] = {}
     peaks: dict[str, float] = {}
-    sums: dict[str, float] = {}
     for inputs in _in_parts(graph, sample.drawn_from(_with_later_calls(model, batches))):
         observers, *seen = _measure(graph, watched, observers, constants, model.pinned, inputs)
         ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
         for name, (low, high) in ends.items():
             lowest, highest = extremes.get(name, (low, high))
             extremes[name] = np.array([np.minimum(low, lowest), np.maximum(high, highest)], float)
-        for name, (peak, total) in rows.items():
+        for name, peak in rows.items():
             peaks[name] = min(float(peak), peaks.get(name, np.inf))
-            sums[name] = max(float(total), sums.get(name, 0))
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
-    calibrated = CalibratedModel(model, grids, extremes, peaks, sums, sample.batches())
+    calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches())
     return _widen_fed_back_inputs(calibrated)
 
 
@@ -85,7 +91,7 @@ def _measure(
     constants: Mapping[str, Array],
     pinned: Mapping[str, QParams],
     inputs: Sequence[Array],
-) -> tuple[dict[str, Observer], dict[str, tuple[Array, Array]], dict[str, tuple[Array, Array]]]:
+) -> tuple[dict[str, Observer], dict[str, tuple[Array, Array]], dict[str, Array]]:
     """Show each watched tensor to the observer of its leader, and measure it and all logits."""
 
     def after(name: str, value: Array) -> Array:
@@ -105,7 +111,7 @@ def _measure(
         is_minmax = updated[leader]._options.method == "minmax"
         shown = jnp.stack(ends[name]) if is_minmax else values[name]
         updated[leader] = updated[leader].update(shown)
-    rows = {node.results[0]: _softmax_statistics(values[node.operands["x"]]) for node in softmaxes}
+    rows = {node.results[0]: _least_peak(values[node.operands["x"]]) for node in softmaxes}
     return updated, ends, rows
 
 
@@ -118,10 +124,10 @@ def _extremes(x: Array) -> tuple[Array, Array]:
     return x.min(axes, initial=0), x.max(axes, initial=0)
 
 
-def _softmax_statistics(logits: Array) -> tuple[Array, Array]:
-    """The least peak of the rows that are not masked as a whole, and the largest sum."""
-    peaks = logits.max(-1, keepdims=True)
-    return jnp.where(peaks > _MASKED, peaks, np.inf).min(), jnp.exp(logits - peaks).sum(-1).max()
+def _least_peak(logits: Array) -> Array:
+    """The least peak of the rows that are not masked as a whole."""
+    peaks = logits.max(-1)
+    return jnp.where(peaks > _MASKED, peaks, np.inf).min()
 
 
 def _in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
@@ -135,6 +141,13 @@ def _in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
             continue
         size = ceil(count / ceil(count / most))  # Even parts compile fewer shapes.
         yield from ([x[i : i + size] for x in inputs] for i in range(0, count, size))
+
+
+def _gathered(x: Array | np.ndarray) -> np.ndarray:
+    """All of a batch on the host, even if it spans several processes."""
+    if isinstance(x, Array) and not x.is_fully_addressable:
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
 
 
 def _is_split(x: Array | np.ndarray) -> bool:

@@ -1,12 +1,12 @@
 """The real values that a tensor's codes stand for, and which tensors must share them."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.float_model import INT16, FloatModel
+from quant._convert.float_model import INT8, INT16, FloatModel
 from quant._tensor.params import QParams
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -53,14 +53,15 @@ def fixed_grids(model: FloatModel) -> dict[str, Grid]:
     """The grids that the format fixes."""
     grids: dict[str, Grid] = {}
     for node in model.graph.nodes:
-        if fixed := model.target.fixed_params.get(type(node.layer)):
-            is_wide = model.dtype(node.results[0]) == INT16
-            grid = (
-                Grid(model.target.fixed_int16_scale, 0, np.iinfo(INT16).max)
-                if is_wide
-                else Grid(*fixed)
-            )
-            grids |= dict.fromkeys(node.results, grid)
+        if (fixed := model.target.fixed_params.get(type(node.layer))) is None:
+            continue
+        top, (result,) = np.iinfo(INT16).max, node.results
+        if model.dtype(result) != INT16:
+            grids[result] = Grid(*fixed)
+        elif model.dtype(node.operands["x"]) == INT8:  # A softmax, which then uses all the codes.
+            grids[result] = Grid(model.target.fixed_int16_scale / 2, -top - 1, top)
+        else:
+            grids[result] = Grid(model.target.fixed_int16_scale, 0, top)
     return grids
 
 
@@ -77,7 +78,18 @@ def leaders_of(model: FloatModel) -> dict[str, str]:
     def reals(names: Iterable[str]) -> list[str]:
         return [name for name in names if graph.tensors[name].is_real]
 
-    parents = {name: name for name in reals((*graph.inputs, *graph.computed))}
+    shared = [
+        reals((*node.results, *node.operands.values()))
+        for node in graph.nodes
+        if model.shares_params(node) and graph.tensors[node.results[0]].is_real
+    ]
+    fed_back = [[y, x] for x, y in model.feedback.items()]
+    return leaders_among(reals((*graph.inputs, *graph.computed)), shared + fed_back)
+
+
+def leaders_among(names: Iterable[str], sets: Iterable[Sequence[str]]) -> dict[str, str]:
+    """For each of some names and each member of some sets, one name for all that the sets link."""
+    parents = {name: name for name in names}
 
     def leader(name: str) -> str:
         while parents.setdefault(name, name) != name:
@@ -85,12 +97,9 @@ def leaders_of(model: FloatModel) -> dict[str, str]:
             name = parents[name]
         return name
 
-    for node in graph.nodes:
-        if model.shares_params(node) and node.results[0] in parents:
-            for name in reals((*node.operands.values(), *node.results)):
-                parents[leader(name)] = leader(node.results[0])
-    for x, y in model.feedback.items():
-        parents[leader(x)] = leader(y)
+    for members in sets:
+        for name in members:
+            parents[leader(name)] = leader(members[0])
     return {name: leader(name) for name in parents}
 
 

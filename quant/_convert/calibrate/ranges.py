@@ -28,8 +28,6 @@ class CalibratedModel(NamedTuple):
         extremes: For each float tensor that has no other's values, the least and the greatest of
             zero and its values: two rows, with a column for each index of its last axis.
         least_peaks: For the result of each softmax, the least of its rows' greatest logits.
-        largest_sums: For the result of each softmax, the largest sum of a row's exponentials,
-            where the greatest counts as 1.
         sample: A few batches from all over the data, on which accuracy is judged.
     """
 
@@ -37,13 +35,7 @@ class CalibratedModel(NamedTuple):
     grids: dict[str, Grid]
     extremes: dict[str, np.ndarray]
     least_peaks: dict[str, float]
-    largest_sums: dict[str, float]
     sample: list[list[np.ndarray]]
-
-    def flat_softmaxes(self) -> list[Node]:
-        """The softmaxes with a row so flat that it comes close to aborting the int8 kernel."""
-        sums, limit = self.largest_sums, self.model.limits.softmax_sum
-        return [n for n in self.model.graph.nodes if sums.get(n.results[0], 0) > 0.9 * limit]
 
 
 class Range(NamedTuple):

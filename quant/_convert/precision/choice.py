@@ -107,7 +107,7 @@ def choose_precisions(
     """Quantize a model, with more bits for the layers that need them and may have them."""
     is_asked = options.min_sqnr_db is not None
     reference = Reference(calibrated, options.method, fn if is_asked else None)
-    requested = _widen_flat_softmaxes(calibrated, request.plan)
+    requested = request.plan
     plan = _without_coarse_kernels(calibrated, request, requested, reference)
     trial = first = reference.trial(quantize_model(calibrated, plan))
 
@@ -166,16 +166,6 @@ def _last_joins(model: FloatModel) -> set[str]:
             found.update(names)
             stack += node.operands.values()
     return found
-
-
-def _widen_flat_softmaxes(calibrated: CalibratedModel, plan: Plan) -> Plan:
-    """Give int16 to each softmax that might abort in int8. The model's ends beside it stay int8."""
-    graph = calibrated.model.graph
-    flat = [n for n in calibrated.flat_softmaxes() if plan.precisions[n.results[0]] == "int8"]
-    beside = {name for node in flat for name in (node.operands["x"], *node.results)}
-    ends = {name: INT8 for name in (*graph.inputs, *graph.outputs) if name in beside}
-    widened = plan.with_precisions({node.results[0]: "int16" for node in flat})
-    return widened._replace(ends={**ends, **plan.ends})
 
 
 def _without_coarse_kernels(

@@ -42,13 +42,14 @@ def coarse_in_int16(
     if not (suspects := [x for x in curved if x in names and plan.precisions[x] == "int16"]):
         return []
     typed = assign_dtypes(calibrated, plan)
-    model, ranges = typed.calibrated.model, own_ranges(typed.calibrated)
     quantized = quantize_tensors(typed.calibrated)
+    model, ranges = quantized.source.model, own_ranges(quantized.source)
     kernels = KernelRunner(quantized.graph, quantized.stored)
     makers = {node.results[0]: node for node in model.graph.nodes}
     nodes = {
         x: makers[typed.written[x]] for x in suspects if model.dtype(typed.written[x]) == INT16
     }
+    nodes = {x: node for x, node in nodes.items() if isinstance(node.layer, _CURVED)}
     batch = next(layerwise.in_batches(model.graph, examples))
     reals = FloatRunner(model).activations(batch, [node.operands["x"] for node in nodes.values()])
 

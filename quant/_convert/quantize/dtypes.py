@@ -58,7 +58,6 @@ def assign_dtypes(calibrated: CalibratedModel, plan: Plan) -> TypedModel:
     builder = _Builder(calibrated.model, plan, _clamp_bounds(calibrated))
     typed = _carry_calibration(calibrated, builder.build(), builder.origins)._replace(
         least_peaks={builder.written[y]: x for y, x in calibrated.least_peaks.items()},
-        largest_sums={builder.written[y]: x for y, x in calibrated.largest_sums.items()},
     )
     return TypedModel(typed, builder.written, builder.read)
 

@@ -9,6 +9,7 @@ from quant._convert.calibrate.grids import Grid
 from quant._convert.calibrate.ranges import CalibratedModel
 from quant._convert.float_model import FLOAT32, INT8, UINT8, FloatModel
 from quant._convert.quantize.dtypes import Plan, assign_dtypes
+from quant._convert.quantize.guards import add_guards
 from quant._convert.quantize.repairs import repair_grids
 from quant._convert.quantize.weights import quantize_constants
 from quant._graph import layers
@@ -37,10 +38,11 @@ def quantize_model(calibrated: CalibratedModel, plan: Plan) -> QuantizedModel:
 
 
 def quantize_tensors(source: CalibratedModel, one_scale: Container[str] = ()) -> QuantizedModel:
-    """Quantize a model whose tensors have their dtypes. No layer is added or removed.
+    """Quantize a model whose tensors have their dtypes. It gains no layers but guards.
 
     `one_scale` names the weights that may not have a scale for each channel.
     """
+    source = add_guards(source)
     repaired = repair_grids(source)
     model = repaired.model
     borrowed = {end: repaired.grids[inner] for end, inner in _uint8_neighbours(model).items()}

@@ -99,7 +99,7 @@ def too_fine(model: FloatModel, grids: Mapping[str, Grid]) -> Iterator[tuple[Nod
         ratio = (limits.int16_ratios if INT16 in dtypes else limits.ratios).get(type(layer))
         if FLOAT32 in dtypes or not model.graph.tensors[name].is_real:
             continue
-        if isinstance(layer, layers.Softmax):
+        if isinstance(layer, layers.Softmax | layers.LogSoftmax):
             name, least = node.operands["x"], limits.logit_scale
         elif ratio and not constant_factor(model, node):
             steps = list(map(step, operands))

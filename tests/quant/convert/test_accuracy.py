@@ -91,14 +91,6 @@ def test_a_state_that_is_calibrated_on_zeros_gets_a_warning():
         quant.convert(lambda x, h: jnp.tanh(x @ A + h @ B), [(X, 0 * X)])
 
 
-def test_a_flat_softmax_that_would_abort_gets_a_warning():
-    wide = weights(6, 1000)
-    model = quant.convert(lambda x: nn.softmax(x @ wide), [8 * X])
-    with pytest.warns(quant.AccuracyWarning) as caught:
-        model.recalibrate([1e-3 * X])
-    assert "litert_reference aborts at 512" in str(caught[0].message)
-
-
 def test_a_learned_scale_that_would_abort_gets_a_warning():
     with pytest.warns(
         quant.AccuracyWarning, match="has the fixed scale 1e-09.* may overflow or abort"
@@ -134,3 +126,38 @@ def test_channels_that_differ_a_little_keep_their_weights():
     first = A * np.float32([1, 2, 4, 0])
     found = quant.convert(lambda x: nn.relu(x @ first) @ B.T, [X]).weights()
     assert (abs(found["fully_connected_0/weights"].T - first) <= abs(first).max(0) / 253).all()
+
+
+def encoder(norm_first, outlier):
+    """Two blocks that write an `outlier` times too much into one channel of a few tokens."""
+
+    def norm(x, seed):
+        gain = 1 + weights(64, seed=seed) / 5
+        return nn.standardize(x) * gain + weights(64, seed=seed + 1) / 5
+
+    def fn(x):
+        x = x @ weights(6, 64) + weights(8, 64)
+        for seed in 0, 2:
+            down = weights(32, 64, seed=seed)
+            down[0, 5] = outlier
+            hidden = (norm(x, seed) if norm_first else x) @ weights(64, 32, seed=seed)
+            x += nn.relu(hidden - 2 * np.eye(32, dtype=np.float32)[0]) @ down
+            x = x if norm_first else norm(x, seed)
+        return norm(x[:, 1:], 4) if norm_first else x
+
+    return fn
+
+
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_a_residual_stream_with_an_outlier_channel_is_rotated(norm_first, tmp_path):
+    fn, x = encoder(norm_first, 40), batch(8, 6)
+    model = quant.convert(fn, [x], precision="int8")
+    assert_faithful(model, fn, [x], tmp_path / "model.tflite", sqnr_db=19)
+    assert quant.compare(model.recalibrate([x])(x), fn(x)).sqnr_db > 19
+
+
+def test_a_healthy_residual_stream_keeps_its_weights():
+    model = quant.convert(encoder(False, 0), [batch(8, 6)], precision="int8")
+    assert layers(model).count("FULLY_CONNECTED") == 5
+    found = model.weights()["fully_connected_0/weights"].T
+    np.testing.assert_allclose(found, weights(6, 64), atol=0.01)

@@ -14,7 +14,8 @@ import pytest
 from jax import lax, nn
 
 import quant
-from tests.quant.convert.checking import batch, weights
+from quant._convert.quantize import quantization
+from tests.quant.convert.checking import batch, layers, weights
 from tests.quant.models import raw
 from tests.quant.oracles import TFLITE_RUNTIMES
 
@@ -123,6 +124,58 @@ def test_floats_far_beyond_their_codes_and_flat_softmaxes_run(tmp_path):
     assert [port.dtype for port in model.outputs] == [np.int8, np.int8]
     assert all(quant.compare(a, b).sqnr_db > 30 for a, b in zip(model(x), fn(x), strict=True))
     assert_runs(model, [x], tmp_path / "model.tflite")
+
+
+def long_rows(x):
+    scores = x @ weights(4, 600)
+    return (
+        nn.softmax(x @ weights(4, 511)),
+        nn.softmax(x @ weights(4, 512)),
+        nn.softmax(x @ weights(4, 4096)),
+        nn.log_softmax(x @ weights(4, 5000)),
+        jnp.einsum("bk,bkd->bd", nn.softmax(scores), jnp.stack([scores, -scores], 2)),
+    )
+
+
+@pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
+def test_a_blank_input_aborts_no_long_softmax(runtime, tmp_path):
+    x = 3 * batch(4)
+    model = quant.convert(long_rows, [x], runtime=runtime, precision="int8")
+    assert {port.dtype.name for port in model.outputs} == {"int8"}
+    for got, want in zip(model(x), long_rows(x), strict=True):
+        assert quant.compare(got, want).sqnr_db > 12
+    again = model.recalibrate([x / 100])
+    assert layers(again) == layers(model)
+    for either in model, again:
+        assert_runs(either, [np.zeros((1, 4), np.float32)], tmp_path / "model.tflite")
+
+
+def test_a_loaded_long_softmax_keeps_its_layers_and_gets_a_warning(tmp_path, monkeypatch):
+    pytest.importorskip("ai_edge_litert")
+    x, path = 3 * batch(4), tmp_path / "model.tflite"
+    with monkeypatch.context() as patch:  # As other converters write it.
+        patch.setattr(quantization, "add_guards", lambda model: model)
+        plain = quant.convert(lambda x: (nn.softmax(x @ weights(4, 999)), x), [x], precision="int8")
+    quant.tflite.save(plain, path)
+    quant.tflite.save(quant.tflite.load(path), path)
+    loaded = quant.tflite.load(path)
+    assert layers(loaded) == layers(plain)
+    with pytest.warns(quant.AccuracyWarning) as caught:
+        assert layers(loaded.recalibrate([x])) == layers(plain)
+    assert "nearly equal logits" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("precision", ["int8", "int16"])
+@pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
+def test_negative_codes_fail_no_root(runtime, precision, tmp_path):
+    def fn(x):
+        roots = [lax.rsqrt] if runtime == "tflite_micro" else [lax.rsqrt, jnp.sqrt, jnp.log]
+        return (*(root(x[:, :2]) for root in roots), 1 / abs(x[:, :2]), x[:, 2:] * 2)
+
+    x = (1 + abs(batch(4))) * np.float32([1, 1, -1, -1])
+    model = quant.convert(fn, [x], runtime=runtime, precision=precision)
+    extremes = np.float32([[-9] * 4, [-0.1] * 4, [9] * 4])
+    assert_runs(model, [extremes], tmp_path / "model.tflite")
 
 
 def test_many_axes_are_split_and_versions_follow_the_operands(tmp_path):
