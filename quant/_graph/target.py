@@ -122,7 +122,7 @@ def legalize(graph: Graph, target: Target) -> Graph:
     fallbacks = {node.results for node in graph.nodes if node.fallback}
     for operation in in_order(computed):
         for result in operation.results:
-            if result.tensor is None:
+            if result.tensor is None or not result.tensor.name:
                 result.tensor = _added_tensor(operation, result, tensors)
                 tensors[result.tensor.name] = result.tensor
         operand_names = {role: _tensor(value).name for role, value in operation.operands.items()}
@@ -131,13 +131,19 @@ def legalize(graph: Graph, target: Target) -> Graph:
     return replace(graph, tensors=tensors, nodes=tuple(nodes))
 
 
+def like_result(value: Value, operation: Operation) -> Value:
+    """Mark a value that a rule adds as having the dtype and parameters of an operation's result."""
+    value.tensor = replace(_tensor(operation.result), name="")
+    return value
+
+
 def _added_tensor(operation: Operation, result: Value, taken: Mapping[str, Tensor]) -> Tensor:
-    """The tensor for a result that a rule added, which is like the first operand."""
-    like = _tensor(next(iter(operation.operands.values())))
-    name = f"{like.name}/{operation.layer.label.lower()}"
+    """The tensor for a result that a rule added: like the first operand, or `like_result`."""
+    first = _tensor(next(iter(operation.operands.values())))
+    name = f"{first.name}/{operation.layer.label.lower()}"
     while name in taken:
         name += "'"
-    return replace(like, name=name, shape=result.shape)
+    return replace(result.tensor or first, name=name, shape=result.shape)
 
 
 def _tensor(value: Value) -> Tensor:

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from math import prod
+
+import numpy as np
 
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Graph, Node
 from quant._graph.rewriter import ReadOnce, Rule, rule
-from quant._graph.target import Illegal
+from quant._graph.target import Illegal, like_result
 from xops.extend import Window
 from xops.typing import Padding
 
@@ -17,7 +19,8 @@ from xops.typing import Padding
 _MOST_TRANSPOSED_AXES = 5
 _MOST_JOINED_TENSORS = 10
 
-# Under CMSIS-NN, a transpose of five axes silently writes nothing.
+# Under CMSIS-NN, transposes, pads, maxima, minima and dense layers take no more, and some fail
+# silently.
 _MOST_AXES = 4
 
 # For each runtime, the most axes that the kernels of some other layers take.
@@ -27,7 +30,7 @@ _MOST_AXES_IN = {
         ["BATCH_MATMUL", "CONCATENATION", "MEAN", "SUM", "REDUCE_MAX"], 6
     ),
     "tflite_micro": {
-        "BATCH_MATMUL": 5,
+        "BATCH_MATMUL": _MOST_AXES,
         "CONCATENATION": 6,
         "DYNAMIC_UPDATE_SLICE": 6,
         "SLICE": 5,
@@ -72,8 +75,8 @@ def join_in_stages(operation: Operation[layers.Concatenate], _: ReadOnce) -> Val
     return draft.apply(layer, **layer.operands([first, *parts[_MOST_JOINED_TENSORS:]]))
 
 
-def rank_rules(runtime: str) -> list[Rule]:
-    """Rules that split the layers with too many axes, and refuse those that cannot be split."""
+def kernel_rules(runtime: str) -> list[Rule]:
+    """Rules that split the layers which some build's kernels cannot take, or else refuse them."""
     limits = _MOST_AXES_IN.get(runtime, {})
 
     @rule(layers.Layer)
@@ -83,7 +86,8 @@ def rank_rules(runtime: str) -> list[Rule]:
             reason = f"{runtime} takes at most {most} axes, got {rank}. Reshape to fewer first"
             raise Illegal(operation, reason)
 
-    return [_swap_blocks, _pad_by_axis, refuse]
+    rules = [_swap_blocks, _pad_by_axis, _join_broadcast_axes, _join_rows, refuse]
+    return [*rules, _unfuse_activation] if runtime == "tflite_micro" else rules
 
 
 @rule(layers.Transpose)
@@ -107,8 +111,8 @@ def _swap_blocks(operation: Operation[layers.Transpose], _: ReadOnce) -> Value |
     return _reshaped(x, operation)
 
 
-@rule(layers.Pad)
-def _pad_by_axis(operation: Operation[layers.Pad], _: ReadOnce) -> Value | None:
+@rule(layers.Pad, layers.PadWith)
+def _pad_by_axis(operation: Operation[layers.Padding], _: ReadOnce) -> Value | None:
     """Pad one axis at a time, with those before it as one, and those after it as one."""
     x, shape = operation.x, list(operation.x.shape)
     if len(shape) <= _MOST_AXES:
@@ -116,9 +120,80 @@ def _pad_by_axis(operation: Operation[layers.Pad], _: ReadOnce) -> Value | None:
     for axis, widths in enumerate(operation.layer.widths):
         if any(widths):
             rows = draft.reshape(x, (prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
-            x = operation.but(layers.Pad(((0, 0), widths, (0, 0))), x=rows)
+            x = operation.but(replace(operation.layer, widths=((0, 0), widths, (0, 0))), x=rows)
             shape[axis] += sum(widths)
     return _reshaped(x, operation)
+
+
+@rule(layers.Maximum, layers.Minimum)
+def _join_broadcast_axes(operation: Operation, _: ReadOnce) -> Value | None:
+    """Make one axis of each run of axes that the operands broadcast along in the same way.
+
+    If there are still too many runs, the operands are repeated along the last ones.
+    """
+    shape = operation.result.shape
+    if len(shape) <= _MOST_AXES:
+        return None
+
+    def spanning(axis: int) -> set[str]:
+        return {role for role, x in operation.operands.items() if _spans(x, axis - len(shape))}
+
+    axes = [axis for axis, size in enumerate(shape) if size > 1 or axis == 0]
+    runs = [(roles, prod(shape[i] for i in run)) for roles, run in groupby(axes, spanning)]
+    joined, last = {}, _MOST_AXES - 1
+    for role, x in operation.operands.items():
+        sizes = [size if role in roles else 1 for roles, size in runs]
+        if len(runs) > _MOST_AXES:
+            for place, (roles, size) in enumerate(runs):
+                if place >= last and role not in roles:
+                    rows = draft.reshape(x, (prod(sizes[:place]), prod(sizes[place:])))
+                    x, sizes[place] = _repeat_columns(rows, size), size
+            sizes[last:] = [prod(sizes[last:])]
+        joined[role] = draft.reshape(x, sizes)
+    return _reshaped(like_result(operation.but(**joined), operation), operation)
+
+
+def _spans(x: Value, axis: int) -> bool:
+    """Whether `x` has more than one cell along an axis, counted from the end, in some batch."""
+    is_batch = axis == -len(x.shape) and x.tensor is not None and x.tensor.batched
+    return is_batch or (-axis <= len(x.shape) and x.shape[axis] > 1)
+
+
+def _repeat_columns(x: Value, times: int) -> Value:
+    """Copies of a matrix side by side.
+
+    They are joined, since TFLite Micro has no TILE, and a BROADCAST_TO would fix the batch size.
+    """
+    if times <= _MOST_JOINED_TENSORS:
+        parts = [x] * times
+    else:
+        parts = [_repeat_columns(x, times // 2)] * 2 + [x] * (times % 2)
+    return draft.apply(layers.Concatenate(1), **layers.Concatenate.operands(parts))
+
+
+@rule(layers.Dense)
+def _join_rows(operation: Operation[layers.Dense], _: ReadOnce) -> Value | None:
+    """Give a dense layer its rows as one matrix."""
+    *rows, width = operation.x.shape
+    if len(operation.result.shape) <= _MOST_AXES:
+        return None
+    matrix = operation.but(x=draft.reshape(operation.x, (prod(rows), width)))
+    return _reshaped(like_result(matrix, operation), operation)
+
+
+@rule(layers.TransposedConv)
+def _unfuse_activation(operation: Operation[layers.TransposedConv], _: ReadOnce) -> Value | None:
+    """Give a fused relu its own layer, since CMSIS-NN ignores it, unless it changes no code."""
+    layer, result = operation.layer, operation.result.tensor
+    if layer.activation not in ("relu", "relu6") or result is None:
+        return None
+    if result.is_quantized:
+        codes = np.iinfo(result.dtype)
+        steps = np.array([codes.min, codes.max]) - result.zero_point[0]
+        if steps[0] == 0 and (layer.activation == "relu" or (steps[1] - 0.5) * result.scale[0] < 6):
+            return None
+    sums = like_result(operation.but(replace(layer, activation=None)), operation)
+    return draft.apply(layers.Relu() if layer.activation == "relu" else layers.Relu6(), x=sums)
 
 
 def _reshaped(x: Value, operation: Operation) -> Value:

@@ -87,7 +87,9 @@ def compare_with_float(
 
 def _as_reals(x: Result) -> Result:
     """`x`, with each complex number as a pair of reals."""
-    return x.view(jnp.float32) if isinstance(x, jax.Array) and jnp.iscomplexobj(x) else x
+    if isinstance(x, jax.Array) and jnp.iscomplexobj(x):
+        return jnp.stack([x.real, x.imag], axis=-1)
+    return x
 
 
 class Footprint(NamedTuple):

@@ -16,7 +16,7 @@ from jax import Array
 from quant._graph.graph import Graph
 from quant._graph.target import Illegal, legalize
 from quant._graph.tensor import Tensor
-from quant._litert.rules import rank_rules, with_copies
+from quant._litert.rules import kernel_rules, with_copies
 from quant._litert.target import LITERT
 from quant._model import weights
 from quant._model.model import Model
@@ -80,7 +80,7 @@ def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
 
 
 def _legal(graph: Graph) -> Graph:
-    size_rules = *LITERT.size_rules, *rank_rules(graph.runtime)
+    size_rules = *LITERT.size_rules, *kernel_rules(graph.runtime)
     try:
         return legalize(graph, replace(LITERT, size_rules=size_rules))
     except Illegal as error:

@@ -1,9 +1,10 @@
 """Small files with state, computed shapes, signatures, and weights that are packed or sparse."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from tests.quant.models import Builder, small_network
-from tests.quant.oracles import Op, Tensor, build_tflite, constant
+from tests.quant.oracles import Decomposition, Op, Tensor, build_tflite, composite, constant
 from tests.quant.tflite.editing import edited, joined, named, schema
 
 
@@ -134,3 +135,11 @@ def two_signatures():
             file.signatureDefs.append(s.SignatureDefT(*ports, key, index))
 
     return edited(joined(small_network().build(), dense_layer(np.float32)), sign)
+
+
+def blocks_in_composite():
+    """A dense layer with blockwise weights, in a decomposition that is called twice."""
+    x, y, first, second, third = (Tensor((1, 4), np.float32) for _ in range(5))
+    weights = Tensor((4, 4), jnp.int4, np.ones((4, 2)), data=np.eye(4, dtype=int), block=2)
+    graph = Decomposition([Op("FULLY_CONNECTED", [x, weights], [y])], [x], [y])
+    return build_tflite([composite(graph, [first], [second]), composite(graph, [second], [third])])

@@ -1,4 +1,4 @@
-"""Damage anywhere in files with computed shapes, sparse weights, state and a second graph."""
+"""Damage anywhere in files with computed shapes, sparse or blockwise weights, state and calls."""
 
 import struct
 import tracemalloc
@@ -9,7 +9,12 @@ import numpy as np
 import pytest
 
 import quant
-from tests.quant.tflite.small_files import computed_shapes, dense_layer, streaming
+from tests.quant.tflite.small_files import (
+    blocks_in_composite,
+    computed_shapes,
+    dense_layer,
+    streaming,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +25,7 @@ files = pytest.mark.parametrize(
         computed_shapes,
         pytest.param(partial(dense_layer, "float16", "blocks"), id="sparse"),
         pytest.param(partial(dense_layer, "int4"), id="int4"),
+        blocks_in_composite,
     ],
 )
 
