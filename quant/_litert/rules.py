@@ -150,7 +150,7 @@ def _join_broadcast_axes(operation: Operation, _: ReadOnce) -> Value | None:
                     x, sizes[place] = _repeat_columns(rows, size), size
             sizes[last:] = [prod(sizes[last:])]
         joined[role] = draft.reshape(x, sizes)
-    return _reshaped(like_result(operation.but(**joined), operation), operation)
+    return _reshaped(like_result(operation.but(operation.layer, **joined), operation), operation)
 
 
 def _spans(x: Value, axis: int) -> bool:

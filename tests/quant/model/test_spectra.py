@@ -86,6 +86,7 @@ def test_a_spectrogram_trains_and_is_saved(rng, tmp_path):
     np.testing.assert_allclose(jax.vmap(tuned)(x[:, None])[:, 0], saved, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_report_compares_complex_tensors(rng):
     model = quant.tflite.load(spectrogram(np.ones(6, np.float32)))
     report = model.report(np.float32(rng.normal(size=(2, 3, 6))))
