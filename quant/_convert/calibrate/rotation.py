@@ -57,7 +57,7 @@ def _rotation(size: int, seed: int) -> np.ndarray:
     signs = np.random.default_rng(seed).choice([-1, 1], (size, 1))
     hartley = signs * (np.cos(angles) + np.sin(angles)) / np.sqrt(size)
     normal = hartley.sum(0) - 1  # Of the mirror that takes the image of ones back to ones.
-    return np.float32(hartley - np.outer(hartley @ normal, 2 * normal / (normal @ normal)))
+    return (hartley - np.outer(hartley @ normal, 2 * normal / (normal @ normal))).astype(np.float32)
 
 
 def _streams(model: FloatModel) -> dict[str, str]:

@@ -24,7 +24,7 @@ _KEEP_SIGN = layers.Dequantize, layers.Mean, layers.Quantize, layers.Reshape, la
 
 def unguarded(calibrated: CalibratedModel) -> list[Node]:
     """The nodes that some input would make fail, in a model whose tensors have their dtypes."""
-    model, found, non_negative = calibrated.model, [], set()
+    model, found, non_negative = calibrated.model, [], set[str]()
     for node in model.graph.nodes:
         layer, x = node.layer, node.operands.get("x", "")
         if isinstance(layer, model.limits.non_negative) and x not in non_negative:
