@@ -19,6 +19,7 @@ from quant._convert.accuracy.layerwise import FloatRunner
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
+from quant._convert.calibrate.unused_masks import widen_for_unused_masks
 from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
@@ -74,7 +75,7 @@ def observe(
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
     calibrated = CalibratedModel(model, grids, extremes, peaks, sums, sample.batches())
-    return _widen_fed_back_inputs(calibrated)
+    return _widen_fed_back_inputs(widen_for_unused_masks(calibrated))
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])

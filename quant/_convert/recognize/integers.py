@@ -115,11 +115,10 @@ def float_results(model: FloatModel) -> tuple[set[str], set[str]]:
     needing: set[str] = set()
     for node in model.graph.nodes:
         operands = {r: x in staying for r, x in node.operands.items() if x not in model.constants}
-        for found, holds in (
-            (staying, stays_float(node.layer, operands.values())),
-            (needing, needs_float(node.layer, operands)),
-        ):
-            found.update(node.results if holds else ())
+        if stays_float(node.layer, operands.values()):
+            staying.update(node.results)
+        if needs_float(node.layer, operands):
+            needing.update(node.results)
     return staying, needing
 
 

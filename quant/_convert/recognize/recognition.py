@@ -68,6 +68,7 @@ def recognize(
             "convert: every output of `fn` must be floats or indices, got bool or uint."
         )
     integers.mark_pixels(inputs, outputs)
+    logic.count_in_integers(outputs)
     norms.respell(outputs)
     entered = {x: integers.enter(x) for x in inputs}
     views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}

@@ -96,6 +96,9 @@ def test_position_ids_and_counts(runtime, tmp_path):
         lambda ids: jnp.maximum(jnp.cumsum(ids != 1, 1) - 1, 0),
         lambda ids: lax.cumsum(ids, 1, reverse=True),
         lambda ids: (ids != 1).sum(1) - 1,
+        lambda ids: (jnp.cumsum((ids != 1).astype(float), 1) - 1).astype(int),
+        lambda ids: (ids != 1).astype(float).sum(1),
+        lambda ids: jnp.pad(ids, [(0, 0), (1, 0)], constant_values=50256),
         lambda ids: ids.max(1) - ids.min(1),
         lambda ids: (ids == 1).any(1) + 2 * (ids > 0).all(1),
         lambda ids: jnp.asarray(weights(1102, 2))[roberta(ids)],
@@ -106,6 +109,20 @@ def test_position_ids_and_counts(runtime, tmp_path):
         for lengths in ([2, 3, 4, 5], [0, 257, 1099, 1100])
     )
     assert_right(cases, (seen,), (unseen,), tmp_path, runtime=runtime)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int32])
+def test_masks_work_though_calibration_had_no_padding(dtype, tmp_path):
+    cases = [
+        lambda x, m: nn.softmax(x + (1.0 - m[:, None]) * jnp.finfo(x.dtype).min),
+        lambda x, m: nn.softmax((x - 1e9 * (m[:, None] == 0)) / 2),
+        lambda x, m: nn.softmax(jnp.where(m[:, None] == 0, -1e9, x)),
+        lambda x, m: x * m[..., None] + (1 - m[..., None]) * x[:, ::-1],
+        lambda x, m: x + jnp.where(m[..., None] == 0, x[:, ::-1], 0),
+        lambda x, m: x + 0.4 * (m[..., None] == 0),
+    ]
+    x, mask = np.tanh(batch(6, 6)), (np.arange(6) < SEEN[:, None]).astype(dtype)
+    assert_right(cases, (x, np.ones_like(mask)), (x, mask), tmp_path)
 
 
 def test_integers_are_looked_up_and_searched(tmp_path):

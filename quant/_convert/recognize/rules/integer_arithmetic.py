@@ -15,7 +15,7 @@ from quant._convert.recognize.errors import Unsupported, refusal
 from quant._convert.recognize.integers import INT32
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.rules.slices import cut
-from quant._convert.recognize.views import View, elementwise, views_or_constants
+from quant._convert.recognize.views import View, elementwise, scalar, views_or_constants
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
@@ -87,6 +87,15 @@ def _where(array: Traced, _: ViewOf) -> Traced:
         return chosen
 
     return spell(array, choose, *array.operands)
+
+
+@recognizes("pad", priority=Priority.INTEGERS)
+def _pad(array: Traced, _: ViewOf) -> Traced | None:
+    """Padding with an id, by way of zeros."""
+    (x, fill), config = array.operands, array.params["padding_config"]
+    if array.dtype != INT32 or scalar(fill) == 0:
+        return None
+    return spell(array, lambda x, fill: lax.pad(x - fill, np.int32(0), config) + fill, x, fill)
 
 
 @recognizes(*_REDUCTIONS, priority=Priority.INTEGERS)

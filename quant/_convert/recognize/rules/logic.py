@@ -3,6 +3,7 @@
 Truth values are computed as zeros and ones of int32, so no range of calibration limits them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.integers import INT32
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
 from quant._convert.recognize.views import View, elementwise
-from quant._convert.trace.primitives import Traced, is_pixels, spell
+from quant._convert.trace.primitives import Traced, is_pixels, reached, spell
 from quant._graph import draft, layers
 from quant._graph.constant import Constant
 
@@ -38,6 +39,19 @@ _MOVING = (
     *("broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose"),
     "unstack",
 )
+_SUMS = ("cumsum", "reduce_sum")
+_KEEP_WHOLE = ("add", "convert_element_type", "max", "min", "mul", "sub", *_SUMS, *_MOVING)
+_LARGEST_TERM = 2**15
+
+
+def count_in_integers(outputs: Sequence[Traced]) -> None:
+    """Make the sums of masks that were cast to floats into casts of sums, which are exact."""
+    for array in reached(outputs):
+        # A plain sum of integers that were cast stays in float32, where it cannot wrap around.
+        kinds = "iub" if array.primitive == "cumsum" else "b"
+        if array.primitive in _SUMS and array.dtype.kind == "f" and _is_whole(array, kinds):
+            array.operands = [_in_int32(array)]
+            array.primitive, array.params = "convert_element_type", {}
 
 
 def as_real(x: Traced, view_of: ViewOf) -> View:
@@ -137,11 +151,21 @@ def _threshold(comparison: Traced, constant: Traced) -> Constant:
     return Constant.of(whole)
 
 
-def _is_whole(array: Traced) -> bool:
-    """Whether an array holds integers or truth values, perhaps as floats or products of those."""
-    if array.is_constant:
-        return bool(np.isin(np.asarray(array.value), (0, 1)).all())
-    if array.dtype.kind in "iub":
-        return True
-    is_exact = array.primitive in ("convert_element_type", "mul", *_MOVING)
-    return is_exact and all(map(_is_whole, array.operands))
+def _is_whole(array: Traced, kinds: str = "iub") -> bool:
+    """Whether an array holds whole numbers that are computed exactly from dtypes of these kinds."""
+    seen, stack = {array}, [array]
+    while stack:
+        x = stack.pop()
+        if x.is_constant:
+            values = np.asarray(x.value)
+            is_small = x.tangent is None and (abs(values) < _LARGEST_TERM).all()
+            is_exact = is_small and not (values % 1).any()
+        elif x.dtype.kind in "iub":
+            is_exact = x.dtype.kind in kinds and not is_pixels(x)
+        else:
+            is_exact = x.primitive in _KEEP_WHOLE
+            stack += set(x.operands) - seen
+            seen.update(x.operands)
+        if not is_exact:
+            return False
+    return True
