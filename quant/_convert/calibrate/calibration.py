@@ -28,6 +28,33 @@ from quant._graph.graph import Graph, Node
 from quant._model import execution
 from quant._tensor.params import QParams
 
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from math import ceil, prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from quant._arrays.quantize import fake_quantize
+from quant._calibration.observer import Observer
+from quant._calibration.ranges import Method
+from quant._convert.accuracy.layerwise import FloatRunner
+from quant._convert.calibrate.equalization import equalize
+from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
+from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
+from quant._convert.calibrate.unused_masks import widen_for_unused_masks
+from quant._convert.data import Batch, Sample, on_host
+from quant._convert.float_model import FloatModel
+from quant._graph import layers
+from quant._graph.graph import Graph, Node
+from quant._model import execution
+from quant._tensor.params import QParams
+
 # Larger batches are run in parts, so that a deep network's activations stay within about 1 GB.
 _ACTIVATIONS_AT_ONCE = 2**28 // 4
 
@@ -80,7 +107,7 @@ def observe(
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
     calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches())
-    return _widen_fed_back_inputs(calibrated)
+    return _widen_fed_back_inputs(widen_for_unused_masks(calibrated))
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])
