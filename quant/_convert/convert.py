@@ -1,7 +1,7 @@
 """`convert`, which runs the stages of a conversion in order. Each stage has a folder here."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax
 from quant._calibration.ranges import Method
 from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
 from quant._convert.calibrate.calibration import calibrate_model
-from quant._convert.options import IoDtype, Options, Precision
+from quant._convert.options import Feedback, IoDtype, Options, Precision
 from quant._convert.precision.choice import choose_precisions, requested_plan
 from quant._convert.quantize.quantization import quantize_model
 from quant._convert.recognize.float_graph import recognize_model
@@ -30,7 +30,7 @@ def convert(
     io: IoDtype | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
-    feedback: Mapping[int, int] | None = None,
+    feedback: Feedback | None = None,
 ) -> Model:
     """Turn a float JAX function into a quantized `Model`.
 
@@ -41,8 +41,8 @@ def convert(
 
     Args:
         fn: Takes one or more arrays with the batch first, and returns one or more.
-        calibration: An iterable of typical input batches: arrays, tuples of arguments, or dicts
-            of arrays that `fn` takes as one argument. It is read once, a batch at a time.
+        calibration: An iterable of typical input batches: arrays, dicts of arrays, or tuples of
+            such arguments. It is read once, a batch at a time.
         runtime: Whose arithmetic the model reproduces.
         method: How to choose each activation's range, as in `calibrate`.
         precision: `"int8"`; `"int16"` activations with int8 weights; `"dynamic"`, which is float
@@ -53,9 +53,10 @@ def convert(
         io: The dtype of the real inputs and outputs: `"int8"`, `"uint8"` or `"float32"`. By
             default it is that of the layers beside them.
         input_names: One for each input. By default a dict's keys, sorted, or `input_0` and so on.
-        output_names: One for each output. A dict's come in the order of its sorted keys.
-        feedback: From an input's index to that of the output which is fed to it on the next call.
-            The two get the same dtype and parameters.
+            A name that is a key goes to that entry, and the others rename the rest in order.
+        output_names: The same for the outputs, which the fields of a namedtuple also name.
+        feedback: From an input's name or index to that of the output which is fed to it on the
+            next call. The two get the same dtype and parameters.
 
     Raises:
         ValueError: Naming each operation that has no layer, and the line that calls it; or

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from quant._graph.signature import Nest, describe, fill, gather, indices
 from xops import extend
 
 Batch: TypeAlias = list[Array | np.ndarray]
@@ -21,20 +22,22 @@ _MOST_EXAMPLES = 32
 class Stream:
     """The batches that have examples, checked as they are read. It can be iterated once.
 
+    `nest_of` says where the inputs lie in the arguments that the first batch holds.
+
     Attributes:
         first: The first of them, which is read at once.
-        keys: If the batches are dicts, their keys in the order of the inputs. These are `names`
-            if they were given, and otherwise the first batch's, sorted.
     """
 
-    def __init__(self, op: str, calibration: Iterable[Any], names: Sequence[str] | None = None):
+    def __init__(
+        self, op: str, calibration: Iterable[Any], nest_of: Callable[[tuple[Any, ...]], Nest]
+    ):
         if not isinstance(calibration, Iterable) or isinstance(calibration, Mapping):
             raise TypeError(
                 f"{op}: `calibration` must be an iterable of batches, got "
                 f"{type(calibration).__name__}. Wrap a single batch in a list."
             )
-        self._op, self._calibration, self._names = op, calibration, names
-        self.keys: list[str] | None = None
+        self._op, self._calibration, self._nest_of = op, calibration, nest_of
+        self._nest: Nest | None = None
         self._rest = self._checked_batches()
         self.first = next(self._rest)
 
@@ -82,20 +85,15 @@ class Stream:
             raise ValueError(f"{op}: `calibration` is empty. Pass at least one batch of inputs.")
 
     def _in_order(self, index: int, batch: Any) -> Sequence[Any]:
-        keys = list(batch) if isinstance(batch, Mapping) else None
-        if not all(isinstance(key, str) and key for key in keys or ()):
-            raise TypeError(f"{self._op}: the keys of a batch must be names, got {keys}.")
-        if index == 0 and keys is not None:
-            self.keys = list(self._names or sorted(keys))
-        if set(keys or ()) != set(self.keys or ()):
-            wanted = f"a dict with the keys {self.keys}" if self.keys else "an array or a tuple"
+        arguments = batch if isinstance(batch, tuple) else (batch,)
+        self._nest = self._nest or self._nest_of(arguments)
+        if (arrays := gather(self._nest, arguments)) is None:
+            wanted = fill(self._nest, indices(self._nest))
             raise ValueError(
-                f"{self._op}: every calibration batch must be {wanted}, got "
-                f"{keys or type(batch).__name__} in batch {index}."
+                f"{self._op}: every calibration batch must have the form {describe(wanted)}, got "
+                f"{describe(arguments)} in batch {index}."
             )
-        if self.keys is not None:
-            return [batch[key] for key in self.keys]
-        return batch if isinstance(batch, tuple) else [batch]
+        return arrays
 
 
 class Sample:

@@ -17,6 +17,7 @@ from xops import extend
 
 Precision: TypeAlias = Literal["int8", "int16", "dynamic", "float32"]
 IoDtype: TypeAlias = Literal["int8", "uint8", "float32"]
+Feedback: TypeAlias = Mapping[Any, int | str]
 
 PRECISIONS = get_args(Precision)
 
@@ -42,7 +43,7 @@ class Options:
     io: IoDtype | None
     input_names: Sequence[str] | None
     output_names: Sequence[str] | None
-    feedback: Mapping[int, int] | None
+    feedback: Feedback | None
 
     def __post_init__(self) -> None:
         extend.check_choice("convert", "runtime", self.runtime, RUNTIMES)
@@ -77,12 +78,8 @@ class Options:
         )
 
 
-def checked_names(
-    kind: str, given: Any, count: int, keys: Sequence[str] | None = None
-) -> list[str]:
-    """The names of `count` inputs or outputs: those given, a dict's `keys`, or numbered ones."""
-    if given is None:
-        return list(keys or (f"{kind}_{i}" for i in range(count)))
+def checked_names(kind: str, given: Any, count: int) -> list[str]:
+    """The names that were given for `count` inputs or outputs."""
     is_list = isinstance(given, Sequence) and not isinstance(given, str)
     if not is_list or not all(isinstance(name, str) and name for name in given):
         raise TypeError(
@@ -93,7 +90,24 @@ def checked_names(
             f"convert: `{kind}_names` must have a name for each of the {count} {kind}s, "
             f"got {len(given)}."
         )
+    if repeated := [name for name in given if given.count(name) > 1]:
+        raise ValueError(f"convert: `{kind}_names` must all differ, got {repeated[0]!r} twice.")
     return list(given)
+
+
+def feedback_indices(op: str, given: Any, inputs: Sequence[str], outputs: Sequence[str]) -> Any:
+    """The argument `feedback`, with an index for each name of an input or an output."""
+
+    def index(end: object, names: Sequence[str], kind: str) -> object:
+        if isinstance(end, str) and end not in names:
+            raise ValueError(
+                f"{op}: `feedback` must name one of the {kind}s {list(names)}, got {end!r}."
+            )
+        return names.index(end) if isinstance(end, str) else end
+
+    if not isinstance(given, Mapping):
+        return given
+    return {index(x, inputs, "input"): index(y, outputs, "output") for x, y in given.items()}
 
 
 def checked_feedback(
@@ -105,7 +119,8 @@ def checked_feedback(
     places = [*given, *given.values()] if isinstance(given, Mapping) else [None]
     if not all(isinstance(i, int | np.integer) and not isinstance(i, bool) for i in places):
         raise TypeError(
-            f"{op}: `feedback` must be a dict from an input's index to an output's, got {given!r}."
+            f"{op}: `feedback` must be a dict from an input's index or name to an output's, "
+            f"got {given!r}."
         )
     for i, j in given.items():
         if not (-len(inputs) <= i < len(inputs) and -len(outputs) <= j < len(outputs)):

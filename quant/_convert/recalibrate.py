@@ -3,26 +3,30 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast, get_args
 
 import jax
 import numpy as np
 
+from quant._calibration.ranges import Method
 from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
 from quant._convert.calibrate.calibration import observe
 from quant._convert.data import Batch, Stream
 from quant._convert.float_model import FLOAT32, FloatModel
-from quant._convert.options import checked_feedback
+from quant._convert.options import Feedback, checked_feedback, feedback_indices
 from quant._convert.quantize.quantization import quantize_tensors
 from quant._convert.recognize.integers import pixel_params
 from quant._graph import layers
-from quant._graph.graph import Graph
+from quant._graph.graph import Calibration, Graph
 from quant._graph.target import Limits, Target
 from quant._graph.tensor import Tensor
 from quant._litert.target import LITERT
 from quant._model import batches, weights
+from xops import extend
 
 _SAMPLE_BATCH = 8
+_HIDDEN = np.float32(-1e9)
 
 
 def recalibrate(
@@ -30,7 +34,8 @@ def recalibrate(
     stored: weights.Arrays,
     calibration: Iterable[Any],
     given: Mapping[str, np.ndarray],
-    feedback: Mapping[int, int] | None,
+    feedback: Feedback | None,
+    method: Method | None,
 ) -> tuple[Graph, dict[str, np.ndarray]]:
     """The same graph and its constants, with new scales for the `given` float weights."""
     target = LITERT
@@ -44,10 +49,13 @@ def recalibrate(
             f"recalibrate: the model must compute in int8, int16 or float32 and have no state, "
             f"got {obstacle}. `with_weights` changes its weights at the scales that it has."
         )
-    model = _float_model(graph, stored, given, feedback, target)
-    data = _checked_inputs(graph, Stream("recalibrate", calibration, graph.inputs))
+    known = graph.calibration or Calibration()
+    method = cast(Method, known.method) if method is None else method
+    extend.check_choice("recalibrate", "method", method, get_args(Method))
+    model = _float_model(graph, stored, given, replace(known, method=method), feedback, target)
+    data = Stream("recalibrate", calibration, partial(batches.nest_of, graph))
     batch_size = _SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph)
-    calibrated = observe(model, data, "minmax", batch_size)
+    calibrated = observe(model, _checked_inputs(graph, data), method, batch_size)
     one_scale = {name for name in model.constants if len(graph.tensors[name].scale) == 1}
     quantized = quantize_tensors(calibrated, one_scale)
     for message in accuracy_warnings(quantized):
@@ -59,12 +67,16 @@ def _float_model(
     graph: Graph,
     stored: weights.Arrays,
     given: Mapping[str, np.ndarray],
-    feedback: Mapping[int, int] | None,
+    known: Calibration,
+    feedback: Feedback | None,
     target: Target,
 ) -> FloatModel:
     """A quantized graph in floats, with the `given` weights. It remembers each tensor's dtype."""
-    constants = jax.device_get(weights.decode(graph, stored, {}))
-    constants |= jax.device_get(weights.for_each_tensor(graph, stored, jax.device_put(dict(given))))
+    old = jax.device_get(weights.decode(graph, stored, {}))
+    new = weights.for_each_tensor(graph, stored, jax.device_put(dict(given)))
+    constants = old | jax.device_get(new)
+    for name in known.cut_masks:  # Larger logits will need a lower value to hide them.
+        constants[name] = np.where(old[name] == old[name].min(), _HIDDEN, constants[name])
     tensors = {
         name: replace(tensor, dtype=FLOAT32, scale=(), zero_point=())
         for name, tensor in graph.tensors.items()
@@ -73,19 +85,30 @@ def _float_model(
     pixels = [name for name in graph.inputs if _is_pixels(graph.tensors[name])]
     readers = (node for node in graph.nodes if node.operands.get("x") in pixels)
     pinned = {node.results[0]: pixel_params() for node in readers}
-    float_graph = replace(graph, tensors={**graph.tensors, **tensors})
+    learned = [graph.tensors[name] for name in known.learned if graph.tensors[name].scale]
+    pinned |= {x.name: graph.params(x.name) for x in learned if x.name not in stored}
+    scales = {x.name: _learned_scale(x, constants[x.name]) for x in learned if x.name in stored}
+    float_graph = replace(graph, tensors={**graph.tensors, **tensors}, calibration=known)
     if feedback is not None:
         float_graph = replace(float_graph, feedback=_feedback_names(graph, float_graph, feedback))
     dtypes = {name: graph.tensors[name].dtype for name in tensors}
-    return FloatModel(float_graph, target, constants, pinned, {}, {}, dtypes)
+    return FloatModel(float_graph, target, constants, pinned, scales, {}, dtypes)
 
 
-def _feedback_names(
-    graph: Graph, floats: Graph, given: Mapping[int, int]
-) -> tuple[tuple[str, str], ...]:
+def _learned_scale(tensor: Tensor, values: np.ndarray) -> np.ndarray:
+    """The scales that `fake_quantize` gave some weights, but for channels that outgrew theirs."""
+    rows = np.moveaxis(values, tensor.axis, 0).reshape(len(tensor.scale), -1)
+    scale, limits = np.array(tensor.scale, np.float32), np.iinfo(np.int8)
+    codes = np.rint(rows / scale[:, None])
+    fits = (codes.min(1) >= limits.min) & (codes.max(1) <= limits.max)
+    return np.where(fits, scale, abs(rows).max(1) / limits.max)
+
+
+def _feedback_names(graph: Graph, floats: Graph, given: Feedback) -> tuple[tuple[str, str], ...]:
     """The argument `feedback`, by name."""
     ports = ([floats.tensors[name] for name in names] for names in (graph.inputs, graph.outputs))
-    places = checked_feedback("recalibrate", given, *ports)
+    indices = feedback_indices("recalibrate", given, graph.inputs, graph.output_names)
+    places = checked_feedback("recalibrate", indices, *ports)
     pairs = tuple((graph.inputs[i], graph.outputs[j]) for i, j in sorted(places.items()))
     for x, y in pairs:
         if graph.tensors[x].dtype != graph.tensors[y].dtype:

@@ -10,6 +10,7 @@ import numpy as np
 
 from quant._graph import layers
 from quant._graph.layers import Layer
+from quant._graph.signature import Signature
 from quant._graph.tensor import Shape, Tensor
 from quant._tensor.params import QParams, Runtime
 
@@ -89,6 +90,21 @@ class Weight:
         return bits.astype(bool).reshape(shape)
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """How a graph's scales were found, as far as the graph does not show it.
+
+    Attributes:
+        method: That of `calibrate`, for the ranges of activations.
+        learned: The activations and weights whose parameters came from `fake_quantize`.
+        cut_masks: The additive masks that hold only as low a value as the data called for.
+    """
+
+    method: str = "minmax"
+    learned: tuple[str, ...] = ()
+    cut_masks: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, repr=False)
 class Graph:
     """Nodes in running order, and the tensors between them.
@@ -106,6 +122,8 @@ class Graph:
         state: Its variables.
         feedback: Pairs of an input and the output that its user feeds to it on the next call.
         weights: The constants that train, or `None` if nothing says which they are.
+        signature: How dicts hold its inputs and outputs, if any do.
+        calibration: How its scales were found, if that is known.
     """
 
     tensors: Mapping[str, Tensor]
@@ -118,6 +136,8 @@ class Graph:
     state: tuple[Variable, ...] = ()
     feedback: tuple[tuple[str, str], ...] = ()
     weights: tuple[Weight, ...] | None = None
+    signature: Signature | None = None
+    calibration: Calibration | None = None
 
     def __repr__(self) -> str:
         return f"<graph of {len(self.nodes)} layers, with its scales, for {self.runtime}>"
@@ -161,6 +181,11 @@ class Graph:
         return frozenset(name for name in terms if prod(self.tensors[name].shape) == 1)
 
     @property
+    def output_names(self) -> tuple[str, ...]:
+        """What users call the outputs."""
+        return self.outputs if self.signature is None else self.signature.output_names
+
+    @cached_property
     def shared(self) -> dict[str, Weight]:
         """For each tensor that holds a weight which has copies, that weight."""
         return {name: w for w in self.weights or () if w.copies for name in w.tensors}

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quant._graph.graph import Graph, Node, Variable, Weight
+from quant._graph.graph import Calibration, Graph, Node, Variable, Weight
 from quant._graph.layers import LAYERS
+from quant._graph.signature import Signature
 from quant._graph.tensor import Tensor
 from xops.extend import Window
 
@@ -50,14 +51,27 @@ def from_plain(plain: Plain, source: bytes | None) -> Graph:
 
 
 def describe_usage(graph: Graph) -> Plain:
-    """Describe how a graph is trained, which has no bearing on what it computes."""
-    return {} if graph.weights is None else {"weights": list(map(_describe_weight, graph.weights))}
+    """Describe how a graph is trained, called and calibrated. That changes none of its results."""
+    usage: Plain = {}
+    if graph.weights is not None:
+        usage["weights"] = list(map(_describe_weight, graph.weights))
+    for key, part in ("signature", graph.signature), ("calibration", graph.calibration):
+        if part is not None:
+            usage[key] = {name: _as_lists(value) for name, value in vars(part).items()}
+    return usage
 
 
 def with_usage(graph: Graph, plain: Plain) -> Graph:
     """A graph with what `describe_usage` described."""
-    weights = tuple(map(_weight, plain["weights"])) if "weights" in plain else None
-    return dataclasses.replace(graph, weights=weights)
+    usage: Plain = {}
+    if "weights" in plain:
+        usage["weights"] = tuple(map(_weight, plain["weights"]))
+    if entry := plain.get("signature"):
+        names = tuple(entry["output_names"])
+        usage["signature"] = Signature(entry["arguments"], entry["result"], names)
+    if entry := plain.get("calibration"):
+        usage["calibration"] = Calibration(**{name: _as_tuples(x) for name, x in entry.items()})
+    return dataclasses.replace(graph, **usage)
 
 
 def _describe_weight(weight: Weight) -> Plain:

@@ -18,6 +18,7 @@ from quant._compiler import thresholds, tricks
 from quant._graph.graph import Graph, Node
 from quant._graph.layers import Indexing
 from quant._graph.layers.base import Result
+from quant._graph.signature import Nest, describe, fill, gather, has_dict
 from quant._graph.tensor import Tensor
 from quant._model.weights import with_params
 from quant._tensor.params import common_runtime
@@ -27,6 +28,39 @@ from xops.extend import ArrayLike
 
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
+
+
+def nest_of(graph: Graph, arguments: tuple[Any, ...]) -> Nest:
+    """Where the inputs lie among some arguments: in turn, by name, or as the function took them."""
+    if not has_dict(arguments):
+        return list(range(len(arguments)))
+    by_name: Nest = [{name: i for i, name in enumerate(graph.inputs)}]
+    own = (graph.signature and graph.signature.arguments) or by_name
+    for nest in own, by_name:
+        if gather(nest, arguments) is not None:
+            return nest
+    raise TypeError(
+        f"Model: expected arguments of the form {describe(fill(own, graph.inputs))}, got "
+        f"{describe(arguments)}."
+    )
+
+
+def in_order(graph: Graph, arguments: tuple[Any, ...]) -> Sequence[ArrayLike | QArray]:
+    """An array for each input, from arguments that may be dicts."""
+    return gather(nest_of(graph, arguments), arguments) or ()
+
+
+def as_returned(graph: Graph, arguments: tuple[Any, ...], outputs: Sequence[Result]) -> Any:
+    """The outputs as the function returned them.
+
+    Where it took a dict, a call by position gives them by position.
+    """
+    signature = graph.signature
+    if signature is not None and signature.result is not None:
+        is_by_position = signature.arguments is not None and not has_dict(arguments)
+        if not is_by_position:
+            return fill(signature.result, outputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
 def check_inputs(graph: Graph, inputs: Sequence[ArrayLike | QArray]) -> list[Result]:

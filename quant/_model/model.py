@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 
 from quant import _text_tables
+from quant._calibration.ranges import Method
+from quant._convert.options import Feedback
 from quant._convert.recalibrate import recalibrate
 from quant._graph.graph import Graph
 from quant._graph.layers import Fusing
@@ -36,6 +39,8 @@ from quant._tensor.storage import (
 from xops import extend
 from xops.extend import ArrayLike
 
+Argument: TypeAlias = ArrayLike | QArray | Mapping[str, Any]
+
 
 class Port(NamedTuple):
     """An input or output of a model. `params` is `None` unless it is quantized."""
@@ -56,25 +61,30 @@ class Model:
     Examples:
         The examples of the methods all use this `model` and this `x`.
 
-        >>> x = np.arange(12, dtype=np.float32).reshape(4, 3)
-        >>> model = quant.convert(lambda x: x @ jnp.ones((3, 2)), [x])
+        >>> x, w = np.arange(12, dtype=np.float32).reshape(4, 3), np.ones((3, 2))
+        >>> model = quant.convert(lambda x: x @ w, [x])
     """
 
     _stored: Arrays
     _carriers: Arrays
     _scales: Arrays  # See `storage`. It is empty in a float model, and in format version 1.
-    _latest: tuple[Graph, object]  # The graph, and the record whose scales it is known to have.
+    _latest: storage.Reading
 
     def __init__(self) -> None:
         raise TypeError("Model: make one with `quant.tflite.load` or `quant.convert`.")
 
     @property
+    def _reading(self) -> storage.Reading:
+        """What the record says now. Flax NNX restores a record by writing it in place."""
+        if storage.record_in(self._scales) is not self._latest.leaf:
+            self._latest = storage.read_record(self._latest.graph, self._scales)
+        return self._latest
+
+    @property
     def _graph(self) -> Graph:
-        """The graph with the recorded scales. Flax NNX restores a record by writing it in place."""
-        (graph, known), record = self._latest, _record_in(self._scales)
-        if record is not known:
-            self._latest = storage.with_recorded_scales(graph, record), record
-        return self._latest[0]
+        """The graph with the recorded scales, for whatever reads the codes by them."""
+        storage.check_sound(self._reading)
+        return self._reading.graph
 
     @property
     def runtime(self) -> Runtime:
@@ -84,7 +94,7 @@ class Model:
             >>> model.runtime
             'litert_reference'
         """
-        return self._graph.runtime
+        return self._reading.graph.runtime
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -94,7 +104,8 @@ class Model:
             >>> [(port.name, port.shape, port.dtype) for port in model.inputs]
             [('input_0', (1, 3), dtype('int8'))]
         """
-        return tuple(map(self._port, self._graph.inputs))
+        graph = self._reading.graph
+        return tuple(_port(graph, name, name) for name in graph.inputs)
 
     @property
     def outputs(self) -> tuple[Port, ...]:
@@ -104,10 +115,11 @@ class Model:
             >>> [(port.name, port.shape, port.dtype) for port in model.outputs]
             [('output_0', (1, 2), dtype('int8'))]
         """
-        return tuple(map(self._port, self._graph.outputs))
+        graph = self._reading.graph
+        return tuple(map(partial(_port, graph), graph.output_names, graph.outputs))
 
     # The result is `Any` because it depends on the graph. A union would need a cast at every use.
-    def __call__(self, *inputs: ArrayLike | QArray) -> Any:
+    def __call__(self, *inputs: Argument) -> Any:
         """Run the model on a batch of any size, from its initial state.
 
         The result is that of running each example alone.
@@ -115,16 +127,18 @@ class Model:
         Args:
             *inputs: For each of `inputs`, a float array, a `QArray`, or codes of exactly its dtype.
                 An input of plain integers, such as token ids, takes any integers that fit.
+                Or pass one dict by the inputs' names, or the dicts that a converted function took.
 
         Returns:
             The output, or a tuple of several. Quantized ones are `QArray`s, and the rest arrays.
+            Where a converted function returned dicts, so does the model.
 
         Examples:
             >>> model(x).dequantize()[:, 0].round()
             Array([ 3., 12., 21., 30.], dtype=float32)
         """
         _, results = self._evaluate(inputs, self._graph.outputs)
-        return results[0] if len(results) == 1 else tuple(results)
+        return batches.as_returned(self._graph, inputs, results)
 
     def init_state(self, batch_size: int = 1) -> dict[str, Array]:
         """The state before the first step, by tensor name. It is empty if the model has none.
@@ -144,9 +158,7 @@ class Model:
             raise ValueError(f"init_state: `batch_size` must not be negative, got {batch_size}.")
         return states.from_stored(self._graph, self._stored, int(batch_size))
 
-    def step(
-        self, state: Mapping[str, Array], *inputs: ArrayLike | QArray
-    ) -> tuple[dict[str, Array], Any]:
+    def step(self, state: Mapping[str, Array], *inputs: Argument) -> tuple[dict[str, Array], Any]:
         """Run one step of a model that has state. This is the body of a `lax.scan`.
 
         Args:
@@ -162,12 +174,12 @@ class Model:
             (4, 2)
         """
         states.check_keys(self._graph, state)
-        size = batches.size(batches.check_inputs(self._graph, inputs))
+        size = batches.size(self._arrays(inputs))
         checked = states.as_arrays(self._graph, state, size)
         following, results = self._evaluate(inputs, self._graph.outputs, checked)
-        return following, results[0] if len(results) == 1 else tuple(results)
+        return following, batches.as_returned(self._graph, inputs, results)
 
-    def trace(self, *inputs: ArrayLike | QArray) -> dict[str, Array | QArray]:
+    def trace(self, *inputs: Argument) -> dict[str, Array | QArray]:
         """The value of each input, of the initial state and of each layer's result, by name.
 
         Args:
@@ -187,9 +199,9 @@ class Model:
             >>> model.footprint()
             Footprint(weight_bytes=14, macs=6, peak_activation_bytes=5)
         """
-        return measure_footprint(self._graph)
+        return measure_footprint(self._reading.graph)
 
-    def report(self, *inputs: ArrayLike | QArray) -> Report:
+    def report(self, *inputs: Argument) -> Report:
         """`quant.compare` of each layer's output against the same graph run in float.
 
         The float run uses the dequantized weights, so this shows the error that activations
@@ -203,12 +215,15 @@ class Model:
             True
         """
         labels = {name: node.layer.label for node in self._graph.nodes for name in node.results}
-        arrays = batches.check_inputs(self._graph, inputs)
+        arrays = self._arrays(inputs)
         comparisons = compare_with_float(self._graph, self._stored, self._carriers, arrays)
         return Report(dict(zip(labels, comparisons, strict=True)), labels)
 
     def weights(self) -> dict[str, Array]:
         """The real value of each constant that trains, by tensor name, in LiteRT's layout.
+
+        Masks, tables and the scalars of a formula do not train. A weight that several layers
+        share has one entry, named for the first of them.
 
         Examples:
             >>> {name: w.shape for name, w in model.weights().items()}
@@ -221,7 +236,7 @@ class Model:
         """A model with these float weights, quantized at the scales that it already has.
 
         The gradient passes straight through, and is zero where a weight lies outside its range.
-        The scalars of a converted function, such as the 1/6 of a hard sigmoid, get none.
+        Entries that a mask hides keep their values, and get no gradient.
 
         Args:
             weights: Float arrays with the names and shapes of `weights()`. Those that are left
@@ -239,17 +254,18 @@ class Model:
         calibration: Iterable[ArrayLike | Sequence[ArrayLike] | Mapping[str, ArrayLike]],
         weights: Mapping[str, ArrayLike] | None = None,
         *,
-        feedback: Mapping[int, int] | None = None,
+        feedback: Feedback | None = None,
+        method: Method | None = None,
     ) -> "Model":
         """A model with the same layers, and every scale found again for these float weights.
 
-        Ranges are the extremes of the data, and the result is checked as in `quant.convert`.
+        They are found and checked as in `quant.convert`, with the options that it was given.
 
         Args:
             calibration: An iterable of batches: arrays, tuples, or dicts by the inputs' names.
             weights: As for `with_weights`, except that they may lie outside their present ranges.
-            feedback: As in `quant.convert`, and by default what that was given. A file does not
-                record it.
+            feedback: As in `quant.convert`, and by default what that was given.
+            method: Likewise. It is `"minmax"` for a file that does not record one.
 
         Raises:
             ValueError: If the model has state, or layers that `convert` would not make.
@@ -266,7 +282,8 @@ class Model:
                     "recalibrate: the weights must be known. Call it outside jit and grad."
                 )
             known[name] = value.astype(np.float32)
-        return new_model(*recalibrate(self._graph, self._stored, calibration, known, feedback))
+        graph, stored = self._graph, self._stored
+        return new_model(*recalibrate(graph, stored, calibration, known, feedback, method))
 
     def in_format(self, version: Literal[1, 2]) -> "Model":
         """The same model, with the leaves that checkpoints of a format version hold.
@@ -283,8 +300,10 @@ class Model:
             [2, 3]
         """
         extend.check_choice("in_format", "version", version, [1, 2])
-        scales = {} if version == 1 else storage.new_leaves(self._graph)
-        return assemble_model(self._graph, self._stored, self._carriers, scales)
+        is_template = not isinstance(storage.record_in(self._scales), np.ndarray | Array)
+        graph = self._reading.graph if is_template else self._graph
+        scales = {} if version == 1 else storage.new_leaves(graph)
+        return assemble_model(graph, self._stored, self._carriers, scales)
 
     def __repr__(self) -> str:
         return f"{self._heading()}\n{_text_tables.as_text(self._rows(), labels=3)}"
@@ -295,13 +314,13 @@ class Model:
     def __reduce__(self) -> Reduced:
         leaves = [dict(self._stored), dict(self._carriers), dict(self._scales)]
         cls, arguments, state = reduce_to(Model, {"leaves": leaves})
-        return cls, arguments, {**state, **storage.graph_fields(self._graph)}
+        return cls, arguments, {**state, **storage.graph_fields(self._reading.graph)}
 
     def __setstate__(self, fields: Fields) -> None:
         vars(self).update(vars(assemble_model(*storage.parts_from(fields))))
 
     def __copy__(self) -> "Model":
-        return assemble_model(self._graph, self._stored, self._carriers, self._scales)
+        return assemble_model(self._reading.graph, self._stored, self._carriers, self._scales)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Model":
         return copy_arrays(self, memo)
@@ -309,15 +328,14 @@ class Model:
     def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Arrays]], "_Static"]:
         children = {"stored": self._stored, "carriers": self._carriers}
         if not isinstance(self._scales, Mapping) or self._scales:
-            children["scales"] = self._scales
-        return [(GetAttrKey(name), child) for name, child in children.items()], _Static(self._graph)
+            children["scales"] = storage.as_leaves(self._scales, self._reading)
+        keyed = [(GetAttrKey(name), child) for name, child in children.items()]
+        return keyed, _Static(self._reading.graph)
 
     @classmethod
     def tree_unflatten(cls, static: "_Static", children: Iterable[Any]) -> "Model":
         stored, carriers, *rest = children
-        scales = rest[0] if rest else {}
-        graph = storage.with_recorded_scales(static.graph, _record_in(scales))
-        return assemble_model(graph, stored, carriers, scales)
+        return assemble_model(static.graph, stored, carriers, rest[0] if rest else {})
 
     @classmethod
     def tree_static(cls, fields: Fields) -> "_Static":
@@ -325,13 +343,16 @@ class Model:
         check_format("Model", fields)
         return _Static(storage.graph_from(fields))
 
+    def _arrays(self, inputs: tuple[Argument, ...]) -> list[Result]:
+        return batches.check_inputs(self._graph, batches.in_order(self._graph, inputs))
+
     def _evaluate(
         self,
-        inputs: Sequence[ArrayLike | QArray],
+        inputs: tuple[Argument, ...],
         names: tuple[str, ...],
         state: states.State | None = None,
     ) -> tuple[states.State, list[Result]]:
-        graph, arrays = self._graph, batches.check_inputs(self._graph, inputs)
+        graph, arrays = self._graph, self._arrays(inputs)
         differentiable = carries_gradient(
             [*arrays, *(state or {}).values(), *self._carriers.values(), *self._stored.values()]
         )
@@ -368,31 +389,28 @@ class Model:
             raise ValueError(f"{op}: {name!r} must be finite, got NaN or infinity.")
         return weight
 
-    def _port(self, name: str) -> Port:
-        tensor = self._graph.tensors[name]
-        params = self._graph.params(name) if tensor.is_quantized else None
-        return Port(name, tensor.shape, tensor.dtype, params)
-
     def _count(self, names: Iterable[str]) -> int:
         """How many elements the weights among these tensors have."""
-        counted = weights.trainable(self._graph, (name for name in names if name in self._stored))
-        return sum(prod(self._graph.tensors[name].shape) for name in counted)
+        counted = weights.trainable(
+            self._reading.graph, (name for name in names if name in self._stored)
+        )
+        return sum(prod(self._reading.graph.tensors[name].shape) for name in counted)
 
     def _heading(self) -> str:
-        layers = len(self._graph.nodes)
+        layers = len(self._reading.graph.nodes)
         return f"Model: {layers} layers, {self._count(self._stored):,} weights, {self.runtime}"
 
     def _rows(self) -> _text_tables.Rows:
         def row(label: str, name: str, count: int = 0) -> list[str]:
-            tensor = self._graph.tensors[name]
+            tensor = self._reading.graph.tensors[name]
             scale = f"{tensor.scale[0]:.4g}" if tensor.scale else ""
             zero_point = "".join(map(str, tensor.zero_point))
             return [label, name, str(tensor), scale, zero_point, f"{count:,}" if count else ""]
 
         rows = [["layer", "tensor", "type", "scale", "zero point", "weights"]]
-        rows += [row("input", name) for name in self._graph.inputs]
-        rows += [row("state", variable.name) for variable in self._graph.state]
-        for node in self._graph.nodes:
+        rows += [row("input", name) for name in self._reading.graph.inputs]
+        rows += [row("state", variable.name) for variable in self._reading.graph.state]
+        for node in self._reading.graph.nodes:
             label = node.layer.label
             if isinstance(node.layer, Fusing) and node.layer.activation:
                 label += f" + {node.layer.activation}"
@@ -423,11 +441,11 @@ def assemble_model(graph: Graph, stored: Arrays, carriers: Arrays, scales: Array
         graph: Its layers and scales.
         stored: Its constants, as codes where they are quantized.
         carriers: What carries the gradients of some of those.
-        scales: The record of the graph's scales, from `storage.new_leaves`.
+        scales: A record from `storage.new_leaves`, whose scales take the place of the graph's.
     """
     model = object.__new__(Model)
     model._stored, model._carriers, model._scales = stored, carriers, scales
-    model._latest = graph, _record_in(scales)
+    model._latest = storage.read_record(graph, scales)
     return model
 
 
@@ -438,6 +456,7 @@ def new_model(graph: Graph, constants: Mapping[str, np.ndarray]) -> Model:
         return assemble_model(graph, jax.device_put(stored), {}, storage.new_leaves(graph))
 
 
-def _record_in(scales: object) -> object:
-    """The record among a model's leaves. A transformation may put anything in their place."""
-    return scales.get("record") if isinstance(scales, Mapping) else None
+def _port(graph: Graph, name: str, tensor_name: str) -> Port:
+    tensor = graph.tensors[tensor_name]
+    params = graph.params(tensor_name) if tensor.is_quantized else None
+    return Port(name, tensor.shape, tensor.dtype, params)

@@ -127,5 +127,13 @@ def measure_footprint(graph: Graph) -> Footprint:
 
     examples = batches.own_size(graph) if batches.is_resizable(graph) else 1
     macs = sum(node.layer.macs(graph.operand_shapes(node)) for node in nodes)
-    weight_bytes = sum(sizes[name] for name in constants)
+    weight_bytes = sum({_contents(graph, name): sizes[name] for name in constants}.values())
     return Footprint(weight_bytes, macs // examples, max(accumulate(changes)) // examples)
+
+
+def _contents(graph: Graph, name: str) -> object:
+    """What is equal for two constants if a file holds them as one."""
+    if (weight := graph.shared.get(name)) is None:
+        return name
+    tensor = graph.tensors[name]
+    return weight.name, (name, True) in weight.copies, tensor.dtype, tensor.scale, tensor.zero_point

@@ -11,6 +11,10 @@ They are little-endian words of 32 bits:
 2. The CRC-32 of all that is static besides the scales and zero points.
 3. For each tensor that has a scale, in order of name: its scales as float32, then its zero points
    as int32.
+
+A gradient or an optimizer's state is a model with other numbers in that leaf, so a damaged record
+raises only when the model is used. Under `jit` its numbers cannot be read. So a damaged record is
+flattened to a weakly typed array, which `jit` traces anew for, and which shows in the tracer.
 """
 
 import base64
@@ -19,11 +23,13 @@ import weakref
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import primitives
 
 from quant._graph.graph import Graph
 from quant._graph.plain import describe_usage, from_plain, to_plain
@@ -33,6 +39,14 @@ from quant._tensor.storage import Fields, check_format
 from xops import extend
 
 _records: weakref.WeakKeyDictionary[Graph, bytes] = weakref.WeakKeyDictionary()
+
+
+class Reading(NamedTuple):
+    """What a `leaf` says: the `graph` with its scales, or as it was unless the leaf `is_sound`."""
+
+    graph: Graph
+    leaf: object
+    is_sound: bool
 
 
 def graph_fields(graph: Graph) -> Fields:
@@ -66,10 +80,57 @@ def new_leaves(graph: Graph) -> dict[str, Array]:
         return {"record": jax.device_put(np.frombuffer(_record(graph), np.uint8).copy())}
 
 
-def with_recorded_scales(graph: Graph, leaf: object) -> Graph:
-    """`graph` with the scales in `leaf`, or as it is if `leaf` is traced or is no record."""
-    given = _as_record(leaf)
-    if given is None or given == (own := _record(graph)):
+def read_record(graph: Graph, scales: object) -> Reading:
+    """Read the leaves that a model has beside its constants, which may have become anything."""
+    leaf = record_in(scales)
+    if isinstance(scales, Mapping) and not scales:
+        return Reading(graph, leaf, is_sound=True)
+    if isinstance(leaf, jax.core.Tracer):
+        aval = jax.typeof(leaf)
+        is_whole = aval.shape[-1:] == (len(_record(graph)),) and aval.dtype.kind in "iu"
+        return Reading(graph, leaf, is_whole and not aval.weak_type)
+    if not _holds_numbers(leaf):
+        return Reading(graph, leaf, is_sound=False)
+    is_gone = isinstance(leaf, Array) and leaf.is_deleted()
+    if is_gone or (values := extend.known(leaf)) is None:
+        return Reading(graph, leaf, is_sound=True)
+    if (record := _as_record(values)) is None:
+        return Reading(graph, leaf, is_sound=False)
+    return Reading(_with_scales(graph, record), leaf, is_sound=True)
+
+
+def record_in(scales: object) -> object:
+    """The record among a model's leaves. A transformation may put anything in their place."""
+    return scales.get("record") if isinstance(scales, Mapping) else None
+
+
+def as_leaves(scales: Arrays, reading: Reading) -> Arrays:
+    """The leaves to flatten to, in which a known record is weakly typed only if it is damaged."""
+    leaf = reading.leaf
+    if isinstance(leaf, jax.core.Tracer) or not _holds_numbers(leaf):
+        return scales
+    is_weak = not reading.is_sound
+    if getattr(leaf, "weak_type", False) == is_weak or leaf.dtype.kind not in "iu":
+        return scales
+    with jax.ensure_compile_time_eval():
+        array = jnp.asarray(leaf)
+        options = {"new_dtype": array.dtype, "weak_type": is_weak, "sharding": None}
+        return {"record": primitives.convert_element_type_p.bind(array, **options)}
+
+
+def check_sound(reading: Reading) -> None:
+    """Raise a `ValueError` if a model's record of scales is damaged."""
+    if not reading.is_sound:
+        raise ValueError(
+            "Model: its leaf `scales`, which records what its codes stand for, is damaged. Restore "
+            "a checkpoint that is whole. If a `tree.map` or an optimizer changed the leaves, "
+            "change `model.weights()` instead, and pass those to `with_weights`."
+        )
+
+
+def _with_scales(graph: Graph, given: bytes) -> Graph:
+    """`graph` with the scales in a record."""
+    if given == (own := _record(graph)):
         return graph
     if given[4:8] != own[4:8] or len(given) != len(own):
         raise ValueError(
@@ -115,18 +176,20 @@ def _record(graph: Graph) -> bytes:
     return _records[graph]
 
 
-def _as_record(leaf: object) -> bytes | None:
-    """The bytes of a leaf, if it is known and is a record, or a stack of copies of one."""
-    if not isinstance(leaf, np.ndarray | Array) or isinstance(leaf, jax.core.Tracer):
+def _holds_numbers(leaf: object) -> TypeGuard[np.ndarray | Array]:
+    return isinstance(leaf, np.ndarray | Array) and any(
+        jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.integer, jnp.floating)
+    )
+
+
+def _as_record(values: np.ndarray) -> bytes | None:
+    """The bytes of an array, if it is a record or a stack of copies of one."""
+    if not (values.ndim and values.size):
         return None
-    is_real = jnp.issubdtype(leaf.dtype, jnp.integer) or jnp.issubdtype(leaf.dtype, jnp.floating)
-    if not (is_real and leaf.ndim and leaf.size) or (isinstance(leaf, Array) and leaf.is_deleted()):
-        return None
-    if (values := extend.known(leaf)) is None:
-        return None
-    first_row = values.reshape(-1, values.shape[-1])[0].astype(np.float32)
-    record = np.rint(np.nan_to_num(first_row).clip(0, 255)).astype(np.uint8).tobytes()
-    return record if len(record) >= 8 and record[:4] == _checksum(record[4:]) else None
+    rows = values.reshape(-1, values.shape[-1]).astype(np.float32)
+    record = np.nan_to_num(rows[0]).clip(0, 255).astype(np.uint8)
+    is_sealed = len(record) >= 8 and record[:4].tobytes() == _checksum(record[4:].tobytes())
+    return record.tobytes() if is_sealed and (rows == record).all() else None
 
 
 def _scaled_tensors(graph: Graph) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The stage that turns a calibrated float model into a quantized graph, by a plan."""
 
 from collections.abc import Container
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from quant._convert.quantize.dtypes import Plan, assign_dtypes
 from quant._convert.quantize.repairs import repair_grids
 from quant._convert.quantize.weights import quantize_constants
 from quant._graph import layers
-from quant._graph.graph import Graph
+from quant._graph.constant import hidden_entries
+from quant._graph.graph import Calibration, Graph
 
 
 class QuantizedModel(NamedTuple):
@@ -48,7 +50,20 @@ def quantize_tensors(source: CalibratedModel, one_scale: Container[str] = ()) ->
         x: grid for x, grid in (repaired.grids | borrowed).items() if model.dtype(x) != FLOAT32
     }
     graph, stored = quantize_constants(model, grids, one_scale)
+    graph = replace(graph, calibration=_calibration(source.model, model))
     return QuantizedModel(graph, stored, grids, source, model)
+
+
+def _calibration(source: FloatModel, repaired: FloatModel) -> Calibration:
+    """What `recalibrate` must know to find the scales of a model as they were found now."""
+    cut_masks = [
+        name
+        for name, values in source.constants.items()
+        if values is not repaired.constants[name] and hidden_entries(values).any()
+    ]
+    learned = sorted([*source.pinned, *source.learned_scales])
+    known = source.graph.calibration or Calibration()
+    return replace(known, learned=tuple(learned), cut_masks=tuple(cut_masks))
 
 
 def _uint8_neighbours(model: FloatModel) -> dict[str, str]:

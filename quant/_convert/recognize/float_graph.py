@@ -16,7 +16,7 @@ from quant._convert.accuracy.simulation import simulate
 from quant._convert.calibrate.ranges import MASK_FACTOR
 from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
-from quant._convert.options import Options, checked_feedback, checked_names
+from quant._convert.options import Options, checked_feedback, feedback_indices
 from quant._convert.recognize import integers, sharing
 from quant._convert.recognize.errors import refusal
 from quant._convert.recognize.recognition import recognize, simplify
@@ -25,7 +25,7 @@ from quant._convert.recognize.rules.fake_quantize import pin
 from quant._convert.trace.function import TracedFunction
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
-from quant._graph.graph import Graph, Node
+from quant._graph.graph import Calibration, Graph, Node
 from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor
@@ -51,7 +51,6 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     tracing, target = traced.tracing, options.target
     with traced.data.hint_if_one_array():
         inputs, outputs = recognize(tracing.inputs, tracing.outputs, partial(_why_not, options))
-    names = traced.input_names + checked_names("output", options.output_names, len(outputs))
 
     if layers.Gelu in options.limits.absent:
         outputs = rewrite(outputs, [activations.without_gelu])
@@ -59,13 +58,17 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     rectify_operand = rule(*options.limits.non_negative)(_rectify_operand)
     outputs = rewrite(outputs, [_subtract_before_scaling, rectify_operand])
     outputs, pinned = pin(outputs, target)
-    feedback = checked_feedback("convert", options.feedback, tracing.inputs, tracing.outputs)
-    model = _build(inputs, outputs, pinned, target, options.runtime, names, feedback)
+    ends = traced.ends
+    pairs = feedback_indices("convert", options.feedback, ends.inputs.names, ends.outputs.names)
+    feedback = checked_feedback("convert", pairs, tracing.inputs, tracing.outputs)
+    model = _build(inputs, outputs, pinned, target, options.runtime, ends.tensor_names, feedback)
+    graph = replace(model.graph, signature=ends.signature, calibration=Calibration(options.method))
+    model = model._replace(graph=graph)
 
     batches = integers.within_bounds(traced.data, tracing.inputs)
     first = next(batches)  # Its ids are checked before anything looks them up.
     _check_against_function(model, traced)
-    named = zip(traced.input_names, tracing.inputs, strict=True)
+    named = zip(ends.inputs.names, tracing.inputs, strict=True)
     pixels = [name for name, x in named if integers.is_pixels(x)]
     return RecognizedModel(model, pixels, itertools.chain([first], batches))
 

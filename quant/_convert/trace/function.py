@@ -1,6 +1,6 @@
 """The stage that traces the user's function on a few examples of the first batch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from quant._convert.data import Batch, Stream, on_host
-from quant._convert.options import Options, checked_names
+from quant._convert.options import Options
+from quant._convert.trace.ends import Ends
 from quant._convert.trace.primitives import Tracing
 from quant._convert.trace.state import stateless
 from quant._tensor.qarray import QArray
@@ -22,14 +23,14 @@ class TracedFunction(NamedTuple):
         tracing: The primitives.
         function: What was traced. It takes arrays one after another, and returns a list of them.
         examples: The batch that it was traced on.
-        input_names: One for each of its arguments.
+        ends: The names of its inputs and outputs, and the dicts that hold them.
         data: The calibration data, of which only the first batch has been read.
     """
 
     tracing: Tracing
     function: Callable[..., list[Array]]
     examples: list[np.ndarray]
-    input_names: list[str]
+    ends: Ends
     data: Stream
 
     @property
@@ -42,16 +43,11 @@ def trace_function(
     fn: Callable[..., Any], calibration: Iterable[Any], options: Options
 ) -> TracedFunction:
     """Read the first batch of the calibration data, and trace `fn` on some of its examples."""
-    data = Stream("convert", calibration)
-    names = checked_names("input", options.input_names, len(data.first), data.keys)
+    ends = Ends(options)
+    data = Stream("convert", calibration, ends.read_arguments)
     with data.hint_if_one_array():
-        tracing, function, examples = _trace(_positional(stateless(fn), data.keys), data.first)
-    return TracedFunction(tracing, function, examples, names, data)
-
-
-def _positional(fn: Callable[..., Any], keys: Sequence[str] | None) -> Callable[..., Any]:
-    """`fn`, taking its arrays one after another even if it takes a dict with these keys."""
-    return fn if keys is None else lambda *xs: fn(dict(zip(keys, xs, strict=True)))
+        tracing, function, examples = _trace(ends.positional(stateless(fn)), data.first)
+    return TracedFunction(tracing, function, examples, ends, data)
 
 
 def _trace(

@@ -9,6 +9,7 @@ from quant.tflite import _container
 from quant.tflite._read.reader import read_graph
 from quant.tflite._schema import Table, text
 from quant.tflite._subgraph import Subgraph
+from quant.tflite._usage import read_usage
 from xops import extend
 
 
@@ -62,7 +63,7 @@ def load(
         if not file.subgraphs:
             raise ValueError("it has no graph")
         graph, constants, contradictions = read_graph(Subgraph(file, part), runtime, data)
-        model = new_model(graph, constants)
+        model = new_model(read_usage(file, graph, constants), constants)
     except NotImplementedError as error:
         raise ValueError(
             f"load: {label} needs what is not supported: {error}. The manual's page on model "

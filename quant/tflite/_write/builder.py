@@ -44,7 +44,8 @@ def build(graph: Graph) -> Table:
 
     main.operators = [operator(node) for node in graph.nodes]
     inputs = [s.TensorMapT(name, index[name]) for name in graph.inputs]
-    outputs = [s.TensorMapT(name, index[name]) for name in graph.outputs]
+    named = zip(graph.output_names, graph.outputs, strict=True)
+    outputs = [s.TensorMapT(name, index[tensor]) for name, tensor in named]
     file.signatureDefs = [s.SignatureDefT(inputs, outputs, signatureKey="serving_default")]
     return file
 

@@ -23,6 +23,7 @@ from quant._model.model import Model
 from quant.tflite import _buffers, _container
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
+from quant.tflite._usage import write_usage
 from quant.tflite._write.builder import add_buffer, build, quantization
 from xops import extend
 
@@ -61,6 +62,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         constants = {name: constants[name] for name in weights.real_constants(graph, constants)}
         _store_params(subgraph, graph)
     _store_constants(subgraph, constants)
+    write_usage(subgraph.file, graph)
     _replace_file(path, _container.pack(subgraph.file, graph.source))
 
 

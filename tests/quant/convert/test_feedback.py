@@ -71,7 +71,7 @@ def test_recalibrating_keeps_them_alike():
     assert again.inputs[1].params.scale == pytest.approx(3 * model.inputs[1].params.scale, rel=0.05)
 
 
-def test_recalibrating_knows_the_pairs_from_a_pickle_or_an_argument(tmp_path):
+def test_recalibrating_knows_the_pairs_from_a_pickle_a_file_or_an_argument(tmp_path):
     def fn(x, a, b):
         return jax.nn.relu6(a / 2 + x), jax.nn.relu6(b / 2 - 3 * x)
 
@@ -82,7 +82,8 @@ def test_recalibrating_knows_the_pairs_from_a_pickle_or_an_argument(tmp_path):
     quiet = [(WIDE / 20, ZEROS, ZEROS)]
     for again in (
         pickle.loads(pickle.dumps(model)).recalibrate(quiet),
-        quant.tflite.load(path).recalibrate(quiet, feedback={1: 0, 2: 1}),
+        quant.tflite.load(path).recalibrate(quiet),
+        quant.tflite.load(path).recalibrate(quiet, feedback={"input_1": 0, 2: "output_1"}),
     ):
         a, b = (port.params for port in again.inputs[1:])
         assert [a, b] == [port.params for port in again.outputs] and b.scale > 2 * a.scale
@@ -106,7 +107,8 @@ def test_parameters_that_are_alike_by_chance_are_no_feedback():
     ("feedback", "error", "match"),
     [
         ([(1, 1)], TypeError, "must be a dict from an input's index"),
-        ({"state": 1}, TypeError, "must be a dict from an input's index"),
+        ({"state": 1}, ValueError, "must name one of the inputs"),
+        ({1.0: 1}, TypeError, "must be a dict from an input's index"),
         ({2: 1}, ValueError, "one of the 2 inputs with one of the 2 outputs, got 2: 1"),
         ({1: 0}, ValueError, r"float32\[6\] in input 1 and float32\[3\] in output 0"),
     ],

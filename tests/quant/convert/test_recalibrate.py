@@ -1,5 +1,7 @@
 """Fine-tuning a converted model, and finding its scales again."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -56,7 +58,57 @@ def test_a_published_model_is_as_good_afterwards(tmp_path):
         floats.recalibrate([seen])
 
 
+def fake_quantized(x):
+    kernel = quant.fake_quantize(W, quant.calibrate(W, dtype="int4", symmetric=True))
+    return quant.fake_quantize(x @ kernel, quant.QParams(0.004, 0)) @ W.T
+
+
+def unevenly_wide(x):
+    widths = np.float32([1000, 1, 1, 0.01])
+    return nn.relu(x @ (W * widths)) @ (W.T / widths[:, None])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "options"),
+    [
+        (net, {"method": "percentile"}),
+        (net, {"method": "mse"}),
+        (
+            net,
+            {"method": "percentile", "precision": lambda _, t: "int16" if t == "MUL" else "int8"},
+        ),
+        (unevenly_wide, {"method": "percentile"}),
+        (fake_quantized, {}),
+    ],
+)
+def test_the_same_data_and_weights_give_the_same_scales(fn, options, tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    data = np.random.default_rng(0).normal(size=(20_000, 6)).astype(np.float32)
+    data[1] *= 30
+    model = quant.convert(fn, [data], **options)
+    quant.tflite.save(model, path := tmp_path / "model.tflite")
+    for known in pickle.loads(pickle.dumps(model)), quant.tflite.load(path):
+        again = known.recalibrate([data], known.weights()).recalibrate([data])
+        expected = model.trace(X)
+        for name, value in again.trace(X).items():
+            np.testing.assert_allclose(value.params.scale, expected[name].params.scale, rtol=0.1)
+        for name, weight in again.weights().items():
+            np.testing.assert_allclose(weight, model.weights()[name], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_method_that_is_given_is_remembered(model):
+    data = np.random.default_rng(0).normal(size=(20_000, 6)).astype(np.float32)
+    data[1] *= 30
+    clipped = model.recalibrate([data], method="percentile")
+    assert clipped.inputs[0].params.scale < model.recalibrate([data]).inputs[0].params.scale / 2
+    assert clipped.recalibrate([data]).inputs == clipped.inputs
+
+
 def test_bad_arguments(model):
+    with pytest.raises(ValueError, match="recalibrate: `method`"):
+        model.recalibrate([X], method="median")
     with pytest.raises(ValueError, match="recalibrate: the model has no weight 'w'"):
         model.recalibrate([X], {"w": W})
     with pytest.raises(ValueError, match=r"recalibrate: .* must be finite"):

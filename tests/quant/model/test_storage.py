@@ -94,6 +94,61 @@ def test_other_values_may_stand_in_every_leaf(model):
         assert mapped.outputs == model.outputs
 
 
+DAMAGES = {
+    "zeroed": np.zeros_like,
+    "truncated": lambda record: record[:-4],
+    "empty": lambda record: record[:0],
+    "flipped": lambda record: record ^ (np.arange(len(record)) == 11).astype(np.uint8),
+    "wrapped": lambda record: record.astype(np.int8),
+    "decayed": lambda record: record * np.float32(0.999),
+    "averaged": lambda record: (record + record) // 2,
+    "nan": lambda record: record * np.float32("nan"),
+    "missing": lambda record: None,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
+def test_a_damaged_record_raises_when_the_model_is_used(model, rescaled, damage, tmp_path):
+    *codes, record = map(np.asarray, jax.tree.leaves(model))
+    damaged = jax.tree.unflatten(jax.tree.structure(rescaled), [*codes, damage(record)])
+    jitted = jax.jit(lambda m: m(X))
+    jitted(rescaled)  # What was compiled for a sound model must not be used.
+    for use in (
+        lambda m: m(X),
+        jitted,
+        lambda m: jax.jit(m)(X),
+        lambda m: jax.vmap(lambda one: one(X))(jax.tree.map(lambda leaf: leaf[None], m)),
+        lambda m: jax.jit(lambda m: m)(m)(X),
+        lambda m: pickle.loads(pickle.dumps(m)).trace(X),
+        lambda m: m.weights(),
+        lambda m: m.with_weights({}),
+        lambda m: m.recalibrate([X]),
+        lambda m: quant.tflite.save(m, tmp_path / "model.tflite"),
+    ):
+        with pytest.raises(ValueError, match="`scales`, .* is damaged"):
+            use(damaged)
+
+
+def test_a_record_that_is_decayed_under_jit_raises(model):
+    with pytest.raises(ValueError, match="is damaged"):
+        jax.jit(lambda m: jax.tree.map(lambda leaf: leaf * 0.5, m).weights())(model)
+
+
+def test_gradients_and_the_states_of_optimizers_need_no_record(model, rescaled):
+    zeros = jax.tree.map(jnp.zeros_like, model)
+    for add in jax.tree.map, lambda f, *trees: jax.jit(lambda *t: jax.tree.map(f, *t))(*trees):
+        assert_same(add(jnp.add, model, zeros)(X), model(X))
+    carried, _ = jax.lax.scan(lambda c, _: (jax.tree.map(jnp.add, c, model), None), zeros, length=1)
+    assert_same(jax.jit(lambda m: m(X))(carried), model(X))
+    gradient = jax.grad(lambda m: m(X).dequantize().sum(), allow_int=True)(model)
+    assert jax.tree.structure(gradient) == jax.tree.structure(model)
+    template = jax.eval_shape(lambda: rescaled)
+    assert_identical(restored_into(template, model), model)
+    assert len(jax.tree.leaves(template.in_format(1))) == 2
+    stacked = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), model)
+    assert_same(jax.vmap(lambda m: m(X).dequantize())(stacked)[1], model(X).dequantize())
+
+
 def test_a_float_model_has_only_its_weights_as_leaves():
     floats = quant.tflite.load(small_network(np.float32).build())
     assert_same(jax.tree.leaves(floats), floats.weights())
