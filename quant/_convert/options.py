@@ -15,7 +15,7 @@ from quant._graph.tensor import Tensor
 from quant._tensor.params import RUNTIMES, Runtime
 from xops import extend
 
-Precision: TypeAlias = Literal["int8", "int16", "dynamic", "float32"]
+Precision: TypeAlias = Literal["auto", "int8", "int16", "dynamic", "float32"]
 IoDtype: TypeAlias = Literal["int8", "uint8", "float32"]
 Feedback: TypeAlias = Mapping[Any, int | str]
 
@@ -62,11 +62,6 @@ class Options:
         """What the runtime's kernels can do."""
         return self.target.limits(self.runtime)
 
-    @property
-    def may_raise_precision(self) -> bool:
-        """Whether a layer may get a higher precision than `precision` asks for."""
-        return self.min_sqnr_db is not None
-
     def why_not_int8(self, layer: layers.Layer) -> str | None:
         """Return the reason that the runtime cannot run this layer in int8, or None."""
         if not isinstance(layer, self.limits.without_int8):
@@ -74,7 +69,7 @@ class Options:
         fault = f"{self.runtime} has {layer.label} only in float32"
         return (
             f"{_SIGNED_DIVISOR if isinstance(layer, layers.Divide) else fault}: pass "
-            f'precision="int16", or a function that gives "float32" for the type "{layer.label}"'
+            f'precision="auto", or a function that gives "float32" for the type "{layer.label}"'
         )
 
 
@@ -113,7 +108,7 @@ def feedback_indices(op: str, given: Any, inputs: Sequence[str], outputs: Sequen
 def checked_feedback(
     op: str, given: Any, inputs: Sequence[Traced | Tensor], outputs: Sequence[Traced | Tensor]
 ) -> dict[int, int]:
-    """The argument `feedback`, with indices that are not negative."""
+    """The argument `feedback`, with indices that are not negative. Integers need no pairing."""
     if given is None:
         return {}
     places = [*given, *given.values()] if isinstance(given, Mapping) else [None]
@@ -129,10 +124,15 @@ def checked_feedback(
                 f"{len(outputs)} outputs, got {i}: {j}."
             )
         x, y = inputs[i], outputs[j]
-        if x.shape != y.shape or x.dtype != np.float32 or y.dtype.kind in "iub":
+        is_real = x.dtype == np.float32 and y.dtype.kind not in "iub"
+        if x.shape != y.shape or not (is_real or x.dtype == y.dtype == np.int32):
             raise ValueError(
-                f"{op}: an input and the output that is fed back to it must be floats of one "
-                f"shape, got {x.dtype}{list(x.shape[1:])} in input {i} and "
+                f"{op}: an input and the output that is fed back to it must be floats or int32 "
+                f"of one shape, got {x.dtype}{list(x.shape[1:])} in input {i} and "
                 f"{y.dtype}{list(y.shape[1:])} in output {j}."
             )
-    return {int(i) % len(inputs): int(j) % len(outputs) for i, j in given.items()}
+    return {
+        int(i) % len(inputs): int(j) % len(outputs)
+        for i, j in given.items()
+        if inputs[i].dtype != np.int32
+    }

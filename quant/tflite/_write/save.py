@@ -21,10 +21,12 @@ from quant._litert.target import LITERT
 from quant._model import weights
 from quant._model.model import Model
 from quant.tflite import _buffers, _container
+from quant.tflite._composites import detach_decompositions, separate_calls
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
 from quant.tflite._usage import write_usage
 from quant.tflite._write.builder import add_buffer, build, quantization
+from quant.tflite._write.versions import raise_versions
 from xops import extend
 
 
@@ -58,9 +60,9 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     if graph.source is None:
         subgraph = Subgraph(build(with_copies(_legal(graph))), 0)
     else:
-        subgraph = Subgraph(_container.unpack(graph.source), graph.part)
+        subgraph = _source_with_params(graph, graph.source)
         constants = {name: constants[name] for name in weights.real_constants(graph, constants)}
-        _store_params(subgraph, graph)
+        constants |= _block_scales(subgraph, graph)
     _store_constants(subgraph, constants)
     write_usage(subgraph.file, graph)
     _replace_file(path, _container.pack(subgraph.file, graph.source))
@@ -87,17 +89,36 @@ def _legal(graph: Graph) -> Graph:
         raise ValueError(f"save: cannot write {error.operation.layer.label}: {error}.") from None
 
 
-def _store_params(subgraph: Subgraph, graph: Graph) -> None:
-    """Give the file that a graph was read from the graph's scales, if those have changed."""
-    pairs = [
-        (entry, graph.tensors[name])
-        for name, entry in zip(subgraph.names, subgraph.entries, strict=True)
-        if name in graph.tensors and graph.tensors[name].scale
-    ]
+def _source_with_params(graph: Graph, source: bytes) -> Subgraph:
+    """The file that a graph was read from, with the graph's scales if those have changed."""
+    file = _container.unpack(source)
+    detach_decompositions(file, graph.part)
+    subgraph = Subgraph(file, graph.part)
+    tensors = {
+        index: tensor
+        for index, name in enumerate(subgraph.names)
+        if (tensor := graph.tensors.get(name)) and tensor.scale and not tensor.block
+    }
     # A bias is left out of the comparison: its scale follows from the others, not from the file.
-    if any(tensor.is_quantized and not _has_params(entry, tensor) for entry, tensor in pairs):
-        for entry, tensor in pairs:
-            entry.quantization = quantization(tensor)
+    if all(_has_params(subgraph.entry(i), x) for i, x in tensors.items() if x.is_quantized):
+        return subgraph
+    separate_calls(file, graph.part)
+    subgraph = Subgraph(file, graph.part)
+    own = ((entry, index) for index, entry in enumerate(subgraph.entries))
+    for entry, index in (*own, *subgraph.inlined.inner):
+        if index in tensors:
+            entry.quantization = quantization(tensors[index])
+    raise_versions(subgraph)
+    return subgraph
+
+
+def _block_scales(subgraph: Subgraph, graph: Graph) -> dict[str, np.ndarray]:
+    """The scales of blockwise weights, which a file holds as constants of their own."""
+    return {
+        subgraph.name(subgraph.block_scales(index)): np.array(tensor.scale, np.float16)
+        for index, name in enumerate(subgraph.names)
+        if (tensor := graph.tensors.get(name)) and tensor.block
+    }
 
 
 def _has_params(entry: Table, tensor: Tensor) -> bool:
@@ -119,12 +140,14 @@ def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) ->
             continue
         data = _buffers.write(entry, constants[name], stays_sparse=index in densified)
         if not np.array_equal(data, file.buffers[entry.buffer].data):
-            if users[entry.buffer] > 1 or entry.buffer == 0:  # Converters merge equal buffers.
-                users[entry.buffer] -= 1
-                if (content := data.tobytes()) not in added:
-                    added[content] = add_buffer(file, data)
-                entry.buffer = added[content]
-            file.buffers[entry.buffer].data = data
+            users[entry.buffer] -= 1
+            is_free = entry.buffer and not users[entry.buffer]  # Converters merge equal buffers.
+            content = data.tobytes()
+            if is_free:
+                file.buffers[entry.buffer].data = None if content in added else data
+            if content not in added:
+                added[content] = entry.buffer if is_free else add_buffer(file, data)
+            entry.buffer = added[content]
         if entry.quantization and entry.quantization.quantizedDimension >= constants[name].ndim:
             entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.
 
