@@ -125,7 +125,7 @@ def test_a_damaged_record_raises_when_the_model_is_used(model, rescaled, damage,
         lambda m: m.recalibrate([X]),
         lambda m: quant.tflite.save(m, tmp_path / "model.tflite"),
     ):
-        with pytest.raises(ValueError, match="`scales`, .* is damaged"):
+        with pytest.raises(ValueError, match=r"`scales`, .* is damaged"):
             use(damaged)
 
 
