@@ -13,6 +13,8 @@ from quant._calibration.ranges import Method
 from quant._convert.accuracy.scores import Reference
 from quant._convert.accuracy.warnings import AccuracyWarning, accuracy_warnings
 from quant._convert.calibrate.calibration import observe
+from quant._convert.calibrate.grids import Grid, free_groups
+from quant._convert.calibrate.ranges import CalibratedModel, hull, own_ranges
 from quant._convert.data import Batch, Stream
 from quant._convert.float_model import FLOAT32, FloatModel
 from quant._convert.options import Feedback, checked_feedback, feedback_indices
@@ -57,9 +59,10 @@ def recalibrate(
     data = Stream("recalibrate", calibration, partial(batches.nest_of, graph))
     batch_size = _SAMPLE_BATCH if batches.is_resizable(graph) else batches.own_size(graph)
     calibrated = observe(model, _checked_inputs(graph, data), method, batch_size)
+    calibrated = _widen_to_extremes(calibrated, set(known.unclipped))
     one_scale = {name for name in model.constants if len(graph.tensors[name].scale) == 1}
     quantized = quantize_tensors(calibrated, one_scale)
-    for message in accuracy_warnings(Reference(calibrated, "minmax").trial(quantized)):
+    for message in accuracy_warnings(Reference(calibrated, method).trial(quantized)):
         warnings.warn(f"recalibrate: {message}", AccuracyWarning, stacklevel=3)
     return quantized.graph, quantized.stored
 
@@ -103,6 +106,15 @@ def _learned_scale(tensor: Tensor, values: np.ndarray) -> np.ndarray:
     codes = np.rint(rows / scale[:, None])
     fits = (codes.min(1) >= limits.min) & (codes.max(1) <= limits.max)
     return np.where(fits, scale, abs(rows).max(1) / limits.max)
+
+
+def _widen_to_extremes(calibrated: CalibratedModel, names: set[str]) -> CalibratedModel:
+    """Give some tensors, and those that share their grids, the range of all their values."""
+    ranges, grids = own_ranges(calibrated), dict(calibrated.grids)
+    for group in free_groups(calibrated.model):
+        if not names.isdisjoint(group):
+            grids |= dict.fromkeys(group, Grid.over(*hull(ranges[name] for name in group)))
+    return calibrated._replace(grids=grids)
 
 
 def _feedback_names(graph: Graph, floats: Graph, given: Feedback) -> tuple[tuple[str, str], ...]:

@@ -96,11 +96,13 @@ class Calibration:
 
     Attributes:
         method: That of `calibrate`, for the ranges of activations.
+        unclipped: The activations whose ranges are their extremes, whatever the method.
         learned: The activations and weights whose parameters came from `fake_quantize`.
         cut_masks: The additive masks that hold only as low a value as the data called for.
     """
 
     method: str = "minmax"
+    unclipped: tuple[str, ...] = ()
     learned: tuple[str, ...] = ()
     cut_masks: tuple[str, ...] = ()
 

@@ -22,7 +22,7 @@ from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_
 from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
-from quant._graph.graph import Graph, Node
+from quant._graph.graph import Calibration, Graph, Node
 from quant._model import execution
 from quant._tensor.params import QParams
 
@@ -43,7 +43,11 @@ def calibrate_model(
 
     The changes go by all the data and not by the sample, so every process makes the same.
     """
-    return _unshare(equalize(observe(model, batches, method, batch_size)))
+    observed = observe(model, batches, method, batch_size)
+    changed = _unshare(equalize(observed))
+    unclipped = tuple(x for x, grid in observed.grids.items() if changed.grids.get(x, grid) != grid)
+    graph = replace(changed.model.graph, calibration=Calibration(method, unclipped))
+    return changed._replace(model=changed.model._replace(graph=graph))
 
 
 def observe(

@@ -25,7 +25,7 @@ from quant._convert.trace.function import TracedFunction
 from quant._convert.trace.primitives import is_pixels
 from quant._graph import draft, layers
 from quant._graph.draft import Operation, Value
-from quant._graph.graph import Calibration, Graph, Node
+from quant._graph.graph import Graph, Node
 from quant._graph.rewriter import ReadOnce, rewrite, rule
 from quant._graph.target import Target
 from quant._graph.tensor import Tensor
@@ -65,8 +65,7 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     pairs = feedback_indices("convert", options.feedback, ends.inputs.names, ends.outputs.names)
     feedback = checked_feedback("convert", pairs, tracing.inputs, tracing.outputs)
     model = _build(inputs, outputs, pinned, target, options.runtime, ends.tensor_names, feedback)
-    graph = replace(model.graph, signature=ends.signature, calibration=Calibration(options.method))
-    model = model._replace(graph=graph)
+    model = model._replace(graph=replace(model.graph, signature=ends.signature))
 
     _check_against_function(model, traced)
     check_batch_independence(traced)
