@@ -21,37 +21,11 @@ from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
 from quant._convert.calibrate.rotation import rotate_streams
-from quant._convert.data import Batch, Sample, on_host
-from quant._convert.float_model import FloatModel
-from quant._graph import layers
-from quant._graph.graph import Graph, Node
-from quant._model import execution
-from quant._tensor.params import QParams
-
-import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from math import ceil, prod
-
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-
-from quant._arrays.quantize import fake_quantize
-from quant._calibration.observer import Observer
-from quant._calibration.ranges import Method
-from quant._convert.accuracy.layerwise import FloatRunner
-from quant._convert.calibrate.equalization import equalize
-from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
-from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
 from quant._convert.calibrate.unused_masks import widen_for_unused_masks
 from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
-from quant._graph.graph import Graph, Node
+from quant._graph.graph import Calibration, Graph, Node
 from quant._model import execution
 from quant._tensor.params import QParams
 
@@ -78,7 +52,11 @@ def calibrate_model(
         first = next(batches)
         model = rotate_streams(model, list(map(_gathered, first)))
         batches = itertools.chain([first], batches)
-    return _unshare(equalize(observe(model, batches, method, batch_size)))
+    observed = observe(model, batches, method, batch_size)
+    changed = _unshare(equalize(observed))
+    unclipped = tuple(x for x, grid in observed.grids.items() if changed.grids.get(x, grid) != grid)
+    graph = replace(changed.model.graph, calibration=Calibration(method, unclipped))
+    return changed._replace(model=changed.model._replace(graph=graph))
 
 
 def observe(

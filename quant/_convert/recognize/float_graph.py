@@ -15,7 +15,7 @@ from quant._convert.accuracy.layerwise import FloatRunner
 from quant._convert.calibrate.ranges import MASK_FACTOR
 from quant._convert.data import Batch
 from quant._convert.float_model import FloatModel
-from quant._convert.options import Options, checked_feedback, checked_names
+from quant._convert.options import Options, checked_feedback, feedback_indices
 from quant._convert.recognize import integers, sharing
 from quant._convert.recognize.recognition import recognize, simplify
 from quant._convert.recognize.rules import activations, integer_arithmetic
@@ -53,7 +53,6 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     tracing, target = traced.tracing, options.target
     with traced.data.hint_if_one_array():
         inputs, outputs = recognize(tracing.inputs, tracing.outputs, partial(_why_not, options))
-    names = traced.input_names + checked_names("output", options.output_names, len(outputs))
 
     if layers.Gelu in options.limits.absent:
         outputs = rewrite(outputs, [activations.without_gelu])
@@ -62,12 +61,15 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
     outputs = rewrite(outputs, [_subtract_before_scaling, rectify_operand])
     outputs = integer_arithmetic.with_kernels(inputs, outputs, options.limits.without_int32)
     outputs, pinned = pin(outputs, target)
-    feedback = checked_feedback("convert", options.feedback, tracing.inputs, tracing.outputs)
-    model = _build(inputs, outputs, pinned, target, options.runtime, names, feedback)
+    ends = traced.ends
+    pairs = feedback_indices("convert", options.feedback, ends.inputs.names, ends.outputs.names)
+    feedback = checked_feedback("convert", pairs, tracing.inputs, tracing.outputs)
+    model = _build(inputs, outputs, pinned, target, options.runtime, ends.tensor_names, feedback)
+    model = model._replace(graph=replace(model.graph, signature=ends.signature))
 
     _check_against_function(model, traced)
     check_batch_independence(traced)
-    named = zip(traced.input_names, tracing.inputs, strict=True)
+    named = zip(ends.inputs.names, tracing.inputs, strict=True)
     pixels = [name for name, x in named if is_pixels(x)]
     return RecognizedModel(model, pixels, iter(traced.data))
 

@@ -9,7 +9,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from quant._convert.data import Batch, Stream, on_host
-from quant._convert.options import Options, checked_names
+from quant._convert.options import Options
+from quant._convert.trace.ends import Ends
 from quant._convert.trace.primitives import Tracing
 from quant._convert.trace.state import stateless
 from quant._tensor.qarray import QArray
@@ -28,7 +29,7 @@ class TracedFunction(NamedTuple):
         closed: The jaxpr that they were read from.
         function: What was traced. It takes arrays one after another, and returns a list of them.
         examples: The batch that it was traced on.
-        input_names: One for each of its arguments.
+        ends: The names of its inputs and outputs, and the dicts that hold them.
         data: The calibration data, of which only the first batch has been read.
     """
 
@@ -36,7 +37,7 @@ class TracedFunction(NamedTuple):
     closed: ClosedJaxpr
     function: Callable[..., list[Array]]
     examples: list[np.ndarray]
-    input_names: list[str]
+    ends: Ends
     data: Stream
 
     @property
@@ -49,11 +50,11 @@ def trace_function(
     fn: Callable[..., Any], calibration: Iterable[Any], options: Options
 ) -> TracedFunction:
     """Read the first batch of the calibration data, and trace `fn` on some of its examples."""
-    data = Stream("convert", calibration)
-    names = checked_names("input", options.input_names, len(data.first), data.keys)
+    ends = Ends(options)
+    data = Stream("convert", calibration, ends.read_arguments)
     with data.hint_if_one_array():
-        closed, function, examples = _trace(_positional(stateless(fn), data.keys), data.first)
-        return TracedFunction(Tracing(closed), closed, function, examples, names, data)
+        closed, function, examples = _trace(ends.positional(stateless(fn)), data.first)
+        return TracedFunction(Tracing(closed), closed, function, examples, ends, data)
 
 
 def trace_at(function: Callable[..., list[Array]], batch: Sequence[Any], size: int) -> ClosedJaxpr:
@@ -69,11 +70,6 @@ def have_rows_alike(a: ClosedJaxpr, b: ClosedJaxpr) -> bool:
         return [y.shape[0] / closed.in_avals[0].shape[0] for y in closed.out_avals if y.shape]
 
     return rows(a) == rows(b)
-
-
-def _positional(fn: Callable[..., Any], keys: Sequence[str] | None) -> Callable[..., Any]:
-    """`fn`, taking its arrays one after another even if it takes a dict with these keys."""
-    return fn if keys is None else lambda *xs: fn(dict(zip(keys, xs, strict=True)))
 
 
 def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
