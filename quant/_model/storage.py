@@ -124,7 +124,7 @@ def check_sound(reading: Reading) -> None:
         raise ValueError(
             "Model: its leaf `scales`, which records what its codes stand for, is damaged. Restore "
             "a checkpoint that is whole. If a `tree.map` or an optimizer changed the leaves, "
-            "change `model.weights()` instead, and pass those to `with_weights`."
+            "change the weights through `with_weights` instead."
         )
 
 
