@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quant._convert.accuracy import scores
+from quant._convert.accuracy.drift import drifting_states
 from quant._convert.accuracy.noise import Noise
 from quant._convert.accuracy.scores import Part, Trial
 from quant._convert.calibrate.grids import leaders_of
@@ -43,6 +44,7 @@ def accuracy_warnings(trial: Trial) -> list[str]:
         *judge.too_fine_scales(),
         *judge.zero_inputs(),
         *judge.unguarded_layers(),
+        *judge.unsteady_states(),
         *judge.ruined_outputs(),
     ]
 
@@ -93,6 +95,25 @@ class _Judge:
                     "values will be clipped. Calibrate on values that it takes in use. If it is a "
                     "recurrent state, name it in `feedback`.",
                 )
+
+    def unsteady_states(self) -> Iterator[str]:
+        """A message for each state that has no bound, and for each that drifts from float."""
+        if (course := self.calibrated.course) is None:
+            return
+        for name in sorted(course.unbounded) if self.grids else ():
+            yield self._with_layer(
+                self._maker(self.model.feedback[name]),
+                f"The state `{name}` grows without bound when it is fed back. The ranges cover "
+                f"{course.calls} calls after the calibration data, and later values may be "
+                "clipped. Reset it by then, or calibrate on the greatest states that it reaches.",
+            )
+        for name, sqnr in drifting_states(self._trial.quantized).items():
+            yield self._with_layer(
+                self._maker(self.model.feedback[name]),
+                f"The state `{name}` drifts from float as its rounding adds up: over "
+                f"{course.calls} calls it has an SQNR of {sqnr:.1f} dB. It needs more bits, which "
+                'it gets with precision="auto" unless `io` is "int8" or "uint8".',
+            )
 
     def unguarded_layers(self) -> Iterator[str]:
         """A message for each layer of a loaded model that some input would make fail."""

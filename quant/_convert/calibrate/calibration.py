@@ -16,13 +16,13 @@ from jax.experimental import multihost_utils
 from quant._arrays.quantize import fake_quantize
 from quant._calibration.observer import Observer
 from quant._calibration.ranges import Method
-from quant._convert.accuracy.layerwise import FloatRunner
 from quant._convert.calibrate.equalization import equalize
+from quant._convert.calibrate.feedback import Follower
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
 from quant._convert.calibrate.rotation import rotate_streams
 from quant._convert.calibrate.unused_masks import widen_for_unused_masks
-from quant._convert.data import Batch, Sample, on_host
+from quant._convert.data import Batch, Sample
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Calibration, Graph, Node
@@ -34,9 +34,6 @@ _ACTIVATIONS_AT_ONCE = 2**28 // 4
 
 # A row of logits that all lie below this is masked as a whole, so nobody reads its softmax.
 _MASKED = -5e3
-
-# How many further calls a batch whose state is all zeros is followed for.
-_CALLS_FROM_ZERO = 32
 
 
 def calibrate_model(
@@ -74,7 +71,8 @@ def observe(
     constants = jax.device_put(model.constants)
     extremes: dict[str, np.ndarray] = {}
     peaks: dict[str, float] = {}
-    for inputs in _in_parts(graph, sample.drawn_from(_with_later_calls(model, batches))):
+    follower = Follower(model)
+    for inputs in _in_parts(graph, sample.drawn_from(_with_later_calls(graph, follower, batches))):
         observers, *seen = _measure(graph, watched, observers, constants, model.pinned, inputs)
         ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
         for name, (low, high) in ends.items():
@@ -84,7 +82,7 @@ def observe(
             peaks[name] = min(float(peak), peaks.get(name, np.inf))
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
-    calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches())
+    calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches(), follower.course)
     return _widen_fed_back_inputs(widen_for_unused_masks(calibrated))
 
 
@@ -159,31 +157,12 @@ def _is_split(x: Array | np.ndarray) -> bool:
     return isinstance(x, Array) and not x.is_fully_replicated
 
 
-def _with_later_calls(model: FloatModel, stream: Iterable[Batch]) -> Iterator[Batch]:
-    """The batches, and after each whose state is all zeros, the calls that might follow it.
-
-    In those, the other inputs are dealt out anew among the examples.
-    """
-    graph = model.graph
-    fed = {graph.inputs.index(x): y for x, y in model.feedback.items()}
-    rng, runner = np.random.default_rng(0), FloatRunner(model)
+def _with_later_calls(graph: Graph, follower: Follower, stream: Iterable[Batch]) -> Iterator[Batch]:
+    """The batches, and after each some of the calls that might follow it."""
     for batch in stream:
         yield batch
-        if not fed or any(batch[i].any() for i in fed):
-            continue
-        for part in _in_parts(graph, [list(map(on_host, batch))]):
-            inputs = list(map(np.asarray, part))
-            for _ in range(_CALLS_FROM_ZERO):
-                runs = runner.results(inputs, graph.outputs)
-                outputs = {name: np.concatenate(y) for name, y in runs.items()}
-                dealt = rng.permutation(len(inputs[0]))
-                inputs = [outputs[fed[i]] if i in fed else x[dealt] for i, x in enumerate(inputs)]
-                if not all(np.isfinite(inputs[i]).all() for i in fed):
-                    raise ValueError(
-                        "convert: the state must stay finite when it is fed back, got NaN or "
-                        "infinity. Calibrate on states that occur in use, and not on zeros."
-                    )
-                yield list(inputs)
+        for part in _in_parts(graph, [list(map(_gathered, batch))]) if graph.feedback else ():
+            yield from map(list, follower.later_calls(list(map(np.asarray, part))))
 
 
 def _widen_fed_back_inputs(calibrated: CalibratedModel) -> CalibratedModel:

@@ -19,6 +19,20 @@ MASK_FACTOR = 1e4
 CROWDED = 8
 
 
+class Course(NamedTuple):
+    """How the states of a model went when they were fed back.
+
+    Attributes:
+        batch: The inputs that they were followed from.
+        calls: How many calls they took to settle, or how many their ranges cover if some did not.
+        unbounded: The inputs whose states never stopped growing.
+    """
+
+    batch: list[np.ndarray]
+    calls: int
+    unbounded: frozenset[str]
+
+
 class CalibratedModel(NamedTuple):
     """A float model, and what it did on the calibration data.
 
@@ -29,6 +43,7 @@ class CalibratedModel(NamedTuple):
             zero and its values: two rows, with a column for each index of its last axis.
         least_peaks: For the result of each softmax, the least of its rows' greatest logits.
         sample: A few batches from all over the data, on which accuracy is judged.
+        course: That of its states, if it has `feedback`.
     """
 
     model: FloatModel
@@ -36,6 +51,7 @@ class CalibratedModel(NamedTuple):
     extremes: dict[str, np.ndarray]
     least_peaks: dict[str, float]
     sample: list[list[np.ndarray]]
+    course: Course | None
 
 
 class Range(NamedTuple):
@@ -75,11 +91,12 @@ _COMMUTE_WITH_CLAMPING = (
     layers.Minimum,
     layers.Quantize,
 )
+_CLIPS = {"relu6": Need(0, 6, gain=1.5), "relu_n1_to_1": Need(-1, 1, gain=1.5)}
 _SATURATING: dict[type[layers.Layer], Need] = {
     layers.Logistic: Need(-8, 8),
     layers.Tanh: Need(-4, 4),
     layers.Relu: Need(0, inf),
-    layers.Relu6: Need(0, 6),
+    layers.Relu6: _CLIPS["relu6"],
 }
 
 
@@ -120,7 +137,7 @@ def needs(calibrated: CalibratedModel, ranges: Mapping[str, Range]) -> dict[str,
 
 def _either(some: Iterable[Need]) -> Need:
     lows, highs, gains = zip(*(list(some) or [Need()]), strict=True)
-    return Need(min(lows), max(highs), max(gains))
+    return Need(min(lows), max(highs), min(gains))
 
 
 def _of_operands(
@@ -143,8 +160,15 @@ def _of_operands(
         yield from ((role, after) for role in node.operands)
     elif isinstance(layer, layers.Multiply):
         factor = model.constants.get(node.operands["b"], np.zeros(0))
-        if factor.size == 1 and 0 < factor.item() < MASK_FACTOR:  # Such as a temperature.
-            yield "a", Need(after.low / factor.item(), after.high / factor.item(), after.gain)
+        after = _CLIPS.get(layer.activation or "", after)
+        # Such as a temperature, or what brings a clip's bound to that of a relu.
+        if (
+            factor.size == 1
+            and factor.item()
+            and (layer.activation or 0 < factor.item() < MASK_FACTOR)
+        ):
+            low, high = sorted(end / factor.item() for end in (after.low, after.high))
+            yield "a", Need(low, high, after.gain)
     elif isinstance(layer, layers.Add | layers.Subtract):
         a, b = ranges[node.operands["a"]], ranges[node.operands["b"]]
         if isinstance(layer, layers.Add):
@@ -152,9 +176,10 @@ def _of_operands(
         else:
             negated = _of_term(after, a)
             yield "a", _of_term(after, Range(-b.high, -b.low))
-            yield "b", Need(-negated.high, -negated.low, after.gain)
+            yield "b", Need(-negated.high, -negated.low, negated.gain)
 
 
 def _of_term(of_sum: Need, other: Range) -> Need:
     """What a sum needs of one term, with room for the rounding of both."""
-    return Need(1.1 * (of_sum.low - other.high), 1.1 * (of_sum.high - other.low), of_sum.gain)
+    low, high = of_sum.low - other.high, of_sum.high - other.low
+    return Need(1.1 * low, 1.1 * high, max(of_sum.gain, 4))

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from quant._convert.accuracy import scores
+from quant._convert.accuracy.drift import without_drift
 from quant._convert.accuracy.scores import Reference, Trial
 from quant._convert.accuracy.warnings import LEAST_AGREEMENT, accuracy_warnings
 from quant._convert.calibrate.ranges import CalibratedModel
@@ -107,12 +108,12 @@ def choose_precisions(
     """Quantize a model, with more bits for the layers that need them and may have them."""
     is_asked = options.min_sqnr_db is not None
     reference = Reference(calibrated, options.method, fn if is_asked else None)
-    requested = request.plan
-    plan = _without_coarse_kernels(calibrated, request, requested, reference)
+    free = list(request.plan.precisions) if is_asked else request.automatic
+    with_kernels = _without_coarse_kernels(calibrated, request, request.plan, reference)
+    plan = steady = without_drift(calibrated, with_kernels, free)
     trial = first = reference.trial(quantize_model(calibrated, plan))
 
     goal = _goal(reference, options)
-    free = list(plan.precisions) if is_asked else request.automatic
     if free and goal.missed(first):
         kept = {x: dtype for x, dtype in plan.ends.items() if options.io or dtype == UINT8}
         start = plan._replace(ends=kept)  # The other ends follow the layers beside them.
@@ -127,7 +128,7 @@ def choose_precisions(
         return Choice(
             trial.quantized, [*_shortfall(trial, goal, options), *accuracy_warnings(trial)]
         )
-    report = list(_report(calibrated, request, requested, plan, goal, first))
+    report = list(_report(calibrated, request, plan, goal, first, drifted=steady != with_kernels))
     if not report:
         return Choice(trial.quantized, accuracy_warnings(trial))
     return Choice(trial.quantized, ["\n".join([*report, *accuracy_warnings(trial)])])
@@ -214,13 +215,13 @@ def _shortfall(trial: Trial, goal: Goal, options: Options) -> Iterator[str]:
 def _report(
     calibrated: CalibratedModel,
     request: Request,
-    requested: Plan,
     chosen: Plan,
     goal: Goal,
     first: Trial,
+    drifted: bool,
 ) -> Iterator[str]:
     """The lines of a message that says which layers "auto" raised and why, if it raised any."""
-    model = calibrated.model
+    model, requested = calibrated.model, request.plan
     nodes = {node.results[0]: node for node in model.graph.nodes}
     changed = [
         name
@@ -232,7 +233,9 @@ def _report(
     reasons = []
     if labels := sorted({nodes[name].layer.label for name in request.without_kernel}):
         reasons.append(f"{model.graph.runtime} has {', '.join(labels)} only in float32.")
-    if missed := goal.missed(first):
+    if drifted:
+        reasons.append("In int8, a state drifts from float over many calls.")
+    elif missed := goal.missed(first):
         reasons.append(f"In int8, {scores.describe(missed[0], first.scores[missed[0]])}.")
     reason = " ".join(reasons) or "int8 is too coarse for the values that some layers get near 0."
     yield f"{reason} So {len(changed)} of the {len(chosen.precisions)} layers got more bits."

@@ -4,6 +4,7 @@ Each goes by all the calibration data and not by a sample, so every process find
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -14,11 +15,12 @@ from quant._convert.float_model import FLOAT32, INT16, FloatModel
 from quant._convert.quantize.weights import constant_factor
 from quant._graph import layers
 from quant._graph.graph import Node
+from quant._ops.core.results import Activation
 
 
 def repair_grids(calibrated: CalibratedModel) -> CalibratedModel:
     """Apply every repair, to a model whose tensors have their dtypes."""
-    return _widen_to_limits(_scale_dead(_cut_ranges(_fit_int16(calibrated))))
+    return _drop_far_bounds(_widen_to_limits(_scale_dead(_cut_ranges(_fit_int16(calibrated)))))
 
 
 def _fit_int16(calibrated: CalibratedModel) -> CalibratedModel:
@@ -80,6 +82,23 @@ def _widen_to_limits(calibrated: CalibratedModel) -> CalibratedModel:
         if grids == before:
             break
     return calibrated._replace(grids=grids)
+
+
+def _drop_far_bounds(calibrated: CalibratedModel) -> CalibratedModel:
+    """Drop each bound of a clip whose code would overflow int32. No value can reach it."""
+    model, grids = calibrated.model, calibrated.grids
+
+    def reachable(node: Node) -> Node:
+        layer, name = node.layer, node.results[0]
+        if name not in grids or model.dtype(name) == FLOAT32 or grids[name].scale > 6 * 2.0**-30:
+            return node
+        if isinstance(layer, layers.Fusing) and layer.activation:
+            activation: Activation | None = None if layer.activation == "relu_n1_to_1" else "relu"
+            return replace(node, layer=replace(layer, activation=activation))
+        return replace(node, layer=layers.Relu()) if isinstance(layer, layers.Relu6) else node
+
+    graph = replace(model.graph, nodes=tuple(map(reachable, model.graph.nodes)))
+    return calibrated._replace(model=model._replace(graph=graph))
 
 
 def too_fine(model: FloatModel, grids: Mapping[str, Grid]) -> Iterator[tuple[Node, str, float]]:

@@ -58,7 +58,9 @@ def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel
         outputs = rewrite(outputs, [activations.without_gelu])
     outputs = sharing.keeping_shared(partial(simplify, target=target), outputs)
     rectify_operand = rule(*options.limits.non_negative)(_rectify_operand)
-    outputs = rewrite(outputs, [_subtract_before_scaling, rectify_operand])
+    outputs = rewrite(
+        outputs, [activations.clip_in_a_product, _subtract_before_scaling, rectify_operand]
+    )
     outputs = integer_arithmetic.with_kernels(inputs, outputs, options.limits.without_int32)
     outputs, pinned = pin(outputs, target)
     ends = traced.ends

@@ -13,6 +13,7 @@ from quant._graph.layers import (
     Conv,
     Dense,
     DepthwiseConv,
+    Layer,
     MaxPool,
     Mean,
     Pad,
@@ -20,6 +21,7 @@ from quant._graph.layers import (
     Quantize,
     Relu,
     Relu6,
+    ReluMinusOneToOne,
     Reshape,
     Transpose,
     Weighted,
@@ -30,6 +32,12 @@ from quant._graph.passes.weights import weighted, weights_of
 from quant._graph.rewriter import ReadOnce, rule
 from quant._ops.core.results import Activation
 from xops.extend import Window
+
+_ACTIVATIONS: dict[type[Layer], Activation] = {
+    Relu: "relu",
+    Relu6: "relu6",
+    ReluMinusOneToOne: "relu_n1_to_1",
+}
 
 
 @rule(Affine, Pool, Reshape)
@@ -127,17 +135,16 @@ def absorb_layout(dense: Operation[Dense], _: ReadOnce) -> Value | None:
     return weighted(dense.layer, layout.x, weights)
 
 
-@rule(Relu, Relu6)
+@rule(*_ACTIVATIONS)
 def fuse_relu(relu: Operation, read_once: ReadOnce) -> Value | None:
     """Make a relu the activation of a layer that rescales its result anyway."""
     earlier = relu.x.made_by(Weighted, Binary)
     if earlier is None or earlier.layer.activation or not read_once(relu.x):
         return None
-    activation: Activation = "relu" if isinstance(relu.layer, Relu) else "relu6"
-    return earlier.but(replace(earlier.layer, activation=activation))
+    return earlier.but(replace(earlier.layer, activation=_ACTIVATIONS[type(relu.layer)]))
 
 
-@rule(Relu, Relu6)
+@rule(*_ACTIVATIONS)
 def hoist_relu(relu: Operation, read_once: ReadOnce) -> Value | None:
     """Move a relu before a layer that it commutes with, toward one that can fuse it."""
     earlier = relu.x.made_by(Reshape, Transpose, MaxPool)

@@ -64,6 +64,67 @@ def test_a_state_of_zeros_is_followed_and_shares_its_parameters(fn, options, dty
     np.testing.assert_array_equal(raw(state), codes, strict=True)
 
 
+def after_calls(step, x, state, calls):
+    """The states after so many calls on the same `x`."""
+
+    def one_call(_, state):
+        return tuple(y.dequantize() if isinstance(y, quant.QArray) else y for y in step(x, *state))
+
+    return jax.jit(lambda state: lax.fori_loop(0, calls, one_call, state))(tuple(state))
+
+
+def averages(*decays):
+    def fn(x, *states):
+        return tuple(a * s + (1 - a) * x for a, s in zip(decays, states, strict=True))
+
+    return fn
+
+
+@pytest.mark.parametrize(
+    ("decays", "start", "dtypes"),
+    [
+        ((0.5, 0.99), 0, ["int16"]),
+        ((0.999,), 0.01, ["float32"]),
+        ((np.float32([0.5, 0.9, 0.99, 0.995]),), 0, ["int16", "float32"]),
+    ],
+)
+def test_a_slow_state_gets_its_range_and_the_bits_that_it_needs(decays, start, dtypes):
+    fn, states = averages(*decays), [start + 0 * X] * len(decays)
+    pairs = {i + 1: i for i in range(len(decays))}
+    with pytest.warns(quant.AccuracyWarning, match="a state drifts") as caught:
+        model = quant.convert(fn, [(X, *states)], feedback=pairs)
+    assert len(caught) == 1 and "It needs more bits" not in str(caught[0].message)
+    assert model.inputs[-1].dtype.name in dtypes and model.inputs[1].dtype == model.outputs[0].dtype
+
+    def step(*inputs):
+        results = model(*inputs)
+        return results if isinstance(results, tuple) else (results,)
+
+    got, want = (after_calls(f, X, states, 5000) for f in (step, fn))
+    assert all(quant.compare(a, b).sqnr_db > 28 for a, b in zip(got, want, strict=True))
+
+
+def test_a_slow_state_in_int8_has_its_range_and_a_warning():
+    with pytest.warns(quant.AccuracyWarning) as caught:
+        model = quant.convert(averages(0.99), [(X, 0 * X)], feedback={1: 0}, precision="int8")
+    assert "The state `input_1` drifts" in str(caught[0].message)
+    assert model.inputs[1].params.scale == pytest.approx(np.ptp(X) / 255, rel=0.02)
+
+
+def test_a_state_without_bound_is_said_to_be_and_holds_for_a_while():
+    def fn(x, total, count, mean):
+        return total + x, count + 1, 0.998 * mean + 0.002 * x
+
+    states = [0 * X, 0 * X[:, :1], 0 * X]
+    with pytest.warns(quant.AccuracyWarning) as caught:
+        model = quant.convert(fn, [(X, *states)], feedback={1: 0, 2: 1, 3: 2})
+    text = " ".join(str(warning.message) for warning in caught)
+    assert [f"`input_{i}` grows without bound" in text for i in (1, 2, 3)] == [True, True, False]
+    for calls, i in (250, 0), (250, 1), (3000, 2):
+        got, want = (after_calls(f, X, states, calls)[i] for f in (model, fn))
+        assert quant.compare(got, want).sqnr_db > 24
+
+
 def test_recalibrating_keeps_them_alike():
     model = quant.convert(leaky_sum, [(X, ZEROS)], feedback={1: 1})
     again = model.recalibrate([(3 * X, ZEROS)])

@@ -38,9 +38,6 @@ _CURVES: dict[layers.Layer, Callable[[np.ndarray], np.ndarray]] = {
 }
 _MOST_PRELU_AXES = 4
 
-# A relu's codes start at its bound, so a bound far from the data would waste most of them.
-_FARTHEST_ORIGIN = 8
-
 # `erf(x)` is within 8e-5 of `tanh(x * p(min(x**2, 6)))`, for the `p` with these coefficients.
 _ERF = 1.12857351, 0.10310903, -0.00143026
 
@@ -148,21 +145,43 @@ def _prelu(array: Traced, view_of: ViewOf) -> View | None:
 
 
 def _clip(x: Value, low: float, high: float) -> Value:
-    """A relu or a relu6 between two affine layers, which mostly fold away."""
-    if np.isfinite(high) and abs(low) <= _FARTHEST_ORIGIN:
+    """Relus between affine layers, which mostly fold away.
+
+    Values are shifted only toward zero. A shift to a bound that lies beyond them would leave them
+    few codes, so such a bound is met by scaling, which costs none.
+    """
+    if low >= 0 and np.isinf(high):
+        return limit(x, low, 1)
+    if low >= 0:
         scale = 6 / (high - low)
         return affine(draft.apply(layers.Relu6(), x=affine(x, scale, -low * scale)), 1 / scale, low)
-    x = limit(x, low, 1) if np.isfinite(low) else x
-    return limit(x, high, -1) if np.isfinite(high) else x
+    if np.isinf(low) and np.isinf(high):
+        return x
+    if high <= 0 or np.isinf(high):
+        return affine(_clip(affine(x, -1), -high, -low), -1)
+    if low == -high:
+        return affine(draft.apply(layers.ReluMinusOneToOne(), x=affine(x, 1 / high)), high)
+    x = affine(x, 6 / high)
+    above, below = _clip(x, 0, 6), _clip(affine(x, -1), 0, -low * 6 / high)
+    return affine(draft.apply(layers.Subtract(), a=above, b=below), high / 6)
 
 
 def limit(x: Value, bound: float | np.ndarray, sign: int) -> Value:
     """The greater of `x` and a constant if `sign` is 1, and the lesser if it is -1."""
-    if np.max(np.abs(bound)) <= _FARTHEST_ORIGIN:
+    if np.all(sign * bound >= 0):
         return affine(draft.apply(layers.Relu(), x=affine(x, sign, -sign * bound)), sign, bound)
-    # What lies beyond the bound is taken off, so that the result keeps the range of `x`.
+    if np.size(bound) == 1:
+        return _clip(x, *sorted([np.asarray(bound).item(), sign * np.inf]))
+    # What lies beyond the bounds is taken off, so that the result keeps the range of `x`.
     excess = draft.apply(layers.Relu(), x=affine(x, -sign, sign * bound))
     return draft.apply(layers.Add() if sign > 0 else layers.Subtract(), a=x, b=excess)
+
+
+@rule(layers.ReluMinusOneToOne)
+def clip_in_a_product(operation: Operation[layers.ReluMinusOneToOne], _: ReadOnce) -> Value:
+    """A clip that could not fuse, as a product with 1. Few runtimes have it as a layer."""
+    one = draft.constant(np.ones((1,) * len(operation.x.shape)))
+    return draft.apply(layers.Multiply(activation="relu_n1_to_1"), a=operation.x, b=one)
 
 
 def erf(x: Value) -> Value:
