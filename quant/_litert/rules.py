@@ -136,8 +136,11 @@ def _join_broadcast_axes(operation: Operation, _: ReadOnce) -> Value | None:
         return None
 
     def spanning(axis: int) -> set[str]:
-        return {role for role, x in operation.operands.items() if _spans(x, axis - len(shape))}
+        from_end = axis - len(shape)
+        operands = operation.operands.items()
+        return {role for role, x in operands if -from_end <= len(x.shape) and x.shape[from_end] > 1}
 
+    # A first axis of size 1 makes a run of its own, so that it can grow with the batch.
     axes = [axis for axis, size in enumerate(shape) if size > 1 or axis == 0]
     runs = [(roles, prod(shape[i] for i in run)) for roles, run in groupby(axes, spanning)]
     joined, last = {}, _MOST_AXES - 1
@@ -151,12 +154,6 @@ def _join_broadcast_axes(operation: Operation, _: ReadOnce) -> Value | None:
             sizes[last:] = [prod(sizes[last:])]
         joined[role] = draft.reshape(x, sizes)
     return _reshaped(like_result(operation.but(operation.layer, **joined), operation), operation)
-
-
-def _spans(x: Value, axis: int) -> bool:
-    """Whether `x` has more than one cell along an axis, counted from the end, in some batch."""
-    is_batch = axis == -len(x.shape) and x.tensor is not None and x.tensor.batched
-    return is_batch or (-axis <= len(x.shape) and x.shape[axis] > 1)
 
 
 def _repeat_columns(x: Value, times: int) -> Value:

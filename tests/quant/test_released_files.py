@@ -71,7 +71,9 @@ def test_a_pickle_of_format_2_opens():
 def test_a_pickled_model_saves_the_same_file(tmp_path):
     pytest.importorskip("ai_edge_litert")
     quant.tflite.save(unpickled("model_converted"), tmp_path / "model.tflite")
-    assert (tmp_path / "model.tflite").read_bytes() == (FOLDER / "converted.tflite").read_bytes()
+    new, old = (tmp_path / "model.tflite").read_bytes(), (FOLDER / "converted.tflite").read_bytes()
+    # But for one byte: that release gave FULLY_CONNECTED version 5, where LiteRT's converter has 4.
+    assert [(a, b) for a, b in zip(new, old, strict=True) if a != b] == [(4, 5)]
     quant.tflite.save(unpickled("model_uint8"), tmp_path / "model.tflite")
     assert b"cat\ndog\n" in (tmp_path / "model.tflite").read_bytes()
 
