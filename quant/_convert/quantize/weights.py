@@ -137,6 +137,8 @@ def _constant(
     else:
         params = calibrate(real)
         scale, zero_point = float(params.scale), int(params.zero_point)
+        if not real.any() and any(name in weight.tensors for weight in model.graph.weights or ()):
+            zero_point = 0  # A bias that is still zero may train either way.
     # Zeros have no scale of their own, and a large one would coarsen an addition.
     tensor = _with_params(tensor, dtype, scale if real.any() else result.scale or 1, zero_point)
     codes = _encode(tensor, real)

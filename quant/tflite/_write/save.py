@@ -24,6 +24,7 @@ from quant.tflite import _buffers, _container
 from quant.tflite._composites import detach_decompositions, separate_calls
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
+from quant.tflite._usage import write_usage
 from quant.tflite._write.builder import add_buffer, build, quantization
 from quant.tflite._write.versions import raise_versions
 from xops import extend
@@ -63,6 +64,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         constants = {name: constants[name] for name in weights.real_constants(graph, constants)}
         constants |= _block_scales(subgraph, graph)
     _store_constants(subgraph, constants)
+    write_usage(subgraph.file, graph)
     _replace_file(path, _container.pack(subgraph.file, graph.source))
 
 
@@ -138,12 +140,14 @@ def _store_constants(subgraph: Subgraph, constants: Mapping[str, np.ndarray]) ->
             continue
         data = _buffers.write(entry, constants[name], stays_sparse=index in densified)
         if not np.array_equal(data, file.buffers[entry.buffer].data):
-            if users[entry.buffer] > 1 or entry.buffer == 0:  # Converters merge equal buffers.
-                users[entry.buffer] -= 1
-                if (content := data.tobytes()) not in added:
-                    added[content] = add_buffer(file, data)
-                entry.buffer = added[content]
-            file.buffers[entry.buffer].data = data
+            users[entry.buffer] -= 1
+            is_free = entry.buffer and not users[entry.buffer]  # Converters merge equal buffers.
+            content = data.tobytes()
+            if is_free:
+                file.buffers[entry.buffer].data = None if content in added else data
+            if content not in added:
+                added[content] = entry.buffer if is_free else add_buffer(file, data)
+            entry.buffer = added[content]
         if entry.quantization and entry.quantization.quantizedDimension >= constants[name].ndim:
             entry.quantization.quantizedDimension = 0  # LiteRT refuses this slip of old files.
 
