@@ -1,8 +1,10 @@
-"""Ranges for what a mask lets through, where the calibration data never made it do so.
+"""Ranges for what a mask can let through, where the calibration data never made it do so.
 
-If no example was padded, `(1 - mask) * -1e9` is zero in all the data. Its range then follows from
-those of its operands, and so does that of the sum which it goes into.
+`x * mask` can take any value of `x`. And if no example was padded, `(1 - mask) * -1e9` is zero in
+all the data. Its range then follows from those of its operands, as does that of the sum it is in.
 """
+
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,12 +17,25 @@ _ARITHMETIC = {layers.Add: np.add, layers.Subtract: np.subtract, layers.Multiply
 
 
 def widen_for_unused_masks(calibrated: CalibratedModel) -> CalibratedModel:
-    """Widen the tensors that a mask kept at zero, and the sums and products that read them."""
-    model, seen = calibrated.model, own_ranges(calibrated)
-    ranges, extremes = dict(seen), dict(calibrated.extremes)
+    """Widen the tensors that a mask kept narrow, and the sums and products that read them."""
+    seen = own_ranges(calibrated)
+    reaches = _unseen_reaches(calibrated, seen)
+    extremes, grids = dict(calibrated.extremes), dict(calibrated.grids)
+    for name, (low, high) in reaches.items():
+        lows, highs = extremes[name]
+        extremes[name] = np.array([np.minimum(lows, low), np.maximum(highs, high)])
+    for group in free_groups(calibrated.model):
+        if wider := [reaches[name] for name in group if name in reaches]:
+            chosen = [Range(*grids[group[0]].ends)] if any(seen[x].width for x in group) else []
+            grids |= dict.fromkeys(group, Grid.over(*hull(wider + chosen)))
+    return calibrated._replace(extremes=extremes, grids=grids)
+
+
+def _unseen_reaches(calibrated: CalibratedModel, seen: Mapping[str, Range]) -> dict[str, Range]:
+    """The range of each tensor that masks can take beyond what was `seen` of it."""
+    model, ranges, reaches = calibrated.model, dict(seen), {}
     masks: set[str] = set()  # The tensors that depend on integers and truth values alone.
-    unused: set[str] = set()  # Those whose readers have not seen their whole range.
-    widened: set[str] = set()
+    widened: set[str] = set()  # Those that are far wider than their readers have seen.
     for node in model.graph.nodes:
         name, layer = node.results[0], node.layer
         operands = {x for x in node.operands.values() if x in seen and x not in model.constants}
@@ -29,35 +44,33 @@ def widen_for_unused_masks(calibrated: CalibratedModel) -> CalibratedModel:
         if operands <= masks and not isinstance(layer, layers.Weighted):
             masks.add(name)
         is_dead = not seen[name].width and not masks.isdisjoint({name, *operands})
-        if not is_dead and unused.isdisjoint(operands):
-            continue
-        if model.shares_params(node):
+        is_unseen = is_dead or not widened.isdisjoint(operands)
+        gates = {x for x in operands & masks if ranges[x] == (0, 1)}
+        if is_unseen and model.shares_params(node):
             ranges[name] = hull(ranges[x] for x in (name, *operands))
-            unused.add(name)
-        elif isinstance(layer, layers.Cast) or type(layer) in _ARITHMETIC:
-            ranges[name] = hull([seen[name], _reach(calibrated, node, ranges)])
-            low, high = extremes[name]
-            extremes[name] = np.array(
-                [low.clip(max=ranges[name].low), high.clip(ranges[name].high)]
-            )
             widened.add(name)
-            if ranges[name].width > CROWDED * seen[name].width:
-                unused.add(name)
-    if not widened:
-        return calibrated
-    calibrated = calibrated._replace(extremes=extremes)
-    ranges, grids = own_ranges(calibrated), dict(calibrated.grids)
-    for group in free_groups(model):
-        span = hull(ranges[name] for name in group)
-        if span.width and not widened.isdisjoint(group):
-            grids |= dict.fromkeys(group, Grid.over(*span))
-    return calibrated._replace(grids=grids)
+            continue
+        if is_unseen and isinstance(layer, layers.Cast):
+            reach = Range(0, 1)
+        elif is_unseen and type(layer) in _ARITHMETIC:
+            reach = _reach(calibrated, node, ranges)
+        elif gates and isinstance(layer, layers.Multiply):
+            # What `method` clipped in an operand stays clipped.
+            kept = {x: np.clip(ranges[x], *calibrated.grids[x].ends) for x in operands - gates}
+            reach = _reach(calibrated, node, ranges | {x: Range(*kept[x]) for x in kept})
+        else:
+            continue
+        ranges[name] = hull([seen[name], reach])
+        if ranges[name] != seen[name]:
+            reaches[name] = reach
+        if ranges[name].width > CROWDED * seen[name].width:
+            widened.add(name)
+    return reaches
 
 
-def _reach(calibrated: CalibratedModel, node: Node, ranges: dict[str, Range]) -> Range:
-    """The values that a cast of a mask, a sum or a product can take."""
-    if not isinstance(node.layer, layers.Binary):
-        return Range(0, 1)
+def _reach(calibrated: CalibratedModel, node: Node, ranges: Mapping[str, Range]) -> Range:
+    """The values that a sum or a product can take."""
+    assert isinstance(node.layer, layers.Binary)
     constants = calibrated.model.constants
     a, b = (
         [float(constants[x].min()), float(constants[x].max())] if x in constants else ranges[x]
