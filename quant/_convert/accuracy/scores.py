@@ -12,7 +12,7 @@ from jax import Array
 from quant._calibration.ranges import Method
 from quant._convert.accuracy.layerwise import FloatRunner, KernelRunner, Runner, in_float
 from quant._convert.calibrate.grids import fixed_grids, leaders_of
-from quant._convert.calibrate.ranges import CalibratedModel
+from quant._convert.calibrate.ranges import MASK_FACTOR, CalibratedModel
 from quant._convert.float_model import FloatModel
 from quant._convert.quantize.quantization import QuantizedModel
 from quant._graph import layers
@@ -103,8 +103,10 @@ class Reference:
         results = self._run(FloatRunner(model), [part for y in wholes for part in wholes[y]])
         if fn is not None:
             outputs = _call(fn, self.examples, len(calibrated.sample[0][0]))
-            named = zip(graph.outputs, outputs, strict=True)
-            results |= {name: y.reshape(results[name].shape) for name, y in named}
+            for name, output in zip(graph.outputs, outputs, strict=True):
+                # The float model stands in where `fn` gives the fill of a mask.
+                given = output.reshape(results[name].shape)
+                results[name] = np.where(abs(given) < MASK_FACTOR, given, results[name])
         self.parts: list[Part] = []
         for y, (whole, *derived) in wholes.items():
             self.parts += [whole, *_joined_parts(graph, y), *_small_part(model, y, results[y])]

@@ -7,6 +7,7 @@ names the call, and gives the reason of the primitive that says most about it.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from quant._convert.trace.complex_numbers import LONGEST_PRIME_TRANSFORM
 from quant._convert.trace.primitives import LONGEST_SCAN, Traced
 from quant._jaxpr import lines
 
@@ -35,8 +36,8 @@ _REASONS = {
         "cummax cummin cumlogsumexp": "no layer keeps a running extreme. Write it as a `lax.scan` "
         "of `jnp.maximum`, `jnp.minimum` or `jnp.logaddexp`",
         "rem": "no layer takes a remainder. For floats, write `x - y * jnp.floor(x / y)`",
-        "fft": "a Fourier transform of over 2048 points must have a length with small factors. "
-        "Pad it to a power of two with `n=`",
+        "fft": "the length of a Fourier transform must have no prime factor above "
+        f"{LONGEST_PRIME_TRANSFORM}. Pad it to a power of two with `n=`",
         "random_bits random_fold_in random_seed random_split random_wrap threefry2x32": "a model "
         "cannot draw random numbers. Pass the noise as an input",
         "debug_callback io_callback pure_callback": "a model cannot call Python. Write the "
@@ -79,6 +80,13 @@ def no_layer(array: Traced) -> str:
     """The reason to give for an array that no rule takes."""
     if reason := (_REASONS | _INDEXING).get(array.primitive):
         return reason
+    if array.primitive == "complex":
+        return ""  # The fault is that of what reads it.
+    if any(x.dtype.kind == "c" for x in (array, *array.operands)):
+        return (
+            "of complex numbers, arithmetic, `exp`, `abs`, `conj` and Fourier transforms convert. "
+            "Write this with the `real` and `imag` parts"
+        )
     if array.dtype.kind in "iu":
         return "no layer computes these integers. Compute them outside `fn`, and pass them as input"
     name = array.primitive.removeprefix("xops_")
@@ -94,13 +102,13 @@ def refusal_of(missing: Mapping[Traced, str]) -> ValueError:
     """One error for some arrays and their reasons, with an entry for each call that makes them."""
     calls: dict[tuple[str, str], list[tuple[Traced, str]]] = defaultdict(list)
     # A `cond` says how to write the flag that it reads, so that flag needs no entry.
-    flags = {x for array in missing if array.primitive == "cond" for x in _integers_of(array)}
+    flags = {x for array in missing if array.primitive == "cond" for x in _not_real(array)}
     missing = {
         x: reason for x, reason in missing.items() if reason and (x.part_of or x) not in flags
     }
     for array, reason in sorted(missing.items(), key=lambda x: (x[0].part_of or x[0]).order):
-        # Indices or a mask that another call fails to give are that call's fault.
-        if not any(x in missing and _call(x) != _call(array) for x in _integers_of(array)):
+        # An operand that another call fails to give is that call's fault.
+        if not any(x in missing and _call(x) != _call(array) for x in _not_real(array)):
             whole = array.part_of or array
             calls[_call(whole)].append((whole, reason))
     entries = []
@@ -139,12 +147,12 @@ def _call(array: Traced) -> tuple[str, str]:
     return lines.called(array.line), array.line
 
 
-def _integers_of(array: Traced) -> set[Traced]:
-    """The integers and truth values that an array reads, and those that they are made of."""
+def _not_real(array: Traced) -> set[Traced]:
+    """The integers, truth values and complex numbers that an array reads, and theirs in turn."""
     found: set[Traced] = set()
     stack = [array]
     while stack:
-        unseen = {x for x in stack.pop().operands if x.dtype.kind in "iub"} - found
+        unseen = {x for x in stack.pop().operands if x.dtype.kind in "iubc"} - found
         found |= unseen
         stack += unseen
     return found

@@ -18,7 +18,7 @@ from quant._convert.float_model import FloatModel
 from quant._convert.options import Options, checked_feedback, feedback_indices
 from quant._convert.recognize import integers, sharing
 from quant._convert.recognize.recognition import recognize, simplify
-from quant._convert.recognize.rules import activations, integer_arithmetic
+from quant._convert.recognize.rules import activations, branches, integer_arithmetic, masks
 from quant._convert.recognize.rules.fake_quantize import pin
 from quant._convert.trace.batches import check_batch_independence
 from quant._convert.trace.function import TracedFunction
@@ -51,6 +51,7 @@ class RecognizedModel(NamedTuple):
 def recognize_model(traced: TracedFunction, options: Options) -> RecognizedModel:
     """Match primitives to layers, simplify these, and check that they compute the function."""
     tracing, target = traced.tracing, options.target
+    branches.check_finite(tracing.taken_for_finite)
     with traced.data.hint_if_one_array():
         inputs, outputs = recognize(tracing.inputs, tracing.outputs, partial(_why_not, options))
 
@@ -232,6 +233,8 @@ def _check_against_function(model: FloatModel, traced: TracedFunction) -> None:
     results = FloatRunner(model).results(traced.examples, model.graph.outputs)
     actual = [np.concatenate(runs) for runs in results.values()]
     for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        if want.shape == got.shape and masks.has_masks([traced.tracing.outputs[i]]):
+            want = jnp.where(abs(want) < masks.HIDING, want, got)  # No code stands for a fill.
         if not np.isfinite(np.asarray(want, np.float64)).all():
             raise ValueError(f"convert: output {i} of `fn` is not finite on the first batch.")
         error = _relative_error(got, want)

@@ -82,7 +82,7 @@ def dtypes_of(inputs: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, 
         computed = _computed_dtype(operation, dtypes)
         for role, x in operation.operands.items():
             if x.data is not None:
-                dtypes[x] = np.dtype(bool) if role == "condition" else computed
+                dtypes[x] = {"condition": np.dtype(bool), "indices": INT32}.get(role, computed)
         dtypes |= dict.fromkeys(operation.results, _result_dtype(operation.layer, computed))
     return dtypes
 

@@ -6,7 +6,7 @@
 4. A gain multiplies the normalized values and not the inverse root, so that it can fold.
 5. A floor under a root goes inside it, so that dividing by the root is one layer.
 6. The count that a masked mean divides by gets a floor of zero, which shows it is not negative.
-7. `softmax(x, where=mask)` becomes the softmax of `where(mask, x, -inf)`.
+7. `softmax(x, where=mask)` becomes the softmax of `where(mask, x, -inf)`, and so for `logsumexp`.
 8. An additive mask is added last, since its size would round a constant bias away.
 """
 
@@ -137,15 +137,25 @@ def _mask_logits_once(total: Traced) -> None:
     mask, _, powers, *_ = terms.operands
     if powers.primitive != "exp" or powers.operands[0].primitive != "sub":
         return
-    logits, shift = powers.operands[0].operands
-    if logits.primitive != "select_n" or scalar(logits.operands[1]) != -np.inf:
-        return
-    if _are_same(mask, logits.operands[0]):
+    (shifted,) = powers.operands
+    logits, maximum = shifted.operands
+    while maximum.primitive in _BEFORE_A_ROOT and (x := _only_variable(maximum)):
+        maximum = x
+    masked = maximum.operands[0] if maximum.primitive == "reduce_max" else None
+    if masked and _hides_with(masked, mask) and masked.operands[2] is logits:  # In `logsumexp`.
+        shifted = replace(shifted, operands=[masked, shifted.operands[1]])
+        total.operands = [replace(powers, operands=[shifted])]
+    elif _hides_with(logits, mask):
         total.operands = [powers]
-        while shift.primitive in _BEFORE_A_ROOT and (x := _only_variable(shift)):
-            shift = x
-        if shift.primitive == "reduce_max" and _are_same(shift.operands[0], logits):
-            shift.operands = [logits]
+        if masked and _are_same(masked, logits):
+            maximum.operands = [logits]
+
+
+def _hides_with(array: Traced, mask: Traced) -> bool:
+    """Whether an array is `where(mask, x, -inf)`."""
+    if array.primitive != "select_n" or scalar(array.operands[1]) != -np.inf:
+        return False
+    return _are_same(mask, array.operands[0])
 
 
 def _are_same(a: Traced, b: Traced) -> bool:

@@ -8,12 +8,14 @@ from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family 
     ViewOf,
     activations,
     arithmetic,
+    branches,
     conv,
     fake_quantize,
     integer_arithmetic,
     layout,
     logic,
     lookups,
+    masks,
     math,
     matmul,
     piecewise,
@@ -26,7 +28,7 @@ from quant._convert.recognize.rules import (  # noqa: F401  (Importing a family 
 )
 from quant._convert.recognize.rules.resize import choose_resize_layer, merge_resizes
 from quant._convert.recognize.views import View
-from quant._convert.trace.primitives import Traced
+from quant._convert.trace.primitives import Traced, reached
 from quant._graph.draft import Operation, Value, in_order, mark_line
 from quant._graph.layers import Layer
 from quant._graph.passes import affine, fusion, weights
@@ -70,6 +72,8 @@ def recognize(
     integers.mark_pixels(inputs, outputs)
     logic.count_in_integers(outputs)
     norms.respell(outputs)
+    branches.respell(outputs)
+    masks.mark_rows(outputs, {x[0] for x in map(softmax.softmax_of, reached(outputs)) if x})
     entered = {x: integers.enter(x) for x in inputs}
     views = {x: View(value, list(range(x.ndim)), x.shape) for x, (_, value) in entered.items()}
 
@@ -159,6 +163,8 @@ def simplify(outputs: list[Value], target: Target) -> list[Value]:
 
 
 def _match(array: Traced, view_of: ViewOf) -> View | Traced:
+    if array.dtype.kind == "c":
+        raise Unsupported(no_layer(array))
     for rule in rules_for(array):
         if (view := rule(array, view_of)) is not None:
             return view

@@ -104,6 +104,8 @@ def _inputs(jaxpr: AnyJaxpr) -> list[_Step]:
 
 def _wraps_negative_indices(test: _Step, index: _Step) -> bool:
     """Whether these are of `where(i < 0, i + n, i)`, in which JAX writes the length of an axis."""
+    if test.name == "constant":  # NumPy has compared its own indices.
+        return not np.any(test.value)
     if test.name != "lt" or test.operands[0] is not index or test.operands[1].name != "constant":
         return False
     zero = np.asarray(test.operands[1].value)

@@ -4,7 +4,7 @@ A parameter is an array of floats or of codes that the function closes over. It 
 `Constant` explains, and so does what is computed from it. These get none:
 
 1. A single number without axes, and what is computed from literals, ranges, integers and bools.
-2. A table of sinusoids or of distances between positions, even if NumPy computed it.
+2. A window, or a table of sinusoids or of distances between positions, even if NumPy computed it.
 3. A mask that is added or multiplied by, and the entries that it hides.
 4. A table that a smaller parameter only scales or shifts.
 5. A bound, an exponent, a count or a fill that is applied to an activation.
@@ -41,6 +41,7 @@ _ROUNDINGS = {"ceil", "convert_element_type", "floor", "round", "sign", "fake_qu
 _WAVES = {"cos", "sin"}
 _CODES = ("int4", "int8", "uint4", "uint8")
 _SHORTEST_WAVE = 4
+_SHORTEST_WINDOW = 8
 
 
 class Parameters:
@@ -56,7 +57,7 @@ class Parameters:
         is_real = jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.name in _CODES
         if not (is_real and array.ndim and array.size):
             return None
-        if _is_waves(np.asarray(array)) or _is_by_distance(np.asarray(array)):
+        if any(test(np.asarray(array)) for test in (_is_waves, _is_by_distance, _is_window)):
             return None
         if isinstance(array, jax.Array):
             return self._of(array, array.size).reshape(array.shape)
@@ -163,6 +164,16 @@ def _is_by_distance(table: np.ndarray) -> bool:
         return False
     is_alike = np.array_equal(table[..., 1:, 1:], table[..., :-1, :-1])
     return is_alike and not (table == table[..., :1, :1]).all()
+
+
+def _is_window(table: np.ndarray) -> bool:
+    """Whether a vector rises and then falls alike, as Hann's window does."""
+    if table.size != max(table.shape) or table.size < _SHORTEST_WINDOW:
+        return False
+    line = table.ravel().astype(np.float64)
+    rises = line[0] < line[len(line) // 4] < line[len(line) // 2]
+    # A periodic window lacks its last entry.
+    return bool(rises) and any(np.allclose(x, x[::-1], atol=1e-6) for x in (line, line[1:]))
 
 
 def _is_averaging(matrix: np.ndarray) -> bool:

@@ -11,9 +11,9 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from quant._convert.trace import formulas, parameters
+from quant._convert.trace import complex_numbers, formulas, parameters
 from quant._graph.tensor import Shape
-from quant._jaxpr.walker import AnyJaxpr, LineWalker, Loop, bind
+from quant._jaxpr.walker import AnyJaxpr, LineWalker, Loop, bind, type_of
 from xops import extend
 
 # Primitives whose value is their first operand.
@@ -94,11 +94,13 @@ class Tracing(LineWalker[Traced]):
         inputs: The function's inputs.
         outputs: Its outputs, from which everything else can be reached.
         lossy: Whether anything in it rounds more coarsely than float32 does.
+        taken_for_finite: Each array that is tested for NaN or infinity, with the line of the test.
     """
 
     def __init__(self, closed: core.ClosedJaxpr):
         self._count = self._loops = 0
         self.lossy = False
+        self.taken_for_finite: list[tuple[Traced, str]] = []
         self._parameters = parameters.Parameters()
         self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
         self.outputs = self.walk_traced(closed, self.inputs)
@@ -120,11 +122,18 @@ class Tracing(LineWalker[Traced]):
         avals: list[Any] = [variable.aval for variable in equation.outvars]
         if name in _TRANSPARENT and len(avals) == 1:
             return [self._transparent(name, operands)]
+        if name == "select_n" and all(_are_one(x, operands[-1]) for x in operands[1:]):
+            return operands[-1:]  # As `vmap` passes on each operand of a branch.
         operands = _as_used(name, operands)
         if _can_fold(equation, operands):
             return self._fold(equation, operands)
         if (truth := _for_finite(name, operands)) is not None:
+            self.taken_for_finite.append((operands[0], line))
             return [self.constant(np.full(avals[0].shape, truth))]
+        if name in ("real", "imag") and operands[0].primitive == "complex":
+            return [operands[0].operands[name == "imag"]]
+        if formula := complex_numbers.formula(equation):
+            return self._in_reals(name, formula, operands)
         if name == "select_n" and operands[0].is_constant:
             which = np.unique(np.asarray(operands[0].value))
             if len(which) == 1:
@@ -187,6 +196,16 @@ class Tracing(LineWalker[Traced]):
         by_result = zip(*(emitted[step] for step in steps), strict=True)
         return [*carry, *(self._stack(items, line) for items in by_result)]
 
+    def _in_reals(
+        self, name: str, formula: Callable[..., Any], operands: Sequence[Traced]
+    ) -> list[Traced]:
+        """The results of a formula that stands for a primitive on complex numbers."""
+        whole = Traced(name, (), np.dtype(np.float32), line=self.line, order=self._count)
+        spelling = _ComplexSpelling(whole)
+        results = spelling.of(formula, operands)
+        self._count = spelling._count
+        return results
+
     def _transparent(self, name: str, operands: Sequence[Traced]) -> Traced:
         """The first operand. The user's own `stop_gradient` keeps a constant from training."""
         x, carrier = operands[0], operands[-1]
@@ -199,6 +218,8 @@ class Tracing(LineWalker[Traced]):
             scale = None if x.learned_scale is None else x.learned_scale[index]
             item = self.constant(np.asarray(x.value)[index], scale)
             return item if x.tangent is None else replace(item, tangent=x.tangent[index, ...])
+        if x.primitive == "complex":
+            return self._complex([self._item(part, index, line) for part in x.operands], line)
         if x.primitive == "stack" and x.params["axis"] == 0:
             return x.operands[index]
         self._count += 1
@@ -209,9 +230,17 @@ class Tracing(LineWalker[Traced]):
     def _stack(self, items: Sequence[Traced], line: str) -> Traced:
         if all(x.is_constant for x in items):
             return self.constant(np.stack([np.asarray(x.value) for x in items]))
+        if items[0].dtype.kind == "c":
+            by_item = [self._in_reals("stack", lambda z: (z.real, z.imag), [x]) for x in items]
+            return self._complex([self._stack(xs, line) for xs in zip(*by_item, strict=True)], line)
         self._count += 1
         shape, dtype = (len(items), *items[0].shape), items[0].dtype
         return Traced("stack", shape, dtype, items, {"axis": 0}, 0, (), line, self._count)
+
+    def _complex(self, parts: Sequence[Traced], line: str) -> Traced:
+        self._count += 1
+        shape, dtype = parts[0].shape, np.dtype(np.complex64)
+        return Traced("complex", shape, dtype, parts, line=line, order=self._count)
 
     def _fold(self, equation: core.JaxprEqn, operands: Sequence[Traced]) -> list[Traced]:
         """Compute an equation whose operands are all constants."""
@@ -230,7 +259,13 @@ class _Spelling(Tracing):
 
     def __init__(self, whole: Traced):
         self._count, self._loops, self.lossy = whole.order, 0, False
-        self._whole, self.line = whole.part_of or whole, whole.line
+        self._whole, self.line, self.taken_for_finite = whole.part_of or whole, whole.line, []
+
+    def of(self, fn: Callable[..., Any], arguments: Sequence[Traced]) -> list[Traced]:
+        """The results of `fn`."""
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments]
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return self.walk(jax.make_jaxpr(fn)(*types), arguments)
 
     def closed_over(self, value: ArrayLike) -> Traced:
         return self.constant(value)  # What a rule supplies is no parameter.
@@ -244,11 +279,24 @@ class _Spelling(Tracing):
         return results
 
 
+class _ComplexSpelling(_Spelling):
+    """Spends nothing on a part that is zero, as the imaginary part of a real number is."""
+
+    def apply(self, equation: core.JaxprEqn, operands: list[Traced]) -> Sequence[Traced]:
+        name, result = equation.primitive.name, type_of(equation.outvars[0])
+        zeros = [x for x in operands if _is_zero(x)]
+        if zeros and name in complex_numbers.PRODUCTS:
+            return [self.constant(np.zeros(result.shape, result.dtype))]
+        if zeros and (name == "add" or (name == "sub" and zeros[0] is operands[1])):
+            other = operands[zeros[0] is operands[0]]
+            if other.shape == result.shape:
+                return [other]
+        return super().apply(equation, operands)
+
+
 def spell(whole: Traced, fn: Callable[..., jax.Array], *arguments: Traced) -> Traced:
     """`fn` of some earlier arrays, which gives the same as `whole` by other primitives."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        closed = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arguments))
-    (result,) = _Spelling(whole).walk(closed, arguments)
+    (result,) = _Spelling(whole).of(fn, arguments)
     return result
 
 
@@ -297,6 +345,10 @@ def _for_finite(name: str, operands: Sequence[Traced]) -> bool | None:
     if a is b:
         return name == "eq"
     return name == "ne" if b.is_constant and np.isinf(np.asarray(b.value)).all() else None
+
+
+def _are_one(a: Traced, b: Traced) -> bool:
+    return a is b or (a.is_constant and a.value is b.value)
 
 
 def _is_zero(x: Traced) -> bool:

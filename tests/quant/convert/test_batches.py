@@ -80,6 +80,16 @@ def test_honest_uses_of_the_size_convert_without_being_run_again(monkeypatch, tm
 
 
 @pytest.mark.slow
+def test_each_example_may_be_indexed_by_its_place(monkeypatch, tmp_path):
+    def fn(x, i):
+        return x[jnp.arange(len(x)), i] + x[np.arange(len(x)), i] * x[jnp.arange(len(x)), -1]
+
+    monkeypatch.delattr(batches, "_gives_the_same")
+    i = np.arange(32, dtype=np.int32) % 4
+    assert_faithful(quant.convert(fn, [(X, i)]), fn, [X[:3], i[:3]], tmp_path / "model.tflite")
+
+
+@pytest.mark.slow
 def test_sizes_that_cancel_convert(tmp_path):
     def fn(x):
         return x.sum((1, 2)) / x.size * len(x)

@@ -36,10 +36,13 @@ class Priority(IntEnum):
     PIECES = 2
     """A function of one number that comparisons put together from several."""
 
-    PRIMITIVE = 3
+    MASKED = 3
+    """A primitive whose operand or result a mask hides in places, as in a branch."""
+
+    PRIMITIVE = 4
     """The primitive alone."""
 
-    SPELLING = 4
+    SPELLING = 5
     """The primitive by way of others."""
 
 

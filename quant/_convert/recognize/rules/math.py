@@ -79,13 +79,15 @@ def _apply(name: str, x: Value) -> Value:
 
 
 @recognizes("square", "integer_pow", "pow")
-def _power(array: Traced, view_of: ViewOf) -> View | None:
+def _power(array: Traced, view_of: ViewOf) -> View | Traced | None:
     base, *given = array.operands
     if given and not is_scalar(given[0]):
         return None
     exponent = scalar(given[0]) if given else array.params.get("y", 2)
     if not jnp.issubdtype(array.dtype, jnp.floating) or base.shape != array.shape:
         return None
+    if exponent == 2 and base.primitive == "sqrt":  # As in the power spectrum, `abs(z) ** 2`.
+        return base.operands[0]
     if exponent == -1:
         return reciprocal(base, view_of)
     x = view_of(base)

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import View, pick, with_size
+from quant._convert.recognize.views import Order, View, pick, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.draft import Value
@@ -81,30 +81,59 @@ def _unstack(array: Traced, view_of: ViewOf) -> View:
 
 
 @recognizes("gather")
-def _gather(array: Traced, view_of: ViewOf) -> View | None:
-    """Constant indices along one axis, as in `x[:, [2, 0, 1]]`."""
+def _gather(array: Traced, view_of: ViewOf) -> View | Traced | None:
+    """Constant indices along one axis, as in `x[:, [2, 0, 1]]` or the frames of a signal."""
     (operand, indices), numbers = array.operands, array.params["dimension_numbers"]
-    if not indices.is_constant or indices.ndim > 2 or len(numbers.start_index_map) != 1:
+    if not indices.is_constant or numbers.operand_batching_dims:
         return None
-    (axis,), listed = numbers.start_index_map, np.asarray(indices.value).ravel()
-    one_cell = with_size(operand.shape, axis, 1)
-    if tuple(array.params["slice_sizes"]) != one_cell or numbers.collapsed_slice_dims != (axis,):
+    sizes, collapsed = tuple(array.params["slice_sizes"]), numbers.collapsed_slice_dims
+    # A block that spans an axis starts at its first cell, whatever its index is.
+    axes = [i for i in numbers.start_index_map if i in collapsed or sizes[i] < operand.shape[i]]
+    if len(axes) != 1:
+        return _same_cell_of_each(array)
+    (axis,), has_windows = axes, not collapsed
+    if sizes != with_size(operand.shape, axis, sizes[axis]) or collapsed not in ((), (axis,)):
         return None
-    if not listed.size or listed.min() < 0 or listed.max() >= operand.shape[axis]:
+    starts = np.asarray(indices.value)[..., numbers.start_index_map.index(axis), None]
+    cells = starts + np.arange(sizes[axis])
+    if not cells.size or cells.min() < 0 or cells.max() >= operand.shape[axis]:
         raise Unsupported("its indices are not all within the axis")
-    if len(runs := _runs(listed.tolist())) > _MOST_RUNS:
-        raise Unsupported(f"its indices need more than {_MOST_RUNS} slices")
     x = view_of(operand).dense()
     x.refuse_batch_in([axis], "indexes")
     order = x.order_with([axis])
-    whole, join = x.arranged(order), layers.Concatenate(order.index(axis))
-    parts = [cut(whole, {join.axis: run}) for run in runs]
-    taken = draft.apply(join, **join.operands(parts)) if len(parts) > 1 else parts[0]
-    others = [i for i in range(operand.ndim) if i != axis]
-    places = dict(zip(others, numbers.offset_dims, strict=True))
-    if indices.ndim == 2:  # One index leaves no axis.
-        (places[axis],) = set(range(array.ndim)) - set(numbers.offset_dims)
-    return View(taken, order, x.shape).renamed(places, array.shape)
+    whole, place = x.arranged(order), order.index(axis)
+    if len(runs := _runs(cells.ravel().tolist())) > _MOST_RUNS:
+        taken = draft.apply(layers.Gather(place), x=whole, indices=draft.constant(cells.ravel()))
+    else:
+        parts, join = [cut(whole, {place: run}) for run in runs], layers.Concatenate(place)
+        taken = draft.apply(join, **join.operands(parts)) if len(parts) > 1 else parts[0]
+
+    # The axis gives way to those of the indices, and that of a window. One index leaves none.
+    kept = [i for i in range(operand.ndim) if i != axis or has_windows]
+    places = dict(zip(kept, numbers.offset_dims, strict=True))
+    new = [i for i in range(array.ndim) if i not in numbers.offset_dims]
+    new += [places[axis]] if has_windows else []
+    middle: Order = new if new else [None]
+    old = [None if i is None else places.get(i) for i in order]
+    shape = *taken.shape[:place], *pick(array.shape, middle, 1), *taken.shape[place + 1 :]
+    order = [*old[:place], *middle, *old[place + 1 :]]
+    return View(draft.reshape(taken, shape), order, array.shape)
+
+
+def _same_cell_of_each(gather: Traced) -> Traced | None:
+    """`x[:, i]`, if a gather is `x[arange(len(x)), i]` for one or more constant numbers `i`."""
+    (x, indices), numbers = gather.operands, gather.params["dimension_numbers"]
+    if indices.shape != (x.shape[0], count := len(numbers.start_index_map)):
+        return None
+    rows, leading = np.asarray(indices.value), tuple(range(count))
+    if not numbers.start_index_map == numbers.collapsed_slice_dims == leading:
+        return None
+    cell = rows[0, 1:]
+    is_alike = (rows[:, 0] == np.arange(len(rows))).all() and (rows[:, 1:] == cell).all()
+    is_inside = ((cell >= 0) & (cell < x.shape[1:count])).all()
+    if not (is_alike and is_inside and gather.shape == (len(rows), *x.shape[count:])):
+        return None
+    return spell(gather, lambda x: x[:, *cell.tolist()], x)
 
 
 @recognizes("concatenate", priority=Priority.IDIOM)
@@ -138,23 +167,47 @@ def _scatter(array: Traced, _: ViewOf) -> Traced | None:
     x, indices, updates = array.operands
     if not indices.is_constant:
         return None
-    count = prod(updates.shape)
-    numbers = np.arange(1, count + 1, dtype=np.int32).reshape(updates.shape)
-    landed = np.asarray(
+    if (pair := _interleaved(array)) is not None:
+        return pair
+    landed = _landed(array)
+    if not landed.any():
+        return x
+    block = [slice(int(cells.min()), int(cells.max()) + 1) for cells in np.nonzero(landed)]
+    if not np.array_equal(landed[tuple(block)].ravel(), 1 + np.arange(prod(updates.shape))):
+        return None
+    return spell(array, partial(_updated, block, COMBINE[array.primitive]), x, updates)
+
+
+def _landed(scatter: Traced) -> np.ndarray:
+    """For each cell of a scatter, which update lands there, counting from 1, or 0 if none does."""
+    x, indices, updates = scatter.operands
+    numbers = np.arange(1, prod(updates.shape) + 1, dtype=np.int32).reshape(updates.shape)
+    return np.asarray(
         lax.scatter(
             np.zeros(x.shape, np.int32),
             np.asarray(indices.value),
             numbers,
-            array.params["dimension_numbers"],
-            mode=array.params["mode"],
+            scatter.params["dimension_numbers"],
+            mode=scatter.params["mode"],
         )
     )
-    if not landed.any():
-        return x
-    block = [slice(int(cells.min()), int(cells.max()) + 1) for cells in np.nonzero(landed)]
-    if not np.array_equal(landed[tuple(block)].ravel(), numbers.ravel()):
+
+
+def _interleaved(second: Traced) -> Traced | None:
+    """Two scatters that set the even and the odd cells of the last axis, as `view` does."""
+    scatters = [second.operands[0], second]
+    if any(x.primitive != "scatter" or not x.operands[1].is_constant for x in scatters):
         return None
-    return spell(array, partial(_updated, block, COMBINE[array.primitive]), x, updates)
+    if second.shape[-1] % 2 or second.shape[-1] == 2:
+        return None
+    if _landed(second).flat[0]:
+        scatters.reverse()
+    halves = [x.operands[2] for x in scatters]
+    for start, (scatter, half) in enumerate(zip(scatters, halves, strict=True)):
+        in_order = 1 + np.arange(prod(half.shape)).reshape(half.shape)
+        if not np.array_equal(_landed(scatter)[..., start::2], in_order):
+            return None
+    return spell(second, lambda *halves: jnp.stack(halves, -1).reshape(second.shape), *halves)
 
 
 @recognizes("dynamic_update_slice")

@@ -1,33 +1,36 @@
-"""Rules for `softmax` and `log_softmax`, and for masked logits.
+"""Rules for `softmax` and `log_softmax`, whose logits may be masked."""
 
-A mask is applied without its huge negative number, which would take up the whole range of codes.
-"""
-
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import View, constant_in, pick, scalar, with_size
+from quant._convert.recognize.rules.masks import LOG_MARGIN, Mask, Masked, unmask
+from quant._convert.recognize.views import View, constant_in, scalar, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
 from quant._graph.constant import compact
 from quant._graph.draft import Value
 from quant._graph.passes.affine import affine
 
-_HIDING = -1e4  # A logit at or below this is a mask.
-_MARGIN = 8  # All hidden cells of a row together get less than exp(-8) of it.
+_MARGIN = 8
 
 
 @recognizes("div", "mul", priority=Priority.IDIOM)
 def _softmax(array: Traced, view_of: ViewOf) -> View | None:
-    """`e / sum(e)` for `e = exp(x)` or `exp(x - max(x))`."""
-    if (quotient := _as_quotient(array)) is None:
+    if (found := softmax_of(array)) is None:
+        return None
+    logits, axis = found
+    # Calibration finds where the range of a mask that is arithmetic can end, which costs no layers.
+    x = _masked_logits(logits, unmask(logits, products=False), axis, _MARGIN, view_of)
+    return x.of(draft.apply(layers.Softmax(), x=x.value))
+
+
+def softmax_of(array: Traced) -> tuple[Traced, int] | None:
+    """`x` and the axis, if an array is `e / sum(e)` for `e = exp(x)` or `exp(x - max(x))`."""
+    if array.primitive not in ("div", "mul") or (quotient := _as_quotient(array)) is None:
         return None
     powers, total = quotient
     if powers.primitive != "exp" or (found := _reduction(total, "reduce_sum")) is None:
@@ -35,8 +38,7 @@ def _softmax(array: Traced, view_of: ViewOf) -> View | None:
     (logits,), (summed, axis) = powers.operands, found
     if summed.primitive != "exp" or summed.operands[0] is not logits:
         return None
-    x = _masked_logits(_unshifted(logits, axis), axis, view_of)
-    return x.of(draft.apply(layers.Softmax(), x=x.value))
+    return _unshifted(logits, axis), axis
 
 
 @recognizes("sub", priority=Priority.IDIOM)
@@ -48,7 +50,8 @@ def _log_softmax(array: Traced, view_of: ViewOf) -> View | None:
     powers, axis = found
     if powers.primitive != "exp" or powers.operands[0] is not logits:
         return None
-    x = _along_rows(view_of(_unshifted(logits, axis)).dense(), axis)
+    logits = _unshifted(logits, axis)
+    x = _masked_logits(logits, unmask(logits), axis, LOG_MARGIN, view_of)
     return x.of(draft.apply(layers.LogSoftmax(), x=x.value))
 
 
@@ -119,81 +122,32 @@ def _reduction(array: Traced, primitive: str) -> tuple[Traced, int] | None:
     return (x, axis) if kept == with_size(x.shape, axis, 1) else None
 
 
-class _Mask(NamedTuple):
-    """A mask along some `axes` of the logits. A logit counts where `array` equals `shown`."""
-
-    array: Traced
-    shown: bool
-    axes: Sequence[int]
-
-
-def _masked_logits(array: Traced, axis: int, view_of: ViewOf) -> View:
-    """Logits with the same softmax along `axis` as an array, which may be masked.
+def _masked_logits(
+    array: Traced, masked: Masked, axis: int, margin: float, view_of: ViewOf
+) -> View:
+    """Logits with the same softmax along `axis` as an array, which may be `masked`.
 
     Each row is raised until its least logit is a margin above zero, and multiplied by the masks.
+    All its hidden cells together then get less than `exp(-margin)` of it.
     """
-    unmasked, masks = array, []
-    while masked := _masked(unmasked):
-        unmasked, mask = masked
-        masks.append(mask)
-    x = _along_rows(view_of(unmasked).dense(), axis)
-    if not masks:
+    x = _along_rows(view_of(masked.logits).dense(), axis)
+    if not masked.masks:
         return x
     logits = replace(x, shape=array.shape)
     least = draft.apply(layers.Min((len(x.order) - 1,), keep_dims=True), x=x.value)
-    floor = affine(least, 1, -_MARGIN - np.log(array.shape[axis]))
+    floor = affine(least, 1, -margin - np.log(array.shape[axis]))
     raised = draft.apply(layers.Subtract(), a=x.value, b=floor)
-    for mask in masks:
+    for mask in masked.masks:
         ones = _ones_where_shown(mask, logits, view_of)
         raised = draft.apply(layers.Multiply(), a=raised, b=ones)
     return logits.of(raised)
 
 
-def _ones_where_shown(mask: _Mask, logits: View, view_of: ViewOf) -> Value:
+def _ones_where_shown(mask: Mask, logits: View, view_of: ViewOf) -> Value:
     if not mask.array.is_constant:
-        view = view_of(mask.array).renamed(dict(enumerate(mask.axes)), logits.shape)
-        ones = view.arranged(logits.order)
+        axes = {i: axis for i, axis in enumerate(mask.axes) if axis is not None}
+        ones = view_of(mask.array).renamed(axes, logits.shape).arranged(logits.order)
         return ones if mask.shown else affine(ones, -1, 1)
-    shown = compact(np.array(mask.array.value, ndmin=len(logits.shape)) == mask.shown)
-    if shown.shape[logits.batch] > 1:
-        raise Unsupported("its constant mask differs along the batch")
+    shown = compact(np.asarray(mask.shown_in(np.asarray(mask.array.value), len(logits.shape))))
+    logits.refuse_rows_in(shown)
     return draft.constant(constant_in(logits.order, shown.astype(np.float64)))
-
-
-def _masked(array: Traced) -> tuple[Traced, _Mask] | None:
-    """The parts of `where(mask, x, -huge)`, or of `x` plus a mask of zeros and `-huge`."""
-    if (found := _where(array)) and not found[0].is_constant:
-        return found
-    if array.primitive == "add":
-        for logits, bias in array.operands, array.operands[::-1]:
-            if logits.shape == array.shape and (mask := _as_mask(bias)):
-                return logits, mask
-    return None
-
-
-def _where(array: Traced) -> tuple[Traced, _Mask] | None:
-    """The kept operand and the mask of `where(mask, x, -huge)`, in either order."""
-    if array.primitive == "select_n" and array.operands[0].dtype == bool:
-        test, if_false, if_true = array.operands
-        for kept, fill, shown in (if_true, if_false, True), (if_false, if_true, False):
-            if _hides(fill):
-                return kept, _Mask(test, shown, range(test.ndim))
-    return None
-
-
-def _as_mask(bias: Traced) -> _Mask | None:
-    """The mask that a bias stands for. A finite constant is left to calibration."""
-    if bias.is_constant:
-        value = np.asarray(bias.value)
-        if np.isfinite(value).all() or not np.all((value == 0) | (value <= _HIDING)):
-            return None
-        return _Mask(replace(bias, value=value == 0), True, range(bias.ndim))
-    if bias.primitive == "broadcast_in_dim" and (mask := _as_mask(bias.operands[0])):
-        return mask._replace(axes=pick(bias.params["broadcast_dimensions"], mask.axes, 0))
-    if (found := _where(bias)) and scalar(found[0]) == 0:
-        return found[1]
-    return None
-
-
-def _hides(fill: Traced) -> bool:
-    return fill.is_constant and bool((np.asarray(fill.value, np.float64) <= _HIDING).all())
