@@ -311,12 +311,15 @@ def reached(outputs: Sequence[Traced]) -> list[Traced]:
 
 
 def integer_sources(array: Traced) -> set[Traced]:
-    """An array of integers, and the arrays of integers that lead to it through no other dtype."""
+    """An array of integers, and the arrays of integers that lead to it through no other dtype.
+
+    The search ends at an `argmax`, whose result is a position, whatever its operand holds.
+    """
     found, stack = set(), [array]
     while stack:
         if (x := stack.pop()).dtype.kind in "iu" and x not in found:
             found.add(x)
-            stack += x.operands
+            stack += () if x.primitive in ("argmax", "argmin") else x.operands
     return found
 
 

@@ -43,6 +43,7 @@ def test_arithmetic_is_exact(runtime, tmp_path):
         lambda n: abs(n) + jnp.sign(n) * n**3,
         lambda n: jnp.clip(n, -3, 290),
         lambda n: jnp.where((n > 2.5) & (n != 50256) | ~(n >= -6.5), n, -n),
+        lambda n: (n.astype(float) * n.astype(float) - 9 > 0).astype(int),
         lambda n: ((n > 0) ^ (n < 300)).astype(int),
         lambda n: jnp.stack([n, n - 1, jnp.full_like(n, 2**24 + 1)], 1).repeat(2, 1),
         lambda n: (n[:, None, None] + np.arange(6).reshape(2, 3)).swapaxes(1, 2),
@@ -159,6 +160,12 @@ def test_huge_integers_saturate_where_they_meet_codes(tmp_path):
 
     x = batch()
     assert_right([fn], (x, SEEN * 5 - 12), (x[1:], UNSEEN), tmp_path)
+
+
+def test_a_position_among_pixels_is_no_pixel(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 300), np.uint8)
+    cases = [lambda x: x.argmax(1) + 1, lambda x: x.argmin(1) / 300]
+    assert_right(cases, (pixels[:8],), (pixels,), tmp_path, io="float32")
 
 
 def test_bytes_that_are_compared_are_no_pixels(tmp_path):

@@ -27,7 +27,7 @@ _LAYERS = {
     "max": layers.Maximum(),
     "min": layers.Minimum(),
     "mul": layers.Multiply(),
-    "safe_div": layers.Divide(),
+    "safe_div": layers.Divide(),  # Made by `_guarded_quotient`.
     "sub": layers.Subtract(),
 }
 _FORMULAS: dict[str, Callable[..., Array]] = {
@@ -39,8 +39,7 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "square": lambda x: x * x,
 }
 _REDUCTIONS = {"reduce_max": layers.Max, "reduce_min": layers.Min, "reduce_sum": layers.Sum}
-_STEPS: dict[type[layers.Layer], layers.Layer] = {
-    layers.CumulativeSum: layers.Add(),
+_REDUCED_BY: dict[type[layers.Layer], layers.Layer] = {
     layers.Max: layers.Maximum(),
     layers.Min: layers.Minimum(),
     layers.Sum: layers.Add(),
@@ -51,7 +50,8 @@ _STEPS: dict[type[layers.Layer], layers.Layer] = {
 def _binary(array: Traced, view_of: ViewOf) -> View | Traced:
     _require_int32(array)
     a, b = array.operands
-    if array.primitive == "div" and (not b.is_constant or np.isin(b.value, (0, -1)).any()):  # type: ignore[arg-type]
+    is_safe = b.is_constant and not np.isin(np.asarray(b.value), (0, -1)).any()
+    if array.primitive == "div" and not is_safe:
         return _guarded_quotient(array)
     return elementwise(_LAYERS[array.primitive], array, views_or_constants(view_of, a=a, b=b))
 
@@ -65,10 +65,8 @@ def _by_formula(array: Traced, _: ViewOf) -> Traced:
 @recognizes("integer_pow", priority=Priority.INTEGERS)
 def _power(array: Traced, _: ViewOf) -> Traced:
     _require_int32(array)
-    exponent = array.params["y"]
-    return spell(
-        array, lambda x: x ** (exponent - 1) * x if exponent else 0 * x + 1, *array.operands
-    )
+    (x,), exponent = array.operands, array.params["y"]
+    return spell(array, lambda x: x ** (exponent - 1) * x if exponent else 0 * x + 1, x)
 
 
 @recognizes("select_n", priority=Priority.INTEGERS)
@@ -135,10 +133,10 @@ def with_kernels(
             return _moved_as_floats(operation, dtypes[result])
         if isinstance(layer, layers.CumulativeSum):
             return _running(layers.Add(), operation.x, layer.axis, layer.reverse)
-        if type(layer) in _STEPS:
+        if type(layer) in _REDUCED_BY:
             x = operation.x
             for axis in layer.axes:
-                x = cut(_running(_STEPS[type(layer)], x, axis, reverse=True), {axis: range(1)})
+                x = cut(_running(_REDUCED_BY[type(layer)], x, axis, reverse=True), {axis: range(1)})
             return x
         dtype = dtypes.get(operation.x, INT32)
         if dtype == (np.uint8 if isinstance(layer, layers.Cast) else INT32):

@@ -3,7 +3,7 @@
 Truth values are computed as zeros and ones of int32, so no range of calibration limits them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from quant._convert.recognize import integers
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.recognize.integers import INT32
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.views import View, elementwise
+from quant._convert.recognize.views import View, elementwise, views_or_constants
 from quant._convert.trace.primitives import Traced, is_pixels, reached, spell
 from quant._graph import draft, layers
 from quant._graph.constant import Constant
@@ -39,17 +39,19 @@ _MOVING = (
     *("broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "tile", "transpose"),
     "unstack",
 )
-_SUMS = ("cumsum", "reduce_sum")
-_KEEP_WHOLE = ("add", "convert_element_type", "max", "min", "mul", "sub", *_SUMS, *_MOVING)
+_CASTS = ("convert_element_type", *_MOVING)
+_ARITHMETIC = ("add", "max", "min", "mul", "sub", *_CASTS)
 _LARGEST_TERM = 2**15
 
 
 def count_in_integers(outputs: Sequence[Traced]) -> None:
     """Make the sums of masks that were cast to floats into casts of sums, which are exact."""
     for array in reached(outputs):
+        if array.primitive not in ("cumsum", "reduce_sum") or array.dtype.kind != "f":
+            continue
         # A plain sum of integers that were cast stays in float32, where it cannot wrap around.
-        kinds = "iub" if array.primitive == "cumsum" else "b"
-        if array.primitive in _SUMS and array.dtype.kind == "f" and _is_whole(array, kinds):
+        (x,) = array.operands
+        if _fits_int32(x) if array.primitive == "cumsum" else _is_whole(x, "b", _ARITHMETIC):
             array.operands = [_in_int32(array)]
             array.primitive, array.params = "convert_element_type", {}
 
@@ -88,12 +90,7 @@ def _convert(array: Traced, view_of: ViewOf) -> View | Traced | None:
         view = view_of(x)
         return view.of(integers.exact_bits(view.value))
     if x.dtype.kind not in "iu":
-        if array.dtype != INT32 or not _is_whole(x):
-            raise Unsupported(
-                "it makes integers from floats, and rounding would change them. Pass a position, "
-                "a length or an id as an input of integers"
-            )
-        return x.operands[0].as_int32 if x.primitive == "convert_element_type" else _in_int32(x)
+        return _from_floats(array, view_of)
     if is_pixels(x):
         raise Unsupported("it computes on pixels as integers. Convert them to floats first")
     if not np.can_cast(x.dtype, array.dtype):
@@ -101,18 +98,36 @@ def _convert(array: Traced, view_of: ViewOf) -> View | Traced | None:
     return view_of(x)
 
 
+def _from_floats(array: Traced, view_of: ViewOf) -> View | Traced:
+    """A cast to integers, if the floats are whole numbers that no layer has rounded."""
+    (x,) = array.operands
+    if array.dtype == INT32 and _fits_int32(x):
+        return x.operands[0].as_int32 if x.primitive == "convert_element_type" else _in_int32(x)
+    if array.dtype == INT32 and _stays_float(x):
+        view = view_of(x)
+        return view.of(draft.apply(layers.Cast("int32"), x=view.value))
+    raise Unsupported(
+        "it makes integers from floats, and rounding would change them. Pass a position, "
+        "a length or an id as an input of integers"
+    )
+
+
 @recognizes(*_COMPARISONS)
 def _compare(array: Traced, view_of: ViewOf) -> View | None:
     if array.dtype != bool:
         return None
     a, b = array.operands
-    if not all(x.is_constant or _is_whole(x) for x in array.operands):
-        view_of(b if a.is_constant else a)  # Whatever else is missing is listed too.
+    variables = [x for x in array.operands if not x.is_constant]
+    if all(map(_fits_int32, variables)):
+        operands = {
+            role: _threshold(array, x) if x.is_constant else view_of(x.as_int32)
+            for role, x in (("a", a), ("b", b))
+        }
+    elif all(map(_stays_float, variables)):
+        operands = views_or_constants(view_of, a=a, b=b)
+    else:
+        view_of(variables[0])  # Whatever else is missing is listed too.
         raise Unsupported("rounding would change a comparison. Pass a mask as booleans or integers")
-    operands = {
-        role: _threshold(array, x) if x.is_constant else view_of(x.as_int32)
-        for role, x in (("a", a), ("b", b))
-    }
     truths = elementwise(_COMPARISONS[array.primitive], array, operands)
     return truths.of(integers.real_truths(truths.value))
 
@@ -151,8 +166,18 @@ def _threshold(comparison: Traced, constant: Traced) -> Constant:
     return Constant.of(whole)
 
 
-def _is_whole(array: Traced, kinds: str = "iub") -> bool:
-    """Whether an array holds whole numbers that are computed exactly from dtypes of these kinds."""
+def _fits_int32(array: Traced) -> bool:
+    """Whether an array holds whole numbers that can be computed in int32 without wrapping."""
+    return _is_whole(array, "iub", _CASTS) or _is_whole(array, "b", _ARITHMETIC)
+
+
+def _stays_float(array: Traced) -> bool:
+    """Whether an array holds whole numbers that come from integers alone, and so are float32."""
+    return _is_whole(array, "iu", _ARITHMETIC)
+
+
+def _is_whole(array: Traced, kinds: str, primitives: Container[str]) -> bool:
+    """Whether only these primitives lead to an array, from whole numbers of these dtype kinds."""
     seen, stack = {array}, [array]
     while stack:
         x = stack.pop()
@@ -163,7 +188,7 @@ def _is_whole(array: Traced, kinds: str = "iub") -> bool:
         elif x.dtype.kind in "iub":
             is_exact = x.dtype.kind in kinds and not is_pixels(x)
         else:
-            is_exact = x.primitive in _KEEP_WHOLE
+            is_exact = x.primitive in primitives
             stack += set(x.operands) - seen
             seen.update(x.operands)
         if not is_exact:
