@@ -372,7 +372,9 @@ class Model:
                 f"{op}: `weights` must map tensor names to arrays, as `weights()` does, "
                 f"got {type(given).__name__}."
             )
-        return {name: self._check_weight(op, name, weight) for name, weight in given.items()}
+        checked = {name: self._check_weight(op, name, weight) for name, weight in given.items()}
+        weights.check_copies(op, self._graph, checked)
+        return checked
 
     def _check_weight(self, op: str, name: str, given: ArrayLike) -> Array:
         if name not in self._stored or not weights.real_constants(self._graph, [name]):

@@ -97,6 +97,24 @@ def for_each_tensor(graph: Graph, stored: Arrays, given: Arrays) -> dict[str, Ar
     return reals
 
 
+def check_copies(op: str, graph: Graph, given: Arrays) -> None:
+    """Raise a `ValueError` if a copy of a shared weight is given values that the weight is not."""
+    for name in given.keys() & graph.shared.keys():
+        weight = graph.shared[name]
+        if name == weight.name:
+            continue
+        if weight.name in given:
+            wanted = _as_copy(given[weight.name], given[name].shape, (name, True) in weight.copies)
+            # Copies are rounded at scales of their own.
+            differs = extend.known(abs(given[name] - wanted).max() > abs(wanted).max() / 50)
+            if differs is not None and not differs:
+                continue
+        raise ValueError(
+            f"{op}: {name!r} shares the weight {weight.name!r}, and cannot have values of its own. "
+            "Leave it out."
+        )
+
+
 def _as_copy(weight: Array, shape: Shape, transposed: bool) -> Array:
     return weight.reshape(shape[::-1]).T if transposed else weight.reshape(shape)
 
@@ -121,9 +139,10 @@ def with_params(graph: Graph, name: str, codes: Array, carrier: Array | None) ->
 
 def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operand]:
     """The constants as layers take them. A carrier's tangent is that of its real values."""
+    leaves = {**stored, **_float_leaves(graph, stored)}
 
     def operand(name: str) -> Operand:
-        tensor, leaf, carrier = graph.tensors[name], stored[name], carriers.get(name)
+        tensor, leaf, carrier = graph.tensors[name], leaves[name], carriers.get(name)
         if tensor.kind == "int4":
             own = graph.params(name)
             params = QParams(
@@ -140,6 +159,31 @@ def operands(graph: Graph, stored: Arrays, carriers: Arrays) -> dict[str, Operan
         return leaf if carrier is None else Bias(leaf, carrier)
 
     return {name: operand(name) for name in stored}
+
+
+def _float_leaves(graph: Graph, stored: Arrays) -> dict[str, Array]:
+    """The leaves that `grad` of a model reaches, with a gradient only where they train.
+
+    The copies of a weight get equal shares of its gradient, so that they stay equal.
+    """
+    if graph.weights is None:
+        return {}
+    floats = [name for name in stored if graph.tensors[name].dtype.kind == "f"]
+    leaves = {name: jax.lax.stop_gradient(stored[name]) for name in floats}
+    for weight in graph.weights:
+        held = {x: flips for x, flips in ((weight.name, False), *weight.copies) if x in leaves}
+        if not (weight.masked or weight.copies):
+            leaves |= {name: stored[name] for name in held}
+        elif held:
+            shape = graph.tensors[weight.name].shape
+            terms = [
+                (stored[x].T if flips else stored[x]).reshape(shape) for x, flips in held.items()
+            ]
+            mean = jnp.stack(terms).mean(0)
+            mean = jnp.where(weight.mask(shape), 0, mean) if weight.masked else mean
+            for name, flips in held.items():
+                leaves[name] = graft(leaves[name], _as_copy(mean, stored[name].shape, flips))
+    return leaves
 
 
 @partial(jax.jit, static_argnames="graph")

@@ -173,12 +173,12 @@ def _is_averaging(matrix: np.ndarray) -> bool:
 
 
 def _is_waves(table: np.ndarray) -> bool:
-    """Whether each line along some axis is a sinusoid, and not all of them are straight."""
+    """Whether the first lines along some axis start as sinusoids, and not all are straight."""
     if table.dtype.name in _CODES:
         return False
     for axis in np.flatnonzero(np.array(table.shape) >= _SHORTEST_WAVE):
         lines = np.moveaxis(table, axis, 0)
-        lines = lines[(slice(None), *[slice(16)] * (table.ndim - 1))].astype(np.float64)
+        lines = lines[(slice(64), *[slice(16)] * (table.ndim - 1))].astype(np.float64)
         if not np.isfinite(lines).all():
             return False
         # In a sinusoid, the sum of an entry's neighbours is one multiple of that entry.

@@ -229,6 +229,26 @@ def test_a_shared_weight_stays_one_wherever_the_model_goes(tmp_path):
             assert (tmp_path / "tuned.tflite").read_bytes().count(codes) == 1
 
 
+def test_a_step_on_the_leaves_of_a_float_model_keeps_masks_and_copies():
+    def fn(x):
+        return 3 * tied(x, w=W * LOWER[:D, :D]) + np.sin(ANGLES)
+
+    model = quant.convert(fn, [X], precision="float32")
+    slopes = jax.grad(lambda m: jnp.sin(m(X)).mean())(model)
+    stepped = jax.tree.map(jnp.subtract, model, slopes)
+    assert np.any(stepped(X) != model(X))
+    assert_same(stepped, model.with_weights(stepped.weights()))
+
+
+def test_a_copy_takes_no_values_of_its_own():
+    model = quant.convert(lambda x: jnp.tanh(x @ W) @ W, [X])
+    both = {f"fully_connected_{i}/weights": 0.5 * W.T for i in range(2)}
+    assert_same(model.with_weights(both), model.with_weights({min(both): 0.5 * W.T}))
+    for given in {max(both): W.T}, both | {max(both): W.T}:
+        with pytest.raises(ValueError, match="shares the weight 'fully_connected_0/weights'"):
+            model.with_weights(given)
+
+
 def test_a_layer_that_a_python_loop_reuses_is_one_weight():
     assert sizes(quant.convert(looped, [X])) == [D, D * D, D * D]
 

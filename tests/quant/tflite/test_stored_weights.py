@@ -61,20 +61,22 @@ def test_float16_weights_round_under_jit_and_stay_finite():
 def test_a_constant_that_holds_an_infinity_is_among_the_weights():
     x, y = Tensor((1, 2), np.float32), Tensor((1, 2), np.float32)
     model = quant.tflite.load(
-        build_tflite([Op("ADD", [x, constant([0, -np.inf], name="mask")], [y])])
+        build_tflite([Op("ADD", [x, constant([0.5, -np.inf], name="mask")], [y])])
     )
-    np.testing.assert_array_equal(model.weights()["mask"], [0, -np.inf])
+    np.testing.assert_array_equal(model.weights()["mask"], [0.5, -np.inf])
+    tuned = model.with_weights({"mask": np.float32([1, 1])})
+    np.testing.assert_array_equal(tuned.weights()["mask"], [1, -np.inf])
 
 
 @pytest.mark.parametrize("guard", ["ADD", "MAXIMUM"])
 def test_the_epsilon_of_a_norm_does_not_train(guard):
     x, shifted, guarded, root, y = (Tensor((1, 2), np.float32) for _ in range(5))
     ops = [
-        Op("ADD", [x, constant(0.5, name="shift")], [shifted]),
+        Op("ADD", [x, constant([0.5, 1.0], name="shift")], [shifted]),
         Op("DEQUANTIZE", [constant(np.float16(1e-6))], [epsilon := Tensor((), np.float32)]),
         Op(guard, [shifted, epsilon], [guarded]),
         Op("RSQRT", [guarded], [root]),
-        Op("MUL", [root, constant(2.0, name="gain")], [y]),
+        Op("MUL", [root, constant([2.0, 3.0], name="gain")], [y]),
     ]
     assert set(quant.tflite.load(build_tflite(ops)).weights()) == {"shift", "gain"}
 
