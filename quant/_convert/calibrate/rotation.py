@@ -23,9 +23,6 @@ from quant._graph.graph import Graph, Node
 # A stream is rotated if that would make the noise of rounding it so many times smaller.
 _LEAST_GAIN = 4
 
-# The greatest value of a rotated stream is about so many times the root mean square of its row.
-_PEAK = 3.5
-
 
 def rotate_streams(model: FloatModel, examples: Examples) -> FloatModel:
     """The same function, with the streams rotated that have outliers on the first examples."""
@@ -47,8 +44,8 @@ def rotate_streams(model: FloatModel, examples: Examples) -> FloatModel:
 
 def _gain(values: Array) -> float:
     """How many times smaller a rotation would make the square of a tensor's step."""
-    x = np.asarray(values, float)
-    return np.ptp(x) ** 2 / ((2 * _PEAK) ** 2 * (x**2).mean(-1).max() or 1)
+    x = np.asarray(values).reshape(-1, values.shape[-1])
+    return float(np.ptp(x) / (np.ptp(x @ _rotation(x.shape[-1], 0)) or 1)) ** 2
 
 
 def _rotation(size: int, seed: int) -> np.ndarray:

@@ -129,35 +129,34 @@ def test_channels_that_differ_a_little_keep_their_weights():
 
 
 def encoder(norm_first, outlier):
-    """Two blocks that write an `outlier` times too much into one channel of a few tokens."""
+    """Two blocks, whose first token has an `outlier` in one channel and is left out at the end."""
 
     def norm(x, seed):
-        gain = 1 + weights(64, seed=seed) / 5
-        return nn.standardize(x) * gain + weights(64, seed=seed + 1) / 5
+        return nn.standardize(x) * (1 + weights(256, seed=seed) / 5)
 
     def fn(x):
-        x = x @ weights(6, 64) + weights(8, 64)
-        for seed in 0, 2:
-            down = weights(32, 64, seed=seed)
-            down[0, 5] = outlier
-            hidden = (norm(x, seed) if norm_first else x) @ weights(64, 32, seed=seed)
-            x += nn.relu(hidden - 2 * np.eye(32, dtype=np.float32)[0]) @ down
+        places = weights(8, 256)
+        places[0, 5] += outlier
+        x = x @ weights(6, 256) + places
+        for seed in 0, 1:
+            hidden = (norm(x, seed) if norm_first else x) @ weights(256, 8, seed=seed)
+            x += jnp.tanh(hidden) @ weights(8, 256, seed=seed + 1) / 4
             x = x if norm_first else norm(x, seed)
-        return norm(x[:, 1:], 4) if norm_first else x
+        return norm(x[:, 1:], 2) if norm_first else x[:, 1:]
 
     return fn
 
 
 @pytest.mark.parametrize("norm_first", [True, False])
 def test_a_residual_stream_with_an_outlier_channel_is_rotated(norm_first, tmp_path):
-    fn, x = encoder(norm_first, 40), batch(8, 6)
+    fn, x = encoder(norm_first, 80), batch(8, 6)
     model = quant.convert(fn, [x], precision="int8")
-    assert_faithful(model, fn, [x], tmp_path / "model.tflite", sqnr_db=19)
-    assert quant.compare(model.recalibrate([x])(x), fn(x)).sqnr_db > 19
+    assert_faithful(model, fn, [x], tmp_path / "model.tflite", sqnr_db=22)
+    assert quant.compare(model.recalibrate([x])(x), fn(x)).sqnr_db > 22
 
 
 def test_a_healthy_residual_stream_keeps_its_weights():
     model = quant.convert(encoder(False, 0), [batch(8, 6)], precision="int8")
     assert layers(model).count("FULLY_CONNECTED") == 5
     found = model.weights()["fully_connected_0/weights"].T
-    np.testing.assert_allclose(found, weights(6, 64), atol=0.01)
+    np.testing.assert_allclose(found, weights(6, 256), atol=0.01)
