@@ -39,6 +39,8 @@ def compare(encoder, python, folder):
     print("| File | MB | Of float | Mean cosine | Least cosine |\n|---|--:|--:|--:|--:|")
     convert(fn, seen, floats, precision="float32")
     report(floats)
+    convert(fn, seen, automatic := folder / "auto.tflite")
+    report(automatic)
     for precision, recipe in RECIPES.items():
         ours, theirs = folder / f"{precision}.tflite", folder / f"{recipe}.tflite"
         convert(fn, seen, ours, precision=precision)

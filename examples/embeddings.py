@@ -10,13 +10,13 @@ from ai_edge_litert.interpreter import Interpreter
 
 import quant
 
-PRECISIONS = "float32", "dynamic", "int16", "int8"
+PRECISIONS = "auto", "float32", "dynamic", "int16", "int8"
 
 
 def parse_arguments(description, output):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("files", nargs="*")
-    parser.add_argument("--precision", choices=PRECISIONS, default="dynamic")
+    parser.add_argument("--precision", choices=PRECISIONS, default="auto")
     parser.add_argument("--min-sqnr-db", type=float)
     parser.add_argument("--output", type=Path, default=output)
     return parser.parse_args()

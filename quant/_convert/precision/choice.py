@@ -245,7 +245,7 @@ def _report(
     if missed := goal.missed(first):
         reasons.append(f"In int8, {scores.describe(missed[0], first.scores[missed[0]])}.")
     reason = " ".join(reasons) or "int8 is too coarse for the values that some layers get near 0."
-    yield f"{reason} So {len(changed)} of the {len(chosen.precisions)} layers got more bits."
+    yield f"{reason} So {len(changed)} of {len(chosen.precisions)} layers got more bits."
 
     typed = assign_dtypes(calibrated, chosen)
     dtype_of = typed.calibrated.model.dtype
