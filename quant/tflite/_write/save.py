@@ -16,7 +16,7 @@ from jax import Array
 from quant._graph.graph import Graph
 from quant._graph.target import Illegal, legalize
 from quant._graph.tensor import Tensor
-from quant._litert.rules import rank_rules, with_copies
+from quant._litert.rules import kernel_rules, with_copies
 from quant._litert.target import LITERT
 from quant._model import weights
 from quant._model.model import Model
@@ -25,6 +25,7 @@ from quant.tflite._composites import detach_decompositions, separate_calls
 from quant.tflite._schema import Table, freeze
 from quant.tflite._subgraph import Subgraph
 from quant.tflite._write.builder import add_buffer, build, quantization
+from quant.tflite._write.versions import raise_versions
 from xops import extend
 
 
@@ -79,7 +80,7 @@ def _known(tensor: Tensor, leaf: Array) -> np.ndarray:
 
 
 def _legal(graph: Graph) -> Graph:
-    size_rules = *LITERT.size_rules, *rank_rules(graph.runtime)
+    size_rules = *LITERT.size_rules, *kernel_rules(graph.runtime)
     try:
         return legalize(graph, replace(LITERT, size_rules=size_rules))
     except Illegal as error:
@@ -105,6 +106,7 @@ def _source_with_params(graph: Graph, source: bytes) -> Subgraph:
     for entry, index in (*own, *subgraph.inlined.inner):
         if index in tensors:
             entry.quantization = quantization(tensors[index])
+    raise_versions(subgraph)
     return subgraph
 
 
