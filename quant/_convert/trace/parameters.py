@@ -37,7 +37,7 @@ _QUOTIENTS = {"div", "xops_exact_divide"}
 _SCALINGS = {*_QUOTIENTS, "mul", "xops_exact_multiply"}
 _PRODUCTS = {"conv_general_dilated", "dot_general", "gather", "xops_depthwise_conv"}
 _JOINS = {"concatenate", "dynamic_update_slice", "scatter", "select_n", "stack"}
-_ROUNDINGS = {"ceil", "convert_element_type", "floor", "round", "sign", "xops_fake_quantize"}
+_ROUNDINGS = {"ceil", "convert_element_type", "floor", "round", "sign", "fake_quantize"}
 _WAVES = {"cos", "sin"}
 _CODES = ("int4", "int8", "uint4", "uint8")
 _SHORTEST_WAVE = 4
@@ -106,7 +106,7 @@ def folded_tangents(
     if all(t is None for t in tangents) or name in _WAVES or results[0].dtype == bool:
         return [None] * len(results)
     is_of_codes = not jnp.issubdtype(values[0].dtype, jnp.inexact) and name in (*_SUMS, "reshape")
-    if name in _ROUNDINGS or is_of_codes:
+    if name.removeprefix("xops_") in _ROUNDINGS or is_of_codes:
         first = tangents[0]
         fits = first is not None and first.size == results[0].size
         return [np.reshape(first, results[0].shape) if first is not None and fits else None]
