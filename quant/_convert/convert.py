@@ -72,12 +72,12 @@ def convert(
     )
     traced = trace_function(fn, calibration, options)
     recognized = recognize_model(traced, options)
-    requested = requested_plan(recognized, options)  # A refusal comes before the slow stages.
-    has_int8 = "int8" in requested.plan.precisions.values()
+    request = requested_plan(recognized, options)  # A refusal comes before the slow stages.
+    has_int8 = "int8" in request.plan.precisions.values()
     calibrated = calibrate_model(
         recognized.model, recognized.batches, method, traced.batch_size, has_int8
     )
-    choice = choose_precisions(calibrated, requested, traced.function, options)
+    choice = choose_precisions(calibrated, request, traced.function, options)
 
     for message in choice.warnings:
         warnings.warn(f"convert: {message}", AccuracyWarning, stacklevel=2)

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
 from quant._graph.signature import Nest, describe, fill, gather, indices
-from xops import extend
 
 Batch: TypeAlias = list[Array | np.ndarray]
 """Examples for each input: finite float32, int32, uint8 or bool."""
@@ -129,9 +129,9 @@ class Sample:
 
 
 def on_host(x: Array | np.ndarray) -> np.ndarray:
-    """A batch, or this process's share of one that spans several."""
-    if isinstance(x, Array) and extend.known(x) is None:
-        return np.asarray(x.addressable_data(0))
+    """All of a batch. One that spans several processes is gathered, so that they choose alike."""
+    if isinstance(x, Array) and not x.is_fully_addressable:
+        x = multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 

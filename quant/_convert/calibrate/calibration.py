@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
 
 from quant._arrays.quantize import fake_quantize
 from quant._calibration.observer import Observer
@@ -44,13 +43,12 @@ def calibrate_model(
 ) -> CalibratedModel:
     """`observe` a model, and change it where narrow values would share a grid with wide ones.
 
-    The changes go by whole batches and not by the sample, so every process makes the same.
     Rotations may cost weights, so they are left out unless the model `has_int8` activations.
     """
     if has_int8:
         batches = iter(batches)
         first = next(batches)
-        model = rotate_streams(model, list(map(_gathered, first)))
+        model = rotate_streams(model, list(map(on_host, first)))
         batches = itertools.chain([first], batches)
     observed = observe(model, batches, method, batch_size)
     changed = _unshare(equalize(observed))
@@ -146,13 +144,6 @@ def _in_parts(graph: Graph, stream: Iterable[Batch]) -> Iterator[Batch]:
             continue
         size = ceil(count / ceil(count / most))  # Even parts compile fewer shapes.
         yield from ([x[i : i + size] for x in inputs] for i in range(0, count, size))
-
-
-def _gathered(x: Array | np.ndarray) -> np.ndarray:
-    """All of a batch on the host, even if it spans several processes."""
-    if isinstance(x, Array) and not x.is_fully_addressable:
-        x = multihost_utils.process_allgather(x, tiled=True)
-    return np.asarray(x)
 
 
 def _is_split(x: Array | np.ndarray) -> bool:

@@ -4,8 +4,7 @@
 meet is refused before calibration. `choose_precisions` then raises the layers that need more bits.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +17,9 @@ from quant._convert.calibrate.ranges import CalibratedModel
 from quant._convert.float_model import INT8, UINT8, FloatModel
 from quant._convert.options import PRECISIONS, Options
 from quant._convert.precision import kernels
+from quant._convert.precision.report import raised_layers
 from quant._convert.precision.search import Goal, Search, raised
-from quant._convert.quantize.dtypes import Plan, assign_dtypes
+from quant._convert.quantize.dtypes import Plan
 from quant._convert.quantize.quantization import QuantizedModel, quantize_model
 from quant._convert.recognize import integers
 from quant._convert.recognize.errors import refusals
@@ -35,8 +35,6 @@ _PART_HOLDS_DB = 15
 # How far above that, or above `min_sqnr_db`, the search aims.
 _EXCESS_DB = 3
 _EXCESS_OVER_ASKED_DB = 1
-
-_MOST_NAMED = 4
 
 _REARRANGEMENTS = layers.Reshape, layers.Transpose
 
@@ -107,30 +105,28 @@ def choose_precisions(
     """Quantize a model, with more bits for the layers that need them and may have them."""
     is_asked = options.min_sqnr_db is not None
     reference = Reference(calibrated, options.method, fn if is_asked else None)
-    requested = request.plan
-    plan = _without_coarse_kernels(calibrated, request, requested, reference)
+    plan = _without_coarse_kernels(calibrated, request, reference)
     trial = first = reference.trial(quantize_model(calibrated, plan))
 
     goal = _goal(reference, options)
-    free = list(plan.precisions) if is_asked else request.automatic
+    free = set(plan.precisions if is_asked else request.automatic)
     if free and goal.missed(first):
         kept = {x: dtype for x, dtype in plan.ends.items() if options.io or dtype == UINT8}
         start = plan._replace(ends=kept)  # The other ends follow the layers beside them.
-        search = Search(calibrated, reference, start, free)
         if start != plan:
             trial = reference.trial(quantize_model(calibrated, start))
-        plan, trial = search.plan_for(goal, trial)
-        if is_asked and goal.missed(trial):
-            trial = reference.trial(quantize_model(calibrated, search.best()))
+        plan, trial = Search(calibrated, reference, start, free).plan_for(goal, trial)
 
     if is_asked:
-        return Choice(
-            trial.quantized, [*_shortfall(trial, goal, options), *accuracy_warnings(trial)]
-        )
-    report = list(_report(calibrated, request, requested, plan, goal, first))
-    if not report:
-        return Choice(trial.quantized, accuracy_warnings(trial))
-    return Choice(trial.quantized, ["\n".join([*report, *accuracy_warnings(trial)])])
+        if any(part.kind == "reals" for part in goal.missed(trial)):
+            floats = plan.with_precisions(dict.fromkeys(free, "float32"))
+            trial = reference.trial(quantize_model(calibrated, floats))
+        messages = [*_shortfall(trial, goal, options), *accuracy_warnings(trial)]
+        return Choice(trial.quantized, messages)
+    messages = accuracy_warnings(trial)
+    if report := _report(calibrated, request, plan, goal, first):
+        messages = ["\n".join([*report, *messages])]
+    return Choice(trial.quantized, messages)
 
 
 def _requested_precision(node: Node, options: Options) -> str:
@@ -169,10 +165,11 @@ def _last_joins(model: FloatModel) -> set[str]:
 
 
 def _without_coarse_kernels(
-    calibrated: CalibratedModel, request: Request, plan: Plan, reference: Reference
+    calibrated: CalibratedModel, request: Request, reference: Reference
 ) -> Plan:
     """Give float32 to each layer in "int16" or "auto" whose kernel is too coarse for its data."""
-    wide = [name for name, precision in request.plan.precisions.items() if precision == "int16"]
+    plan = request.plan
+    wide = [name for name, precision in plan.precisions.items() if precision == "int16"]
     narrow = {name for name in request.automatic if plan.precisions[name] == "int8"}
     coarse = [
         *kernels.coarse_in_int16(calibrated, plan, set(wide), reference.examples),
@@ -203,63 +200,28 @@ def _shortfall(trial: Trial, goal: Goal, options: Options) -> Iterator[str]:
     if missed := [part for part in goal.missed(trial) if part.kind == "reals"]:
         worst = min(missed, key=trial.scores.__getitem__)
         rounds_ends = options.io not in (None, "float32")
+        remedy = " Rounding at the file's ends limits it: leave `io` out." if rounds_ends else ""
         yield (
             f"No precision reaches `min_sqnr_db={options.min_sqnr_db:g}`. With every layer in "
-            f"float32, as in this model, {scores.describe(worst, trial.scores[worst])}."
-            + " Rounding at the file's ends limits it: leave `io` out."
-            * rounds_ends
+            f"float32, as in this model, {scores.describe(worst, trial.scores[worst])}.{remedy}"
         )
 
 
 def _report(
-    calibrated: CalibratedModel,
-    request: Request,
-    requested: Plan,
-    chosen: Plan,
-    goal: Goal,
-    first: Trial,
-) -> Iterator[str]:
-    """The lines of a message that says which layers "auto" raised and why, if it raised any."""
-    model = calibrated.model
-    nodes = {node.results[0]: node for node in model.graph.nodes}
-    changed = [
-        name
-        for name in request.automatic
-        if chosen.precisions[name] != requested.precisions[name] or name in request.without_kernel
-    ]
-    if not changed and chosen.ends == requested.ends:
-        return
+    calibrated: CalibratedModel, request: Request, chosen: Plan, goal: Goal, first: Trial
+) -> list[str]:
+    """The lines of a message that says what "auto" raised after the `first` trial, if anything."""
+    graph = calibrated.model.graph
+    # What "int16" puts in float32 needs no mention, and what "auto" does always has one.
+    given = {x: chosen.precisions[x] for x in chosen.precisions.keys() - request.automatic}
+    in_int8 = request.plan.with_precisions(given | dict.fromkeys(request.without_kernel, "int8"))
+    if chosen == in_int8:
+        return []
     reasons = []
-    if labels := sorted({nodes[name].layer.label for name in request.without_kernel}):
-        reasons.append(f"{model.graph.runtime} has {', '.join(labels)} only in float32.")
-    if missed := goal.missed(first):
-        reasons.append(f"In int8, {scores.describe(missed[0], first.scores[missed[0]])}.")
-    reason = " ".join(reasons) or "int8 is too coarse for the values that some layers get near 0."
-    yield f"{reason} So {len(changed)} of {len(chosen.precisions)} layers got more bits."
-
-    typed = assign_dtypes(calibrated, chosen)
-    dtype_of = typed.calibrated.model.dtype
-    for precision in "int16", "float32":
-        # An int16 layer without such a kernel runs in float32.
-        in_floats = {x for x in changed if isinstance(nodes[x].layer, model.limits.without_int16)}
-        given = {x: "float32" if x in in_floats else chosen.precisions[x] for x in changed}
-        if names := [name for name in changed if given[name] == precision]:
-            yield f"  {precision}: {_listed(names, nodes)}"
-    ends = [x for x in (*model.graph.inputs, *model.graph.outputs) if x not in chosen.ends]
-    if wider := [f"`{x}` is {dtype_of(x)}" for x in ends if dtype_of(x) != INT8]:
-        yield f"  At the ends, {_first_few(wider)}. `io` chooses their dtype."
-    yield 'A `precision` other than "auto", or `min_sqnr_db`, makes this choice without a warning.'
-
-
-def _listed(names: Sequence[str], nodes: Mapping[str, Node]) -> str:
-    """A few layers by name, and many by the counts of their types too."""
-    if len(names) <= _MOST_NAMED:
-        return ", ".join(f"`{name}` ({nodes[name].layer.label})" for name in names)
-    counts = Counter(nodes[name].layer.label for name in names).most_common()
-    types = _first_few([f"{count} {label}" for label, count in counts])
-    return f"{_first_few([f'`{name}`' for name in names])} ({types})"
-
-
-def _first_few(items: Sequence[str]) -> str:
-    rest = len(items) - _MOST_NAMED
-    return ", ".join(items[:_MOST_NAMED]) + f" and {rest} more" * (rest > 0)
+    labels = {node.layer.label for node in graph.nodes if node.results[0] in request.without_kernel}
+    if labels:
+        reasons.append(f"{graph.runtime} has {', '.join(sorted(labels))} only in float32.")
+    for part in goal.missed(first)[:1]:
+        reasons.append(f"In int8, {scores.describe(part, first.scores[part])}.")
+    reasons = reasons or ["int8 is too coarse for a logarithm or an inverse root near zero."]
+    return list(raised_layers(calibrated, in_int8, chosen, reasons))

@@ -6,6 +6,7 @@ then dropped. Each trial runs the runtime's kernels, and a large model gets fewe
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 from quant._convert.accuracy.noise import Noise
@@ -39,16 +40,16 @@ class Goal(NamedTuple):
         return [part for part, least in self.least.items() if trial.scores[part] < least]
 
     def aims(self, best: Trial | None = None) -> "Goal":
-        """The scores to search for. None is near that of the `best` trial, which costs the most."""
+        """The scores to search for. They keep below those of the `best` trial, if one is given."""
         aims = {}
         for part, least in self.least.items():
-            most = best.scores[part] if best else float("inf")
+            most = best.scores[part] if best else inf
             if part.kind == "integers":
                 aims[part] = min(least, most)
+            elif most >= least:
+                aims[part] = min(least + self.excess, (least + most) / 2)
             else:
-                aims[part] = min(
-                    least + self.excess, (least + most) / 2 if most >= least else most - 1
-                )
+                aims[part] = most - 1
         return Goal(aims, 0)
 
 
@@ -67,10 +68,6 @@ class Search:
         nodes = calibrated.model.graph.nodes
         self._nodes = {node.results[0]: node for node in nodes if node.results[0] in names}
         self._coarse: list[str] = []
-
-    def best(self) -> Plan:
-        """The plan in which every layer that may rise is in float32."""
-        return self._start.with_precisions(dict.fromkeys(self._nodes, "float32"))
 
     def plan_for(self, goal: Goal, first: Trial) -> tuple[Plan, Trial]:
         """A plan that reaches a goal or else comes near the best, given the trial of the start."""
@@ -149,7 +146,7 @@ def raised(
 ) -> Plan:
     """A plan with some `changes`, in which no layer that they put in float32 gets a false zero.
 
-    Besides, only the layers with these `names` may rise.
+    To that end the layers before it may rise too, if they are among `names`.
     """
     plan = plan.with_precisions(changes)
     return plan.with_precisions(dict(_guards(model, plan, changes, names)))

@@ -1,6 +1,6 @@
 """Repairs to the grids that plain calibration gets badly wrong. A healthy int8 model needs none.
 
-Each goes by all the calibration data and not by a sample, so every process finds the same.
+Each goes by all the calibration data and not by a sample.
 """
 
 from collections.abc import Iterator, Mapping
