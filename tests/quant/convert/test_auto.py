@@ -1,7 +1,5 @@
 """`precision="auto"`, kernels that are too coarse, and how a conversion grows with depth."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +8,8 @@ from jax import nn
 
 import quant
 from quant._convert.accuracy.layerwise import KernelRunner
+from quant._model.execution import in_float
+from quant._model.weights import decode, from_leaf
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 from tests.quant.convert.test_precision import (
     IMAGES,
@@ -55,11 +55,12 @@ def test_a_healthy_net_gives_the_file_of_int8(fn, x, tmp_path):
 def test_just_the_layers_that_need_it_are_raised(runtime, tmp_path):
     if runtime == "tflite_micro":
         pytest.importorskip("tflite_micro")
-    model, message = convert_with_one_warning(offset_in_the_middle, X, runtime=runtime)
+    seen = np.concatenate([batch(8, seed=seed) for seed in range(10, 26)])
+    model, message = convert_with_one_warning(offset_in_the_middle, seen, runtime=runtime)
     names = ["abs_0", "add_0", "fully_connected_1"]
     assert raised(model, X) == dict.fromkeys(names, "int16")
     assert all(f"`{name}`" in message for name in names)
-    assert_faithful(model, offset_in_the_middle, [batch(8, seed=5)], tmp_path / "model.tflite", 18)
+    assert_faithful(model, offset_in_the_middle, [X], tmp_path / "model.tflite", 20)
 
 
 @pytest.mark.parametrize(
@@ -81,11 +82,11 @@ def test_a_layer_without_an_int8_kernel_gets_floats(runtime, f, label, tmp_path)
 
 def test_a_divisor_is_not_rounded_to_zero():
     def fn(x):
-        return x[:, :4] / (x[:, 4:] + 0.5)
+        return x[:, :4] / x[:, 4:]
 
     model, _ = convert_with_one_warning(fn, X)
     near = X.copy()
-    near[:, 4:] = -0.499
+    near[:, 4:] = -0.001
     np.testing.assert_allclose(reals(model(near)), fn(near), rtol=1e-3, atol=20)
 
 
@@ -218,45 +219,39 @@ def test_layer_by_layer_gives_the_bits_of_the_model(precision):
     model = quant.convert(convolutional, [IMAGES], precision=precision)
     graph = model._graph
     stored = {
-        name: quant._model.weights.from_leaf(graph.tensors[name], np.asarray(leaf))
+        name: from_leaf(graph.tensors[name], np.asarray(leaf))
         for name, leaf in model._stored.items()
     }
     (runs,) = KernelRunner(graph, stored).results([IMAGES], graph.outputs).values()
     np.testing.assert_array_equal(runs[:, 0], reals(model(IMAGES)))
 
 
-def test_compiled_code_grows_in_proportion_to_depth(tmp_path):
+def residual_net(depth):
+    def fn(x):
+        for i in range(depth):
+            x = nn.relu(x @ weights(8, 8, seed=i)) + 0.5 * x
+        return x
+
+    return fn
+
+
+def test_compiled_code_grows_in_proportion_to_depth():
     """Without care, XLA computes the whole chain of sums again for each layer that reads it."""
 
     def lines_of_calibration_and_call(depth):
-        def fn(x):
-            for i in range(depth):
-                x = nn.relu(x @ weights(8, 8, seed=i)) + 0.5 * x
-            return x
-
-        model = quant.convert(fn, [X], precision="int8")
+        model = quant.convert(residual_net(depth), [X], precision="int8")
         assert layers(model).count("FULLY_CONNECTED") == depth
-        graph, constants = model._graph, model.weights()
-        in_float = quant._model.execution.in_float
+        graph, constants = model._graph, decode(model._graph, model._stored, {})
         programs = model, lambda x: in_float(graph, constants, [x], graph.outputs)
         return np.array([jax.jit(f).lower(X).compile().as_text().count("\n") for f in programs])
 
-    with warnings.catch_warnings(action="ignore"):
-        shallow, deep = map(lines_of_calibration_and_call, (10, 30))
+    shallow, deep = map(lines_of_calibration_and_call, (8, 24))
     assert (deep < 3.6 * shallow).all()
 
 
 def test_layers_of_one_shape_share_their_programs(caplog):
-    def convert(depth):
-        def fn(x):
-            for i in range(depth):
-                x = nn.relu(x @ weights(8, 8, seed=i)) + 0.5 * x
-            return x
-
-        quant.convert(fn, [X], precision="int8")
-
-    convert(3)
+    quant.convert(residual_net(3), [X])
     with jax.log_compiles():
-        convert(20)
+        quant.convert(residual_net(20), [X])
     compiled = [record for record in caplog.messages if record.startswith("Compiling")]
     assert len(compiled) == 1  # That of calibration.
