@@ -72,6 +72,7 @@ def recognize(
     integers.mark_pixels(inputs, outputs)
     logic.count_in_integers(outputs)
     norms.respell(outputs)
+    masks.fill_last(outputs)
     branches.respell(outputs)
     masks.mark_rows(outputs, {x[0] for x in map(softmax.softmax_of, reached(outputs)) if x})
     entered = {x: integers.enter(x) for x in inputs}

@@ -65,6 +65,20 @@ def test_log_softmax(name):
         assert_shown_agree(got, want, 22)
 
 
+def test_a_temperature_or_a_reshape_may_follow_the_mask(tmp_path):
+    def fn(x, mask):
+        masked = jnp.where(mask, x, -1e9)
+        return (
+            jnp.exp(nn.log_softmax(masked / 0.7)),
+            nn.softmax(masked.swapaxes(1, 2) * 2, 1),
+            masked.reshape(len(x), -1).argmax(1),
+            (-2 * jnp.where(~mask, LEAST, x)).min(-1),
+        )
+
+    model = quant.convert(fn, [(X, MASK)], precision="int8")
+    assert_faithful(model, fn, (X, MASK), tmp_path / "model.tflite", 20)
+
+
 def test_where_and_minima(tmp_path):
     def fn(x, mask):
         return (

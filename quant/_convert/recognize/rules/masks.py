@@ -5,7 +5,7 @@ out, and a hidden cell gets a value just beyond all the others of its row.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import log, prod
@@ -30,6 +30,7 @@ LOG_MARGIN = 16
 
 # A sigmoid of so many times the distance to a row's maximum tells any two codes apart.
 _STEEPNESS = 8192
+_LARGEST = float(np.finfo(np.float32).max)
 MOVING = ("broadcast_in_dim", "reshape", "slice", "squeeze", "transpose")
 _SIGNS = {"argmax": 1, "argmin": -1, "reduce_max": 1, "reduce_min": -1}
 
@@ -128,6 +129,24 @@ def has_masks(outputs: Sequence[Traced]) -> bool:
     return any(unmask(array, sign).masks for array in reached(outputs) for sign in (1, -1))
 
 
+def fill_last(outputs: Sequence[Traced]) -> None:
+    """Move each `where` with a fill past a temperature, a reshape or a transpose, in place."""
+    for array in reached(outputs):
+        masked = next((x for x in array.operands if _where(x, 1) or _where(x, -1)), None)
+        if masked is None or all(x.is_constant for x in masked.operands[1:]):
+            continue
+        if (step := _as_step(array, masked)) is None:
+            continue
+        move, factor = step
+        test, *cases = masked.operands
+        fill = max((scalar(x) * factor for x in cases if is_scalar(x)), key=abs, default=0.0)
+        if abs(fill) >= HIDING:
+            fill = fill if abs(fill) <= _LARGEST else fill * np.inf
+            moved = partial(_moved_where, move, factor, fill, cases[0].is_constant)
+            chosen = spell(array, moved, test, cases[cases[0].is_constant])
+            array.primitive, array.operands, array.params = "select_n", chosen.operands, {}
+
+
 def mark_rows(outputs: Sequence[Traced], of_softmaxes: Container[Traced]) -> None:
     """Mark the masked arrays whose readers only take extremes of rows, or subtract those."""
     readers = defaultdict(list)
@@ -200,6 +219,28 @@ def _masked_exp(array: Traced, _: ViewOf) -> Traced | None:
         return jnp.exp(x * ones) * ones
 
     return spell(array, powers, logits, *(mask.array for mask in masks))
+
+
+def _as_step(array: Traced, x: Traced) -> tuple[Callable[[Array], Array], float] | None:
+    """How an array moves the cells of `x`, and the number that it multiplies them by."""
+    name, others = array.primitive, [other for other in array.operands if other is not x]
+    if name == "transpose":
+        return partial(lax.transpose, permutation=array.params["permutation"]), 1.0
+    if name == "squeeze" or (name == "reshape" and array.params.get("dimensions") is None):
+        return partial(lax.reshape, new_sizes=array.shape), 1.0
+    if name not in ("div", "mul") or x.shape != array.shape or len(others) != 1:
+        return None
+    number = scalar(others[0])
+    if not 0 < abs(number) < np.inf or (name == "div" and x is array.operands[1]):
+        return None
+    return lambda cells: cells, number if name == "mul" else 1 / number
+
+
+def _moved_where(
+    move: Callable[[Array], Array], factor: float, fill: float, shown: bool, test: Array, x: Array
+) -> Array:
+    x = move(x) if factor == 1 else x * factor
+    return jnp.where(move(test), x, fill) if shown else jnp.where(move(test), fill, x)
 
 
 def _lowered(masks: Sequence[Mask], rows: _Rows, shape: Shape, x: Array, *arrays: Array) -> Array:
