@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,20 @@ class Variable:
     initial: str | None = None
 
 
+class Holder(NamedTuple):
+    """A tensor that holds a weight, or a run of its entries.
+
+    Attributes:
+        name: The tensor's.
+        transposed: Whether it is a matrix whose transpose has the entries in the weight's order.
+        start: The place of its first entry among the weight's.
+    """
+
+    name: str
+    transposed: bool = False
+    start: int = 0
+
+
 @dataclass(frozen=True, order=True)
 class Weight:
     """A constant that trains.
@@ -59,26 +74,23 @@ class Weight:
     Attributes:
         name: Its tensor's.
         masked: A compressed bit for each entry, set where it must not train. Empty if all train.
-        copies: The other tensors that hold it, each with whether that is a matrix that holds its
-            transpose. Otherwise a copy has the same entries in the same order.
+        copies: The other tensors that hold it.
     """
 
     name: str
     masked: bytes = b""
-    copies: tuple[tuple[str, bool], ...] = ()
+    copies: tuple[Holder, ...] = ()
 
     @classmethod
-    def of(
-        cls, name: str, masked: np.ndarray, copies: tuple[tuple[str, bool], ...] = ()
-    ) -> "Weight":
+    def of(cls, name: str, masked: np.ndarray, copies: tuple[Holder, ...] = ()) -> "Weight":
         """The weight whose entries train except where an array of bools is true."""
         bits = zlib.compress(np.packbits(masked).tobytes()) if masked.any() else b""
         return cls(name, bits, copies)
 
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        """The names of all the tensors that hold it."""
-        return (self.name, *(name for name, _ in self.copies))
+    @cached_property
+    def holders(self) -> dict[str, Holder]:
+        """All the tensors that hold it, by name."""
+        return {holder.name: holder for holder in (Holder(self.name), *self.copies)}
 
     def mask(self, shape: Shape) -> np.ndarray:
         """Unpack `masked`, which is not empty, or raise a `ValueError` if it is not of a shape."""
@@ -190,7 +202,7 @@ class Graph:
     @cached_property
     def shared(self) -> dict[str, Weight]:
         """For each tensor that holds a weight which has copies, that weight."""
-        return {name: w for w in self.weights or () if w.copies for name in w.tensors}
+        return {name: w for w in self.weights or () if w.copies for name in w.holders}
 
     def operand_shapes(self, node: Node) -> dict[str, Shape]:
         """The shape of each operand of a node, under the layer's name for it."""

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from quant._graph.graph import Calibration, Graph, Node, Variable, Weight
+from quant._graph.graph import Calibration, Graph, Holder, Node, Variable, Weight
 from quant._graph.layers import LAYERS
 from quant._graph.signature import Signature
 from quant._graph.tensor import Tensor
@@ -81,7 +81,7 @@ def _describe_weight(weight: Weight) -> Plain:
 
 def _weight(entry: Plain) -> Weight:
     masked = base64.b64decode(entry.get("masked", ""))
-    return Weight(entry["name"], masked, _as_tuples(entry.get("copies", [])))
+    return Weight(entry["name"], masked, tuple(Holder(*copy) for copy in entry.get("copies", [])))
 
 
 def _describe_tensor(tensor: Tensor) -> Plain:

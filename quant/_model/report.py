@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -138,4 +139,5 @@ def _contents(graph: Graph, name: str) -> object:
     if (weight := graph.shared.get(name)) is None:
         return name
     tensor = graph.tensors[name]
-    return weight.name, (name, True) in weight.copies, tensor.dtype, tensor.scale, tensor.zero_point
+    place = weight.holders[name]._replace(name=weight.name)
+    return place, prod(tensor.shape), tensor.dtype, tensor.scale, tensor.zero_point

@@ -16,7 +16,7 @@ from jax import Array
 
 import xops
 from quant._arrays.quantize import fake_quantize, quantize
-from quant._graph.graph import Graph, Weight
+from quant._graph.graph import Graph, Holder, Weight
 from quant._graph.layers import Weighted
 from quant._graph.layers.base import Operand
 from quant._graph.tensor import Shape, Tensor
@@ -89,11 +89,11 @@ def for_each_tensor(graph: Graph, stored: Arrays, given: Arrays) -> dict[str, Ar
     for name, weight in trainable(graph, given).items():
         new, old = given[name].astype(jnp.float32), _real(graph.tensors[name], stored[name])
         reals[name] = new = jnp.where(weight.mask(new.shape), old, new) if weight.masked else new
-        for copy, transposed in weight.copies:
-            tensor = graph.tensors[copy]
-            moved, before = (_as_copy(x, tensor.shape, transposed) for x in (new, old))
-            kept = jnp.where(moved == before, _real(tensor, stored[copy]), moved)
-            reals[copy] = graft(jax.lax.stop_gradient(kept), moved)
+        for copy in weight.copies:
+            moved, before = _held_by(graph, copy, new), _held_by(graph, copy, old)
+            own = _real(graph.tensors[copy.name], stored[copy.name])
+            kept = jnp.where(moved == before, own, moved)
+            reals[copy.name] = graft(jax.lax.stop_gradient(kept), moved)
     return reals
 
 
@@ -104,7 +104,7 @@ def check_copies(op: str, graph: Graph, given: Arrays) -> None:
         if name == weight.name:
             continue
         if weight.name in given:
-            wanted = _as_copy(given[weight.name], given[name].shape, (name, True) in weight.copies)
+            wanted = _held_by(graph, weight.holders[name], given[weight.name])
             # Copies are rounded at scales of their own.
             differs = extend.known(abs(given[name] - wanted).max() > abs(wanted).max() / 50)
             if differs is not None and not differs:
@@ -115,8 +115,11 @@ def check_copies(op: str, graph: Graph, given: Arrays) -> None:
         )
 
 
-def _as_copy(weight: Array, shape: Shape, transposed: bool) -> Array:
-    return weight.reshape(shape[::-1]).T if transposed else weight.reshape(shape)
+def _held_by(graph: Graph, holder: Holder, weight: Array) -> Array:
+    """The entries of a weight that a tensor holds, in that tensor's shape."""
+    shape = graph.tensors[holder.name].shape
+    run = weight.ravel()[holder.start : holder.start + prod(shape)]
+    return run.reshape(shape[::-1]).T if holder.transposed else run.reshape(shape)
 
 
 def _written_scalars(graph: Graph) -> set[str]:
@@ -171,19 +174,23 @@ def _float_leaves(graph: Graph, stored: Arrays) -> dict[str, Array]:
     floats = [name for name in stored if graph.tensors[name].dtype.kind == "f"]
     leaves = {name: jax.lax.stop_gradient(stored[name]) for name in floats}
     for weight in graph.weights:
-        held = {x: flips for x, flips in ((weight.name, False), *weight.copies) if x in leaves}
+        holders = [holder for holder in weight.holders.values() if holder.name in leaves]
         if not (weight.masked or weight.copies):
-            leaves |= {name: stored[name] for name in held}
-        elif held:
-            shape = graph.tensors[weight.name].shape
-            terms = [
-                (stored[x].T if flips else stored[x]).reshape(shape) for x, flips in held.items()
-            ]
-            mean = jnp.stack(terms).mean(0)
-            mean = jnp.where(weight.mask(shape), 0, mean) if weight.masked else mean
-            for name, flips in held.items():
-                leaves[name] = graft(leaves[name], _as_copy(mean, stored[name].shape, flips))
+            leaves |= {holder.name: stored[holder.name] for holder in holders}
+        elif holders:
+            mean = _mean_of_copies(graph.tensors[weight.name].shape, holders, stored)
+            mean = jnp.where(weight.mask(mean.shape), 0, mean) if weight.masked else mean
+            leaves |= {x.name: graft(leaves[x.name], _held_by(graph, x, mean)) for x in holders}
     return leaves
+
+
+def _mean_of_copies(shape: Shape, holders: Iterable[Holder], stored: Arrays) -> Array:
+    total, count = jnp.zeros(prod(shape), jnp.float32), np.zeros(prod(shape), np.float32)
+    for name, transposed, start in holders:
+        run = (stored[name].T if transposed else stored[name]).ravel()
+        total += jnp.pad(run, (start, total.size - start - run.size))
+        count[start : start + run.size] += 1
+    return (total / np.maximum(count, 1)).reshape(shape)
 
 
 @partial(jax.jit, static_argnames="graph")

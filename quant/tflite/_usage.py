@@ -71,7 +71,8 @@ def _entry(file: Table, graph: Graph) -> Table | None:
 def _checks(graph: Graph, constants: Mapping[str, np.ndarray]) -> Iterator[bool]:
     """Whether each part of a graph's usage fits its tensors."""
     for weight in graph.weights or ():
-        yield len({constants[name].size for name in weight.tensors}) == 1
+        size = constants[weight.name].size
+        yield all(0 <= x.start <= size - constants[x.name].size for x in weight.copies)
         yield not weight.masked or weight.mask(constants[weight.name].shape).any().item()
     yield all(x in graph.inputs and y in graph.outputs for x, y in graph.feedback)
     if (calibration := graph.calibration) is not None:

@@ -68,7 +68,7 @@ def _with_copies(model: FloatModel, readers: Mapping[str, list[Node]]) -> dict[s
     for name, nodes in readers.items():
         first = name
         if name in shared and nodes[0].operands.get("weights") == name:
-            layout = model.constants[name].shape, (name, True) in shared[name].copies
+            layout = model.constants[name].shape, shared[name].holders[name]._replace(name="")
             first = firsts.setdefault((shared[name].name, type(nodes[0].layer), layout), name)
         joined[first] += nodes
     return joined
@@ -137,7 +137,7 @@ def _constant(
     else:
         params = calibrate(real)
         scale, zero_point = float(params.scale), int(params.zero_point)
-        if not real.any() and any(name in weight.tensors for weight in model.graph.weights or ()):
+        if not real.any() and any(name in weight.holders for weight in model.graph.weights or ()):
             zero_point = 0  # A bias that is still zero may train either way.
     # Zeros have no scale of their own, and a large one would coarsen an addition.
     tensor = _with_params(tensor, dtype, scale if real.any() else result.scale or 1, zero_point)

@@ -10,7 +10,7 @@ import numpy as np
 from quant._graph import draft
 from quant._graph.constant import Constant
 from quant._graph.draft import Operation, Value
-from quant._graph.graph import Weight
+from quant._graph.graph import Holder, Weight
 from quant._graph.layers import Weighted
 from quant._graph.passes.affine import Affine
 
@@ -43,12 +43,17 @@ def find_weights(operations: Sequence[Operation], names: Mapping[Value, str]) ->
     read = dict.fromkeys(x for operation in operations for x in operation.operands.values())
     trained = [x for x in read if x.constant and x.constant.trains]
     constants = [x.constant for x in trained if x.constant]
-    weights = {}
-    for copies in _equal_constants(constants):
-        first, *others = copies
-        named = tuple((names[trained[i]], copies[i]) for i in others)
-        masked = constants[first].tangent == 0
-        weights[trained[first]] = Weight.of(names[trained[first]], masked, named)
+    groups = {min(group): group for group in _equal_constants(constants)}
+    holders = {
+        first: [Holder(names[trained[i]], transposed) for i, transposed in group.items()]
+        for first, group in groups.items()
+    }
+    for part, whole, start in _parts({first: constants[first] for first in groups}):
+        holders[whole] += [x._replace(start=start) for x in holders.pop(part)]
+    weights = {
+        trained[first]: Weight.of(own.name, constants[first].tangent == 0, tuple(copies))
+        for first, (own, *copies) in holders.items()
+    }
 
     # A layer that was written without a bias has one of zeros, which trains along with its kernel.
     # That of a shared kernel stays zero, since the first step of a loop may lack it.
@@ -74,6 +79,26 @@ def _equal_constants(constants: Sequence[Constant]) -> Iterable[dict[int, bool]]
             key, transposed = (other, True) if other in groups else (key, False)
         groups.setdefault(key, {})[i] = transposed
     return groups.values()
+
+
+def _parts(constants: Mapping[int, Constant]) -> Iterator[tuple[int, int, int]]:
+    """Each vector that is a run of a longer one's entries, with that one and the run's start.
+
+    The first step of an LSTM adds each gate's part of the bias alone, since its state is zero.
+    """
+    vectors = {
+        i: np.array([x.tangent.ravel(), x.values.ravel()], np.float32)
+        for i, x in constants.items()
+        if x.values.size in x.shape
+    }
+    places: dict[float, tuple[int, int]] = {}
+    for i, vector in sorted(vectors.items(), key=lambda entry: -entry[1].size):
+        whole, start = places.get(float(vector[0, 0]), (i, 0))
+        if whole != i and np.array_equal(vectors[whole][:, start:][:, : vector.shape[1]], vector):
+            yield i, whole, start
+        else:
+            for place, tangent in enumerate(vector[0].tolist()):
+                places.setdefault(tangent, (i, place))
 
 
 def _digest(constant: Constant) -> bytes:

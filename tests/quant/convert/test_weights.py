@@ -249,6 +249,22 @@ def test_a_copy_takes_no_values_of_its_own():
             model.with_weights(given)
 
 
+def test_a_bias_that_the_first_step_adds_in_parts_is_one_weight(tmp_path):
+    wide, bias = weights(D, 2 * D), weights(2 * D)
+
+    def fn(x, bias=bias):
+        def step(h, x):
+            gate, update = jnp.split(h @ wide + bias, 2, 1)
+            return (h := nn.sigmoid(x + gate) * jnp.tanh(2 * x + update)), h
+
+        return lax.scan(step, jnp.zeros_like(x[:, 0]), x.swapaxes(0, 1)[:3])[1].swapaxes(0, 1)
+
+    model = reloaded(quant.convert(fn, [X]), tmp_path)
+    assert sizes(model) == [2 * D, wide.size]
+    tuned = model.recalibrate([X], {name_of(model, bias): -2 * bias})
+    assert quant.compare(tuned(X), fn(X, -2 * bias)).sqnr_db > 25
+
+
 def test_a_layer_that_a_python_loop_reuses_is_one_weight():
     assert sizes(quant.convert(looped, [X])) == [D, D * D, D * D]
 
