@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from quant._convert.accuracy import scores
+from quant._convert.accuracy.drift import without_drift
 from quant._convert.accuracy.scores import Reference, Trial
 from quant._convert.accuracy.warnings import LEAST_AGREEMENT, accuracy_warnings
 from quant._convert.calibrate.ranges import CalibratedModel
@@ -105,17 +106,19 @@ def choose_precisions(
     """Quantize a model, with more bits for the layers that need them and may have them."""
     is_asked = options.min_sqnr_db is not None
     reference = Reference(calibrated, options.method, fn if is_asked else None)
-    plan = _without_coarse_kernels(calibrated, request, reference)
+    free = list(request.plan.precisions) if is_asked else request.automatic
+    with_kernels = _without_coarse_kernels(calibrated, request, reference)
+    plan = without_drift(calibrated, with_kernels, free)
+    drifted = plan != with_kernels
     trial = first = reference.trial(quantize_model(calibrated, plan))
 
     goal = _goal(reference, options)
-    free = set(plan.precisions if is_asked else request.automatic)
     if free and goal.missed(first):
         kept = {x: dtype for x, dtype in plan.ends.items() if options.io or dtype == UINT8}
         start = plan._replace(ends=kept)  # The other ends follow the layers beside them.
         if start != plan:
             trial = reference.trial(quantize_model(calibrated, start))
-        plan, trial = Search(calibrated, reference, start, free).plan_for(goal, trial)
+        plan, trial = Search(calibrated, reference, start, set(free)).plan_for(goal, trial)
 
     if is_asked:
         if any(part.kind == "reals" for part in goal.missed(trial)):
@@ -124,7 +127,7 @@ def choose_precisions(
         messages = [*_shortfall(trial, goal, options), *accuracy_warnings(trial)]
         return Choice(trial.quantized, messages)
     messages = accuracy_warnings(trial)
-    if report := _report(calibrated, request, plan, goal, first):
+    if report := _report(calibrated, request, plan, goal, first, drifted):
         messages = ["\n".join([*report, *messages])]
     return Choice(trial.quantized, messages)
 
@@ -208,7 +211,12 @@ def _shortfall(trial: Trial, goal: Goal, options: Options) -> Iterator[str]:
 
 
 def _report(
-    calibrated: CalibratedModel, request: Request, chosen: Plan, goal: Goal, first: Trial
+    calibrated: CalibratedModel,
+    request: Request,
+    chosen: Plan,
+    goal: Goal,
+    first: Trial,
+    drifted: bool,
 ) -> list[str]:
     """The lines of a message that says what "auto" raised after the `first` trial, if anything."""
     graph = calibrated.model.graph
@@ -221,7 +229,9 @@ def _report(
     labels = {node.layer.label for node in graph.nodes if node.results[0] in request.without_kernel}
     if labels:
         reasons.append(f"{graph.runtime} has {', '.join(sorted(labels))} only in float32.")
-    for part in goal.missed(first)[:1]:
-        reasons.append(f"In int8, {scores.describe(part, first.scores[part])}.")
+    if drifted:
+        reasons.append("In int8, a state drifts from float over many calls.")
+    elif missed := goal.missed(first):
+        reasons.append(f"In int8, {scores.describe(missed[0], first.scores[missed[0]])}.")
     reasons = reasons or ["int8 is too coarse for a logarithm or an inverse root near zero."]
     return list(raised_layers(calibrated, in_int8, chosen, reasons))

@@ -116,7 +116,7 @@ def test_a_slow_state_keeps_moving():
     x = 2 + batch(4) / 4
     states = np.float32(np.random.default_rng(0).uniform(0, 2.5, x.shape))
     model, message = convert_with_one_warning(cell, (x, states), feedback={1: 0})
-    assert "the change of the state" in message
+    assert "state" in message
     assert model.inputs[1][2:] == model.outputs[0][2:]
 
     def step(state, _):
