@@ -21,7 +21,7 @@ from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leade
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
 from quant._convert.calibrate.rotation import rotate_streams
 from quant._convert.calibrate.unused_masks import widen_for_unused_masks
-from quant._convert.data import Batch, Sample
+from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
 from quant._graph import layers
 from quant._graph.graph import Calibration, Graph, Node
@@ -152,7 +152,7 @@ def _with_later_calls(graph: Graph, follower: Follower, stream: Iterable[Batch])
     """The batches, and after each some of the calls that might follow it."""
     for batch in stream:
         yield batch
-        for part in _in_parts(graph, [list(map(_gathered, batch))]) if graph.feedback else ():
+        for part in _in_parts(graph, [list(map(on_host, batch))]) if graph.feedback else ():
             yield from map(list, follower.later_calls(list(map(np.asarray, part))))
 
 
