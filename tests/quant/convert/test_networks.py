@@ -218,7 +218,7 @@ def test_a_refusal_lists_everything_with_its_line():
         return jnp.cos(y) + jnp.cos(x)
 
     with pytest.raises(ValueError, match="cannot convert 3 operations") as caught:
-        quant.convert(fn, [batch(4)])
+        quant.convert(fn, [batch(4)], precision="int8")
     entries, first = str(caught.value).splitlines()[1::2], fn.__code__.co_firstlineno
     for line, (entry, name) in enumerate(zip(entries, ["sin", "sort", "cos"], strict=True), 1):
         assert f"`jnp.{name}` at {__file__}:{first + line}:" in entry
