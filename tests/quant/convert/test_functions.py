@@ -161,7 +161,7 @@ def waves(x):
 
 def test_layers_of_floats_are_refused_with_the_rest():
     with pytest.raises(ValueError, match="3 operations") as caught:
-        quant.convert(lambda x: jnp.sort(waves(x)), [X])
+        quant.convert(lambda x: jnp.sort(waves(x)), [X], precision="int8")
     assert re.search(
         r"(?s)`jnp.sin` at.*`y / .*` at .*its divisor.*`jnp.sort` at", str(caught.value)
     )
@@ -170,8 +170,8 @@ def test_layers_of_floats_are_refused_with_the_rest():
 
 
 def test_the_advice_on_precision_works(tmp_path):
-    with pytest.raises(ValueError, match='pass precision="int16", or') as caught:
-        quant.convert(waves, [X])
+    with pytest.raises(ValueError, match='pass precision="auto", or') as caught:
+        quant.convert(waves, [X], precision="int8")
     kinds = re.findall(r'gives "float32" for the type "(\w+)"', str(caught.value))
     model = quant.convert(
         waves, [X], precision=lambda _, kind: "float32" if kind in kinds else "int8"
@@ -190,7 +190,7 @@ def test_micro_refuses_what_it_has_no_kernel_for():
         return nn.gelu(jnp.exp(x)), abs(x) ** 0.3
 
     with pytest.raises(ValueError, match=r"(?s)2 operations.*EXP only in float32.*needs POW"):
-        quant.convert(fn, [X], runtime="tflite_micro")
+        quant.convert(fn, [X], runtime="tflite_micro", precision="int8")
     with pytest.raises(
         ValueError, match=r"\*\* 0.3` at.*POW, for which tflite_micro has no kernel"
     ):
