@@ -109,14 +109,22 @@ def _fixed_entries(graph: Graph, node: Node, role: str, values: np.ndarray) -> n
     """Where a node's constant operand is surely a mask, or a number in a formula."""
     layer = node.layer
     is_arithmetic = isinstance(layer, Broadcasting) and not isinstance(layer, layers.Prelu)
-    channels = graph.tensors[node.results[0]].shape[-1:]
-    # With one channel, a single number may as well be a bias or a gain.
-    if is_arithmetic and values.size == 1 and (not values.ndim or channels > (1,)):
+    if is_arithmetic and values.size == 1 and not _has_one_channel(graph, node):
         return np.ones(values.shape, bool)
     if isinstance(layer, layers.Add) or (isinstance(layer, layers.Weighted) and role == "bias"):
         return hidden_entries(values) | is_additive_mask(values)
     is_factor = isinstance(layer, layers.Multiply | layers.BatchMatMul | layers.Weighted)
     return np.full(values.shape, is_factor and is_multiplicative_mask(values))
+
+
+def _has_one_channel(graph: Graph, node: Node) -> bool:
+    """Whether a node's bias or gain would be a single number. A row's statistic has neither."""
+    if graph.tensors[node.results[0]].shape[-1:] > (1,):
+        return False
+    statistics = (
+        x for x in graph.nodes if isinstance(x.layer, layers.Min | layers.Max | layers.Mean)
+    )
+    return not any(x.results[0] in node.operands.values() for x in statistics)
 
 
 def _real_values(tensor: Tensor, stored: np.ndarray) -> np.ndarray:

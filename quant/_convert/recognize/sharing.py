@@ -18,10 +18,16 @@ from quant._graph.passes.affine import Affine
 def keeping_shared(
     simplify: Callable[[list[Value]], list[Value]], outputs: list[Value]
 ) -> list[Value]:
-    """`simplify` a draft, but fold nothing into a shared weight if its copies would then differ."""
+    """`simplify` a draft, but fold nothing into a shared matrix if its copies would then differ.
+
+    The biases beside it are then kept too. A vector alone, such as the mean of the inputs, may
+    fold into different layers.
+    """
     uses = Counter(origin for x in _constants(outputs) for origin in x.origins)
     shared = {origin for origin, count in uses.items() if count > 1}
-    if not shared:
+    read = (x for operation in draft.in_order(outputs) for x in operation.operands.values())
+    matrices = shared & {origin for x in read if x.constant for origin in x.constant.origins}
+    if not matrices:
         return simplify(outputs)
     rigid: set[int] = set()
     while True:
@@ -33,7 +39,7 @@ def keeping_shared(
             for origin in constants[min(copies)].origins & shared
             if len(copies) < uses[origin]
         }
-        if parted <= rigid:
+        if parted <= rigid or not (rigid or parted & matrices):
             return simplified
         rigid |= parted
 
