@@ -71,7 +71,8 @@ def _entry(file: Table, graph: Graph) -> Table | None:
 def _checks(graph: Graph, constants: Mapping[str, np.ndarray]) -> Iterator[bool]:
     """Whether each part of a graph's usage fits its tensors."""
     for weight in graph.weights or ():
-        yield len({constants[name].size for name in weight.tensors}) == 1
+        size = constants[weight.name].size
+        yield all(0 <= x.start <= size - constants[x.name].size for x in weight.copies)
         yield not weight.masked or weight.mask(constants[weight.name].shape).any().item()
     yield all(x in graph.inputs and y in graph.outputs for x, y in graph.feedback)
     if (calibration := graph.calibration) is not None:
@@ -108,14 +109,22 @@ def _fixed_entries(graph: Graph, node: Node, role: str, values: np.ndarray) -> n
     """Where a node's constant operand is surely a mask, or a number in a formula."""
     layer = node.layer
     is_arithmetic = isinstance(layer, Broadcasting) and not isinstance(layer, layers.Prelu)
-    channels = graph.tensors[node.results[0]].shape[-1:]
-    # With one channel, a single number may as well be a bias or a gain.
-    if is_arithmetic and values.size == 1 and (not values.ndim or channels > (1,)):
+    if is_arithmetic and values.size == 1 and not _has_one_channel(graph, node):
         return np.ones(values.shape, bool)
     if isinstance(layer, layers.Add) or (isinstance(layer, layers.Weighted) and role == "bias"):
         return hidden_entries(values) | is_additive_mask(values)
     is_factor = isinstance(layer, layers.Multiply | layers.BatchMatMul | layers.Weighted)
     return np.full(values.shape, is_factor and is_multiplicative_mask(values))
+
+
+def _has_one_channel(graph: Graph, node: Node) -> bool:
+    """Whether a node's bias or gain would be a single number. A row's statistic has neither."""
+    if graph.tensors[node.results[0]].shape[-1:] > (1,):
+        return False
+    statistics = (
+        x for x in graph.nodes if isinstance(x.layer, layers.Min | layers.Max | layers.Mean)
+    )
+    return not any(x.results[0] in node.operands.values() for x in statistics)
 
 
 def _real_values(tensor: Tensor, stored: np.ndarray) -> np.ndarray:
