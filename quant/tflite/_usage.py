@@ -130,5 +130,9 @@ def _has_one_channel(graph: Graph, node: Node) -> bool:
 def _real_values(tensor: Tensor, stored: np.ndarray) -> np.ndarray:
     if not tensor.scale:
         return stored
+    if tensor.block:  # It has no zero points.
+        return stored.astype(np.float32) * tensor.along_channels(tensor.scale).repeat(
+            tensor.block, 1
+        )
     steps = stored.astype(np.float32) - tensor.along_channels(tensor.zero_point)
     return np.asarray(steps * tensor.along_channels(tensor.scale))

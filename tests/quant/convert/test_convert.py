@@ -187,7 +187,6 @@ def test_a_misread_graph_is_caught(monkeypatch):
         ([(batch(6), batch(6)[:2])], ValueError, "share a first axis"),
         ([batch(6) * 1j], TypeError, "got dtype complex64"),
         ([batch(6), batch(6) > 0], TypeError, "agree in their dtypes"),
-        ([np.full((2, 6), 3)], ValueError, "integers can only be"),
         ([np.full((2, 6), 2**40)], ValueError, "must fit int32"),
         (batch(6), ValueError, r"pass \[x\]"),
         (3, TypeError, "iterable of batches"),
@@ -196,6 +195,12 @@ def test_a_misread_graph_is_caught(monkeypatch):
 def test_bad_calibration_data(calibration, error, match):
     with pytest.raises(error, match=match):
         quant.convert(mlp, calibration)
+
+
+@pytest.mark.slow
+def test_integers_that_meet_weights_are_their_values(rng):
+    x = rng.integers(-300, 300, (32, 6))
+    assert quant.compare(quant.convert(mlp, [x])(x), mlp(np.float32(x))).sqnr_db > 25
 
 
 def test_misuse_says_what_to_do():

@@ -61,7 +61,7 @@ def test_simplifying_tries_each_layer_a_bounded_number_of_times(monkeypatch):
 
         traced = Tracing(jax.make_jaxpr(network)(np.ones((2, 2), np.float32)))
         tries.clear()
-        _, outputs = recognize(traced.inputs, traced.outputs, objection=lambda _: None)
+        _, outputs = recognize(traced.inputs, traced.outputs, objection=lambda *_: None)
         outputs = simplify(outputs, LITERT)
         assert labels(outputs) == ["FULLY_CONNECTED", "ADD"] * depth
         return len(tries)

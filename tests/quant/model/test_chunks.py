@@ -69,10 +69,10 @@ def test_what_fills_up_the_last_chunk_does_not_reach_the_gradient():
     b = Builder(np.float32)
     real = b.add("DEQUANTIZE", [Tensor((1, 5), np.int8, 1.0)], b.tensor((1, 5)))
     logs = b.add("LOG", [real], b.tensor((1, 5)))
-    b.add("MUL", [logs, constant(1.0, name="gain")], b.tensor((1, 5)))
+    b.add("MUL", [logs, constant(np.ones(5, np.float32), name="gain")], b.tensor((1, 5)))
     model, x = quant.tflite.load(b.build()), np.full((11, 5), 2, np.int8)
     slopes = jax.grad(lambda w: model.with_weights(w)(x).sum())(model.weights())
-    np.testing.assert_allclose(slopes["gain"], 55 * np.log(2), rtol=1e-5)
+    np.testing.assert_allclose(slopes["gain"], np.full(5, 11 * np.log(2)), rtol=1e-5)
 
 
 def test_an_input_without_a_batch_axis_goes_to_every_example():
