@@ -132,6 +132,11 @@ class Tracing(LineWalker[Traced]):
             return [self.constant(np.full(avals[0].shape, truth))]
         if name in ("real", "imag") and operands[0].primitive == "complex":
             return [operands[0].operands[name == "imag"]]
+        if name == "complex":  # JAX computes the real part of `1j * x` as `0 * x`.
+            operands = [
+                self.constant(np.zeros(x.shape, x.dtype)) if _is_times_zero(x) else x
+                for x in operands
+            ]
         if formula := complex_numbers.formula(equation):
             return self._in_reals(name, formula, operands)
         if name == "select_n" and operands[0].is_constant:
@@ -356,6 +361,10 @@ def _are_one(a: Traced, b: Traced) -> bool:
 
 def _is_zero(x: Traced) -> bool:
     return x.is_constant and x.tangent is None and not np.asarray(x.value).any()
+
+
+def _is_times_zero(x: Traced) -> bool:
+    return x.primitive == "mul" and any(map(_is_zero, x.operands))
 
 
 def _fixed(x: Traced) -> Traced:

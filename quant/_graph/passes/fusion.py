@@ -60,7 +60,11 @@ def _merge_affines(second: Operation[Affine], _: ReadOnce) -> Value | None:
     a, b, c, d = first.layer.scale, first.layer.offset, second.layer.scale, second.layer.offset
     if would_train_a_table(a, c) or (not b.is_zero and would_train_a_table(b, c, d)):
         return None
-    return affine(first.x, a * c, b * c + d) if may_follow((a, b), (c, d)) else None
+    if not may_follow((a, b), (c, d)):
+        return None
+    merged = affine(first.x, a * c, b * c + d)
+    # Terms that cancel may no longer broadcast `x`.
+    return merged if merged.shape == second.result.shape else None
 
 
 @rule(Reshape)

@@ -43,6 +43,9 @@ ROTARY = {
     "looked up": lambda x, i: unpaired(pairs(x) * jnp.asarray(PHASES)[i][:, None, None]),
     "taken": lambda x, i: unpaired(pairs(x) * jnp.take(PHASES, i, 0)[:, None, None]),
     "sliced": jax.vmap(from_a_position),
+    "from angles": lambda x, i: unpaired(
+        pairs(x) * jnp.exp(1j * (i[:, None, None, None] * ANGLES[1]))
+    ),
     "computed": lambda x, i: unpaired(pairs(x) * jnp.exp(1j * i[:, None, None, None] * ANGLES[1])),
 }
 
@@ -50,7 +53,7 @@ ROTARY = {
 @pytest.mark.parametrize("name", ROTARY)
 def test_rotary_embeddings(name, tmp_path):
     model = quant.convert(ROTARY[name], [(X, POSITIONS)], precision="int8")
-    inputs, has_floats = (X, POSITIONS), name == "computed"
+    inputs, has_floats = (X, POSITIONS), name in ("computed", "from angles")
     assert_faithful(model, ROTARY[name], inputs, tmp_path / "model.tflite", 30, has_floats)
     assert not model.weights()
 

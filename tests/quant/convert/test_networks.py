@@ -87,6 +87,7 @@ FUNCTIONS = [
     (nn.log_softmax, "LOG_SOFTMAX"),
     (lambda x: jnp.exp(x / 2), "MUL EXP"),
     (lambda x: jnp.expm1(x / 2) + jnp.exp2(x / 2), None),
+    (lambda x: jnp.log2(abs(x) + 1), None),
     (lambda x: jnp.log1p(abs(x)), "ABS ADD+relu LOG"),
     (lambda x: jnp.sqrt(abs(x) + 1), "ABS ADD+relu SQRT"),
     (lambda x: jnp.tanh(x) ** 3, "TANH MUL MUL"),

@@ -209,3 +209,10 @@ def test_tiling(tmp_path):
 
     inputs = (batch(4, 1),)
     assert_faithful(quant.convert(fn, [inputs]), fn, inputs, tmp_path / "model.tflite")
+
+
+@pytest.mark.slow
+def test_factors_that_cancel_still_broadcast():
+    rates, x = np.float32([1, 0.5, 0.25, 2]), batch(1)
+    model = quant.convert(lambda x: x * rates * (1 / rates), [x])
+    assert quant.compare(model(x), np.tile(x, 4)).sqnr_db > 30

@@ -28,7 +28,7 @@ from quant._jaxpr import lines
 _GUARDS = {
     **dict.fromkeys(["cosh", "exp", "exp2", "expm1", "sinh"], (0, 0.0)),
     **dict.fromkeys(["acos", "asin", "atanh", "log1p", "square", "tan"], (0, 0.0)),
-    **dict.fromkeys(["acosh", "log", "pow", "rsqrt", "sqrt"], (0, 1.0)),
+    **dict.fromkeys(["acosh", "log", "log2", "pow", "rsqrt", "sqrt"], (0, 1.0)),
     "div": (1, 1.0),
     "integer_pow": (0, 1.0),
 }
@@ -205,7 +205,7 @@ def _is_safe(array: Traced, x: Traced) -> bool:
         return max(-low, high) <= _MOST_SAFE
     if array.primitive in ("log1p", "sqrt"):
         return low >= 0
-    return array.primitive in ("div", "log", "rsqrt") and low >= _LEAST_SAFE
+    return array.primitive in ("div", "log", "log2", "rsqrt") and low >= _LEAST_SAFE
 
 
 def _choose_by_masks(choice: Traced) -> None:

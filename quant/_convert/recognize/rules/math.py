@@ -50,7 +50,7 @@ _RISING: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-@recognizes(*_LAYERS, "erf", "expm1", "log1p", "exp2")
+@recognizes(*_LAYERS, "erf", "expm1", "log1p", "exp2", "log2")
 def _function(array: Traced, view_of: ViewOf) -> View | None:
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return None
@@ -73,6 +73,8 @@ def _apply(name: str, x: Value) -> Value:
         return affine(_apply("exp", x), 1, -1)
     if name == "log1p":
         return _apply("log", affine(x, 1, 1))
+    if name == "log2":
+        return affine(_apply("log", x), 1 / np.log(2))
     if name == "exp2":
         return _apply("exp", affine(x, np.log(2)))
     return draft.apply(_LAYERS[name], x=x)
