@@ -4,7 +4,7 @@ A parameter is an array of floats or of codes that the function closes over. It 
 `Constant` explains, and so does what is computed from it. These get none:
 
 1. A single number without axes, and what is computed from literals, ranges, integers and bools.
-2. A window, or a table of sinusoids or of distances between positions, even if NumPy computed it.
+2. A window, or a table of sinusoids, frequencies or distances, even if NumPy computed it.
 3. A mask that is added or multiplied by, and the entries that it hides.
 4. A table that a smaller parameter only scales or shifts.
 5. A bound, an exponent, a count or a fill that is applied to an activation.
@@ -57,7 +57,8 @@ class Parameters:
         is_real = jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.name in _CODES
         if not (is_real and array.ndim and array.size):
             return None
-        if any(test(np.asarray(array)) for test in (_is_waves, _is_by_distance, _is_window)):
+        formulas = _is_waves, _is_by_distance, _is_window, _is_geometric
+        if any(test(np.asarray(array)) for test in formulas):
             return None
         if isinstance(array, jax.Array):
             return self._of(array, array.size).reshape(array.shape)
@@ -174,6 +175,15 @@ def _is_window(table: np.ndarray) -> bool:
     rises = line[0] < line[len(line) // 4] < line[len(line) // 2]
     # A periodic window lacks its last entry.
     return bool(rises) and any(np.allclose(x, x[::-1], atol=1e-6) for x in (line, line[1:]))
+
+
+def _is_geometric(table: np.ndarray) -> bool:
+    """Whether a vector changes by one factor at each step, as rotary frequencies do."""
+    line = table.ravel()
+    if table.size != max(table.shape) or table.size < _SHORTEST_WAVE or not (line > 0).all():
+        return False
+    factors = np.diff(np.log(line.astype(np.float64)))
+    return abs(factors[0]) > 0.01 and np.allclose(factors, factors[0], rtol=0, atol=1e-5)
 
 
 def _is_averaging(matrix: np.ndarray) -> bool:
