@@ -42,7 +42,7 @@ def accuracy_warnings(trial: Trial) -> list[str]:
     judge = _Judge(trial)
     return [
         *judge.too_fine_scales(),
-        *judge.zero_inputs(),
+        *judge.constant_inputs(),
         *judge.unguarded_layers(),
         *judge.unsteady_states(),
         *judge.ruined_outputs(),
@@ -81,19 +81,23 @@ class _Judge:
                 f"{runtime} may overflow or abort. Give `fake_quantize` a larger one.",
             )
 
-    def zero_inputs(self) -> Iterator[str]:
-        """A message for each quantized input that was zero in all the data."""
-        for name in self.model.graph.inputs:
+    def constant_inputs(self) -> Iterator[str]:
+        """A message for each quantized input that was one number in all the data, and no mask."""
+        for i, name in enumerate(self.model.graph.inputs):
             node = self._reader(name)
             is_rounded = node is not None and (
                 name in self.grids or isinstance(node.layer, layers.Quantize)
             )
-            if is_rounded and not self._ranges[name].width:
+            if not is_rounded or name not in self._ranges:
+                continue
+            value, *others = np.unique([batch[i] for batch in self.calibrated.sample])
+            is_constant = not others and self._ranges[name] == (min(value, 0), max(value, 0))
+            if is_constant and value != 1:
                 yield self._with_layer(
                     node,
-                    f"`{name}` is zero in all the calibration data, so it has no range, and other "
-                    "values will be clipped. Calibrate on values that it takes in use. If it is a "
-                    "recurrent state, name it in `feedback`.",
+                    f"`{name}` is {f'{value:g}' if value else 'zero'} in all the calibration data, "
+                    "so it has no range, and other values will be clipped. Calibrate on values "
+                    "that it takes in use. If it is a recurrent state, name it in `feedback`.",
                 )
 
     def unsteady_states(self) -> Iterator[str]:

@@ -2,10 +2,11 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import ceil, prod
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,9 @@ from quant._calibration.ranges import Method
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.feedback import Follower
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
-from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
+from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, Range, hull, own_ranges, widen
 from quant._convert.calibrate.rotation import rotate_streams
+from quant._convert.calibrate.trials import Trials
 from quant._convert.calibrate.unused_masks import widen_for_unused_masks
 from quant._convert.data import Batch, Sample, on_host
 from quant._convert.float_model import FloatModel
@@ -33,6 +35,17 @@ _ACTIVATIONS_AT_ONCE = 2**28 // 4
 
 # A row of logits that all lie below this is masked as a whole, so nobody reads its softmax.
 _MASKED = -5e3
+
+# A trial widens a range only if it exceeds it by this share, which chance seldom does.
+_LEAST_EXCESS = 0.1
+
+
+class _Measured(NamedTuple):
+    """What one batch did: `extremes` and `least_peaks` as in `CalibratedModel`, and its flags."""
+
+    extremes: dict[str, Any]
+    least_peaks: dict[str, Any]
+    flags: list[Any]
 
 
 def calibrate_model(
@@ -69,30 +82,74 @@ def observe(
     constants = jax.device_put(model.constants)
     extremes: dict[str, np.ndarray] = {}
     peaks: dict[str, float] = {}
-    follower = Follower(model)
+    follower, trials = Follower(model), Trials(model)
+
+    def measure(inputs: Batch) -> tuple[dict[str, Observer], _Measured]:
+        updated, measured = _measure(
+            graph, watched, trials.flags, observers, constants, model.pinned, inputs
+        )
+        return updated, jax.tree.map(on_host, measured)  # This waits, or batches would pile up.
+
     for inputs in _in_parts(graph, sample.drawn_from(_with_later_calls(graph, follower, batches))):
-        observers, *seen = _measure(graph, watched, observers, constants, model.pinned, inputs)
-        ends, rows = jax.device_get(seen)  # This waits, or batches would pile up in the queue.
-        for name, (low, high) in ends.items():
-            lowest, highest = extremes.get(name, (low, high))
-            extremes[name] = np.array([np.minimum(low, lowest), np.maximum(high, highest)], float)
-        for name, peak in rows.items():
-            peaks[name] = min(float(peak), peaks.get(name, np.inf))
+        observers, measured = measure(inputs)
+        trials.note(inputs, measured.flags)
+        _gather(measured, extremes, peaks)
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
     calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches(), follower.course)
-    return _widen_fed_back_inputs(widen_for_unused_masks(calibrated))
+    tried = _run_trials(trials, calibrated, lambda inputs: measure(inputs)[1])
+    return _widen_fed_back_inputs(widen_for_unused_masks(_widen_for_trials(calibrated, tried)))
 
 
-@partial(jax.jit, static_argnames=["graph", "watched"])
+def _gather(measured: _Measured, extremes: dict[str, np.ndarray], peaks: dict[str, float]) -> None:
+    """Add what a batch did to the `extremes` and least `peaks` so far, in place."""
+    for name, (low, high) in measured.extremes.items():
+        lowest, highest = extremes.get(name, (low, high))
+        extremes[name] = np.array([np.minimum(low, lowest), np.maximum(high, highest)], float)
+    for name, peak in measured.least_peaks.items():
+        peaks[name] = min(float(peak), peaks.get(name, np.inf))
+
+
+def _run_trials(
+    trials: Trials, calibrated: CalibratedModel, measure: Callable[[Batch], _Measured]
+) -> Iterator[_Measured]:
+    """What the sample does at the rows, the positions and the branches that the data left out."""
+    sample = list(_in_parts(calibrated.model.graph, map(list, calibrated.sample)))
+    yield from map(measure, list(trials.of_rows(sample)))
+    for batch, unbounded in trials.of_angles(sample):
+        extremes, peaks, flags = measure(batch)
+        bounded = ({x: found[x] for x in found.keys() - unbounded} for found in (extremes, peaks))
+        yield _Measured(next(bounded), next(bounded), flags)
+    for batches in trials.of_branches(sample):
+        if trials.note(batches[0], measure(batches[0]).flags):
+            yield from map(measure, batches)
+
+
+def _widen_for_trials(calibrated: CalibratedModel, tried: Iterable[_Measured]) -> CalibratedModel:
+    """Widen the tensors that trials took clearly beyond the data."""
+    extremes, peaks = dict(calibrated.extremes), dict(calibrated.least_peaks)
+    for measured in tried:
+        _gather(measured, extremes, peaks)
+    reaches = {}
+    for name, ends in extremes.items():
+        reach = Range(float(ends.min()), float(ends.max()))
+        if reach.width > (1 + _LEAST_EXCESS) * np.ptp(calibrated.extremes[name]):
+            reaches[name] = reach
+    if not reaches:
+        return calibrated
+    return widen(calibrated, reaches)._replace(extremes=extremes, least_peaks=peaks)
+
+
+@partial(jax.jit, static_argnames=["graph", "watched", "flags"])
 def _measure(
     graph: Graph,
     watched: tuple[tuple[str, str], ...],
+    flags: tuple[str, ...],
     observers: Mapping[str, Observer],
     constants: Mapping[str, Array],
     pinned: Mapping[str, QParams],
     inputs: Sequence[Array],
-) -> tuple[dict[str, Observer], dict[str, tuple[Array, Array]], dict[str, Array]]:
+) -> tuple[dict[str, Observer], _Measured]:
     """Show each watched tensor to the observer of its leader, and measure it and all logits."""
 
     def after(name: str, value: Array) -> Array:
@@ -100,7 +157,7 @@ def _measure(
 
     softmaxes = [node for node in graph.nodes if isinstance(node.layer, layers.Softmax)]
     wanted = [name for name, _ in watched if name not in constants]
-    wanted += [node.operands["x"] for node in softmaxes]
+    wanted += [node.operands["x"] for node in softmaxes] + list(flags)
     results = execution.in_float(graph, constants, inputs, wanted, after)
     values = dict(zip(wanted, results, strict=True)) | dict(constants)
     updated, ends = dict(observers), {}
@@ -113,7 +170,7 @@ def _measure(
         shown = jnp.stack(ends[name]) if is_minmax else values[name]
         updated[leader] = updated[leader].update(shown)
     rows = {node.results[0]: _least_peak(values[node.operands["x"]]) for node in softmaxes}
-    return updated, ends, rows
+    return updated, _Measured(ends, rows, [values[name] for name in flags])
 
 
 @jax.jit

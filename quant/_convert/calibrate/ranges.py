@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quant._convert.calibrate.grids import Grid, given_grids
+from quant._convert.calibrate.grids import Grid, free_groups, given_grids
 from quant._convert.float_model import INT8, FloatModel
 from quant._graph import layers
 from quant._graph.graph import Node
@@ -120,6 +120,20 @@ def own_ranges(calibrated: CalibratedModel) -> dict[str, Range]:
             joined = hull(ranges[name] for name in node.operands.values() if name in ranges)
             ranges |= {name: joined for name in node.results if name in ranges}
     return ranges
+
+
+def widen(calibrated: CalibratedModel, reaches: Mapping[str, Range]) -> CalibratedModel:
+    """Give some tensors room for these ranges too."""
+    seen = own_ranges(calibrated)
+    extremes, grids = dict(calibrated.extremes), dict(calibrated.grids)
+    for name, (low, high) in reaches.items():
+        lows, highs = extremes[name]
+        extremes[name] = np.array([np.minimum(lows, low), np.maximum(highs, high)])
+    for group in free_groups(calibrated.model):
+        if wider := [reaches[name] for name in group if name in reaches]:
+            chosen = [Range(*grids[group[0]].ends)] if any(seen[x].width for x in group) else []
+            grids |= dict.fromkeys(group, Grid.over(*hull(wider + chosen)))
+    return calibrated._replace(extremes=extremes, grids=grids)
 
 
 def needs(calibrated: CalibratedModel, ranges: Mapping[str, Range]) -> dict[str, Need]:

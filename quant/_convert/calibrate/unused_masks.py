@@ -8,8 +8,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quant._convert.calibrate.grids import Grid, free_groups
-from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, Range, hull, own_ranges
+from quant._convert.calibrate.ranges import (
+    CROWDED,
+    MASK_FACTOR,
+    CalibratedModel,
+    Range,
+    hull,
+    own_ranges,
+    widen,
+)
 from quant._graph import layers
 from quant._graph.graph import Node
 
@@ -19,23 +26,16 @@ _ARITHMETIC = {layers.Add: np.add, layers.Subtract: np.subtract, layers.Multiply
 def widen_for_unused_masks(calibrated: CalibratedModel) -> CalibratedModel:
     """Widen the tensors that a mask kept narrow, and the sums and products that read them."""
     seen = own_ranges(calibrated)
-    reaches = _unseen_reaches(calibrated, seen)
-    extremes, grids = dict(calibrated.extremes), dict(calibrated.grids)
-    for name, (low, high) in reaches.items():
-        lows, highs = extremes[name]
-        extremes[name] = np.array([np.minimum(lows, low), np.maximum(highs, high)])
-    for group in free_groups(calibrated.model):
-        if wider := [reaches[name] for name in group if name in reaches]:
-            chosen = [Range(*grids[group[0]].ends)] if any(seen[x].width for x in group) else []
-            grids |= dict.fromkeys(group, Grid.over(*hull(wider + chosen)))
-    return calibrated._replace(extremes=extremes, grids=grids)
+    return widen(calibrated, _unseen_reaches(calibrated, seen))
 
 
 def _unseen_reaches(calibrated: CalibratedModel, seen: Mapping[str, Range]) -> dict[str, Range]:
     """The range of each tensor that masks can take beyond what was `seen` of it."""
-    model, ranges, reaches = calibrated.model, dict(seen), {}
-    masks: set[str] = set()  # The tensors that depend on integers and truth values alone.
-    widened: set[str] = set()  # Those that are far wider than their readers have seen.
+    model, ranges, reaches = calibrated.model, dict(seen), dict[str, Range]()
+    masks = _float_masks(calibrated, seen)  # The tensors that depend on masks and integers alone.
+    widened = {x for x in masks if not seen[x].width}  # Far wider than their readers have seen.
+    reaches |= dict.fromkeys(widened, Range(0, 1))
+    ranges |= reaches
     for node in model.graph.nodes:
         name, layer = node.results[0], node.layer
         operands = {x for x in node.operands.values() if x in seen and x not in model.constants}
@@ -66,6 +66,23 @@ def _unseen_reaches(calibrated: CalibratedModel, seen: Mapping[str, Range]) -> d
         if ranges[name].width > CROWDED * seen[name].width:
             widened.add(name)
     return reaches
+
+
+def _float_masks(calibrated: CalibratedModel, seen: Mapping[str, Range]) -> set[str]:
+    """The float inputs that hold only zeros and ones. Zeros alone count if they scale a fill."""
+    model = calibrated.model
+    filling: set[str] = set()
+    for node in reversed(model.graph.nodes):
+        factor = model.constants.get(node.operands.get("b", ""), np.zeros(1))
+        fills = isinstance(node.layer, layers.Multiply) and abs(factor).max() >= MASK_FACTOR
+        if fills or (model.shares_params(node) and node.results[0] in filling):
+            filling.update(node.operands.values())
+    return {
+        name
+        for i, name in enumerate(model.graph.inputs)
+        if (seen.get(name) == (0, 1) or (seen.get(name) == (0, 0) and name in filling))
+        and all(np.isin(batch[i], (0, 1)).all() for batch in calibrated.sample)
+    }
 
 
 def _reach(calibrated: CalibratedModel, node: Node, ranges: Mapping[str, Range]) -> Range:

@@ -76,11 +76,13 @@ def test_a_branch_that_is_not_taken_spoils_nothing(name, precision, tmp_path):
     assert_faithful(model, fn, inputs, tmp_path / "m.tflite", 20, precision == "float32")
 
 
-def test_a_huge_branch_that_is_never_taken_gets_no_codes(tmp_path):
+def test_a_huge_branch_that_calibration_never_took_is_right_and_spares_the_others():
     fn = jax.vmap(lambda x, i: lax.switch(i, [jnp.tanh, lambda x: 1e6 * x @ W, nn.relu], x))
-    inputs = X, 2 * (INDEX % 2)
-    model = quant.convert(fn, [inputs], precision="int8")
-    assert_faithful(model, fn, inputs, tmp_path / "model.tflite", 30)
+    seen = 2 * (INDEX % 2)
+    with pytest.warns(quant.AccuracyWarning, match="got more bits"):
+        model = quant.convert(fn, [(X, seen)])
+    for index in seen, np.ones_like(seen):
+        assert quant.compare(model(X, index), fn(X, index)).sqnr_db > 30
 
 
 def test_a_mask_for_each_cell_guards_it(tmp_path):
