@@ -65,6 +65,11 @@ CAUSAL = {
     "from ones": attention(lambda s: s + (1 - jnp.asarray(LOWER)) * -1e9),
     "with a bias": attention(lambda s: s + (jnp.asarray(MIXER) + (1 - LOWER) * -1e9)),
     "with a bias by NumPy": attention(lambda s: s + (MIXER + (1 - LOWER) * -1e9)),
+    "after a bias": attention(lambda s: s + jnp.asarray(MIXER) + (1 - LOWER) * -1e9),
+    "gently after a bias": attention(lambda s: s + jnp.asarray(MIXER) + (1 - LOWER) * -100),
+    "before a bias": attention(lambda s: (s - (1 - LOWER) * 1e4) / 2 + jnp.asarray(MIXER)),
+    "in a bias": attention(lambda s: s + jnp.where(LOWER > 0, MIXER, -jnp.inf)),
+    "in distances": attention(lambda s: s + np.where(LOWER, -0.5 * DISTANCES, -np.inf)),
     "factor": lambda x: (jnp.einsum("bqd,bkd->bqk", x @ W, x) * LOWER) @ x,
     "matrix": lambda x: jnp.einsum("qk,bkd->bqd", jnp.asarray(MIXER) * LOWER, x),
     "matrix by NumPy": lambda x: jnp.einsum("qk,bkd->bqd", MIXER * LOWER, x),
@@ -81,9 +86,18 @@ def test_no_weights_let_a_model_read_the_future(fn, tmp_path):
     grown = {name: 4 * w for name, w in shaken(model).items()}
     for tuned in model.with_weights(shaken(model)), model.recalibrate([X], grown):
         assert tuned(X).values.std() > 5
-        # The least logit of a row, hidden or not, decides how the others are rounded.
-        change = quant.compare(tuned(other)[:, :-1], tuned(X)[:, :-1])
-        assert change.sqnr_db > 20
+        np.testing.assert_array_equal(tuned(other).values[:, :-1], tuned(X).values[:, :-1])
+
+
+@pytest.mark.parametrize("name", [x for x in CAUSAL if "bias" in x or "added" in x or "dist" in x])
+def test_logits_at_the_ends_of_their_codes_stay_masked(name, tmp_path):
+    model = quant.convert(CAUSAL[name], [X], precision="int8")
+    assert_faithful(model, CAUSAL[name], [X], tmp_path / "model.tflite")
+    assert (T * T in sizes(model)) == ("bias" in name)
+    other = np.concatenate([X[:, :-1], -X[:, -1:]], 1)
+    for end in -100, 100:
+        tuned = model.with_weights({key: 0 * w + end for key, w in model.weights().items()})
+        np.testing.assert_array_equal(tuned(other).values[:, :-1], tuned(X).values[:, :-1])
 
 
 def rms_norm(x):

@@ -28,6 +28,13 @@ HIDING = 1e4
 LOG_MARGIN = 16
 """How far a hidden cell lies below the rest in a logarithm. There an int8 `log_softmax` ends."""
 
+# Before a softmax, a constant's entries of this size are fills if the rest are under half of it,
+# as with -100 beside a bias.
+_GENTLE = 90
+# In float32, a fill of this size leaves nothing of the logit that it is added to.
+_ERASING = 1e8
+_DEEPEST_MASK = 4  # How many sums and temperatures may follow a mask.
+
 # A sigmoid of so many times the distance to a row's maximum tells any two codes apart.
 _STEEPNESS = 8192
 _LARGEST = float(np.finfo(np.float32).max)
@@ -108,7 +115,8 @@ class _Rows(NamedTuple):
 def unmask(array: Traced, sign: int = 1, products: bool = True) -> Masked:
     """Take off the masks whose fill never wins a maximum, or with a `sign` of -1, a minimum.
 
-    `products` says whether to find those that are arithmetic, as `x - 1e9 * (1 - mask)` is.
+    `products` says whether to find all that are arithmetic, as `x - 1e4 * (1 - mask)` is, or only
+    those that erase `x`.
     """
     masks = []
     while found := _where(array, sign) or _added(array, sign, products):
@@ -117,6 +125,35 @@ def unmask(array: Traced, sign: int = 1, products: bool = True) -> Masked:
         array, mask = found
         masks.append(mask)
     return Masked(array, masks)
+
+
+def unmask_logits(
+    array: Traced, axis: int, products: bool, scale: float = 1.0, depth: int = _DEEPEST_MASK
+) -> Masked:
+    """`unmask` the logits of a softmax along `axis`, also within their biases and temperatures.
+
+    The softmax reads `scale` times the array. The logits that this returns may be a new array.
+    """
+    array, masks = unmask(array, products=products)
+    if not depth or array.primitive not in ("add", "div", "mul", "sub"):
+        return Masked(array, masks)
+    operands, found = list(array.operands), []
+    for i, (x, other) in enumerate(zip(array.operands, array.operands[::-1], strict=True)):
+        factor = scale * _slope(array.primitive, i, other)
+        if x.ndim != array.ndim or not _GENTLE / HIDING < abs(factor) < np.inf:
+            continue
+        if x.is_constant:
+            operands[i], inner = _split_bias(x, axis, factor)
+        elif factor < 0:
+            continue
+        elif not other.is_constant and (chosen := _where(x, 1)) and chosen[0].is_constant:
+            operands[i], inner = chosen[0], [chosen[1]]
+        else:
+            operands[i], inner = unmask_logits(x, axis, products, factor, depth - 1)
+        found += inner
+    if not found or all(x.is_constant for x in operands):
+        return Masked(array, masks)
+    return Masked(replace(array, operands=operands), masks + found)
 
 
 def is_additive_mask(bias: Traced) -> bool:
@@ -221,6 +258,34 @@ def _masked_exp(array: Traced, _: ViewOf) -> Traced | None:
     return spell(array, powers, logits, *(mask.array for mask in masks))
 
 
+def _slope(primitive: str, place: int, other: Traced) -> float:
+    """What arithmetic multiplies the operand at `place` by, or NaN if that is no one number."""
+    if primitive in ("add", "sub"):
+        return -1.0 if primitive == "sub" and place else 1.0
+    if primitive == "mul":
+        return scalar(other)
+    return np.nan if place or not scalar(other) else 1 / scalar(other)
+
+
+def _split_bias(bias: Traced, axis: int, factor: float) -> Masked:
+    """A constant term of some logits as a bias, with zeros for its fills, and their mask."""
+    value = np.asarray(bias.value)
+    term = factor * value.astype(np.float64)
+    hidden = term <= -_GENTLE
+    if (abs(term[~hidden]) > _GENTLE / 2).any():
+        hidden = term <= -HIDING
+    hidden &= ~hidden.all(axis, keepdims=True) | (term <= -_ERASING)  # No shift of a row matters.
+    if not hidden.any():
+        return Masked(bias, [])
+    tangent = None if bias.tangent is None else np.where(hidden, np.float32(0), bias.tangent)
+    shown = replace(bias, value=np.where(hidden, np.zeros_like(value), value), tangent=tangent)
+    return Masked(shown, [_constant_mask(hidden)])
+
+
+def _constant_mask(hidden: np.ndarray) -> Mask:
+    return Mask.of(Traced("constant", hidden.shape, hidden.dtype, value=hidden), False)
+
+
 def _as_step(array: Traced, x: Traced) -> tuple[Callable[[Array], Array], float] | None:
     """How an array moves the cells of `x`, and the number that it multiplies them by."""
     name, others = array.primitive, [other for other in array.operands if other is not x]
@@ -275,7 +340,7 @@ def _added(array: Traced, sign: int, products: bool) -> tuple[Traced, Mask] | No
     if array.primitive == "add":
         orders = [(array.operands, sign), (array.operands[::-1], sign)]
     else:
-        orders = [(array.operands, -sign)] if array.primitive == "sub" and products else []
+        orders = [(array.operands, -sign)] if array.primitive == "sub" else []
     for (logits, bias), way in orders:
         if logits.shape == array.shape and (mask := _as_mask(bias, way, products)):
             return logits, mask
@@ -289,16 +354,16 @@ def _as_mask(bias: Traced, sign: int, products: bool) -> Mask | None:
         is_wanted = hidden.any() if products else not np.isfinite(value).all()
         if not is_wanted or value[~hidden].any():
             return None
-        return Mask.of(replace(bias, dtype=hidden.dtype, value=hidden, tangent=None), False)
+        return _constant_mask(hidden)
     if bias.primitive == "broadcast_in_dim":
         mask = _as_mask(bias.operands[0], sign, products)
         return mask and mask.moved(dict(enumerate(bias.params["broadcast_dimensions"])))
     if (found := _where(bias, sign)) and scalar(found[0]) == 0:
         return found[1]
-    return _as_arithmetic_mask(bias, sign) if products else None
+    return _as_arithmetic_mask(bias, sign, HIDING if products else _ERASING)
 
 
-def _as_arithmetic_mask(bias: Traced, sign: int) -> Mask | None:
+def _as_arithmetic_mask(bias: Traced, sign: int, least_fill: float) -> Mask | None:
     """The mask of which a bias is a function, as `(mask - 1) * 1e9` and `log(mask)` are."""
     steps, source = [], bias
     while source.primitive in ("add", "log", "mul", "neg", "sub"):
@@ -320,7 +385,7 @@ def _as_arithmetic_mask(bias: Traced, sign: int) -> Mask | None:
         for step in reversed(steps):
             operands = [scalar(x) if x.is_constant else values for x in step.operands]
             values = NUMPY_FUNCTIONS[step.primitive](*operands)
-    hidden = _hides(values, sign)
+    hidden = sign * values <= -least_fill
     return Mask.of(source, bool(hidden[0])) if hidden.sum() == 1 and 0 in values else None
 
 

@@ -1,13 +1,15 @@
 """Rules for `softmax` and `log_softmax`, whose logits may be masked."""
 
 from dataclasses import replace
+from functools import reduce
+from math import prod
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from quant._convert.recognize.rules import Priority, ViewOf, recognizes
-from quant._convert.recognize.rules.masks import LOG_MARGIN, Mask, Masked, unmask
+from quant._convert.recognize.rules.masks import LOG_MARGIN, Mask, unmask_logits
 from quant._convert.recognize.views import View, constant_in, scalar, with_size
 from quant._convert.trace.primitives import Traced, spell
 from quant._graph import draft, layers
@@ -19,13 +21,11 @@ _MARGIN = 8
 
 
 @recognizes("div", "mul", priority=Priority.IDIOM)
-def _softmax(array: Traced, view_of: ViewOf) -> View | None:
+def _softmax(array: Traced, _: ViewOf) -> Traced | None:
     if (found := softmax_of(array)) is None:
         return None
     logits, axis = found
-    # Calibration finds where the range of a mask that is arithmetic can end, which costs no layers.
-    x = _masked_logits(logits, unmask(logits, products=False), axis, _MARGIN, view_of)
-    return x.of(draft.apply(layers.Softmax(), x=x.value))
+    return _as_one_step(array, layers.Softmax(), logits, axis)
 
 
 def softmax_of(array: Traced) -> tuple[Traced, int] | None:
@@ -42,7 +42,7 @@ def softmax_of(array: Traced) -> tuple[Traced, int] | None:
 
 
 @recognizes("sub", priority=Priority.IDIOM)
-def _log_softmax(array: Traced, view_of: ViewOf) -> View | None:
+def _log_softmax(array: Traced, _: ViewOf) -> Traced | None:
     """`x - log(sum(exp(x)))`, where `x` may have had its maximum taken off."""
     logits, log = array.operands
     if log.primitive != "log" or (found := _reduction(log.operands[0], "reduce_sum")) is None:
@@ -50,9 +50,21 @@ def _log_softmax(array: Traced, view_of: ViewOf) -> View | None:
     powers, axis = found
     if powers.primitive != "exp" or powers.operands[0] is not logits:
         return None
-    logits = _unshifted(logits, axis)
-    x = _masked_logits(logits, unmask(logits), axis, LOG_MARGIN, view_of)
-    return x.of(draft.apply(layers.LogSoftmax(), x=x.value))
+    return _as_one_step(array, layers.LogSoftmax(), _unshifted(logits, axis), axis)
+
+
+@recognizes("masked_softmax")
+def _masked_softmax(array: Traced, view_of: ViewOf) -> View:
+    """The array that `_as_one_step` makes."""
+    layer, axis, masks = (array.params[key] for key in ("layer", "axis", "masks"))
+    x = _along_rows(view_of(array.operands[0]).dense(), axis)
+    logits = replace(x, shape=array.shape)
+    if not masks:
+        return x.of(draft.apply(layer, x=x.value))
+    ones = [_ones_where_shown(mask, logits, view_of) for mask in masks]
+    margin = LOG_MARGIN if isinstance(layer, layers.LogSoftmax) else _MARGIN
+    raised = _raised(x.value, ones, margin + np.log(array.shape[axis]))
+    return logits.of(draft.apply(layer, x=raised))
 
 
 @recognizes("log", priority=Priority.IDIOM)
@@ -67,6 +79,18 @@ def _log_of_probabilities(array: Traced, view_of: ViewOf) -> Traced | None:
     if (found := _reduction(total, "reduce_sum")) is None or found[0] is not powers:
         return None
     return spell(array, lambda x, total: x - jnp.log(total), powers.operands[0], total)
+
+
+def _as_one_step(array: Traced, layer: layers.Layer, masked: Traced, axis: int) -> Traced:
+    """A softmax or its logarithm as one primitive, whose operand is the logits without masks."""
+    logits, masks = unmask_logits(masked, axis, products=isinstance(layer, layers.LogSoftmax))
+    return replace(
+        array,
+        primitive="masked_softmax",
+        operands=[logits, *(mask.array for mask in masks)],
+        params={"layer": layer, "axis": axis, "masks": masks},
+        part_of=array.part_of or array,
+    )
 
 
 def _unshifted(logits: Traced, axis: int) -> Traced:
@@ -122,25 +146,23 @@ def _reduction(array: Traced, primitive: str) -> tuple[Traced, int] | None:
     return (x, axis) if kept == with_size(x.shape, axis, 1) else None
 
 
-def _masked_logits(
-    array: Traced, masked: Masked, axis: int, margin: float, view_of: ViewOf
-) -> View:
-    """Logits with the same softmax along `axis` as an array, which may be `masked`.
+def _raised(x: Value, masks: list[Value], margin: float) -> Value:
+    """Logits whose rows are raised to a `margin` above zero or more, and multiplied by the masks.
 
-    Each row is raised until its least logit is a margin above zero, and multiplied by the masks.
-    All its hidden cells together then get less than `exp(-margin)` of it.
+    Where rows have masks of their own, as causal ones do, hidden cells have no say in how far a row
+    is raised. A shown cell then keeps the margin even if weights drive some step out of its range.
     """
-    x = _along_rows(view_of(masked.logits).dense(), axis)
-    if not masked.masks:
-        return x
-    logits = replace(x, shape=array.shape)
-    least = draft.apply(layers.Min((len(x.order) - 1,), keep_dims=True), x=x.value)
-    floor = affine(least, 1, -margin - np.log(array.shape[axis]))
-    raised = draft.apply(layers.Subtract(), a=x.value, b=floor)
-    for mask in masked.masks:
-        ones = _ones_where_shown(mask, logits, view_of)
-        raised = draft.apply(layers.Multiply(), a=raised, b=ones)
-    return logits.of(raised)
+
+    def masked(value: Value) -> Value:
+        return reduce(lambda a, b: draft.apply(layers.Multiply(), a=a, b=b), masks, value)
+
+    is_by_row = any(prod(mask.shape[1:-1]) > 1 for mask in masks)
+    lowest = layers.Min((len(x.shape) - 1,), keep_dims=True)
+    least = draft.apply(lowest, x=masked(x) if is_by_row else x)
+    raised = draft.apply(layers.Subtract(), a=x, b=affine(least, 1, -margin))
+    if is_by_row:
+        raised = draft.apply(layers.Maximum(), a=raised, b=draft.constant(np.full([1], margin)))
+    return masked(raised)
 
 
 def _ones_where_shown(mask: Mask, logits: View, view_of: ViewOf) -> Value:
