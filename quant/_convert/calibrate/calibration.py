@@ -18,6 +18,7 @@ from quant._calibration.ranges import Method
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.feedback import Follower
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
+from quant._convert.calibrate.masked_means import widen_for_short_means
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, hull, own_ranges
 from quant._convert.calibrate.rotation import rotate_streams
 from quant._convert.calibrate.unused_masks import widen_for_unused_masks
@@ -81,7 +82,7 @@ def observe(
     chosen |= {leader: Grid.of(observer.params()) for leader, observer in observers.items()}
     grids = {x: chosen[leader] for x, leader in leaders.items()}
     calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches(), follower.course)
-    return _widen_fed_back_inputs(widen_for_unused_masks(calibrated))
+    return _widen_fed_back_inputs(widen_for_unused_masks(widen_for_short_means(calibrated)))
 
 
 @partial(jax.jit, static_argnames=["graph", "watched"])

@@ -14,6 +14,7 @@ from quant._convert.accuracy import scores
 from quant._convert.accuracy.drift import without_drift
 from quant._convert.accuracy.scores import Reference, Trial
 from quant._convert.accuracy.warnings import LEAST_AGREEMENT, accuracy_warnings
+from quant._convert.calibrate.masked_means import masked_means
 from quant._convert.calibrate.ranges import CalibratedModel
 from quant._convert.float_model import INT8, UINT8, FloatModel
 from quant._convert.options import PRECISIONS, Options
@@ -72,6 +73,7 @@ def requested_plan(recognized: RecognizedModel, options: Options) -> Request:
     automatic = [name for name, precision in precisions.items() if precision == "auto"]
     precisions |= dict.fromkeys(automatic, "int8")
     from_integers, in_floats = integers.float_results(model)
+    in_floats.update(x for mean in masked_means(model) for x in mean.steps if x in nodes)
     # A division by a count leaves the ends beside it as they were asked for.
     divisions = [nodes[name] for name in in_floats - from_integers if precisions[name] == "int8"]
     beside = {name for node in divisions for name in (*node.operands.values(), *node.results)}

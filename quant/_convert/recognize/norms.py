@@ -8,6 +8,7 @@
 6. The count that a masked mean divides by gets a floor of zero, which shows it is not negative.
 7. `softmax(x, where=mask)` becomes the softmax of `where(mask, x, -inf)`, and so for `logsumexp`.
 8. An additive mask is added last, since its size would round a constant bias away.
+9. `x.var(where=mask)` does not ask whether any cell counts, since no code stands for its NaN.
 """
 
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ def respell(outputs: Sequence[Traced]) -> None:
             _mask_logits_once(array)
         elif array.primitive == "add":
             _add_mask_last(array)
+        elif array.primitive == "select_n":
+            _drop_check_of_count(array)
     _share_centring(reached(outputs))
 
 
@@ -183,6 +186,19 @@ def _is_additive_mask(array: Traced) -> bool:
         array = array.operands[0]
     is_huge = any(abs(scalar(x)) >= MASK_FACTOR for x in array.operands)
     return array.primitive in ("mul", "select_n") and is_huge
+
+
+def _drop_check_of_count(chosen: Traced) -> None:
+    """Make `where(count > 0, total / count, nan)` into the quotient."""
+    test, fill, quotient, *_ = chosen.operands
+    if quotient.primitive != "div" or not fill.is_constant:
+        return
+    count, tested = quotient.operands[1], test
+    while tested.primitive == "broadcast_in_dim":
+        (tested,) = tested.operands
+    is_check = tested.primitive == "gt" and scalar(tested.operands[1]) == 0
+    if is_check and tested.operands[0] is count and np.isnan(np.asarray(fill.value)).all():
+        chosen.primitive, chosen.operands, chosen.params = "div", quotient.operands, {}
 
 
 def _constant(number: float) -> Traced:

@@ -126,6 +126,60 @@ def test_masks_work_though_calibration_had_no_padding(dtype, tmp_path):
     assert_right(cases, (x, np.ones_like(mask)), (x, mask), tmp_path)
 
 
+def first(n):
+    return (jnp.arange(300) < n[:, None])[..., None]
+
+
+@pytest.mark.parametrize("runtime", TFLITE_RUNTIMES)
+@pytest.mark.parametrize("lengths", [(10, 128), (300, 301)], ids=["short", "whole"])
+def test_a_masked_mean_is_right_at_every_length(lengths, runtime, tmp_path):
+    cases = [
+        lambda x, n: x.mean(1, where=first(n)),
+        lambda x, n: x.mean((1, 2), where=first(n)),
+        lambda x, n: x.var(1, where=first(n)),
+        lambda x, n: (x * first(n)).sum(1) / n[:, None],
+        lambda x, n: (x * first(n)).sum(1) * (1 / n[:, None]),
+        lambda x, n: (x * first(n) / n[:, None, None]).sum(1),
+        lambda x, n: (x * (first(n) / n[:, None, None])).sum(1),
+        lambda x, n: jnp.where(first(n), x, 0).sum(1) / jnp.maximum(first(n).sum(1), 1),
+        lambda x, n: jnp.einsum("bld,bl->bd", x, first(n)[..., 0] * 1.0) / n[:, None],
+        lambda x, n: (x * first(n)).sum(1) / n[:, None] @ weights(4, 3),
+        lambda x, n: (x * first(n)).sum(1) @ weights(4, 3) / n[:, None],
+    ]
+    x = abs(batch(300, 4))
+    seen = np.random.default_rng(0).integers(*lengths, 16, np.int32)
+    unseen = np.int32([1, 1, 1, 2, 2, 2, 3, 4, 7, 20, 64, 128, 200, 280, 299, 300])
+    model = quant.convert(
+        lambda *xs: [case(*xs) for case in cases], [(x, seen)], runtime=runtime, precision="int8"
+    )
+    for i, (got, case) in enumerate(zip(model(x, unseen), cases, strict=True)):
+        np.testing.assert_allclose(got.dequantize(), case(x, unseen), 0, 0.05, err_msg=f"case {i}")
+    fn = jax.jit(lambda *xs: [case(*xs) for case in cases])
+    assert_faithful(model, fn, (x, unseen), tmp_path / "model.tflite", 28, has_floats=True)
+
+
+def test_a_mean_under_a_mask_of_floats_is_right_at_every_length(tmp_path):
+    cases = [
+        lambda x, m: (x * m).sum(1) / jnp.maximum(m.sum(1), 1),
+        lambda x, m: (x * m).sum(1) / jnp.clip(m.sum(1), 1e-9),
+    ]
+    x = abs(batch(300, 4))
+    seen, unseen = ((x, np.float32(first(n))) for n in (10 * SEEN, 6 ** (SEEN - 1)))
+    assert_right(cases, seen, unseen, tmp_path, io="float32", precision="int8")
+
+
+def test_pooled_embeddings_are_right_at_every_length(tmp_path):
+    def pooled(ids):
+        mask = (ids != 0)[..., None]
+        return (
+            (jnp.asarray(1 + 4 * weights(50, 8))[ids] * mask).sum(1) / mask.sum(1) @ weights(8, 3)
+        )
+
+    ids = np.random.default_rng(0).integers(1, 50, (16, 64), np.int32)
+    seen, unseen = (ids * (np.arange(64) < n[:, None]) for n in (3 * SEEN + 4, 4 ** (SEEN - 1)))
+    assert_right([pooled], (seen,), (unseen,), tmp_path, io="float32")
+
+
 def test_integers_are_looked_up_and_searched(tmp_path):
     cases = [
         lambda ids: ids.argmax(1),
