@@ -19,6 +19,7 @@ from quant._calibration.ranges import Method
 from quant._convert.calibrate.equalization import equalize
 from quant._convert.calibrate.feedback import Follower
 from quant._convert.calibrate.grids import Grid, free_groups, given_grids, leaders_of
+from quant._convert.calibrate.masked_means import widen_for_short_means
 from quant._convert.calibrate.ranges import CROWDED, CalibratedModel, Range, hull, own_ranges, widen
 from quant._convert.calibrate.rotation import rotate_streams
 from quant._convert.calibrate.trials import Trials
@@ -98,7 +99,8 @@ def observe(
     grids = {x: chosen[leader] for x, leader in leaders.items()}
     calibrated = CalibratedModel(model, grids, extremes, peaks, sample.batches(), follower.course)
     tried = _run_trials(trials, calibrated, lambda inputs: measure(inputs)[1])
-    return _widen_fed_back_inputs(widen_for_unused_masks(_widen_for_trials(calibrated, tried)))
+    calibrated = widen_for_short_means(_widen_for_trials(calibrated, tried))
+    return _widen_fed_back_inputs(widen_for_unused_masks(calibrated))
 
 
 def _gather(measured: _Measured, extremes: dict[str, np.ndarray], peaks: dict[str, float]) -> None:
