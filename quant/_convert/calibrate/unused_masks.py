@@ -69,13 +69,21 @@ def _unseen_reaches(calibrated: CalibratedModel, seen: Mapping[str, Range]) -> d
 
 
 def _float_masks(calibrated: CalibratedModel, seen: Mapping[str, Range]) -> set[str]:
-    """The float inputs that hold only zeros and ones. Zeros alone count if they scale a fill."""
+    """The float inputs that hold only zeros and ones.
+
+    Zeros alone count if they multiply a fill, or are subtracted from 1.
+    """
     model = calibrated.model
     filling: set[str] = set()
+    beside_one: set[str] = set()  # The tensors that 1 is added to.
     for node in reversed(model.graph.nodes):
-        factor = model.constants.get(node.operands.get("b", ""), np.zeros(1))
-        fills = isinstance(node.layer, layers.Multiply) and abs(factor).max() >= MASK_FACTOR
-        if fills or (model.shares_params(node) and node.results[0] in filling):
+        b, result = model.constants.get(node.operands.get("b", ""), np.zeros(1)), node.results[0]
+        if isinstance(node.layer, layers.Add) and (b == 1).all():
+            beside_one.add(node.operands["a"])
+        fills = isinstance(node.layer, layers.Multiply) and (
+            abs(b).max() >= MASK_FACTOR or (result in beside_one and (b == -1).all())
+        )
+        if fills or (model.shares_params(node) and result in filling):
             filling.update(node.operands.values())
     return {
         name

@@ -1,5 +1,7 @@
 """Positions, masks and branches that calibration never saw give the right values."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,10 +37,11 @@ POSITIONS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*got more bits")  # The data uses little of some ranges.
 @pytest.mark.parametrize("name", POSITIONS)
 def test_positions(name, tmp_path):
-    model = quant.convert(POSITIONS[name], [(X, STEPS % 2)])
+    with warnings.catch_warnings():  # The data uses so little of some ranges that int8 won't do.
+        warnings.filterwarnings("ignore", ".*got more bits")
+        model = quant.convert(POSITIONS[name], [(X, STEPS % 2)])
     inputs = X, 200 + 20 * STEPS
     assert_faithful(model, POSITIONS[name], inputs, tmp_path / "m.tflite", 26, has_floats=True)
 
