@@ -102,6 +102,11 @@ def compact(x: np.ndarray, rtol: float = 0.0) -> np.ndarray:
     return x
 
 
+def origin_of(tangent: np.ndarray) -> int:
+    """A number for a constant's tangent, which is the same however its entries are arranged."""
+    return int(np.ascontiguousarray(tangent).view(np.uint32).sum(dtype=np.uint64))
+
+
 def hidden_entries(addend: np.ndarray) -> np.ndarray:
     """Where an array that is added to another is a mask that hides it."""
     return addend < 0 if is_additive_mask(addend) else addend <= _SURELY_HIDDEN

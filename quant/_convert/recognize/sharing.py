@@ -11,23 +11,21 @@ from quant._graph import draft
 from quant._graph.constant import Constant
 from quant._graph.draft import Operation, Value
 from quant._graph.graph import Holder, Weight
-from quant._graph.layers import Weighted
+from quant._graph.layers import Reshape, Transpose, Weighted
 from quant._graph.passes.affine import Affine
 
 
 def keeping_shared(
     simplify: Callable[[list[Value]], list[Value]], outputs: list[Value]
 ) -> list[Value]:
-    """`simplify` a draft, but fold nothing into a shared matrix if its copies would then differ.
+    """`simplify` a draft, but fold nothing into a shared weight if its copies would then differ.
 
-    The biases beside it are then kept too. A vector alone, such as the mean of the inputs, may
-    fold into different layers.
+    Only a vector that normalizes several inputs, such as a mean, may fold into different layers.
     """
     uses = Counter(origin for x in _constants(outputs) for origin in x.origins)
     shared = {origin for origin, count in uses.items() if count > 1}
-    read = (x for operation in draft.in_order(outputs) for x in operation.operands.values())
-    matrices = shared & {origin for x in read if x.constant for origin in x.constant.origins}
-    if not matrices:
+    inner = shared & {origin for x in _constants(outputs, of_inputs=False) for origin in x.origins}
+    if not inner:
         return simplify(outputs)
     rigid: set[int] = set()
     while True:
@@ -39,7 +37,7 @@ def keeping_shared(
             for origin in constants[min(copies)].origins & shared
             if len(copies) < uses[origin]
         }
-        if parted <= rigid or not (rigid or parted & matrices):
+        if parted <= rigid or not (rigid or parted & inner):
             return simplified
         rigid |= parted
 
@@ -114,11 +112,19 @@ def _digest(constant: Constant) -> bytes:
     return digest.digest()
 
 
-def _constants(outputs: Sequence[Value]) -> Iterator[Constant]:
+def _constants(outputs: Sequence[Value], of_inputs: bool = True) -> Iterator[Constant]:
+    """The constants of a draft, with or without the terms that scale and shift its inputs."""
     for operation in draft.in_order(outputs):
         yield from (x.constant for x in operation.operands.values() if x.constant)
-        if isinstance(operation.layer, Affine):
+        if isinstance(operation.layer, Affine) and (of_inputs or not _is_input(operation.x)):
             yield from (operation.layer.scale, operation.layer.offset)
+
+
+def _is_input(x: Value) -> bool:
+    """Whether a value is an input, apart from scales, shifts and the order of its axes."""
+    while x.maker and isinstance(x.maker.layer, Affine | Reshape | Transpose):
+        x = x.maker.x
+    return x.maker is None
 
 
 def _copy(outputs: Sequence[Value], rigid: Container[int]) -> list[Value]:

@@ -16,7 +16,7 @@ import numpy as np
 from quant._convert.recognize.errors import Unsupported
 from quant._convert.trace.primitives import Traced
 from quant._graph import draft, layers
-from quant._graph.constant import Constant, compact
+from quant._graph.constant import Constant, compact, origin_of
 from quant._graph.draft import Value
 from quant._graph.tensor import Shape
 
@@ -214,8 +214,7 @@ def parameter(constant: Traced) -> Constant:
     if constant.tangent is None:
         return Constant.of(values)
     # The sum of the bits is the same in any layout.
-    origin = np.ascontiguousarray(constant.tangent).view(np.uint32).sum(dtype=np.uint64)
-    return Constant(values, constant.tangent, frozenset([int(origin)]))
+    return Constant(values, constant.tangent, frozenset([origin_of(constant.tangent)]))
 
 
 def for_each_example(constant: Constant, ndim: int, batch: int) -> Constant:

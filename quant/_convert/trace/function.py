@@ -1,6 +1,7 @@
 """The stage that traces the user's function on a few examples of the first batch."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -54,7 +55,8 @@ def trace_function(
     data = Stream("convert", calibration, ends.read_arguments)
     with data.hint_if_one_array():
         closed, function, examples = _trace(ends.positional(stateless(fn)), data.first)
-        return TracedFunction(Tracing(closed), closed, function, examples, ends, data)
+        tracing = Tracing(closed, partial(_retrace, function, examples))
+        return TracedFunction(tracing, closed, function, examples, ends, data)
 
 
 def trace_at(function: Callable[..., list[Array]], batch: Sequence[Any], size: int) -> ClosedJaxpr:
@@ -111,6 +113,14 @@ def _trace(fn: Callable[..., Any], batch: Batch) -> _Trace:
         "batch. A batch of several inputs is a tuple."
     )
     raise errors[0]
+
+
+def _retrace(function: Callable[..., list[Array]], examples: Sequence[Any]) -> ClosedJaxpr:
+    """Another jaxpr of a function, if possible at a size for which no `jit` has the same one."""
+    try:
+        return trace_at(function, examples, len(examples[0]) + 1)
+    except Exception:  # Whatever it raises, the function does not take such batches.
+        return trace_at(lambda *xs: function(*xs), examples, len(examples[0]))
 
 
 def _flat(fn: Callable[..., Any]) -> Callable[..., list[Array]]:

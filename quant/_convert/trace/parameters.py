@@ -4,13 +4,15 @@ A parameter is an array of floats or of codes that the function closes over. It 
 `Constant` explains, and so does what is computed from it. These get none:
 
 1. A single number without axes, and what is computed from literals, ranges, integers and bools.
-2. A window, or a table of sinusoids, frequencies or distances, even if NumPy computed it.
+2. A window, a filter bank, or a table of signs, sinusoids, frequencies or distances.
 3. A mask that is added or multiplied by, and the entries that it hides.
 4. A table that a smaller parameter only scales or shifts.
 5. A bound, an exponent, a count or a fill that is applied to an activation.
+6. An array that each call makes anew, unless it may be a copy of a parameter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -27,7 +29,8 @@ from quant._graph.constant import (
     is_multiplicative_mask,
     would_train_a_table,
 )
-from quant._jaxpr.walker import bind
+from quant._jaxpr.walker import AnyJaxpr, bind
+from xops.extend import Nested, open_jaxpr
 
 Tangent = np.ndarray | None
 """In float32, with the shape of its constant. It is `None` if nothing in the constant trains."""
@@ -42,12 +45,19 @@ _WAVES = {"cos", "sin"}
 _CODES = ("int4", "int8", "uint4", "uint8")
 _SHORTEST_WAVE = 4
 _SHORTEST_WINDOW = 8
+_LONGEST_LITERAL = 64
+_MOST_ZEROS_BY_CHANCE = 0.05  # Rounding to int8 leaves a percent or two.
 
 
 class Parameters:
-    """Gives tangents to closed-over arrays. Those that share memory share their tangents."""
+    """Gives tangents to closed-over arrays. Those that share memory share their tangents.
 
-    def __init__(self) -> None:
+    Args:
+        retrace: Traces the function again. Without it, no array counts as made anew.
+    """
+
+    def __init__(self, retrace: Callable[[], AnyJaxpr] | None = None) -> None:
+        self._retrace = retrace
         self._rng = np.random.default_rng(0)
         # By the id of each owner of memory, which is kept so that the id stays its own.
         self._tangents: dict[int, tuple[object, np.ndarray]] = {}
@@ -57,13 +67,14 @@ class Parameters:
         is_real = jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.name in _CODES
         if not (is_real and array.ndim and array.size):
             return None
-        formulas = _is_waves, _is_by_distance, _is_window, _is_geometric
-        if any(test(np.asarray(array)) for test in formulas):
+        view = np.asarray(array)
+        tables = _is_waves, _is_by_distance, _is_window, _is_geometric, _is_signs, _is_filter_bank
+        if any(test(view) for test in tables) or (_may_be_literal(view) and self._is_new(view)):
             return None
         if isinstance(array, jax.Array):
             return self._of(array, array.size).reshape(array.shape)
         # NumPy computes `table.T` and `stacked[i]` before JAX sees them, as views of their owner.
-        view = owner = np.asarray(array)
+        owner = view
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         if owner.dtype != view.dtype or not owner.flags.forc:
@@ -72,6 +83,15 @@ class Parameters:
         start = (view.ctypes.data - owner.ctypes.data) // view.itemsize
         strides = [stride // view.itemsize * whole.itemsize for stride in view.strides]
         return np.lib.stride_tricks.as_strided(whole[start:], view.shape, strides, writeable=False)
+
+    def _is_new(self, array: np.ndarray) -> bool:
+        """Whether the function makes an array on each call, so that another trace lacks it."""
+        others = self._retraced
+        return others is not None and not any(np.may_share_memory(array, x) for x in others)
+
+    @cached_property
+    def _retraced(self) -> list[np.ndarray] | None:
+        return None if self._retrace is None else list(_real_constants(self._retrace()))
 
     def _of(self, owner: object, size: int) -> np.ndarray:
         if id(owner) not in self._tangents:
@@ -88,6 +108,8 @@ def as_used(primitive: str, value: ArrayLike, tangent: np.ndarray, is_folded: bo
         return None
     if not is_folded and primitive in _QUOTIENTS and _are_counts(values):
         return None
+    if primitive in (*_SUMS, *_SCALINGS, *_PRODUCTS, *_JOINS) and _is_identity(values):
+        return tangent if primitive == "dot_general" else None  # Else it is a mask or a one-hot.
     if primitive == "select_n" and not is_folded:
         return None if compact(values).size == 1 else tangent
     if primitive in _SUMS:
@@ -95,7 +117,7 @@ def as_used(primitive: str, value: ArrayLike, tangent: np.ndarray, is_folded: bo
     if primitive in (*_SCALINGS, *_PRODUCTS, "xops_fake_quantize") and values.any():
         is_fixed = is_multiplicative_mask(values)
         is_fixed |= primitive == "dot_general" and _is_averaging(values)
-        return None if is_fixed else _without(values == 0, tangent)
+        return None if is_fixed else _without(_masked_zeros(values), tangent)
     return tangent
 
 
@@ -155,13 +177,84 @@ def _without(masked: np.ndarray, tangent: np.ndarray) -> Tangent:
     return rest if rest.any() else None
 
 
+def _real_constants(jaxpr: AnyJaxpr) -> Iterator[np.ndarray]:
+    """The arrays of floats that a jaxpr closes over, and those of the jaxprs in it."""
+    body, constants = open_jaxpr(jaxpr)
+    yield from (
+        np.asarray(x) for x in constants if jnp.issubdtype(jax.typeof(x).dtype, jnp.floating)
+    )
+    for nested in filter(None, map(Nested.of, body.eqns)):
+        for inner in nested.bodies:
+            yield from _real_constants(inner)
+
+
+def _masked_zeros(factor: np.ndarray) -> np.ndarray:
+    """Where a factor is zero by design. A few scattered zeros are there by chance."""
+    zeros = factor == 0
+    if not 0 < zeros.mean() <= _MOST_ZEROS_BY_CHANCE:
+        return zeros
+    masked = np.zeros_like(zeros)
+    for axis in np.flatnonzero(np.array(zeros.shape) > 1):
+        masked |= zeros.all(axis, keepdims=True)
+    if zeros.ndim > 1 and min(zeros.shape[-2:]) > 1 and zeros.diagonal(0, -2, -1).all():
+        masked |= np.eye(*zeros.shape[-2:], dtype=bool)
+    return masked
+
+
+def _may_be_literal(array: np.ndarray) -> bool:
+    """Whether an array looks typed in, and not like a parameter that `astype` copied.
+
+    That one has numbers of many digits once it is trained, and one number throughout before.
+    """
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return False
+    if array.size > _LONGEST_LITERAL:
+        return _is_identity(array)
+    numbers = np.unique(array.astype(np.float32))
+    if len(numbers) == 1 and (array.size != 3 or numbers[0] in (0, 1)):  # Three are a colour's.
+        return False
+    return all(np.float32(f"{x:.4g}") == x for x in numbers)
+
+
+def _is_identity(table: np.ndarray) -> bool:
+    """Whether the matrices in the last two axes are one multiple of the identity."""
+    if table.ndim < 2 or not 1 < table.shape[-1] == table.shape[-2] or table.flat[0] == 0:
+        return False
+    diagonal = table.diagonal(0, -2, -1)
+    return bool((diagonal == table.flat[0]).all()) and np.count_nonzero(table) == diagonal.size
+
+
+def _is_signs(table: np.ndarray) -> bool:
+    """Whether an array of floats has both 1 and -1, and otherwise only zeros."""
+    if table.dtype.name in _CODES or not table.min() == -1 == -table.max():
+        return False
+    return bool(((table == 0) | (abs(table) == 1)).all())
+
+
+def _is_filter_bank(table: np.ndarray) -> bool:
+    """Whether each long line of a matrix is one bump among zeros, further along than the last."""
+    if table.ndim != 2 or table.shape[0] == table.shape[1] or table.min() != 0:
+        return False
+    filters = (table.T if table.shape[0] > table.shape[1] else table).astype(np.float32)
+    filters = filters[filters.any(1)]  # The narrowest mel filters may miss every bin.
+    if len(filters) < 3 or filters.all(1).any():
+        return False
+    peaks, slopes = filters.argmax(1), np.diff(filters)
+    is_before = np.arange(slopes.shape[1]) < peaks[:, None]
+    are_bumps = np.where(is_before, slopes >= 0, slopes <= 0).all()
+    return bool(are_bumps and (np.diff(peaks) >= 0).all() and peaks[0] < peaks[-1])
+
+
 def _are_counts(divisors: np.ndarray) -> bool:
     return bool((divisors == np.rint(divisors)).all() and (divisors != 1).any())
 
 
 def _is_by_distance(table: np.ndarray) -> bool:
-    """Whether the matrices in the last two axes vary, but not along their diagonals."""
-    if table.ndim < 2 or min(table.shape[-2:]) < 3:
+    """Whether the matrices in the last two axes vary, but not along their diagonals.
+
+    An identity is left to `as_used`, since a layer's weights may start as one.
+    """
+    if table.ndim < 2 or min(table.shape[-2:]) < 3 or _is_identity(table):
         return False
     is_alike = np.array_equal(table[..., 1:, 1:], table[..., :-1, :-1])
     return is_alike and not (table == table[..., :1, :1]).all()
@@ -195,7 +288,7 @@ def _is_averaging(matrix: np.ndarray) -> bool:
 
 def _is_waves(table: np.ndarray) -> bool:
     """Whether the first lines along some axis start as sinusoids, and not all are straight."""
-    if table.dtype.name in _CODES:
+    if table.dtype.name in _CODES or _is_identity(table):
         return False
     for axis in np.flatnonzero(np.array(table.shape) >= _SHORTEST_WAVE):
         lines = np.moveaxis(table, axis, 0)

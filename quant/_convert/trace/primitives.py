@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from quant._convert.trace import complex_numbers, formulas, parameters
+from quant._graph.constant import compact, origin_of
 from quant._graph.tensor import Shape
 from quant._jaxpr.walker import AnyJaxpr, LineWalker, Loop, bind, type_of
 from xops import extend
@@ -26,6 +27,8 @@ _TRANSPARENT = {
     "stop_gradient",
     "xops_surrogate",
 }
+# Those of them that steer gradients. They stay in the graph until it is known what trains.
+_STEERING = {"stop_gradient", "xops_surrogate"}
 LONGEST_SCAN = 256
 _LAYOUT = {"broadcast_in_dim", "reshape", "rev", "squeeze", "transpose"}
 
@@ -97,13 +100,19 @@ class Tracing(LineWalker[Traced]):
         taken_for_finite: Each array that is tested for NaN or infinity, with the line of the test.
     """
 
-    def __init__(self, closed: core.ClosedJaxpr):
+    def __init__(self, closed: core.ClosedJaxpr, retrace: Callable[[], AnyJaxpr] | None = None):
         self._count = self._loops = 0
+        self._steers = True  # Whether a `stop_gradient` at hand has a say in what trains.
         self.lossy = False
         self.taken_for_finite: list[tuple[Traced, str]] = []
-        self._parameters = parameters.Parameters()
+        self._parameters = parameters.Parameters(retrace)
         self.inputs = [Traced("input", aval.shape, aval.dtype) for aval in closed.in_avals]
-        self.outputs = self.walk_traced(closed, self.inputs)
+        outputs = self.walk_traced(closed, self.inputs)
+        _fix_stopped(outputs)
+        for array in reached([*outputs, *(x for x, _ in self.taken_for_finite)]):
+            array.operands = list(map(_unsteered, array.operands))
+        self.outputs = list(map(_unsteered, outputs))
+        self.taken_for_finite = [(_unsteered(x), line) for x, line in self.taken_for_finite]
 
     def closed_over(self, value: ArrayLike) -> Traced:
         return replace(self.constant(value), tangent=self._parameters.tangent(value))
@@ -162,7 +171,11 @@ class Tracing(LineWalker[Traced]):
         self, equation: core.JaxprEqn, nested: extend.Nested, operands: list[Traced]
     ) -> Sequence[Traced]:
         is_folded = all(operand.is_constant for operand in operands)
-        return self.walk(nested.bodies[0] if is_folded else formulas.plain(nested), operands)
+        outer = self._steers
+        self._steers &= not equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        results = self.walk(nested.bodies[0] if is_folded else formulas.plain(nested), operands)
+        self._steers = outer
+        return results
 
     def unknown(
         self, equation: core.JaxprEqn, nested: extend.Nested, operands: list[Traced]
@@ -214,6 +227,10 @@ class Tracing(LineWalker[Traced]):
     def _transparent(self, name: str, operands: Sequence[Traced]) -> Traced:
         """The first operand. The user's own `stop_gradient` keeps a constant from training."""
         x, carrier = operands[0], operands[-1]
+        if name == "stop_gradient" and x.primitive == "complex":
+            return self._complex([self._transparent(name, [y]) for y in x.operands], x.line)
+        if name in _STEERING and self._steers and _is_float(x) and not x.is_constant:
+            return Traced(name, x.shape, x.dtype, operands, order=x.order)
         if name == "xops_surrogate" and x.is_constant and carrier.shape == x.shape:
             return x if carrier.tangent is None else replace(x, tangent=carrier.tangent)
         return _fixed(x) if name == "stop_gradient" and not self._in_library else x
@@ -264,6 +281,7 @@ class _Spelling(Tracing):
 
     def __init__(self, whole: Traced):
         self._count, self._loops, self.lossy = whole.order, 0, False
+        self._steers = False
         self._whole, self.line, self.taken_for_finite = whole.part_of or whole, whole.line, []
 
     def of(self, fn: Callable[..., Any], arguments: Sequence[Traced]) -> list[Traced]:
@@ -331,6 +349,26 @@ def integer_sources(array: Traced) -> set[Traced]:
 def is_pixels(array: Traced) -> bool:
     """Whether an array holds integers that come from an input which is marked as pixels."""
     return any(x.params.get("pixels") for x in integer_sources(array))
+
+
+def _fix_stopped(outputs: Sequence[Traced]) -> None:
+    """Take their tangents from the constants that reach the outputs only by `stop_gradient`."""
+    live, stack = set(), list(outputs)
+    while stack:
+        if (x := stack.pop()) not in live:
+            live.add(x)
+            stack += () if x.primitive == "stop_gradient" else x.operands
+    stopped = [(x, x.tangent) for x in reached(outputs) if x not in live and x.tangent is not None]
+    if stopped:  # Another use of one parameter may be another array, such as its transpose.
+        origins = {origin_of(compact(x.tangent)) for x in live if x.tangent is not None}
+        for x, tangent in stopped:
+            x.tangent = tangent if origin_of(compact(tangent)) in origins else None
+
+
+def _unsteered(x: Traced) -> Traced:
+    while x.primitive in _STEERING:
+        x = x.operands[0]
+    return x
 
 
 def _can_fold(equation: core.JaxprEqn, operands: Sequence[Traced]) -> bool:

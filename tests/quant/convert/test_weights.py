@@ -24,6 +24,10 @@ MIXER, KERNEL = weights(T, T), weights(3, D, D)
 LOWER = np.tril(np.ones((T, T), np.float32))
 ANGLES = np.arange(T)[:, None] * 0.5 ** np.arange(D)
 FREQUENCIES = jnp.asarray(0.5 ** np.arange(D), jnp.float32)
+EYE, SIGNS = jnp.eye(D), np.float32([1, -1] * 2)
+ROTATE_HALF = np.kron(np.eye(2), [[0, 1], [-1, 0]])
+FILTERS = np.maximum(0, 1 - abs(np.arange(T)[:, None] - np.array([1.3, 2.4, 4.1])) / 1.7)
+MEAN = (0.4914, 0.4822, 0.4465, 0.5)
 DISTANCES = np.float32(abs(np.arange(T)[:, None] - np.arange(T)))
 
 
@@ -100,6 +104,10 @@ def test_logits_at_the_ends_of_their_codes_stay_masked(name, tmp_path):
         np.testing.assert_array_equal(tuned(other).values[:, :-1], tuned(X).values[:, :-1])
 
 
+def normalized(x):
+    return (x[..., :3] - jnp.array([0.485, 0.456, 0.406])) / jnp.array([0.229, 0.224, 0.225])
+
+
 def rms_norm(x):
     return x * lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6)
 
@@ -118,6 +126,16 @@ FORMULAS = {
     "padding": lambda x: jnp.concatenate([x, jnp.ones_like(x)], 1),
     "broadcast": lambda x: jnp.broadcast_to(x[:, :1], x.shape),
     "stopped": lambda x: x @ lax.stop_gradient(jnp.asarray(W)),
+    "stopped afterwards": lambda x: lax.stop_gradient(jnp.tanh(x @ W + B)),
+    "literals": normalized,
+    "literals under jit": jax.jit(normalized),
+    "equal literals": lambda x: x[..., :3] - np.array([0.5, 0.5, 0.5]),
+    "a tuple": lambda x: x - jnp.array(MEAN),
+    "signs": lambda x: x * SIGNS,
+    "rotate half": lambda x: x @ ROTATE_HALF,
+    "filter bank": lambda x: x.mT @ FILTERS,
+    "identity by NumPy": lambda x: jnp.tanh(x @ np.eye(D)),
+    "identity as a mask": lambda x: (x.mT @ x) * EYE + EYE,
 }
 
 
@@ -126,6 +144,66 @@ def test_a_formula_has_no_weights(fn, tmp_path):
     model = quant.convert(fn, [X])
     assert model.weights() == reloaded(model, tmp_path).weights() == {}
     assert model.recalibrate([X]).weights() == {}
+
+
+def straight_through(h):
+    return h + lax.stop_gradient(jnp.tanh(h @ KERNEL[0]) - h)
+
+
+@jax.custom_jvp
+def with_own_derivative(h):
+    return lax.stop_gradient(h)
+
+
+with_own_derivative.defjvps(lambda tangent, result, h: tangent)
+STACKED = jnp.stack([W, U])
+STOPS = {
+    "backbone": (lambda x: lax.stop_gradient(jnp.tanh(x @ W + B)) @ U, [U]),
+    "under jit": (lambda x: jax.jit(lax.stop_gradient)(jnp.tanh(x @ W)) @ U, [U]),
+    "a slice": (lambda x: lax.stop_gradient(jnp.tanh(x @ STACKED[0])) @ STACKED[1], [U]),
+    "tied": (lambda x: lax.stop_gradient(jnp.tanh(x @ W)) @ W.T, [W]),
+    "straight through": (lambda x: jnp.tanh(straight_through(x @ W)) @ U, [W, U]),
+    "own derivative": (lambda x: with_own_derivative(jnp.tanh(x @ W)) @ U, [W, U]),
+    "softmax": (lambda x: nn.softmax(x @ W) @ U, [W, U]),
+    "logsumexp": (lambda x: nn.logsumexp(x @ W, 1) @ U, [W, U]),
+}
+
+
+@pytest.mark.parametrize(("fn", "trained"), STOPS.values(), ids=STOPS)
+def test_what_reaches_the_outputs_only_through_stop_gradient_is_no_weight(fn, trained):
+    model = quant.convert(fn, [X], precision="float32")
+    matrices = {name for name, w in model.weights().items() if w.ndim == 2}
+    assert matrices == {name_of(model, parameter) for parameter in trained}
+    assert len(model.weights()) <= 2 * len(trained)
+
+
+HALVES, ONES, TYPED = W.astype("f2"), np.ones(D), np.array([0.5, 0.25, 2, 3])
+PARAMETERS = {
+    "identity": lambda x: x @ EYE,
+    "cast": lambda x: x @ HALVES.astype("f4"),
+    "cast ones": lambda x: x * ONES.astype("f4"),
+    "float64": lambda x: x @ np.float64(W).T,
+    "typed outside": lambda x: x * jnp.asarray(TYPED),
+    "typed outside a jit": jax.jit(lambda x: x * TYPED),
+}
+
+
+@pytest.mark.parametrize("fn", PARAMETERS.values(), ids=PARAMETERS)
+def test_every_entry_of_a_parameter_trains(fn):
+    model = quant.convert(lambda x: jnp.tanh(fn(x)), [X], precision="float32")
+    moved = model.with_weights({name: w + 1 for name, w in model.weights().items()}).weights()
+    assert moved and all(np.all(moved[name] != w) for name, w in model.weights().items())
+
+
+@pytest.mark.parametrize(
+    ("zeros", "kept"), [(([3, 7], [5, 1]), 0), (4, 32), (np.diag_indices(32), 32)]
+)
+def test_scattered_zeros_train_and_a_row_or_a_diagonal_does_not(zeros, kept):
+    w = weights(32, 32)
+    w[zeros] = 0
+    model = quant.convert(lambda x: x @ w, [batch(32)], precision="float32")
+    tuned = model.with_weights(shaken(model)).weights()
+    assert np.sum(tuned["fully_connected_0/weights"] == 0) == kept
 
 
 def test_one_hot_has_no_weights():
@@ -277,6 +355,20 @@ def test_a_bias_that_the_first_step_adds_in_parts_is_one_weight(tmp_path):
     assert sizes(model) == [2 * D, wide.size]
     tuned = model.recalibrate([X], {name_of(model, bias): -2 * bias})
     assert quant.compare(tuned(X), fn(X, -2 * bias)).sqnr_db > 25
+
+
+@pytest.mark.parametrize("steps", [2, T])
+def test_the_vectors_of_a_loop_are_one_weight_each(steps):
+    decay = 0.6 + 0.1 * weights(D, seed=3)
+
+    def fn(x, decay=decay, b=B):
+        xs = x.swapaxes(0, 1)[:steps]
+        return lax.scan(lambda h, x: (h * decay + x * b, None), jnp.zeros((len(x), D)), xs)[0]
+
+    model = quant.convert(fn, [X], precision="float32")
+    assert sizes(model) == [D, D]
+    tuned = model.with_weights({name: 0.5 * w for name, w in model.weights().items()})
+    np.testing.assert_allclose(tuned(X), fn(X, 0.5 * decay, 0.5 * B), atol=1e-5)
 
 
 def test_a_layer_that_a_python_loop_reuses_is_one_weight():
