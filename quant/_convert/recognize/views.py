@@ -213,7 +213,6 @@ def parameter(constant: Traced) -> Constant:
     values = np.asarray(constant.value)
     if constant.tangent is None:
         return Constant.of(values)
-    # The sum of the bits is the same in any layout.
     return Constant(values, constant.tangent, frozenset([origin_of(constant.tangent)]))
 
 

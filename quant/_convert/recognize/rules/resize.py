@@ -80,7 +80,7 @@ def _by_matrix(array: Traced, view_of: ViewOf) -> View | None:
         return None
     (axis,), (matrix_axis,) = product.summed, product.matrix_summed
     weights = np.moveaxis(np.asarray(product.matrix.value, np.float32), matrix_axis, 1)
-    if not np.allclose(weights.sum(1), 1):
+    if product.matrix.tangent is not None or not np.allclose(weights.sum(1), 1):
         return None
     if (x := _resample(view_of(product.x), axis, weights)) is None:
         return None
