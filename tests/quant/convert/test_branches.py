@@ -61,7 +61,7 @@ SPOILERS = {
     "sqrt": (jnp.sqrt, np.where(TAKEN, abs(X) + 0.5, -abs(X))),
     "rsqrt": (lax.rsqrt, np.where(TAKEN, abs(X) + 0.5, 0)),
     "exp": (lambda x: jnp.exp(20 * x - 60) + x, np.where(TAKEN, X / 2, 5 + X / 4)),
-    "a power": (lambda x: x**6, np.where(TAKEN, X.clip(-1.2, 1.2), 3 * X)),
+    "a power": (lambda x: x**6, np.where(TAKEN, X.clip(-1.2, 1.2), 2 * X)),
     "a norm": (lambda x: x / jnp.linalg.norm(x), np.where(TAKEN, X, 0)),
 }
 

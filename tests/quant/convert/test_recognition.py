@@ -12,6 +12,7 @@ from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 from tests.quant.oracles import run_tflite
 
 MEAN, STD = np.float32([0.4, -0.2, 0.1]), np.float32([1.2, 0.8, 2.0])
+BIAS, VARIANCE = MEAN.copy(), STD.copy()  # A weight that layers share would not fold.
 NHWC = ("NHWC", "HWIO", "NHWC")
 
 
@@ -81,7 +82,7 @@ ACTIVATIONS = [
     (lambda x: jnp.exp(x) / jnp.exp(x).sum(-1)[..., None], "SOFTMAX"),
 ]
 FOLDING = [
-    (lambda x: nn.relu((conv(x, 3) + MEAN - 0.1) * lax.rsqrt(STD) + 1), "CONV_2D+relu"),
+    (lambda x: nn.relu((conv(x, 3) + BIAS - 0.1) * lax.rsqrt(VARIANCE) + 1), "CONV_2D+relu"),
     (lambda x: conv((x - MEAN) / STD, padding="VALID"), "CONV_2D"),
     (lambda x: conv(x / 255), "CONV_2D"),
     (lambda x: conv((x - MEAN) / STD), "ADD CONV_2D"),

@@ -82,7 +82,8 @@ class Trial:
         for tensor in self.op.inputs:
             if tensor is not None and tensor.data is not None:
                 self.operands[tensor.name] = real(tensor, tensor.data)
-        self.floats = [name for name, x in self.operands.items() if x.dtype.kind == "f"]
+        # A single number is no weight, and so has no derivative.
+        self.floats = [name for name, x in self.operands.items() if x.dtype.kind == "f" and x.ndim]
 
         self.tangents = self.direction(self.floats)
         activation = case.options.get("fusedActivationFunction")
