@@ -44,6 +44,11 @@ STARTED = time.monotonic()
 QUICK_MINUTES = 7  # Installing takes another.
 
 
+def pytest_itemcollected(item):
+    if item.path.name == "convert.md":  # Its examples convert a dozen models.
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_sessionfinish():
     gc.freeze()  # Or the last collections would spend a minute on JAX's caches.
 

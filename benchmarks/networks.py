@@ -94,7 +94,7 @@ def encoder(layers=4, width=256, heads=4):
 
 def transformer(litert):
     name, tokens = "converted transformer, 8x128 tokens", normal(8, 128, 256)
-    model = quant.convert(encoder(), [tokens], runtime="litert_xnnpack")
+    model = quant.convert(encoder(), [tokens], runtime="litert_xnnpack", precision="int8")
     codes = np.asarray(quant.quantize(tokens, model.inputs[0].params).values)
     contenders = {
         "xops": jitted(lambda x: model(x).values, codes),

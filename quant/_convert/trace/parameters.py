@@ -197,7 +197,7 @@ def _masked_zeros(factor: np.ndarray) -> np.ndarray:
     for axis in np.flatnonzero(np.array(zeros.shape) > 1):
         masked |= zeros.all(axis, keepdims=True)
     if zeros.ndim > 1 and min(zeros.shape[-2:]) > 1 and zeros.diagonal(0, -2, -1).all():
-        masked |= np.eye(*zeros.shape[-2:], dtype=bool)
+        masked |= np.eye(*zeros.shape[-2:], dtype=np.bool_)
     return masked
 
 
