@@ -31,6 +31,8 @@ _BETWEEN = (  # What may stand between a sum and its division, if it reads one a
 _UNBOUNDED = layers.Divide, layers.Exp, layers.Log, layers.Power, layers.Rsqrt
 # The first cell and the length of each short sequence. Padding may be at either end.
 _WINDOWS = [(i, length) for length in (1, 2, 3) for i in range(-3, 12, length)]
+# On the grid of its cells, a mean of two is often a tie, which a float sum's last bit would decide.
+_OFF_TIES = 1.0007
 
 
 class MaskedMean(NamedTuple):
@@ -95,7 +97,8 @@ def widen_for_short_means(calibrated: CalibratedModel) -> CalibratedModel:
             reaches[name] = hull([reaches[name], Range(float(low.min()), float(high.max()))])
     for group in free_groups(model):
         if wider := [reaches[name] for name in group if name in reaches and reaches[name].width]:
-            grids |= dict.fromkeys(group, Grid.over(*hull([*wider, Range(*grids[group[0]].ends)])))
+            low, high = hull([*wider, Range(*grids[group[0]].ends)])
+            grids |= dict.fromkeys(group, Grid.over(_OFF_TIES * low, _OFF_TIES * high))
     return calibrated._replace(extremes=extremes, grids=grids)
 
 
