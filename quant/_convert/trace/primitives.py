@@ -172,7 +172,7 @@ class Tracing(LineWalker[Traced]):
     ) -> Sequence[Traced]:
         is_folded = all(operand.is_constant for operand in operands)
         outer = self._steers
-        self._steers &= not equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        self._steers &= nested.kind != "custom_derivative"
         results = self.walk(nested.bodies[0] if is_folded else formulas.plain(nested), operands)
         self._steers = outer
         return results
