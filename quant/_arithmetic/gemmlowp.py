@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from quant._arithmetic.ratios import Multiplier
 from quant._numerics import AnyArray
-from xops.extend import ArrayLike
+from xops.extend import ArrayLike, materialize
 
 ONE = 2**31 - 1
 """The closest to 1 with no integer bits."""
@@ -96,9 +96,10 @@ def inverse_root(x: Array) -> Multiplier:
     near_one = jnp.where(quarterings > 0, x >> 2 * quarterings, x << -2 * quarterings)
     half, guess = rounding_shift(near_one >> 1, 1), jnp.full_like(x, _constant(1, 3))
     for _ in range(5):
+        guess = materialize(guess)  # XLA can take forever to compile all five as one loop.
         cube = _shift_left(high_multiply(high_multiply(guess, guess), guess), 6)
         guess = _shift_left(high_multiply(guess, _constant(1.5, 3)) - high_multiply(half, cube), 3)
-    mantissa, exponent = high_multiply(guess, _constant(0.5**0.5)), -11 - quarterings
+    mantissa, exponent = high_multiply(materialize(guess), _constant(0.5**0.5)), -11 - quarterings
     mantissa = jnp.where(x > 1, mantissa << jnp.maximum(exponent, 0), ONE)
     return Multiplier(mantissa, jnp.minimum(exponent, 0))
 
