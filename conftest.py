@@ -3,6 +3,7 @@
 import doctest
 import gc
 import importlib.util
+import itertools
 import os
 import time
 from pathlib import Path
@@ -47,6 +48,17 @@ QUICK_MINUTES = 7  # Installing takes another.
 def pytest_itemcollected(item):
     if item.path.name == "convert.md":  # Its examples convert a dozen models.
         item.add_marker(pytest.mark.slow)
+
+
+MAPS, MOST_MAPS = Path("/proc/self/maps"), 25_000
+FINISHED = itertools.count(1)
+
+
+def pytest_runtest_logfinish():
+    """Drop compiled programs before they use up the 65,530 memory maps that Linux allows."""
+    if next(FINISHED) % 5 == 0 and MAPS.exists() and MAPS.read_bytes().count(b"\n") > MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_sessionfinish():
