@@ -17,7 +17,19 @@ import jax
 
 from benchmarks.harness import described, keep_freed_memory, measure
 
-ON_ACCELERATOR = ["layers", "ops", "sums", "windows", "sampling", "matmul", "networks", "models"]
+ON_ACCELERATOR = [
+    "layers",
+    "ops",
+    "sums",
+    "windows",
+    "sampling",
+    "filters",
+    "points",
+    "groups",
+    "matmul",
+    "networks",
+    "models",
+]
 """The groups that need no download, and whose time is the device's. Each is a module here."""
 
 RACES = [*ON_ACCELERATOR, "formats", "language", "eager"]

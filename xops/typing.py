@@ -4,15 +4,21 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 __all__ = [
+    "BagReduction",
     "Coordinates",
     "Encoding",
+    "FilterPadding",
+    "GridCoordinates",
     "GridPadding",
     "IndexMode",
     "Interpolation",
     "MeanRounding",
+    "Metric",
     "Padding",
     "PerAxis",
+    "QuantileMethod",
     "RoundMode",
+    "ScanReduction",
     "ScatterReduction",
     "SegmentReduction",
     "Side",
@@ -27,16 +33,25 @@ Side: TypeAlias = Literal["left", "right"]
 Encoding: TypeAlias = Literal["int", "one_hot", "multi_hot", "count"]
 """The `output` of `discretize`."""
 
+QuantileMethod: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+"""The `method` of `quantile`: what it gives between two values."""
+
 IndexMode: TypeAlias = Literal["drop", "clip", "error"]
 """The `mode` of a gather or a scatter: what becomes of an index out of range."""
 
-ScatterReduction: TypeAlias = Literal["set", "add", "mul", "min", "max", "mean"]
+ScatterReduction: TypeAlias = Literal["set", "add", "mul", "min", "max", "mean", "sum", "prod"]
 """The `reduce` of `scatter_nd_update` and `scatter_along_axis`."""
 
 SegmentReduction: TypeAlias = Literal[
-    "sum", "mean", "prod", "min", "max", "logsumexp", "var", "std"
+    "sum", "mean", "prod", "min", "max", "logsumexp", "var", "std", "argmin", "argmax", "add", "mul"
 ]
 """The `reduce` of `segment_reduce`."""
+
+ScanReduction: TypeAlias = Literal["sum", "prod", "min", "max", "logsumexp", "add", "mul"]
+"""The `reduce` of `segment_scan`."""
+
+BagReduction: TypeAlias = Literal["sum", "mean", "max", "add"]
+"""The `reduce` of `embedding_bag`."""
 
 PerAxis: TypeAlias = int | Sequence[int]
 """The `strides` or `dilation` of a window: one number for all spatial axes, or one for each."""
@@ -53,5 +68,14 @@ Interpolation: TypeAlias = Literal["nearest", "linear", "cubic"]
 Coordinates: TypeAlias = Literal["half_pixel", "align_corners", "asymmetric"]
 """The `coordinates` of `resize`: where each output samples the input."""
 
-GridPadding: TypeAlias = Literal["zeros", "border", "reflection"]
+GridPadding: TypeAlias = Literal["zeros", "border", "reflection", "wrap"]
 """The `padding` of `grid_sample`: what lies outside the image."""
+
+GridCoordinates: TypeAlias = Literal["normalized", "pixels"]
+"""The `coordinates` of `grid_sample`: the units of its grid."""
+
+FilterPadding: TypeAlias = Literal["symmetric", "reflect", "edge", "wrap", "zeros"]
+"""The `padding` of `gaussian_filter`: what lies outside the image, by `jnp.pad`'s names."""
+
+Metric: TypeAlias = Literal["euclidean", "squared", "manhattan", "cosine"]
+"""The `metric` of `pairwise_distance` and `nearest_neighbors`."""

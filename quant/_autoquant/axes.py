@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from quant._jaxpr.walker import type_of
+from xops.extend import Call
 
 T = TypeVar("T")
 
@@ -63,8 +64,22 @@ def sources(equation: JaxprEqn) -> list[list[int]] | None:
     return None
 
 
+def is_bag(equation: JaxprEqn) -> bool:
+    """Whether this is an `xops.embedding_bag`, whose operands are a table, ids and weights."""
+    call = Call.of(equation)
+    return call is not None and call.name == "embedding_bag"
+
+
+def is_lookup(equation: JaxprEqn) -> bool:
+    """Whether this reads the rows of its first operand that its second names."""
+    return equation.primitive.name == "gather" or is_bag(equation)
+
+
 def row_axes(gather: JaxprEqn) -> list[int]:
-    """The axes along which a gather takes more than one element for each id."""
+    """The axes along which a lookup takes more than one element for each id."""
+    if is_bag(gather):
+        table = type_of(gather.invars[0])
+        return [] if table.shape[-1] == 1 else [table.ndim - 1]
     indexed = gather.params["dimension_numbers"].start_index_map
     sizes = zip(gather.params["slice_sizes"], type_of(gather.invars[0]).shape, strict=True)
     return [i for i, (size, n) in enumerate(sizes) if size != 1 and (size == n or i not in indexed)]

@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+import xops
 import xops_grad
 from quant._autoquant import axes, products
 from quant._autoquant.attention import Attention
@@ -24,7 +25,7 @@ from quant._tensor import placement
 from quant._tensor.arguments import carries_gradient, is_qarray, qarrays
 from quant._tensor.formats import format_of, is_integer
 from quant._tensor.qarray import without_blocks
-from xops.extend import Nested, open_jaxpr
+from xops.extend import Call, Nested, open_jaxpr
 
 _State: TypeAlias = dict[int, Value]
 """The values that a loop really carries, by their places in its carry."""
@@ -65,6 +66,8 @@ class Evaluator(Walker[Value]):
             return move(equation, moved, indices)
         if are_alike(moved) and equation.primitive.name == "gather":
             return [self.look_up(equation, move(equation, moved, indices)[0])]
+        if are_alike(moved) and axes.is_bag(equation):
+            return [self.pool(equation, operands)]
         return self._as_written(equation, operands)
 
     def identity(self, equation: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
@@ -128,6 +131,17 @@ class Evaluator(Walker[Value]):
     def look_up(self, equation: JaxprEqn, rows: Weight) -> Array:
         """The real values of the rows that a gather took."""
         return real(rows, equation.outvars[0])
+
+    def pool(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
+        """An `embedding_bag`, which dequantizes only the rows that it reads."""
+        table, call = operands[0].settled(), Call.of(equation)
+        if table.quantized is None or call is None or call.vmaps:
+            return self._as_written(equation, operands)[0]
+        ids, weights = reals(operands[1:], equation.invars[1:])
+        reduce = call.params["reduce"]
+        weights = None if reduce == "max" else weights
+        pooled = xops.embedding_bag(table.quantized, ids, weights=weights, reduce=reduce)
+        return conform(pooled.astype(type_of(equation.outvars[0]).dtype), equation.outvars[0])
 
     def custom_derivative(
         self, equation: JaxprEqn, callee: AnyJaxpr, operands: list[Value]

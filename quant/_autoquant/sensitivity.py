@@ -1,6 +1,7 @@
 """`sensitivity`: which weights are harmed most by a scheme."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -179,6 +180,12 @@ class _Measurer(Evaluator):
         exact = real(rows, equation.outvars[0])
         if rows.quantized is not None:
             self._add(rows, exact, rows.quantized.dequantize(), [])
+        return exact
+
+    def pool(self, equation: JaxprEqn, operands: Sequence[Value]) -> Array:
+        (exact,), table = self._as_written(equation, operands), operands[0]
+        rounded = table if table.quantized is None else replace(table, original=None)
+        self._add(table, exact, super().pool(equation, [rounded, *operands[1:]]), [])
         return exact
 
     def custom_derivative(

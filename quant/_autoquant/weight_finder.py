@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
 from quant._autoquant import products
-from quant._autoquant.axes import laid_out, row_axes, sources
+from quant._autoquant.axes import is_lookup, laid_out, row_axes, sources
 from quant._autoquant.facts import unchanged_carry
 from quant._autoquant.traced_call import TracedCall
 from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, type_of
@@ -188,7 +188,7 @@ class _Finder(Walker[Trail]):
         if name in ARITHMETIC and (trail := self._computed(equation, operands)).origins:
             return [trail]
         after = Stage.ACTIVATION if _stage(operands) else Stage.FIXED
-        if name == "gather":
+        if is_lookup(equation):
             self._note(self.rows, operands[0], row_axes(equation), operands[1])
             tables = operands[0].tables.union(o.parameter for o in operands[0].origins)
             return [Trail(after, tables=tables)]

@@ -9,21 +9,18 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
+import xops
 from quant._calibration import ranges
 from quant._calibration.ranges import Axes, Method, Options, per_channel
-from quant._numerics import AnyArray
 from quant._tensor.arguments import public
 from quant._tensor.formats import format_of
 from quant._tensor.params import QParams, Runtime, decode, encode, mark_calibrated
 from quant._tensor.qarray import QArray
 from xops import extend
 from xops.extend import ArrayLike
-
-_DIGITS = 256
-"""A percentile is found a byte of its float32 at a time, and a byte has this many values."""
 
 
 def calibrate(
@@ -88,7 +85,7 @@ def _calibrate(
     x = ranges.samples("calibrate", x, given)
     options = ranges.by_channel(given, x.ndim)
     if options.method == "percentile":
-        ranges.check_tally("calibrate", x.shape, options.axis, _DIGITS)
+        ranges.check_tally("calibrate", x.shape, options.axis, 1)
     divisor = ranges.global_scale(*ranges.extremes(x, options.axis), given)
     low, high = _range(x, *jax.tree.leaves(divisor), options=options)
     return ranges.by_block(ranges.cover(low, high, options, divisor), given)
@@ -103,49 +100,29 @@ def _find_range(
     if options.method == "minmax" or 0 in x.shape:
         return low, high
     if options.method == "percentile":
-        tail = partial(_lower_tail, options=options, loop=loop)
-        if options.symmetric:
-            return low, -tail(-x)
-        signs = np.array([1, -1], np.float32)
-        _, tails = lax.scan(lambda _, sign: (None, tail(x * sign)), None, signs, unroll=not loop)
-        return tails[0], -tails[1]
+        top = -_lower_tail(-x, options)
+        return (low if options.symmetric else _lower_tail(x, options)), top
     step = ranges.mean_gap(low, high, options)
     error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
     return ranges.least_error(error, low, high, options, loop, global_scale)
 
 
-@extend.classic_scan()
-def _lower_tail(x: Array, options: Options, loop: bool) -> Array:
+def _lower_tail(x: Array, options: Options) -> Array:
     """The value that `100 - percentile` percent of the finite values lie below, if negative."""
-    finite = jnp.isfinite(x)
-    count = per_channel(jnp.sum, finite, options.axis, dtype=jnp.int32)
-    rank, fraction = ranges.tail_rank(count, options.percentile)
-    keys = _reorder(lax.bitcast_convert_type(jnp.where(finite, x, np.inf), jnp.int32))
 
-    # Select a byte at a time, which is linear where a sort is not and moves no sharded data.
-    def select(state: tuple[Array, Array], shift: AnyArray) -> tuple[tuple[Array, Array], None]:
-        prefix, rank = state
-        first = jnp.where(shift == 24, -128, prefix << 8)
-        digits = (keys >> shift) - first
-        counts = ranges.tally(digits, digits >> 8 == 0, count.shape, _DIGITS)
-        passed = ranges.running_total(counts, loop) <= rank[..., None]
-        rank -= jnp.where(passed, counts, 0).sum(-1, jnp.int32)
-        return (first + passed.sum(-1, jnp.int32), rank), None
+    def of_channel(x: Array) -> Array:
+        # The other values go last, so the share is of the finite ones alone.
+        finite = jnp.isfinite(x)
+        gaps = jnp.maximum(finite.sum(dtype=jnp.int32) - 1, 0).astype(jnp.float32)
+        part = extend.exact_divide(gaps, jnp.maximum(jnp.float32(x.size - 1), 1))
+        share = extend.exact_multiply(part, np.float32((100 - options.percentile) / 100))
+        return xops.quantile(jnp.where(finite, x, np.inf), share)
 
-    start = jnp.zeros_like(count), rank.astype(jnp.int32)
-    (key, rank), _ = lax.scan(select, start, np.array([24, 16, 8, 0], np.int32), unroll=not loop)
-    repeats = per_channel(jnp.sum, keys == key, options.axis, dtype=jnp.int32) > rank + 1
-    above = per_channel(jnp.min, jnp.where(keys > key, keys, 0x7F800000), options.axis)
-    at, after = (
-        lax.bitcast_convert_type(_reorder(k), jnp.float32)
-        for k in (key, jnp.where(repeats, key, above))
-    )
-    return jnp.minimum(ranges.between(at, after, fraction), 0)
-
-
-def _reorder(bits: Array) -> Array:
-    """From a float's bits to an integer that sorts as the float does, and back."""
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+    shared, tail = ranges.shared_axes(options.axis, x.ndim), of_channel
+    own = [axis for axis in range(x.ndim) if axis not in shared]
+    for outer, axis in reversed(list(enumerate(own))):
+        tail = jax.vmap(tail, axis - outer)
+    return jnp.minimum(tail(x), 0).reshape(ranges.parameter_shape(x.shape, options.axis))
 
 
 def _squared_error(x: Array, per_step: Array, axis: Axes, params: QParams) -> Array:

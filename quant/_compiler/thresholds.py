@@ -104,3 +104,6 @@ LONG_CHAIN = 6
 
 Without it an unrolled LSTM of 49 steps takes twice as long to compile.
 """
+
+BAG_ELEMENTS = 2**18
+"""How many elements of a table `embedding_bag` dequantizes at a time. They fit a CPU's cache."""

@@ -38,6 +38,13 @@ def quantile_bins(x, num_bins, axis=None):
     return np.moveaxis(quantiles, 0, -1).astype(dtype)
 
 
+def quantile(x, q, axis=None, method="linear", keepdims=False):
+    keeps = jnp.issubdtype(x.dtype, jnp.floating) or method not in ("linear", "midpoint")
+    dtype = x.dtype if keeps else np.float64 if x.itemsize == 8 else np.float32
+    result = np.quantile(x.astype(np.float64), q, axis, method=method, keepdims=keepdims)
+    return np.asarray(result).astype(dtype)
+
+
 def discretize(x, bins, output="int"):
     if bins.ndim == 1:
         indices = digitize(x, bins)
@@ -104,6 +111,28 @@ ENTRIES = [
         ],
         (np.float32, jnp.bfloat16, np.uint8, np.float64, np.int64),
         batch=(0, 1),
+    ),
+    Entry(
+        "xops.quantile",
+        quantile,
+        [
+            Case(draw(4, 9), [0.296875, 0.8125], axis=1),
+            Case(draw(3, 4), np.linspace(0, 1, 20, dtype=np.float32).reshape(4, 5)),
+            Case(draw(3, 2, 4), 0.3, axis=(-1, 0), method="nearest", keepdims=True),
+            Case(draw(9, 2), [0.0, 0.7], axis=0, method="midpoint", keepdims=True),
+            Case(np.arange(7, dtype=np.int8) * 20, 0.6, method="lower"),
+            Case(draw(), 1.0, method="higher"),
+            Case(draw(0, 5), [0.5], axis=1),
+            Case(draw(5), np.zeros(0, np.float32)),
+        ],
+        [
+            Raises(ValueError, "from 0 to 1, got 50", Case(draw(3), [0.5, 50.0]), traced=False),
+            Raises(ValueError, "'linear', 'lower'", Case(draw(3), 0.5, method="hazen")),
+            Raises(ValueError, "distinct axes", Case(draw(3), 0.5, axis=1)),
+            Raises(ValueError, "must hold a sample", Case(draw(0, 2), 0.5, axis=0)),
+            Raises(TypeError, "`x` must be real", Case(np.complex64([1j]), 0.5)),
+        ],
+        (*FLOATS, np.int32, np.uint8, np.uint32, np.int64),
     ),
     Entry(
         "xops.quantile_bins",

@@ -10,7 +10,9 @@ from tests.table.spec import FLOATS, INTS, Case, Entry, Raises, draw
 COMBINE = {
     "set": lambda _, new: new,
     "add": np.add,
+    "sum": np.add,
     "mul": np.multiply,
+    "prod": np.multiply,
     "min": np.minimum,
     "max": np.maximum,
 }
@@ -107,7 +109,34 @@ def segment_softmax(x, ids, num_segments, **_):
     return result.astype(float_dtype(x))
 
 
+def segment_place(x, ids, num_segments, reduce):
+    result = np.full((num_segments, *x.shape[ids.ndim :]), -1, np.int32)
+    for segment in set(ids.flat) & set(range(num_segments)):
+        places = np.flatnonzero(ids == segment)
+        result[segment] = places[getattr(np, reduce)(wide(x)[ids == segment], 0)]
+    return result
+
+
+def segment_scan(x, ids, reduce="sum", reverse=False, exclusive=False):
+    dtype = float_dtype(x) if reduce == "logsumexp" else x.dtype
+    rows = wide(x.astype(dtype)).reshape(ids.size, *x.shape[ids.ndim :])
+    low, high = (-np.inf, np.inf)
+    if jnp.issubdtype(dtype, jnp.integer):
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    start = {"prod": 1, "mul": 1, "min": high, "max": low, "logsumexp": low}.get(reduce, 0)
+    combine = np.logaddexp if reduce == "logsumexp" else COMBINE[reduce]
+    result, totals = np.zeros_like(rows), {}
+    for i, segment in list(enumerate(ids.flat))[:: -1 if reverse else 1]:
+        before = totals.get(segment, np.array(start, rows.dtype))
+        totals[segment] = combine(before, rows[i])
+        result[i] = before if exclusive else totals[segment]
+    return result.reshape(x.shape).astype(dtype)
+
+
 def segment_reduce(x, ids, num_segments, reduce="sum", fill_value=None, **_):
+    reduce = {"add": "sum", "mul": "prod"}.get(reduce, reduce)
+    if reduce in ("argmin", "argmax"):
+        return segment_place(x, ids, num_segments, reduce)
     if reduce in ("logsumexp", "var", "std"):
         return segment_statistic(x, ids, num_segments, reduce, fill_value)
     integer = jnp.issubdtype(x.dtype, jnp.integer)
@@ -216,10 +245,12 @@ ENTRIES = [
             Case(draw(4), ROWS, draw(), reduce="max", wrap_negative=False),
             Case(draw(4, 3), NONE, draw(0, 3)),
             Case(draw(4, 3), ROWS, draw(6, 3), reduce="mean"),
+            Case(draw(4, 3), ROWS, draw(6, 3), reduce="sum"),
+            Case(draw(4, 3), ROWS, draw(6, 3), reduce="prod"),
         ],
         [
             *_index_errors(lambda indices, **options: Case(draw(4, 3), indices, 1.0, **options)),
-            Raises(ValueError, "'set', 'add'", Case(draw(4), ROWS, draw(6), reduce="sum")),
+            Raises(ValueError, "'set', 'add'", Case(draw(4), ROWS, draw(6), reduce="var")),
             Raises(TypeError, "must be real", Case(np.complex64([1]), ROWS, 1.0, reduce="max")),
         ],
         FLOATS + INTS,
@@ -240,10 +271,14 @@ ENTRIES = [
             Case(draw(6), IDS, num_segments=4, reduce="var", fill_value=-1, deterministic=True),
             Case(draw(6), IDS, num_segments=4, reduce="logsumexp", fill_value=-1),
             Case(draw(0, 2), NONE[:, 0], num_segments=2, reduce="logsumexp"),
+            Case(draw(6, 2), IDS, num_segments=4, reduce="argmax", laws=True),
+            Case(draw(2, 3), [IDS[:3], IDS[3:]], num_segments=4, reduce="argmin"),
+            Case(draw(6), IDS, num_segments=4, reduce="add"),
+            Case(draw(6), IDS, num_segments=4, reduce="mul"),
         ],
         [
             Raises(ValueError, "leading axes", Case(draw(5), IDS, num_segments=4)),
-            Raises(ValueError, "'sum', 'mean'", Case(draw(6), IDS, num_segments=4, reduce="add")),
+            Raises(ValueError, "'sum', 'mean'", Case(draw(6), IDS, num_segments=4, reduce="set")),
             Raises(ValueError, "at least 0", Case(draw(6), IDS, num_segments=-1)),
             Raises(TypeError, "must hold integers", Case(draw(1), [0.0], num_segments=1)),
             Raises(ValueError, "must fit", Case(IDS, IDS, num_segments=4, fill_value=0.5)),
@@ -269,6 +304,28 @@ ENTRIES = [
         batch=(),
     ),
     Entry(
+        "xops.segment_scan",
+        segment_scan,
+        [
+            Case(draw(6, 2), IDS),
+            Case(draw(12, low=-2, high=2), IDS * 2, reduce="prod", reverse=True, laws=True),
+            Case(draw(6), IDS, reduce="max", laws=True),
+            Case(draw(6), IDS, reduce="logsumexp", laws=True),
+            Case(draw(2, 3, 2), [IDS[:3], IDS[3:]], reduce="min", exclusive=True),
+            Case(draw(70), sorted(IDS * 12)[2:], reduce="add", reverse=True, exclusive=True),
+            Case(draw(0, 2), NONE[:, 0], reduce="mul"),
+            Case(draw(2), 3, reduce="logsumexp", exclusive=True),
+        ],
+        [
+            Raises(ValueError, "leading axes", Case(draw(5), IDS)),
+            Raises(ValueError, "'sum', 'prod'", Case(draw(6), IDS, reduce="mean")),
+            Raises(TypeError, "must hold integers", Case(draw(1), [0.0])),
+            Raises(TypeError, "must be real", Case(np.complex64([1]), [0], reduce="max")),
+        ],
+        (*FLOATS, np.int32, np.uint8, np.int64),
+        batch=(),
+    ),
+    Entry(
         "xops.scatter_along_axis",
         scatter_along_axis,
         [
@@ -278,6 +335,8 @@ ENTRIES = [
             Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="max", include_self=False),
             Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="mul", wrap_negative=False),
             Case(draw(2, 4, 3), PAIRS, draw(2, 3, 2), axis=1, reduce="mean", include_self=False),
+            Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="sum", include_self=False),
+            Case(draw(2, 4), ALONG, draw(2, 6), axis=1, reduce="prod"),
             Case(draw(4, 3), NONE, draw(0, 1), axis=0, reduce="min", deterministic=True),
         ],
         [
@@ -287,7 +346,7 @@ ENTRIES = [
             Raises(ValueError, "broadcast_to", Case(draw(3, 2), [[0], [2]], draw(2, 1), axis=0)),
             Raises(ValueError, "broadcast_to", Case(draw(2, 3, 2), [[[0, 1]]], 1.0, axis=-1)),
             Raises(ValueError, "shape of `indices`", Case(draw(2, 4), ALONG, draw(6), axis=1)),
-            Raises(ValueError, "'max', 'mean'", Case(draw(4), IDS, 1.0, axis=0, reduce="sum")),
+            Raises(ValueError, "'max', 'mean'", Case(draw(4), IDS, 1.0, axis=0, reduce="var")),
             Raises(TypeError, "must hold integers", Case(draw(4), [0.0], 1.0, axis=0)),
             Raises(IndexError, r"got \[4\]", Case(draw(4), IDS, 1.0, axis=0, mode="error"), False),
         ],

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+import xops
 from tests.table.indexing import float_dtype
 from tests.table.spec import FLOATS, Case, Entry, Raises, draw
 
@@ -16,7 +17,7 @@ def keys(distance):
 
 
 def padded(position, n, padding, align_corners):
-    if padding == "zeros":
+    if padding in ("zeros", "wrap"):
         return position
     low, high = (0, n - 1) if align_corners else (-0.5, n - 0.5)
     while padding == "reflection" and low < high and not low <= position <= high:
@@ -24,9 +25,16 @@ def padded(position, n, padding, align_corners):
     return min(max(position, 0), n - 1)
 
 
-def taps(coordinate, n, method, padding, align_corners):
+def taps(coordinate, n, method, padding, align_corners, coordinates):
     """Pairs of a cell and its weight."""
     at = (coordinate + 1) / 2 * (n - 1) if align_corners else ((coordinate + 1) * n - 1) / 2
+    pairs = taps_at(
+        coordinate if coordinates == "pixels" else at, n, method, padding, align_corners
+    )
+    return [(cell % n if padding == "wrap" else cell, weight) for cell, weight in pairs]
+
+
+def taps_at(at, n, method, padding, align_corners):
     if method == "cubic":
         cells = range(math.floor(at) - 1, math.floor(at) + 3)
         return [(int(padded(i, n, padding, align_corners)), keys(abs(at - i))) for i in cells]
@@ -46,14 +54,20 @@ def read(image, axes):
 
 
 def grid_sample(
-    x, grid, method="linear", padding="zeros", align_corners=False, channels_first=False
+    x,
+    grid,
+    method="linear",
+    padding="zeros",
+    coordinates="normalized",
+    align_corners=False,
+    channels_first=False,
 ):
     batch = x.ndim - grid.shape[-1] - 1
     x = np.moveaxis(x, batch, -1) if channels_first else x
     y = np.zeros((*grid.shape[:-1], x.shape[-1]))
     for point in np.ndindex(grid.shape[:-1]):
         pairs = zip(grid[point].astype(np.float64)[::-1], x.shape[batch:-1], strict=True)
-        axes = [taps(c, n, method, padding, align_corners) for c, n in pairs]
+        axes = [taps(c, n, method, padding, align_corners, coordinates) for c, n in pairs]
         y[point] = read(x[point[:batch]], axes)
     y = y.astype(x.dtype if method == "nearest" else float_dtype(x))
     return np.moveaxis(y, -1, batch) if channels_first else y
@@ -106,6 +120,21 @@ def non_max_suppression(boxes, scores, max_count, iou_threshold=0.5, score_thres
     return indices, (indices >= 0).sum(-1, dtype=np.int32)
 
 
+def embedding_bag(table, ids, weights=None, reduce="sum"):
+    result = np.zeros((*ids.shape[:-1], table.shape[1]))
+    for bag in np.ndindex(ids.shape[:-1]):
+        is_row = (ids[bag] >= 0) & (ids[bag] < len(table))
+        if len(rows := table[ids[bag][is_row]].astype(np.float64)):
+            factors = np.ones(len(rows)) if weights is None else np.float64(weights[bag][is_row])
+            pooled = rows.max(0) if reduce == "max" else factors @ rows
+            result[bag] = pooled / factors.sum() if reduce == "mean" else pooled
+    return result.astype(float_dtype(table))
+
+
+def bag_call(table, ids, weights=None, **options):
+    return xops.embedding_bag(table, ids, weights=weights, **options)
+
+
 def points(*shape, reach=1.3):
     """A float32 grid, whatever the dtype of the image, unless that is wider."""
 
@@ -127,8 +156,32 @@ BOXES = [[0.7, 1.1, 3.3, 4.2], [-2.1, 2.4, 6.4, 7.1], [3.1, 3.6, 0.8, 1.3], [2.2
 IDS = [1, 0, 1, 0]
 ONE_BOX = draw(1, 4, 4, 1), [[0.0, 0, 1, 1]], [0]
 SCORED = draw(3, 4), draw(3)
+BAGS = [[0, 2, 2], [1, -1, 9], [-1, -1, -1], [3, 1, 0]]
 
 ENTRIES = [
+    Entry(
+        "xops.embedding_bag",
+        embedding_bag,
+        [
+            Case(draw(4, 3), BAGS, draw(4, 3)),
+            Case(draw(4, 3), BAGS, reduce="max", laws=True),
+            Case(draw(4, 3), [BAGS, BAGS], draw(2, 4, 3, low=1), reduce="mean"),
+            Case(draw(4, 3), [0, 3, 1, -1, 2] * 7, reduce="mean"),
+            Case(np.uint8([[200], [100]]), [0, 1, 0], reduce="add"),
+            Case(draw(4, 3), np.zeros((2, 0), np.int32), reduce="max"),
+            Case(draw(0, 3), BAGS),
+        ],
+        [
+            Raises(ValueError, r"\(rows, features\)", Case(draw(4), BAGS)),
+            Raises(ValueError, r"\(\*bags, length\)", Case(draw(4, 3), 1)),
+            Raises(TypeError, "must hold integers", Case(draw(4, 3), [0.0])),
+            Raises(ValueError, "shape of `ids`", Case(draw(4, 3), BAGS, draw(3))),
+            Raises(ValueError, "must be None", Case(draw(4, 3), BAGS, draw(4, 3), reduce="max")),
+            Raises(ValueError, "'sum', 'mean'", Case(draw(4, 3), BAGS, reduce="min")),
+        ],
+        call=bag_call,
+        batch=(1, 2),
+    ),
     Entry(
         "xops.grid_sample",
         grid_sample,
@@ -138,11 +191,21 @@ ENTRIES = [
             Case(draw(2, 3, 1, 4), points(2, 5, 3), padding="border", channels_first=True),
             Case(draw(2, 3, 2, 1), points(6, 3), method="cubic", align_corners=True),
             Case(draw(4, 3, 2), points(9, 2, reach=2), method="nearest"),
+            Case(
+                draw(2, 5, 2),
+                points(2, 7, 1, reach=9),
+                coordinates="pixels",
+                padding="wrap",
+                laws=True,
+            ),
+            Case(draw(4, 3, 2), points(9, 2, reach=3), method="cubic", padding="wrap"),
+            Case(draw(4, 3, 2), points(9, 2, reach=9), coordinates="pixels", padding="reflection"),
             Case(draw(0, 4, 3, 2), points(0, 5, 2)),
             Case(draw(4, 3, 2), points(0, 2)),
         ],
         [
-            Raises(ValueError, r"must hold \(x, y\)", Case(draw(4, 4, 1), draw(5, 1))),
+            Raises(ValueError, r"must hold \(x,\), ", Case(draw(4, 4, 1), draw(5, 4))),
+            Raises(ValueError, "'pixels'", Case(draw(4, 1), draw(1), coordinates="cells")),
             Raises(ValueError, "batch axes of `x`", Case(draw(2, 4, 4, 1), draw(3, 5, 2))),
             Raises(ValueError, "a channel axis", Case(draw(4, 4), draw(5, 2))),
             Raises(ValueError, r"1 to 2\*\*24 cells", Case(draw(0, 4, 1), draw(5, 2))),

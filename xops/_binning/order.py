@@ -24,6 +24,14 @@ def key(x: Array) -> Array:
     return jnp.where(size > infinity, infinity + 1, jnp.where(bits < 0, -size, size))
 
 
+def from_key(keys: Array, dtype: np.dtype) -> Array:
+    """The reverse of `key`, for a dtype of at least 32 bits."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return keys
+    bits = jnp.where(keys < 0, -keys | _limits(keys.dtype)[0], keys)
+    return lax.bitcast_convert_type(bits, dtype)
+
+
 def comparable(x: Array, edges: Array, inclusive: Any) -> tuple[Array, Array, Array | None]:
     """Restate "`x` is past an edge" as `keys > threshold`, doing the work on the edges.
 

@@ -1,20 +1,135 @@
-"""Edges that share values equally among bins."""
+"""`quantile`, and `quantile_bins`, whose edges share values equally among bins."""
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
+from typing import Any, TypeVar, get_args
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.sharding import PartitionSpec
+import numpy as np
+from jax import Array, export, lax
 
 from xops import extend
 from xops._binning import order
+from xops._binning.selection import select
 from xops._indexing.arguments import check_count
-from xops._indexing.gather import gather_nd
 from xops.extend import ArrayLike
+from xops.extend._arguments import checked_axes
+from xops.extend._precision import accumulator, float_dtype, widen
+from xops.typing import QuantileMethod
 
 _MOST_BINS = 2**24
+
+Numbers = TypeVar("Numbers", np.ndarray, Array)
+
+
+def quantile(
+    x: ArrayLike,
+    q: ArrayLike,
+    axis: int | Sequence[int] | None = None,
+    *,
+    method: QuantileMethod = "linear",
+    keepdims: bool = False,
+) -> Array:
+    """The value that a share `q` of the samples lie below, as `numpy.quantile` gives it.
+
+    A NaN makes the result NaN. Beside an infinity the result is that infinity, and a quantile
+    that falls on a sample is that sample. Equal samples share their gradient equally. There is
+    also a gradient in `q`.
+
+    Args:
+        x: Real array.
+        q: A number from 0 to 1, or an array of them. A traced one outside that range gives NaN,
+            or the nearest extreme if the result holds integers. As in NumPy, `q * (n - 1)` is
+            rounded in the dtype of `q`, which is float64 for a Python float that is not traced.
+        axis: The axis or axes that hold the samples; all of them by default.
+        method: What to give between two samples: `"linear"`, `"lower"`, `"higher"`, `"midpoint"`,
+            or `"nearest"`, whose ties go to the even rank.
+        keepdims: Whether those axes stay, with length 1.
+
+    Returns:
+        An array with the axes of `q`, and then the other axes of `x`. It has the dtype of `x`,
+        except that `"linear"` and `"midpoint"` turn integers into floats.
+
+    Examples:
+        >>> xops.quantile([7.0, 1.0, 4.0, 2.0], 0.5)
+        Array(3., dtype=float32)
+        >>> xops.quantile([[7, 1, 4], [2, 9, 5]], [0.25, 1.0], axis=1, method="lower")
+        Array([[1, 2],
+               [7, 9]], dtype=int32)
+    """
+    extend.check_choice("quantile", "method", method, get_args(QuantileMethod))
+    shares, places = extend.known(q), None
+    if shares is not None and shares.dtype.kind in "biufV":
+        if not (inside := (shares >= 0) & (shares <= 1)).all():
+            raise ValueError(
+                f"quantile: `q` must lie from 0 to 1, got {shares[~inside][0]}. Divide a "
+                "percentile by 100."
+            )
+        if shares.dtype == np.float64:
+            places = _places_on_host(extend.unwrap(x), shares.ravel(), axis, method)
+    return _quantile(x, q, *(places or (None, None)), axis, method, keepdims)
+
+
+def _places_on_host(
+    x: Any, q: np.ndarray, axis: Any, method: QuantileMethod
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The ranks and weights for a float64 `q`. In float32, one could pass a whole rank."""
+    shape = x.shape if hasattr(x, "shape") else jnp.asarray(x).shape
+    size = _sample_axes("quantile", shape, extend.static_value("quantile", "axis", axis))[1]
+    if export.is_symbolic_dim(size):
+        return None
+    fractions, whole = np.modf(q * (size - 1))
+    ranks = whole.astype(np.int32)
+    return ranks, np.asarray(_weights(ranks, fractions, method), np.float64)
+
+
+@extend.public("x", "q", "ranks", "weights")
+def _quantile(
+    x: Any, q: Any, ranks: Any, weights: Any, axis: Any, method: QuantileMethod, keepdims: bool
+) -> Array:
+    x, q = jnp.asarray(x), jnp.asarray(q)
+    extend.check_real("quantile", "x", x)
+    extend.check_real("quantile", "q", q)
+    along, size = _sample_axes("quantile", x.shape, axis)
+    shares = q.astype(accumulator(float_dtype(q))).ravel()
+    is_valid = (shares >= 0) & (shares <= 1)
+    if ranks is None:
+        ranks, fractions = _places(jnp.where(is_valid, shares, shares > 1), size)
+        weights = _weights(ranks, fractions, method)
+
+    def per_result(values: Array) -> Array:
+        return lax.broadcast_to_rank(values, x.ndim - len(along) + 1)
+
+    low, high = select(order.at_least_32_bits(x), per_result(ranks), along=along)
+    if method in ("linear", "midpoint"):
+        dtype = float_dtype(x)
+        operands = low, high, per_result(weights)
+        y = _interpolate(*[operand.astype(accumulator(dtype)) for operand in operands])
+    else:
+        dtype, y = x.dtype, jnp.where(per_result(weights) > 0, high, low)
+    if jnp.issubdtype(dtype, jnp.floating):
+        y = jnp.where(per_result(is_valid) & ~jnp.isnan(x).any(along)[..., None], y, jnp.nan)
+    y = jnp.moveaxis(y.astype(dtype), -1, 0).reshape(*q.shape, *y.shape[:-1])
+    return jnp.expand_dims(y, [q.ndim + a for a in along]) if keepdims else y
+
+
+def _places(q: Array, size: int) -> tuple[Array, Array]:
+    """The whole and the fractional part of `q * (size - 1)`."""
+    last = jnp.asarray(size - 1).astype(jnp.int32)
+    rest = jnp.where(last < 2**24, 0, last % 128)  # What float32 may not hold.
+    place = extend.exact_multiply(q, (last - rest).astype(q.dtype))
+    more = place - jnp.floor(place) + extend.exact_multiply(q, rest.astype(q.dtype))
+    ranks = jnp.floor(place).astype(jnp.int32) + jnp.floor(more).astype(jnp.int32)
+    return jnp.minimum(ranks, last), more - jnp.floor(more)
+
+
+def _weights(ranks: Numbers, fractions: Numbers, method: QuantileMethod) -> Numbers:
+    """How much the sample after each rank counts."""
+    if method == "linear":
+        return fractions
+    if method == "nearest":
+        return (fractions > 0.5) | ((fractions == 0.5) & (ranks % 2 == 1))
+    return (fractions > 0) * {"lower": 0.0, "midpoint": 0.5, "higher": 1.0}[method]
 
 
 @extend.public("x")
@@ -22,8 +137,8 @@ def quantile_bins(x: ArrayLike, num_bins: int, *, axis: int | Sequence[int] | No
     """The `num_bins - 1` inner edges that put equally many values in each bin.
 
     Edge `k` is `numpy.nanquantile(x, (k + 1) / num_bins, axis)`: it interpolates between two
-    values, which share its gradient in the same proportion. NaN is taken as missing. Edges
-    never fall, but they repeat where values do.
+    values, which share its gradient in the same proportion, and equally with any that equal them.
+    NaN is taken as missing. Edges never fall, but they repeat where values do.
 
     Args:
         x: Real array.
@@ -45,76 +160,54 @@ def quantile_bins(x: ArrayLike, num_bins: int, *, axis: int | Sequence[int] | No
         raise TypeError(f"quantile_bins: `num_bins` must be an integer, got {num_bins!r}.")
     if not 1 <= num_bins <= _MOST_BINS:
         raise ValueError(f"quantile_bins: `num_bins` must be from 1 to 2**24, got {num_bins}.")
-    given = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    axes = {a % x.ndim for a in given if type(a) is int and -x.ndim <= a < x.ndim}
-    if len(axes) != len(given):
-        raise ValueError(
-            f"quantile_bins: `axis` must name distinct axes of `x`, got {axis!r} and shape "
-            f"{x.shape}."
-        )
-    if any(x.shape[a] == 0 for a in axes):
-        raise ValueError(
-            f"quantile_bins: `x` must hold a sample, got shape {x.shape} and axis={axis}."
-        )
-    check_count("quantile_bins", "the samples in `x`", prod(x.shape[a] for a in axes))
+    along, _ = _sample_axes("quantile_bins", x.shape, axis)
     if jnp.issubdtype(x.dtype, jnp.integer) and jnp.iinfo(x.dtype).bits < 8:
         x = x.astype(jnp.int8)  # JAX promotes these to nothing.
-    return _quantiles(extend.promote(x, 1.0)[0], num_bins=num_bins, along=tuple(sorted(axes)))
+    x = extend.promote(x, 1.0)[0]
+    counts = (x == x).sum(along, dtype=jnp.int32)[..., None]
+    ranks, steps = _edge_places(counts, num_bins)
+    low, high = select(widen(x), ranks, along=along)
+    high = jnp.where(steps > 0, high, low)
+    edges = _interpolate(low, high, extend.exact_divide(steps.astype(low.dtype), num_bins))
+    return jnp.where(jnp.isnan(edges), low, edges).astype(x.dtype)
 
 
-@extend.op("quantiles")
-def _quantiles(x: Array, *, num_bins: int, along: tuple[int, ...]) -> Array:
-    rows = _samples_last(x, along)
-    lower, upper, weight = _neighbours(rows, num_bins)
-    ranked = jnp.sort(rows, stable=False)
-    low, high = _take(ranked, lower), _take(ranked, upper)
-    # Each form rises with the weight. The first is the more accurate, where it cannot overflow.
-    gap = high - low
-    edges = jnp.where(jnp.isfinite(gap), low + weight * gap, (1 - weight) * low + weight * high)
-    return jnp.where(jnp.isnan(edges), low, jnp.clip(edges, low, high)).astype(x.dtype)
-
-
-@_quantiles.def_jvp
-def _quantiles_jvp(
-    operands: Sequence[Array], tangents: Sequence[Array], *, num_bins: int, along: tuple[int, ...]
-) -> tuple[Array, Array]:
-    rows, changes = _samples_last(operands[0], along), _samples_last(tangents[0], along)
-    lower, upper, weight = _neighbours(rows, num_bins)
-    ranking = jnp.argsort(rows)
-
-    def change(rank: Array) -> Array:
-        # Any number of edges may share one value, whose gradient is then a long sum.
-        source = _take(ranking, rank)[..., None]
-        return gather_nd(changes, source, batch_dims=rows.ndim - 1)
-
-    low, high = change(lower), change(upper)
-    return _quantiles(*operands, num_bins=num_bins, along=along), (1 - weight) * low + weight * high
-
-
-@_quantiles.def_sharding
-def _quantiles_sharding(x: Any, *, num_bins: int, along: tuple[int, ...]) -> PartitionSpec:
-    return PartitionSpec(*[part for a, part in enumerate(x.sharding.spec) if a not in along], None)
-
-
-def _samples_last(x: Array, along: tuple[int, ...]) -> Array:
-    kept = [a for a in range(x.ndim) if a not in along]
-    shape = (*[x.shape[a] for a in kept], prod(x.shape[a] for a in along))
-    return order.at_least_32_bits(x).transpose(*kept, *along).reshape(shape)
-
-
-def _neighbours(rows: Array, num_bins: int) -> tuple[Array, Array, Array]:
-    """The ranks of the values on either side of each edge, and the weight of the upper one."""
-    last = jnp.maximum((rows == rows).sum(-1, dtype=jnp.int32, keepdims=True) - 1, 0)
-    k = lax.broadcast_to_rank(jnp.arange(1, num_bins, dtype=jnp.int32), rows.ndim)
+def _edge_places(counts: Array, num_bins: int) -> tuple[Array, Array]:
+    """The rank before each edge, and how far the edge lies past it in steps of `1 / num_bins`."""
+    last = jnp.maximum(counts - 1, 0)
+    k = lax.broadcast_to_rank(jnp.arange(1, num_bins, dtype=jnp.int32), counts.ndim)
     # `k * last / num_bins` is too long for int32 and for float32. But the error of a float
     # estimate is short, so arithmetic that wraps around finds it exactly.
     whole, part = jnp.divmod(last, num_bins)
     estimate = (k.astype(jnp.float32) * part.astype(jnp.float32) / num_bins).astype(jnp.int32)
     error, rest = jnp.divmod(k * part - estimate * num_bins, num_bins)
-    lower = k * whole + estimate + error
-    weight = extend.exact_divide(rest.astype(rows.dtype), num_bins)
-    return lower, jnp.where(rest > 0, lower + 1, lower), weight
+    return k * whole + estimate + error, rest
 
 
-def _take(rows: Array, indices: Array) -> Array:
-    return jnp.take_along_axis(rows, indices, -1, mode="promise_in_bounds")
+def _sample_axes(op: str, shape: Sequence[int], axis: object) -> tuple[tuple[int, ...], int]:
+    """The axes that hold the samples, and the number of those."""
+    along = checked_axes(op, axis, shape)
+    size = prod(shape[a] for a in along)
+    if size == 0:
+        raise ValueError(f"{op}: `x` must hold a sample, got shape {shape} and axis={axis}.")
+    check_count(op, "the samples in `x`", size)
+    return along, size
+
+
+@extend.op("quantile")
+def _interpolate(low: Array, high: Array, weight: Array) -> Array:
+    """From `low` towards `high`, with no overflow and the same bits in any program."""
+    weight = jnp.minimum(weight, 1 - jnp.finfo(weight.dtype).epsneg)  # It may have rounded up.
+    # Each form rises with the weight. The first is the more accurate, where it cannot overflow.
+    gap, times = high - low, extend.exact_multiply
+    near, far = low + times(weight, gap), times(1 - weight, low) + times(weight, high)
+    return jnp.where(weight == 0, low, jnp.clip(jnp.where(jnp.isfinite(gap), near, far), low, high))
+
+
+@_interpolate.def_jvp
+def _interpolate_jvp(operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
+    low, high, weight = operands
+    gap = high - low
+    slopes = 1 - weight, weight, jnp.where(jnp.isfinite(gap), gap, 0)
+    terms = [slope * t for slope, t in zip(slopes, tangents, strict=True) if t is not None]
+    return _interpolate(*operands), sum(terms[1:], terms[0])

@@ -45,6 +45,9 @@ SHORT_TABLE = 32
 HISTOGRAM_CHUNK = 2**19
 """How many values a CPU counts at a time. Each takes 12 bytes meanwhile."""
 
+SELECTED_RANKS = 16
+"""Up to this many quantiles, each is found by counting. One sort is faster for more."""
+
 UNROLLED_ROWS = range(32, 80)
 """The widths of gathered rows that LLVM would copy with scalar moves, unless given more to do."""
 
@@ -53,6 +56,27 @@ WIDE_ROW = 4
 
 COUNT_STRIDE = 128
 """A scatter counts one in this many indices to find a crowded slot. A count is a scatter too."""
+
+SCAN_BLOCK = 8
+"""How many values a scan combines in each block. A block takes the square of this in work."""
+
+SUM_UNROLL = 16
+"""How many terms of a sum of arrays, such as taps or features, one fused loop spells out."""
+
+PAIRS = 2**20
+"""How many distances a CPU holds at once. They fit its cache."""
+
+ACCELERATOR_PAIRS = 2**24
+"""`PAIRS` for the search on an accelerator, which needs more to be kept busy."""
+
+NEIGHBOR_GROUP = 32
+"""A search first picks among groups of this many points, since a minimum is cheaper than top_k."""
+
+FILTER_BLOCK = 64
+"""How many samples a recursive filter takes as one block, by a product with a matrix."""
+
+BLOCKED_ORDER = 64
+"""The highest order at which a filter goes by blocks, whose matrices take its cube in work."""
 
 CHEAP_COPY = 2**16
 """Up to this many bytes, `tricks.stored_on_cpu` uses a branch, which copies, and not a loop."""

@@ -10,7 +10,7 @@ from jax import Array, export
 from jax.typing import DTypeLike
 
 from xops import extend
-from xops._indexing.indices import HIGHEST, as_int32
+from xops._indexing.indices import HIGHEST, as_int32, check_integers
 from xops.extend import ArrayLike
 from xops.extend._host import check_result, is_known, magnitude
 from xops.extend._precision import widen
@@ -64,6 +64,23 @@ def as_indices(
     for axis, size in enumerate(shape[: batch_dims + indices.shape[-1]]):
         check_size(op, f"x.shape[{axis}]", size)
     return indices
+
+
+def check_rows(op: str, x: Array, ids: Array) -> None:
+    """Raise unless `ids` holds an integer for each row of `x`."""
+    check_integers(op, "ids", ids)
+    check_not_keys(op, "x", x)
+    if x.shape[: ids.ndim] != ids.shape:
+        raise ValueError(
+            f"{op}: `ids` must have the shape of the leading axes of `x`, one id for each row, "
+            f"got ids.shape={ids.shape} and x.shape={x.shape}."
+        )
+    check_count(op, "the `ids`", ids.size)
+
+
+def scatter_name(reduce: str) -> Any:
+    """A reduction as a scatter names it: `"sum"` is `"add"`, and `"prod"` is `"mul"`."""
+    return "add" if reduce == "sum" else "mul" if reduce == "prod" else reduce
 
 
 def check_fill(op: str, fill_value: ArrayLike, dtype: np.dtype) -> None:

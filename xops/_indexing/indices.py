@@ -42,16 +42,21 @@ def _is_short(index: object) -> bool:
     return type(index) is int and LOWEST <= index <= HIGHEST
 
 
+def check_integers(op: str, name: str, indices: Array) -> None:
+    """Raise a `TypeError` unless the indices are integers. An empty list has a float dtype."""
+    if indices.size != 0 and not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: `{name}` must hold integers, got dtype {indices.dtype}. Convert them "
+            "with astype, or a mask with jnp.argwhere."
+        )
+
+
 def as_int32(op: str, name: str, indices: Any) -> Array:
     """Indices of any integer dtype as int32, where those that do not fit stay out of range."""
     indices = jnp.asarray(indices)
-    if not jnp.issubdtype(indices.dtype, jnp.integer):
-        if indices.size != 0:  # An empty list has a float dtype.
-            raise TypeError(
-                f"{op}: `{name}` must hold integers, got dtype {indices.dtype}. Convert them "
-                "with astype, or a mask with jnp.argwhere."
-            )
-    elif (info := jnp.iinfo(indices.dtype)).max > HIGHEST:
+    check_integers(op, name, indices)
+    is_integer = jnp.issubdtype(indices.dtype, jnp.integer)
+    if is_integer and (info := jnp.iinfo(indices.dtype)).max > HIGHEST:
         bounds = np.array([max(info.min, LOWEST), HIGHEST], indices.dtype)
         indices = jnp.clip(indices, bounds[0], bounds[1])
     return jax.lax.convert_element_type(indices, jnp.int32)

@@ -20,7 +20,7 @@ from xops.extend._precision import accumulator, widen
 
 SHRINK = 2.0**32  # There are fewer than 2**31 terms, so terms this much smaller cannot overflow.
 
-_COMBINE: dict[str, Any] = {
+COMBINE: dict[str, Any] = {
     "add": jnp.add,
     "mul": jnp.multiply,
     "min": jnp.minimum,
@@ -99,7 +99,7 @@ def update_in_parallel(
         return update_serially(x, indices, updates, batch_dims, reduce, deterministic, precise)
     # The scan combines in pairs, so it is always precise.
     runs, values = _sort(indices, widen(updates), batch_dims)
-    totals = runs.scan(_COMBINE[reduce], values, identity(reduce, values.dtype), side=-1)
+    totals = runs.scan(COMBINE[reduce], values, identity(reduce, values.dtype), side=-1)
     ends = keep_only(~runs.continues(1), runs.indices, batch_dims)
     return put(widen(x), ends, totals, batch_dims, reduce, unique=True).astype(x.dtype)
 

@@ -1,15 +1,85 @@
 """Sorting indices into runs of duplicates, and scanning along the runs in a fixed order."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, export, lax
 
+from xops import extend
+from xops._compiler import thresholds
 from xops._indexing.arguments import per_slice
-from xops.extend._precision import LONG_SUM
 
-Combine = Callable[[Array, Array], Array]
+Values: TypeAlias = Any
+"""An array, or a tuple of arrays of one shape that are combined together."""
+
+Combine: TypeAlias = Callable[[Values, Values], Values]
+
+
+def scan_runs(combine: Combine, identity: Any, values: Values, labels: Sequence[Array]) -> Values:
+    """Combine each value with all before it in its run, and with no other.
+
+    This is a tree, so it has no loop and a sum does not drift. The last run of each block is
+    combined, those totals are scanned in the same way, and each block goes on from its neighbour's.
+
+    Args:
+        combine: An associative function of an earlier and a later value.
+        identity: What `combine` leaves the other value unchanged with.
+        values: Of shape `(n, *row)`.
+        labels: Arrays of shape `(n,)`, on all of which the values of a run agree. Runs differ.
+    """
+    size = labels[0].shape[0]
+    longest = 2**31 if export.is_symbolic_dim(size) else size
+
+    def kept(keep: Array, values: Values) -> Values:
+        return jax.tree.map(
+            lambda x, fill: jnp.where(per_slice(keep, x), x, fill), values, identity
+        )
+
+    def agree(first: Sequence[Array], second: Sequence[Array]) -> Array:
+        return reduce(jnp.logical_and, map(jnp.equal, first, second))
+
+    def scan(values: Values, labels: Sequence[Array], longest: int) -> Values:
+        if longest <= 1:
+            return values
+        size, width = labels[0].shape[0], min(longest, thresholds.SCAN_BLOCK)
+        blocks = jax.tree.map(partial(in_blocks, width=width), (values, labels))
+        columns = [jax.tree.map(lambda x, i=i: x[:, i, None], blocks) for i in range(width)]
+        terms = [
+            kept(agree(own, blocks[1]) & (lax.iota(jnp.int32, width)[None] >= i), value)
+            for i, (value, own) in enumerate(columns)
+        ]
+        if longest > width:
+            last = columns[-1][1]
+            totals = reduce(combine, [kept(agree(own, last), value) for value, own in columns])
+            ends = jax.tree.map(lambda x: extend.materialize(x[:, 0]), (totals, last))
+            running = scan(*ends, -(-longest // width))
+            carried = jax.tree.map(shifted, running, identity), [shifted(x, 0) for x in ends[1]]
+            before, own = jax.tree.map(lambda x: extend.materialize(x)[:, None], carried)
+            terms.insert(0, kept(agree(own, blocks[1]), before))
+        return jax.tree.map(lambda x: resized(lax.collapse(x, 0, 2), size), reduce(combine, terms))
+
+    return scan(values, labels, longest)
+
+
+def shifted(x: Array, fill: Any) -> Array:
+    """`x`, one place later along its first axis, after `fill`."""
+    return lax.pad(x, jnp.asarray(fill, x.dtype), [(1, -1, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+
+
+def in_blocks(x: Array, width: int, axis: int = 0) -> Array:
+    """`x`, with one axis padded and then split into blocks and their elements."""
+    count = (x.shape[axis] + width - 1) // width
+    shape = (*x.shape[:axis], count, width, *x.shape[axis + 1 :])
+    return resized(x, count * width, axis).reshape(shape)
+
+
+def resized(x: Array, size: int, axis: int = 0) -> Array:
+    """`x`, cut to `size` or padded with zeros along one axis."""
+    widths = [(0, size - n if i == axis else 0, 0) for i, n in enumerate(x.shape)]
+    return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 
 class Runs:
@@ -25,72 +95,26 @@ class Runs:
         self._size = indices.shape[-2]
         self._position = lax.broadcasted_iota(jnp.int32, indices.shape[:-1], self._axis)
         keys = jnp.unstack(indices, axis=-1)
-        *columns, order = lax.sort((*keys, self._position), num_keys=len(keys))
-        self.indices, self.order = jnp.stack(columns, -1), order[..., None]
+        *self._columns, order = lax.sort((*keys, self._position), num_keys=len(keys))
+        self.indices, self.order = jnp.stack(self._columns, -1), order[..., None]
 
-    def continues(self, offset: int) -> Array:
-        """Whether the run of each index reaches `offset` places further."""
-        other = self._position + offset
-        equal = (self.indices == self._shift(self.indices, offset)).all(-1)
+    def continues(self, side: int) -> Array:
+        """Whether the run of each index has another before it (`side=-1`) or after it."""
+        other = self._position + side
+        equal = (self.indices == jnp.roll(self.indices, -side, self._axis)).all(-1)
         return equal & (other >= 0) & (other < self._size)
 
-    def neighbour(self, values: Array, offset: int, identity: Any) -> Array:
-        """The value `offset` places further in the same run, or else `identity`."""
-        same_run = per_slice(self.continues(offset), values)
-        return jnp.where(same_run, self._shift(values, offset), identity)
+    def neighbour(self, values: Array, side: int, identity: Any) -> Array:
+        """The next value to one side in the same run, or else `identity`."""
+        same_run = per_slice(self.continues(side), values)
+        return jnp.where(same_run, jnp.roll(values, -side, self._axis), identity)
 
     def scan(self, combine: Combine, values: Array, identity: Any, side: int) -> Array:
         """Combine each value with all before it (`side=-1`) or after it (`side=1`) in its run."""
-
-        def by_doubling(values: Array) -> Array:
-            longest = 2**31 if export.is_symbolic_dim(self._size) else self._size
-            for level in range((longest - 1).bit_length()):
-                values = combine(values, self.neighbour(values, side * 2**level, identity))
-            return values
-
-        def step(total: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
-            value, same_run = row
-            total = combine(value, jnp.where(per_slice(same_run, value), total, identity))
-            return total, total
-
-        def serially(values: Array, continues: Array) -> Array:
-            rows, same_run = (jnp.moveaxis(x, self._axis, 0) for x in (values, continues))
-            start = jnp.zeros_like(rows[0])
-            totals = lax.scan(step, start, (rows, same_run), reverse=side > 0)[1]
-            return jnp.moveaxis(totals, 0, self._axis)
-
-        def by_blocks(values: Array) -> Array:
-            """Within blocks and then across them, since a derivative is a sum that would drift."""
-            if not export.is_symbolic_dim(self._size) and self._size <= LONG_SUM:
-                return serially(values, self.continues(side))
-            block = self._position // LONG_SUM
-            stays = (self._position + side) // LONG_SUM == block
-            totals = serially(values, self.continues(side) & stays)
-            joins = self._joins_next_block(side)
-            carries = serially(self._block_ends(totals, side), self._block_ends(joins, side))
-            carried = self._from_next_block(carries, side)
-            return combine(totals, jnp.where(per_slice(joins, values), carried, identity))
-
-        return lax.platform_dependent(values, cpu=by_blocks, default=by_doubling)
-
-    def _block_ends(self, x: Array, side: int) -> Array:
-        """From each block of `LONG_SUM` rows, the one that a scan from `side` reaches last."""
-        starts = LONG_SUM * jnp.arange((self._size - 1) // LONG_SUM + 1, dtype=jnp.int32)
-        return jnp.take(x, starts if side > 0 else starts + (LONG_SUM - 1), self._axis, mode="clip")
-
-    def _from_next_block(self, ends: Array, side: int) -> Array:
-        """For each row, the entry of `ends` for the block beside its own, or else for its own."""
-        block = jnp.arange(self._size, dtype=jnp.int32) // LONG_SUM
-        return jnp.take(ends, jnp.maximum(block + side, 0), self._axis, mode="clip")
-
-    def _joins_next_block(self, side: int) -> Array:
-        """Whether the run of each index reaches the block beside its own."""
-        nearest = self._from_next_block(self._block_ends(self.indices, side), side)
-        start = (self._position // LONG_SUM + side) * LONG_SUM
-        return (self.indices == nearest).all(-1) & (start >= 0) & (start < self._size)
-
-    def _shift(self, x: Array, offset: int) -> Array:
-        # Not `jnp.roll`: XLA fuses a chain of those so that every level stays in memory.
-        source = (jnp.arange(self._size, dtype=jnp.int32) + offset) % self._size
-        rows = x.at[(slice(None),) * self._axis + (source,)]
-        return rows.get(mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False)
+        scan = partial(scan_runs, combine, identity)
+        for _ in range(self._axis):
+            scan = jax.vmap(scan)  # type: ignore[assignment]
+        if side < 0:
+            return scan(values, self._columns)
+        flip = partial(jnp.flip, axis=self._axis)
+        return flip(scan(flip(values), list(map(flip, self._columns))))

@@ -162,7 +162,8 @@ def scatter_nd_update(
         x: The table, of shape `(*batch, *indexed, *slice)`.
         indices: Integers of shape `(*batch, *points, len(indexed))`.
         updates: An array of shape `(*batch, *points, *slice)`, or a scalar.
-        reduce: `"set"`, `"add"`, `"mul"`, `"min"`, `"max"` or `"mean"`.
+        reduce: `"set"`, `"add"`, `"mul"`, `"min"`, `"max"` or `"mean"`. `"sum"` and `"prod"` are
+            other names for `"add"` and `"mul"`.
         batch_dims: The number of leading axes that `x` and `indices` share.
         mode: For an index out of range, `"drop"`, `"clip"` to the nearest edge, or `"error"`.
         wrap_negative: Whether a negative coordinate counts from the end, once, before `mode`
@@ -188,6 +189,7 @@ def scatter_nd_update(
         Array([35,  2, 24], dtype=int32)
     """
     op = "scatter_nd_update"
+    reduce = arguments.scatter_name(reduce)
     options = reduce, batch_dims, mode, wrap_negative, deterministic, precise
     coordinates = saturate(indices)
     result = _scatter_nd_update(x, coordinates, updates, *options, out_sharding)
@@ -263,7 +265,8 @@ def scatter_along_axis(
             broadcast it and PyTorch would not.
         updates: An array with the shape of `indices`, or a scalar.
         axis: The axis that `indices` run along.
-        reduce: `"set"`, `"add"`, `"mul"`, `"min"`, `"max"` or `"mean"`.
+        reduce: `"set"`, `"add"`, `"mul"`, `"min"`, `"max"` or `"mean"`. `"sum"` and `"prod"` are
+            other names for `"add"` and `"mul"`.
         include_self: Whether an element of `x` takes part in the reduction of its updates. One
             that has none is kept either way.
         mode: For an index out of range, `"drop"`, `"clip"` to the nearest edge, or `"error"`.
@@ -288,6 +291,7 @@ def scatter_along_axis(
         Array([1.5, 9. ], dtype=float32)
     """
     op = "scatter_along_axis"
+    reduce = arguments.scatter_name(reduce)
     options = axis, reduce, include_self, mode, wrap_negative, deterministic, precise
     positions = saturate(indices)
     result = _scatter_along_axis(x, positions, updates, *options, out_sharding)

@@ -15,15 +15,17 @@ from xops.extend import ArrayLike
 from xops.extend._host import is_narrowed
 from xops.typing import SegmentReduction
 
-_REDUCTIONS: dict[SegmentReduction, Callable[[Groups, Array], Array]] = {
-    "sum": Groups.sum,
+_REDUCTIONS: dict[str, Callable[[Groups, Array], Array]] = {
+    "add": Groups.sum,
     "mean": statistics.mean,
-    "prod": lambda segments, x: segments.reduce(x, "mul"),
+    "mul": lambda segments, x: segments.reduce(x, "mul"),
     "min": lambda segments, x: segments.reduce(x, "min"),
     "max": lambda segments, x: segments.reduce(x, "max"),
     "logsumexp": statistics.logsumexp,
     "var": statistics.variance,
     "std": statistics.deviation,
+    "argmin": lambda segments, x: statistics.first_extreme(segments, x, "min"),
+    "argmax": lambda segments, x: statistics.first_extreme(segments, x, "max"),
 }
 
 
@@ -49,9 +51,11 @@ def segment_reduce(
         x: An array of shape `(*ids.shape, *row)`.
         ids: Integers in any order. Rows with an id outside `[0, num_segments)` are dropped.
         num_segments: The number of segments.
-        reduce: `"sum"`, `"mean"`, `"prod"`, `"min"`, `"max"`, `"logsumexp"`, `"var"` or `"std"`.
+        reduce: `"sum"`, `"mean"`, `"prod"`, `"min"`, `"max"`, `"logsumexp"`, `"var"`, `"std"`,
+            `"argmin"` or `"argmax"`. The last two give the first extreme's place among all the
+            ids, in row-major order, and a NaN is extreme. `"add"` is `"sum"`, and `"mul"` `"prod"`.
         fill_value: The scalar that an empty segment gets. By default it is the identity of the
-            reduction, and 0 for `"mean"`, `"var"` and `"std"`.
+            reduction, 0 for `"mean"`, `"var"` and `"std"`, and -1 for a place.
         deterministic: Whether results have the same bits on every run on an accelerator.
         precise: Whether float sums stay within 1e-3 however many terms they have.
             `False` is faster where thousands of terms meet in one slot, and lets their sum drift.
@@ -60,7 +64,7 @@ def segment_reduce(
     Returns:
         An array of shape `(num_segments, *row)` with the dtype of `x`, except that the
         `"mean"`, `"logsumexp"`, `"var"` and `"std"` of integers are floats, and a sum or product
-        of bools is an int32.
+        of bools is an int32, as a place is.
 
     Raises:
         ValueError: If 64-bit integers from the host give a result past 32 bits while x64 is off.
@@ -74,7 +78,7 @@ def segment_reduce(
     """
     ids, options = saturate(ids), (deterministic, precise)
     result = _segment_reduce(x, ids, num_segments, reduce, fill_value, *options, out_sharding)
-    if reduce in ("sum", "prod") and is_narrowed(x):
+    if (how := arguments.scatter_name(reduce)) in ("add", "mul") and is_narrowed(x):
         arguments.check_totals(
             "segment_reduce",
             "x",
@@ -82,7 +86,7 @@ def segment_reduce(
             lambda x, _: _segment_reduce(x, ids, num_segments, reduce, None, *options, None),
             x,
             places=[ids],
-            reduce="add" if reduce == "sum" else "mul",
+            reduce=how,
         )
     if fill_value is not None:
         arguments.check_fill("segment_reduce", fill_value, result.dtype)
@@ -103,7 +107,8 @@ def _segment_reduce(
     op = "segment_reduce"
     extend.check_choice(op, "reduce", reduce, get_args(SegmentReduction))
     x, ids = _as_rows(op, x, ids, num_segments)
-    if reduce not in ("sum", "mean", "prod"):
+    how = arguments.scatter_name(reduce)
+    if how not in ("add", "mean", "mul"):
         extend.check_real(op, "x", x)
     if x.dtype == jnp.bool_ and reduce not in ("min", "max"):
         x = x.astype(jnp.int32)
@@ -112,7 +117,7 @@ def _segment_reduce(
 
     def compute(x: Array, ids: Array, fill_value: Array | None) -> Array:
         segments = Groups(ids[..., None], shape, 0, placement.split, deterministic, precise)
-        result = _REDUCTIONS[reduce](segments, x)
+        result = _REDUCTIONS[how](segments, x)
         if fill_value is None:
             return result
         return arguments.fill(op, segments.counts() > 0, result, fill_value)
@@ -163,11 +168,5 @@ def _as_rows(op: str, x: Any, ids: Any, num_segments: int) -> tuple[Array, Array
     """`x` and int32 `ids`, having checked that there is an id for each row."""
     arguments.check_size(op, "num_segments", num_segments)
     x, ids = jnp.asarray(x), as_int32(op, "ids", ids)
-    arguments.check_not_keys(op, "x", x)
-    if x.shape[: ids.ndim] != ids.shape:
-        raise ValueError(
-            f"{op}: `ids` must have the shape of the leading axes of `x`, one id for each row, "
-            f"got ids.shape={ids.shape} and x.shape={x.shape}."
-        )
-    arguments.check_count(op, "the `ids`", ids.size)
+    arguments.check_rows(op, x, ids)
     return x, ids

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,10 @@ OutSharding: TypeAlias = P | NamedSharding | None
 
 Split: TypeAlias = tuple[tuple[str, ...], ...]
 """For each axis of an array, the Explicit mesh axes that split it."""
+
+
+Results = TypeVar("Results")
+"""An array, or several that are split alike."""
 
 
 def split_of(x: Array) -> Split:
@@ -75,11 +79,11 @@ class Placement:
             explicit = self._mesh.explicit_axes
             self.split = tuple(tuple(a for a in axes if a in explicit) for axes in self._requested)
 
-    def run(self, f: Callable[..., Array], *operands: Array | None) -> Array:
+    def run(self, f: Callable[..., Results], *operands: Array | None) -> Results:
         """Compute the result by `f`, leaving to the compiler all that happens inside."""
         mesh = self._mesh
 
-        def constrained(*operands: Array | None) -> Array:
+        def constrained(*operands: Array | None) -> Results:
             if self._requested is None or mesh.empty:
                 return f(*operands)
             kinds = tuple(AxisType.Auto if k == AxisType.Explicit else k for k in mesh.axis_types)
@@ -148,6 +152,16 @@ def _merge_parts(parts: Array) -> Array:
     if jnp.issubdtype(parts.dtype, jnp.integer) and jnp.iinfo(parts.dtype).bits < 8:
         return _merge_parts(parts.astype(jnp.int8)).astype(parts.dtype)
     return parts.sum(0, dtype=parts.dtype)
+
+
+def sum_by_shard(
+    kernel: Callable[..., Array], split: Split, x: Array, indices: Array, values: Array
+) -> Array:
+    """Apply to each shard of rows a `kernel` that pools those it holds, and add up the results."""
+    if not split[0]:
+        return kernel(x, indices, values)
+    parts = _on_shards(lambda *args: kernel(*args)[None], 0, split, split[:1], x, indices, values)
+    return parts.sum(0)
 
 
 def update_by_shard(

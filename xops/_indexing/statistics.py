@@ -1,4 +1,4 @@
-"""The mean, the spread and the softmax of each group of rows.
+"""The mean, the spread, the first extreme and the softmax of each group of rows.
 
 Where a shift or a scale is there only to keep numbers in range, the result does not depend on it,
 so it is not differentiated.
@@ -13,9 +13,11 @@ import jax.numpy as jnp
 from jax import Array, export, lax
 
 from xops import extend
+from xops._indexing.arguments import per_slice
+from xops._indexing.indices import HIGHEST
 from xops._indexing.kernels import SHRINK
 from xops._indexing.primitives import Groups
-from xops._indexing.slices import count_points
+from xops._indexing.slices import count_points, positions
 from xops.extend._precision import float_dtype, widen
 
 
@@ -90,7 +92,7 @@ def deviation(groups: Groups, rows: Array) -> Array:
 def _scaled_variance(groups: Groups, rows: Array) -> tuple[Array, Array]:
     """A scale for each group, and the variance of its rows over that scale."""
     if jnp.issubdtype(rows.dtype, jnp.integer):
-        rows = _distances(rows, groups.read(groups.reduce(rows, "min")))
+        rows = distances(rows, groups.read(groups.reduce(rows, "min")))
     halves = groups.kept(widen(rows)) / 2  # No difference of these overflows.
     offsets = halves - groups.read(mean(groups, lax.stop_gradient(halves)))
     radius = groups.reduce(abs(lax.stop_gradient(offsets)), "max")
@@ -101,10 +103,19 @@ def _scaled_variance(groups: Groups, rows: Array) -> tuple[Array, Array]:
     return 2 * radius, mean(groups, offsets * offsets)
 
 
-def _distances(high: Array, low: Array) -> Array:
+def distances(high: Array, low: Array) -> Array:
     """`high - low` for integers, rounded to a float only after the subtraction."""
     unsigned = jnp.dtype(f"uint{jnp.iinfo(high.dtype).bits}")
     return (high.astype(unsigned) - low.astype(unsigned)).astype(float_dtype(high))
+
+
+def first_extreme(groups: Groups, rows: Array, how: str) -> Array:
+    """The place of each group's first `"min"` or `"max"`, or of its first NaN. -1 if it is empty."""
+    rows = lax.stop_gradient(rows)
+    wins = (rows == groups.read(groups.reduce(rows, how))) | (rows != rows)
+    places = per_slice(positions(groups.indices, groups.batch_dims), rows)
+    first = groups.reduce(jnp.where(wins, places, HIGHEST), "min")
+    return jnp.where(first == HIGHEST, -1, first)
 
 
 def logsumexp(groups: Groups, rows: Array) -> Array:
@@ -144,7 +155,7 @@ def _below_peaks(groups: Groups, rows: Array) -> tuple[Array, Array]:
     if not jnp.issubdtype(rows.dtype, jnp.floating):
         rows = rows.astype(jnp.int32) if rows.dtype == jnp.bool_ else rows
         peaks = groups.reduce(rows, "max")
-        gaps = groups.kept(-_distances(groups.read(peaks), rows), -jnp.inf)
+        gaps = groups.kept(-distances(groups.read(peaks), rows), -jnp.inf)
         is_empty = groups.per_slot(groups.counts()) == 0
         return jnp.where(is_empty, -jnp.inf, peaks.astype(gaps.dtype)), gaps
     rows = widen(rows)

@@ -14,7 +14,7 @@ whatever that of `table`.
 
 from collections.abc import Sequence
 from functools import reduce
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,11 +22,12 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
-from xops._compiler import thresholds
+from xops._compiler import loops, thresholds
 from xops._indexing import sums
 from xops._indexing.primitives import map_all
+from xops._indexing.runs import in_blocks
 from xops._indexing.slices import put, take
-from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM
+from xops.extend._precision import SINGLE_STAGE_SUM
 
 
 def _rows(table: Array, cells: Array, dtype: np.dtype) -> Array:
@@ -36,9 +37,9 @@ def _rows(table: Array, cells: Array, dtype: np.dtype) -> Array:
 
 
 def _in_groups(x: Array) -> Array:
-    """The taps in groups that are short enough to spell out."""
-    length = gcd(len(x), thresholds.SAMPLE_UNROLL)
-    return x.reshape(len(x) // length, length, *x.shape[1:])
+    """The taps in even groups that are short enough to spell out. Zeros fill up the last."""
+    groups = -(-len(x) // thresholds.SAMPLE_UNROLL)
+    return in_blocks(x, -(-len(x) // groups))
 
 
 @extend.op("blend")
@@ -65,16 +66,11 @@ def _blend_each(table: Array, cells: Array, weights: Array) -> Array:
 def _blend_on_cpu(table: Array, cells: Array, weights: Array) -> Array:
     # Stored, or each channel would work out its taps again.
     cells, weights = map(extend.materialize, (jnp.where(weights == 0, -1, cells), weights))
-    if len(cells) <= thresholds.SAMPLE_UNROLL:
-        return _blend_each(table, cells, weights)
-    if len(_in_groups(cells)) > LONG_SUM:  # A running total would drift.
-        return _blend_at_once(table, cells, weights)
 
-    def add_group(values: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
-        return values + _blend_each(table, *group), None
+    def term(tap: loops.Index) -> Array:
+        return loops.at(weights, tap)[..., None] * _rows(table, loops.at(cells, tap), weights.dtype)
 
-    zeros = _zero_values(table, cells, weights)
-    return lax.scan(add_group, zeros, (_in_groups(cells), _in_groups(weights)))[0]
+    return loops.sum_terms(term, len(cells))
 
 
 @blend.def_shape
@@ -200,7 +196,7 @@ def _match_on_cpu(table: Array, cells: Array, values: Array) -> Array:
 
     # Not the cells that `blend` reads, or XLA would store the rows for both.
     inside = extend.materialize(jnp.maximum(cells, 0))
-    products = lax.map(match_group, _in_groups(inside)).reshape(cells.shape)
+    products = lax.collapse(lax.map(match_group, _in_groups(inside)), 0, 2)[: len(cells)]
     return jnp.where(cells >= 0, products, 0)
 
 

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from xops import extend
+from xops._arithmetic.division import fmod
 from xops._indexing.gather import gather_nd
 from xops._indexing.sharding import Placement, merge, split_of
 from xops._sampling import arguments, taps
@@ -18,7 +19,7 @@ from xops._sampling.taps import Taps
 from xops._windows import geometry
 from xops.extend import ArrayLike
 from xops.extend._precision import float_dtype
-from xops.typing import GridPadding, Interpolation
+from xops.typing import GridCoordinates, GridPadding, Interpolation
 
 _METHODS: dict[Interpolation, Callable[[Array], Taps]] = {
     "nearest": taps.nearest,
@@ -35,6 +36,7 @@ def grid_sample(
     *,
     method: Interpolation = "linear",
     padding: GridPadding = "zeros",
+    coordinates: GridCoordinates = "normalized",
     align_corners: bool = False,
     channels_first: bool = False,
 ) -> Array:
@@ -42,15 +44,20 @@ def grid_sample(
 
     It has derivatives of every order in `x` and `grid`. On a cell's center, the slope of
     `"linear"` is that towards the next cell. A coordinate that is NaN counts as minus infinity,
-    and `"reflection"` takes either infinity to -1. Their gradient is zero.
+    and `"reflection"` and `"wrap"` take either infinity to the start of the image. Their gradient
+    is zero.
 
     Args:
-        x: Real array of shape `(*batch, *spatial, channels)`, with 2 or 3 spatial axes.
-        grid: Array of shape `(*batch, *out, len(spatial))`. A point is `(x, y)` or `(x, y, z)`,
-            so its first coordinate runs along the last spatial axis. The image spans -1 to 1.
+        x: Real array of shape `(*batch, *spatial, channels)`, with 1 to 3 spatial axes.
+        grid: Array of shape `(*batch, *out, len(spatial))`. A point is `(x,)`, `(x, y)` or
+            `(x, y, z)`, so its first coordinate runs along the last spatial axis.
         method: `"nearest"`, `"linear"` or `"cubic"`.
-        padding: What lies outside the image: `"zeros"`, its `"border"`, or its `"reflection"`.
-        align_corners: Whether -1 and 1 are the centers of the end cells, or their outer edges.
+        padding: What lies outside the image: `"zeros"`, its `"border"`, its `"reflection"`, or
+            with `"wrap"` more copies of it.
+        coordinates: With `"normalized"` the image spans -1 to 1. With `"pixels"`, cell `i` has its
+            center at `i`.
+        align_corners: Whether the image ends at the centers of the end cells, or at their outer
+            edges. That is where -1 and 1 lie, and where it is reflected.
         channels_first: Whether `x` and the result are `(*batch, channels, *spatial)`.
 
     Returns:
@@ -64,11 +71,14 @@ def grid_sample(
         Array([2.5, 2. , 1. ], dtype=float32)
         >>> xops.grid_sample(image, points, padding="border")[:, 0]
         Array([2.5, 2. , 2. ], dtype=float32)
+        >>> xops.grid_sample(image, [[1.5, 0.0]], coordinates="pixels", padding="wrap")[:, 0]
+        Array([1.5], dtype=float32)
     """
     op = "grid_sample"
     x, grid = jnp.asarray(x), jnp.asarray(grid)
     extend.check_choice(op, "method", method, get_args(Interpolation))
     extend.check_choice(op, "padding", padding, get_args(GridPadding))
+    extend.check_choice(op, "coordinates", coordinates, get_args(GridCoordinates))
     batch_dims = _check_grid(x, grid)
     if channels_first:
         x = jnp.moveaxis(x, batch_dims, -1)
@@ -77,10 +87,10 @@ def grid_sample(
     geometry.check_int32(op, "an image", prod(size))
 
     def sample(x: Array, grid: Array) -> Array:
-        coordinates = jnp.unstack(grid.astype(dtype), axis=-1)[::-1]
+        locate = _from_pixels if coordinates == "pixels" else _from_normalized
         axes = [
-            _taps_along(coordinate, n, method, padding, align_corners)
-            for coordinate, n in zip(coordinates, size, strict=True)
+            _taps_along(locate(along, n, padding, align_corners), n, method, padding, align_corners)
+            for along, n in zip(jnp.unstack(grid.astype(dtype), axis=-1)[::-1], size, strict=True)
         ]
         cells, weights = taps.combine(axes, size)
         table = lax.collapse(x, batch_dims, x.ndim - 1)
@@ -101,9 +111,9 @@ def _check_grid(x: Array, grid: Array) -> int:
     op = "grid_sample"
     extend.check_real(op, "x", x)
     extend.check_real(op, "grid", grid)
-    if grid.shape[-1:] not in ((2,), (3,)):
+    if grid.shape[-1:] not in ((1,), (2,), (3,)):
         raise ValueError(
-            f"{op}: the last axis of `grid` must hold (x, y) or (x, y, z), got "
+            f"{op}: the last axis of `grid` must hold (x,), (x, y) or (x, y, z), got "
             f"grid.shape={grid.shape}."
         )
     geometry.check_rank(op, x, grid.shape[-1])
@@ -116,17 +126,39 @@ def _check_grid(x: Array, grid: Array) -> int:
     return len(batch)
 
 
-def _taps_along(
-    coordinate: Array, size: int, method: Interpolation, padding: GridPadding, align_corners: bool
-) -> Taps:
-    """The taps of a grid along one axis of the image."""
+def _from_normalized(
+    coordinate: Array, size: int, padding: GridPadding, align_corners: bool
+) -> Array:
+    """The position in cells. One that is reflected lies in the image."""
     if padding == "reflection":
         coordinate = _reflect(coordinate)
     # Rounded here, or a point's cells and its weights could come from different roundings.
     if align_corners:
-        position = extend.exact_multiply(coordinate + 1, (size - 1) / 2)
-    else:
-        position = extend.exact_multiply(coordinate + 1, size / 2) - 0.5
+        return extend.exact_multiply(coordinate + 1, (size - 1) / 2)
+    return extend.exact_multiply(coordinate + 1, size / 2) - 0.5
+
+
+def _from_pixels(position: Array, size: int, padding: GridPadding, align_corners: bool) -> Array:
+    """The position, reflected into the image if that is asked for."""
+    if padding != "reflection":
+        return position
+    low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+    if low == high:
+        return jnp.zeros_like(position)
+    position = fmod(jnp.where(jnp.isfinite(position), position, low), 2 * (high - low))
+    position = jnp.where(position < low, 2 * low - position, position)
+    position = jnp.where(position > high, 2 * high - position, position)
+    return jnp.where(position < low, 2 * low - position, position)
+
+
+def _taps_along(
+    position: Array, size: int, method: Interpolation, padding: GridPadding, align_corners: bool
+) -> Taps:
+    """The taps of a grid along one axis of the image."""
+    if padding == "wrap":  # Two periods, so that a tie still goes to the same cell.
+        position = fmod(jnp.where(jnp.isfinite(position), position, 0), 2 * size)
+        cells, weights = _METHODS[method](position)
+        return Taps(cells % size, weights)
 
     # PyTorch pads each tap of a cubic, but moves any other point into the image.
     if padding == "zeros" or method == "cubic":

@@ -171,6 +171,18 @@ def check_choice(op: str, name: str, value: object, choices: Collection[object])
         raise ValueError(f"{op}: `{name}` must be one of {listed}, got {value!r}.")
 
 
+def checked_axes(op: str, axis: object, shape: Sequence[int]) -> tuple[int, ...]:
+    """The axes of `x` that an `axis` argument names, in rising order. `None` names all."""
+    rank = len(shape)
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = {a % rank for a in given if type(a) is int and -rank <= a < rank}
+    if len(axes) != len(given):
+        raise ValueError(
+            f"{op}: `axis` must name distinct axes of `x`, got {axis!r} and shape {tuple(shape)}."
+        )
+    return tuple(sorted(axes))
+
+
 def check_real(op: str, name: str, x: Array) -> None:
     """Raise a `TypeError` unless the argument `name` of `op` holds bools, integers or floats.
 

@@ -185,7 +185,7 @@ class _Recorder(Walker[_Value]):
             return moved
         if (nested := Nested.of(equation)) is not None and nested.kind != "reduction":
             self._hide(operands)
-        return self._run(equation, operands, is_active=equation.primitive.name == "gather")
+        return self._run(equation, operands, is_active=axes.is_lookup(equation))
 
     def call(self, equation: JaxprEqn, nested: Nested, operands: list[_Value]) -> Sequence[_Value]:
         keeps_derivative = nested.kind == "custom_derivative" and not _has_weight(operands)

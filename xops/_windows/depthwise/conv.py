@@ -1,6 +1,6 @@
 """`depthwise_conv`, its two transposes, and the lowering that each platform gets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
 from typing import TypeAlias
@@ -10,20 +10,19 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
-from xops._compiler import thresholds
+from xops._compiler import loops, thresholds
 from xops._windows import geometry
 from xops._windows.depthwise import kernel_gradient, native
 from xops._windows.depthwise.native import with_stand_in
 from xops._windows.geometry import channel_dim
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
-from xops.extend._precision import LONG_SUM, SINGLE_STAGE_SUM, accumulator
+from xops.extend._precision import accumulator
 from xops.extend._window import axes_of, window_of
 from xops.extend._window_axis import WindowAxis, map_tap, pad_to_reach
 from xops.typing import Padding, PerAxis
 
 Axes: TypeAlias = tuple[WindowAxis, ...]
-Number: TypeAlias = Array | np.int32
 
 
 def _largest_sum(x: np.ndarray, kernel: np.ndarray) -> int:
@@ -142,26 +141,12 @@ def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: boo
     image[[axis.dim for axis in spatial]] = window.size
     is_cell = pad_to_reach(jnp.ones(image.tolist(), bool), spatial, False)
 
-    def term(n: Number) -> Array:
-        products = _weigh(read(padded, n), weights[n], spatial)
+    def term(n: loops.Index) -> Array:
+        products = _weigh(read(padded, n), loops.at(weights, n), spatial)
         # Padding adds nothing, even under an infinite weight.
         return jnp.where(read(is_cell, n), products, 0) if is_padded else products
 
-    return _sum_in_loops(term, len(weights))
-
-
-def _sum_in_loops(term: Callable[[Number], Array], count: int) -> Array:
-    """`sum(map(term, range(count)))` as a loop, or as a loop of loops where one would drift."""
-    if count <= SINGLE_STAGE_SUM:
-        later = jnp.asarray(np.arange(1, count, dtype=np.int32))
-        return lax.scan(lambda total, n: (total + term(n), None), term(np.int32(0)), later)[0]
-
-    def run(start: Number | int, length: int) -> Array:
-        return _sum_in_loops(lambda n: term(start + n), length)
-
-    blocks, rest = divmod(count, LONG_SUM)
-    total = _sum_in_loops(lambda block: run(block * LONG_SUM, LONG_SUM), blocks)
-    return total + run(count - rest, rest) if rest else total
+    return loops.sum_terms(term, len(weights))
 
 
 def _conv_by_slices(x: Array, kernel: Array, spatial: Axes) -> Array:

@@ -1,0 +1,1 @@
+"""Lengths of vectors, distances between points, and nearest neighbours."""

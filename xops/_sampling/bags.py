@@ -1,0 +1,154 @@
+"""`embedding_bag`: pooling the rows of a table that some ids name."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from xops import extend
+from xops._indexing import arguments, primitives
+from xops._indexing.indices import as_int32, saturate
+from xops._indexing.sharding import Placement, Split, merge, split_of, sum_by_shard
+from xops._indexing.slices import take
+from xops._sampling.arguments import working_dtype
+from xops._sampling.blend import blend
+from xops._sampling.taps import within
+from xops.extend import ArrayLike
+from xops.extend._precision import float_dtype
+from xops.typing import BagReduction
+
+_OP = "embedding_bag"
+
+
+def embedding_bag(
+    table: ArrayLike,
+    ids: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    reduce: BagReduction = "sum",
+) -> Array:
+    """Pool the rows of each bag: `out[*b] = sum(weights[*b, i] * table[ids[*b, i]] for i)`.
+
+    The rows are never all stored, nor for the gradient, whose sums do not drift. An empty bag
+    gives zeros. Of tied maxima, the first gets the gradient, as in PyTorch. Of a `quant.QArray`,
+    only the rows that are read are dequantized.
+
+    Args:
+        table: Real array of shape `(rows, features)`. It may be split by rows across devices.
+        ids: Integers of shape `(*bags, length)`. Pad with -1: an id outside `[0, rows)` is left out.
+        weights: A factor for each id, with the shape of `ids`. `"max"` takes none.
+        reduce: `"sum"` or `"add"`; `"mean"`, which divides by the sum of the weights, and is zero
+            where that is; or `"max"`.
+
+    Returns:
+        Floats of shape `(*bags, features)`, in the common dtype of `table` and `weights`.
+
+    Examples:
+        >>> table = jnp.array([[1.0, 10.0], [2.0, 20.0], [4.0, 40.0]])
+        >>> xops.embedding_bag(table, [[0, 2, 2], [1, -1, -1], [-1, -1, -1]], reduce="mean")
+        Array([[ 3., 30.],
+               [ 2., 20.],
+               [ 0.,  0.]], dtype=float32)
+    """
+    ids = saturate(ids)
+    if (own := getattr(table, "__xops_embedding_bag__", None)) is not None:
+        return own(ids, weights=weights, reduce=reduce)
+    return _embedding_bag(table, ids, weights, reduce)
+
+
+@extend.public("table", "ids", "weights")
+def _embedding_bag(table: Any, ids: Any, weights: Any, reduce: BagReduction) -> Array:
+    extend.check_choice(_OP, "reduce", reduce, get_args(BagReduction))
+    table, ids = jnp.asarray(table), as_int32(_OP, "ids", ids)
+    extend.check_real(_OP, "table", table)
+    if table.ndim != 2 or ids.ndim == 0:
+        raise ValueError(
+            f"{_OP}: `table` must be (rows, features) and `ids` (*bags, length), got "
+            f"table.shape={table.shape} and ids.shape={ids.shape}."
+        )
+    arguments.check_size(_OP, "table.shape[0]", table.shape[0])
+    arguments.check_count(_OP, "the `ids`", ids.size)
+    dtype = float_dtype(table)
+    if weights is not None:
+        _check_weights(weights := jnp.asarray(weights), ids, reduce)
+        dtype = jnp.result_type(dtype, weights)
+    wide, rows = working_dtype(jnp.zeros((), dtype)), split_of(table)[0]
+
+    def compute(table: Array, ids: Array, weights: Array | None) -> Array:
+        ids = within(ids, table.shape[0])
+        shares = jnp.where(ids >= 0, 1 if weights is None else weights, 0).astype(wide)
+        if reduce == "mean":
+            totals = shares.sum(-1, keepdims=True)
+            shares = jnp.where(totals == 0, 0, shares / jnp.where(totals == 0, 1, totals))
+        pooled = _pool(table, ids, shares, reduce="max" if reduce == "max" else "sum", rows=rows)
+        return pooled.astype(dtype)
+
+    split = merge((*split_of(ids)[:-1], ()), (*[()] * (ids.ndim - 1), split_of(table)[1]))
+    placement = Placement(_OP, [table, ids], (*ids.shape[:-1], table.shape[1]), split)
+    return placement.run(compute, table, ids, weights)
+
+
+def _check_weights(weights: Array, ids: Array, reduce: BagReduction) -> None:
+    extend.check_real(_OP, "weights", weights)
+    if reduce == "max":
+        raise ValueError(f"{_OP}: `weights` must be None with reduce='max', got an array.")
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"{_OP}: `weights` must have the shape of `ids`, {ids.shape}, got {weights.shape}."
+        )
+
+
+def _pooled(
+    table: Array, ids: Array, weights: Array, *, reduce: str, rows: tuple[str, ...]
+) -> Array:
+    """The bags, in the dtype of `weights`. `rows` names the mesh axes that split the table."""
+    if 0 in (*table.shape, *ids.shape):
+        return _zeros(table, ids, weights)
+    split: Split = (rows, ())
+    if reduce == "max":
+        options = {"batch_dims": 0, "split": split, "deterministic": False, "precise": True}
+        return primitives.gather(table, _winners(table, ids), **options).astype(weights.dtype)
+
+    def weigh(table: Array, ids: Array, weights: Array) -> Array:
+        cells = within(ids[..., 0], table.shape[0])
+        return blend(table, jnp.moveaxis(cells, -1, 0), jnp.moveaxis(weights[..., 0], -1, 0))
+
+    return sum_by_shard(weigh, split, table, ids[..., None], weights[..., None])
+
+
+def _winners(table: Array, ids: Array) -> Array:
+    """For each bag and feature, the coordinates of its first maximum. An empty bag has row -1."""
+    rows = take(lax.stop_gradient(table), ids[..., None], 0)
+    lowest = arguments.identity("max", table.dtype)
+    places = lax.argmax(jnp.where(ids[..., None] >= 0, rows, lowest), ids.ndim - 1, jnp.int32)
+    found = take(ids, places[..., None], ids.ndim - 1)
+    found = jnp.where(found >= 0, found, ids.max(-1, keepdims=True))  # Padding tied with all.
+    return jnp.stack([found, lax.broadcasted_iota(jnp.int32, found.shape, found.ndim - 1)], -1)
+
+
+def _zeros(table: Array, ids: Array, weights: Array, **_: Any) -> Array:
+    return jnp.zeros((*ids.shape[:-1], table.shape[1]), weights.dtype)
+
+
+_pool = extend.Op("embedding_bag", _pooled)
+_pool.def_shape(_zeros)
+
+
+@_pool.def_jvp
+def _pool_jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
+
+    def pooled(changed: dict[int, Array]) -> Array:
+        return _pooled(*[changed.get(i, x) for i, x in enumerate(operands)], **params)
+
+    return jax.jvp(pooled, ({i: operands[i] for i in moving},), (moving,))
+
+
+@_pool.def_batch
+def _pool_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Any:
+    """Make the mapped axis one of bags, so that all of them share the table and its gradient."""
+    if mapped[0]:
+        return NotImplemented
+    return _pool(operands[0], *primitives.map_all(_OP, operands[1:], mapped[1:]), **params)
