@@ -43,6 +43,8 @@ def blur_race(shape, sigma, gradient=False):
 
 
 def stock_filter(x, b, a):
+    b, a = b / a[0], a / a[0]
+
     def step(state, x):
         y = b[0] * x + state[0]
         return jnp.pad(state[1:], [(0, 1), (0, 0)]) + b[1:, None] * x - a[1:, None] * y, y

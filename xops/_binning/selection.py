@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from xops import extend
 from xops._binning import order
 from xops._binning.search import searchsorted
-from xops._compiler import thresholds
+from xops._compiler import loops, thresholds
 from xops._indexing import statistics
 from xops._indexing.primitives import Groups
 
@@ -52,20 +52,10 @@ def _has_many_ranks(count: int, size: int) -> bool:
 def _by_counting(keys: Array, ranks: Array, loop: bool) -> tuple[Array, Array]:
     """Find each key two bits at a time, by counting the keys below three guesses."""
     samples, limits = range(ranks.ndim, keys.ndim), np.iinfo(keys.dtype)
-    highest = np.array(limits.max, keys.dtype)
-
-    def reduce(terms: list[Array], starts: list[Any], how: list[Callable[..., Array]]) -> Any:
-        """Several reductions as one, which reads the keys once and stores nothing."""
-
-        def combine(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
-            return [f(a, b) for f, a, b in zip(how, first, second, strict=True)]
-
-        return lax.reduce(terms, starts, combine, samples)
 
     def refine(found: Array, step: Array) -> tuple[Array, None]:
         guesses = [jnp.expand_dims(found + step * digit, samples) for digit in (1, 2, 3)]
-        below = [(keys < guess).astype(jnp.int32) for guess in guesses]
-        counts = reduce(below, [np.int32(0)] * 3, [lax.add] * 3)
+        counts = loops.reduce_together([_count(keys < guess) for guess in guesses], samples)
         return found + step * sum((count <= ranks).astype(keys.dtype) for count in counts), None
 
     steps = np.array([2**shift for shift in range(limits.bits - 2, -1, -2)], keys.dtype)
@@ -73,12 +63,14 @@ def _by_counting(keys: Array, ranks: Array, loop: bool) -> tuple[Array, Array]:
     found, _ = lax.scan(refine, lowest, steps, unroll=not loop)
 
     is_above = keys > jnp.expand_dims(found, samples)
-    terms = [is_above, ~is_above, jnp.where(is_above, keys, highest)]
-    terms[:2] = [flags.astype(jnp.int32) for flags in terms[:2]]
-    above, others, following = reduce(
-        terms, [np.int32(0), np.int32(0), highest], [lax.add, lax.add, lax.min]
-    )
+    least = lax.min, jnp.where(is_above, keys, np.array(limits.max, keys.dtype)), limits.max
+    reductions = [_count(is_above), _count(~is_above), least]
+    above, others, following = loops.reduce_together(reductions, samples)
     return found, jnp.where((others > ranks + 1) | (above == 0), found, following)
+
+
+def _count(flags: Array) -> tuple[Callable[[Array, Array], Array], Array, int]:
+    return lax.add, flags.astype(jnp.int32), 0
 
 
 select = extend.Op("select", _select, multiple_results=True)

@@ -1,6 +1,6 @@
-"""Sums of many arrays on a CPU, which would store all the terms of a `sum` or not vectorize it."""
+"""Sums and reductions in forms that a CPU fuses. It would store all the terms of a plain `sum`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -41,6 +41,28 @@ def sum_terms(term: Callable[[Index], Any], count: int) -> Any:
         return lax.scan(lambda total, at: (add(total, part(at, width)), None), first, starts)[0]
 
     return part(np.int32(0), count)
+
+
+def reduce_together(
+    reductions: Sequence[tuple[Callable[[Array, Array], Array], Array, Any]], axes: Sequence[int]
+) -> Sequence[Array]:
+    """Reductions of one shape, each `(combine, terms, identity)`, in one pass that stores nothing.
+
+    There must be at least two, since XLA fuses no reduction of a single operand.
+    """
+    combines, terms, identities = zip(*reductions, strict=True)
+
+    def combine(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+        return [f(a, b) for f, a, b in zip(combines, first, second, strict=True)]
+
+    starts = [np.array(identity, x.dtype) for identity, x in zip(identities, terms, strict=True)]
+    return lax.reduce(list(terms), starts, combine, axes)
+
+
+def any_of_each(flags: Sequence[Array]) -> list[Array]:
+    """For each of several arrays of one shape, whether any of its flags holds."""
+    maxima = [(lax.max, x.astype(jnp.int32), 0) for x in flags]
+    return [peak > 0 for peak in reduce_together(maxima, range(flags[0].ndim))]
 
 
 def at(x: Array, index: Index) -> Array:

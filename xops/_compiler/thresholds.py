@@ -72,6 +72,9 @@ ACCELERATOR_PAIRS = 2**24
 NEIGHBOR_GROUP = 32
 """A search first picks among groups of this many points, since a minimum is cheaper than top_k."""
 
+SCREENED_FEATURES = 48
+"""From this many features, a search first narrows down the candidates by a matrix product."""
+
 FILTER_BLOCK = 64
 """How many samples a recursive filter takes as one block, by a product with a matrix."""
 

@@ -120,11 +120,24 @@ def _blur_jvp(
     """The slope in `sigma` is one more blur, where that in each weight would be a pass apiece."""
     (x, sigma), (dx, d_sigma) = operands, tangents
     weigh = partial(_weights, radius=radius, size=x.shape[dim], padding=padding)
-    weights, slopes = jax.jvp(weigh, (sigma,), (jnp.ones_like(sigma),))
-    terms = [] if dx is None else [_correlate(dx, weights, dim, padding)]
+    blur = partial(_blur, dim=dim, radius=radius, padding=padding)
+    terms = [] if dx is None else [blur(dx, sigma)]
     if d_sigma is not None:
+        slopes = jax.jvp(weigh, (sigma,), (jnp.ones_like(sigma),))[1]
         terms.append(d_sigma * _correlate(x, slopes, dim, padding))
-    return _blur(x, sigma, dim=dim, radius=radius, padding=padding), sum(terms[1:], terms[0])
+    return blur(x, sigma), sum(terms[1:], terms[0])
+
+
+@_blur.def_transpose(0)
+def _blur_transpose(
+    cotangent: Array, x: Any, sigma: Array, *, dim: int, radius: int, padding: FilterPadding
+) -> Array:
+    if padding in ("symmetric", "wrap", "zeros"):  # Then any two cells weigh each other alike.
+        return _blur(cotangent, sigma, dim=dim, radius=radius, padding=padding)
+    weights = _weights(sigma, radius, x.shape[dim], padding)
+    pad = partial(_padded, reach=len(weights) // 2, dim=dim)
+    spread = _correlate(pad(cotangent, padding="zeros"), weights, dim, "zeros")
+    return jax.vjp(partial(pad, padding=padding), cotangent)[1](spread)[0]
 
 
 def _weights(sigma: Array, radius: int, size: int, padding: FilterPadding) -> Array:
@@ -149,10 +162,13 @@ def _weights(sigma: Array, radius: int, size: int, padding: FilterPadding) -> Ar
 
 def _correlate(x: Array, weights: Array, dim: int, padding: FilterPadding) -> Array:
     """The later axes are joined with this one, so that few channels still fill a vector."""
-    axis, reach = x.ndim + dim, len(weights) // 2
-    widths = [(reach, reach) if i == axis else (0, 0) for i in range(x.ndim)]
-    padded = jnp.pad(x, widths, "constant" if padding == "zeros" else padding)
+    axis, padded = x.ndim + dim, _padded(x, len(weights) // 2, dim, padding)
     rows = extend.materialize(lax.collapse(padded, axis))[..., None, :]
     step = prod(x.shape[axis + 1 :])
     y = depthwise_conv(rows, weights[:, None, None], dilation=step, channels_first=True)
     return y.reshape(x.shape)
+
+
+def _padded(x: Array, reach: int, dim: int, padding: FilterPadding) -> Array:
+    widths = [(reach, reach) if i == dim else (0, 0) for i in range(-x.ndim, 0)]
+    return jnp.pad(x, widths, "constant" if padding == "zeros" else padding)

@@ -6,13 +6,13 @@ from typing import Any, overload
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from xops import extend
 from xops._compiler import thresholds
 from xops._filters import recursion
+from xops._filters.convolution import convolve, window
 from xops._indexing.sharding import Placement, merge, split_of
-from xops._windows.depthwise.conv import depthwise_conv
 from xops.extend import ArrayLike
 from xops.extend._host import x64_is_on
 from xops.extend._precision import accumulator, float_dtype
@@ -139,9 +139,9 @@ def _linear_filter(
         # A state acts as more input, which goes only through the feedback.
         state, size = jnp.moveaxis(state, axis, -1).astype(wide), x.shape[-1]
         order = state.shape[-1]
-        y += _from_rest(_window(state, 0, size), a[:, :1], a, stepwise)
+        y += _from_rest(window(state, 0, size), a[:, :1], a, stepwise)
         owed = _echo(x, b[0], order) - _echo(y, a[0], order)
-        state = owed / a[0, 0] + _window(state, size, order)
+        state = owed / a[0, 0] + window(state, size, order)
         return jnp.moveaxis(y, -1, axis).astype(dtype), jnp.moveaxis(state, -1, axis)
 
     split = list(split_of(x) if state is None else merge(split_of(x), split_of(state)))
@@ -177,20 +177,14 @@ def _as_state(state: Any, shape: Sequence[int], axis: int, order: int) -> Array:
     return jnp.broadcast_to(state, wanted)
 
 
-def _window(x: Array, start: int, length: int) -> Array:
-    """So many samples from `start` on, with zeros where `x` has none."""
-    widths = [(0, 0, 0)] * (x.ndim - 1) + [(-start, start + length - x.shape[-1], 0)]
-    return lax.pad(x, jnp.zeros((), x.dtype), widths)
-
-
 def _from_rest(x: Array, b: Array, a: Array, stepwise: bool) -> Array:
     """The filter's response when all earlier samples were zero."""
     if x.size == 0:
         return x
     if a.shape[1] == 1:
-        return _convolve(x, b[0] / a[0, 0])
+        return convolve(x, b[0] / a[0, 0])
     if b.shape[1] > max(a.shape[1], thresholds.BLOCKED_ORDER + 1):  # It need not be in the state.
-        x, b = _convolve(x, b[0]), _unit(b)
+        x, b = convolve(x, b[0]), _unit(b)
     return _recursive(x, b, a, stepwise=stepwise)
 
 
@@ -198,20 +192,12 @@ def _unit(like: Array) -> Array:
     return jnp.array([[1], [0]], like.dtype)
 
 
-def _convolve(x: Array, taps: Array) -> Array:
-    """`y[n] = sum(taps[k] * x[n - k] for k)`."""
-    lag = len(taps) - 1
-    padded = extend.materialize(_window(x, -lag, x.shape[-1] + lag))
-    y = depthwise_conv(padded[..., None, :], taps[::-1, None, None], channels_first=True)
-    return y.squeeze(-2)
-
-
 def _echo(x: Array, taps: Array, length: int) -> Array:
-    """What the end of `x` adds to the samples of `_convolve` that would follow it."""
+    """What the end of `x` adds to the samples of `convolve` that would follow it."""
     lag = len(taps) - 1
     if lag == 0:
         return jnp.zeros((*x.shape[:-1], length), x.dtype)
-    return _window(_convolve(_window(x, x.shape[-1] - lag, 2 * lag), taps), lag, length)
+    return window(convolve(window(x, x.shape[-1] - lag, 2 * lag), taps), lag, length)
 
 
 _recursive = extend.Op("linear_filter", recursion.in_pairs)
@@ -230,8 +216,8 @@ def _recursive_jvp(operands: Sequence[Array], tangents: Any, *, stepwise: bool) 
     (x, b, a), (dx, db, da) = operands, tangents
     run = partial(_recursive, stepwise=stepwise)
     y = run(x, b, a)
-    drives = [] if db is None else [_convolve(x, db[0])]
-    drives += [] if da is None else [_convolve(y, -da[0])]
+    drives = [] if db is None else [convolve(x, db[0])]
+    drives += [] if da is None else [convolve(y, -da[0])]
     terms = [run(sum(drives[1:], drives[0]), _unit(b), a)] if drives else []
     terms += [] if dx is None else [run(dx, b, a)]
     return y, sum(terms[1:], terms[0])

@@ -17,7 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
+from xops import extend
 from xops._compiler import loops, thresholds
+from xops._indexing.indices import HIGHEST
 from xops._indexing.runs import in_blocks, resized
 
 Pair: TypeAlias = Array
@@ -39,7 +41,8 @@ def in_float64(x: Array, b: Pair, a: Pair, *, stepwise: bool) -> Array:
                 column
             ) * y, y
 
-        if x.dtype == np.float64 or _goes_by_steps(order, stepwise):
+        is_short = isinstance(x.size, int) and x.size <= length**2
+        if stepwise or order > thresholds.BLOCKED_ORDER or is_short or x.dtype == np.float64:
 
             def emit(state: Array, sample: Array) -> tuple[Array, Array]:
                 state, y = step(state, sample)
@@ -63,11 +66,19 @@ def in_float64(x: Array, b: Pair, a: Pair, *, stepwise: bool) -> Array:
             return inflow + _weighted(state, ends[:, 1:].T), state
 
         def from_states(blocks: Array) -> Array:
-            inflows = jnp.moveaxis(blocks.astype(np.float64) @ traces[::-1], -2, 0)
+            inflows = jnp.moveaxis(_thin_product(blocks.astype(np.float64), traces[::-1]), -2, 0)
             states = lax.scan(advance, jnp.zeros(inflows.shape[1:], np.float64), inflows)[1]
             return _weighted(jnp.moveaxis(states, 0, -2), responses[:, 1:].T)
 
         return _by_blocks(x, responses[:, 0], from_states)
+
+
+def _thin_product(blocks: Array, matrix: Array) -> Array:
+    """`blocks @ matrix`. For a few columns it fuses, so that `blocks` is not stored in float64."""
+    if matrix.shape[1] > thresholds.SUM_UNROLL:
+        return blocks @ matrix
+    terms = [blocks * lax.broadcast_to_rank(column, blocks.ndim) for column in matrix.T]
+    return jnp.stack(loops.reduce_together([(lax.add, t, 0) for t in terms], [blocks.ndim - 1]), -1)
 
 
 def _weighted(weights: Array, rows: Array) -> Array:
@@ -79,31 +90,28 @@ def _weighted(weights: Array, rows: Array) -> Array:
     )
 
 
-def _goes_by_steps(order: int, stepwise: bool) -> bool:
-    return stepwise or order > thresholds.BLOCKED_ORDER
-
-
 def _by_blocks(x: Array, impulse: Array, from_states: Callable[[Array], Array]) -> Array:
     """The filter, given a block of its impulse response and what earlier blocks add to each."""
     size, length = x.shape[-1], len(impulse)
     # A product with the matrix's zeros would carry a NaN back in time.
     time = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - 1)
-    first_fault = jnp.where(jnp.isfinite(x), np.iinfo(np.int32).max, time).min(-1, keepdims=True)
-    blocks = in_blocks(jnp.where(jnp.isfinite(x), x, 0), length, axis=x.ndim - 1)
+    faults = [(lax.min, jnp.where(f(x), time, HIGHEST), HIGHEST) for f in (jnp.isnan, jnp.isinf)]
+    first_fault = jnp.minimum(*loops.reduce_together(faults, [x.ndim - 1]))[..., None]
+    blocks = in_blocks(extend.materialize(jnp.where(jnp.isfinite(x), x, 0)), length, x.ndim - 1)
 
     lags = np.arange(length, dtype=np.int32) - np.arange(length, dtype=np.int32)[:, None]
     matrix = jnp.where(lags >= 0, impulse.astype(x.dtype)[np.maximum(lags, 0)], 0)
     own = jnp.matmul(blocks, matrix, precision=lax.Precision.HIGHEST)
-    y = (own + from_states(blocks)).astype(x.dtype)
-    y = resized(lax.collapse(y, x.ndim - 1), size, axis=x.ndim - 1)
-    return jnp.where(time < first_fault, y, np.nan)
+    is_before = in_blocks(time, length, x.ndim - 1) < first_fault[..., None]
+    y = jnp.where(is_before, (own + from_states(blocks)).astype(x.dtype), np.nan)
+    return resized(lax.collapse(y, x.ndim - 1), size, axis=x.ndim - 1)
 
 
 def in_pairs(x: Array, b: Pair, a: Pair, *, stepwise: bool) -> Array:
     """The filter on an accelerator, which finds all the states at once, by doubling."""
     order, length = max(b.shape[1], a.shape[1]) - 1, thresholds.FILTER_BLOCK
     b, a = (_divide(resized(row, order + 1, axis=1), a[:, :1]) for row in (b, a))
-    if _goes_by_steps(order, stepwise):
+    if stepwise or order > thresholds.BLOCKED_ORDER:
         return _by_steps_in_pairs(x, b, a)
 
     # One sample takes a state `s` to `s @ transition + x * drive`.

@@ -18,7 +18,13 @@ Values: TypeAlias = Any
 Combine: TypeAlias = Callable[[Values, Values], Values]
 
 
-def scan_runs(combine: Combine, identity: Any, values: Values, labels: Sequence[Array]) -> Values:
+def scan_runs(
+    combine: Combine,
+    identity: Any,
+    values: Values,
+    labels: Sequence[Array],
+    settle: Callable[[Values], Values] = lambda totals: totals,
+) -> Values:
     """Combine each value with all before it in its run, and with no other.
 
     This is a tree, so it has no loop and a sum does not drift. The last run of each block is
@@ -29,6 +35,7 @@ def scan_runs(combine: Combine, identity: Any, values: Values, labels: Sequence[
         identity: What `combine` leaves the other value unchanged with.
         values: Of shape `(n, *row)`.
         labels: Arrays of shape `(n,)`, on all of which the values of a run agree. Runs differ.
+        settle: Brings the totals of blocks back to the form that `values` have.
     """
     size = labels[0].shape[0]
     longest = 2**31 if export.is_symbolic_dim(size) else size
@@ -54,14 +61,15 @@ def scan_runs(combine: Combine, identity: Any, values: Values, labels: Sequence[
         if longest > width:
             last = columns[-1][1]
             totals = reduce(combine, [kept(agree(own, last), value) for value, own in columns])
-            ends = jax.tree.map(lambda x: extend.materialize(x[:, 0]), (totals, last))
+            ends = jax.tree.map(lambda x: extend.materialize(x[:, 0]), (settle(totals), last))
             running = scan(*ends, -(-longest // width))
             carried = jax.tree.map(shifted, running, identity), [shifted(x, 0) for x in ends[1]]
             before, own = jax.tree.map(lambda x: extend.materialize(x)[:, None], carried)
             terms.insert(0, kept(agree(own, blocks[1]), before))
         return jax.tree.map(lambda x: resized(lax.collapse(x, 0, 2), size), reduce(combine, terms))
 
-    return scan(values, labels, longest)
+    # Stored, or a CPU would fuse the scan with a gather that reads it, and not vectorize it.
+    return jax.tree.map(extend.materialize, scan(values, labels, longest))
 
 
 def shifted(x: Array, fill: Any) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
+from xops._compiler import loops
 from xops._indexing import arguments
 from xops._indexing.arguments import identity, per_slice
 from xops._indexing.kernels import COMBINE
@@ -124,8 +125,9 @@ def _sort_ids(ids: Array, *, packs: bool = False) -> tuple[Array, Array, Array]:
 
     if batch_dims > 0 and extend.may_be_split(ids):  # To agree on a branch, devices would talk.
         return sort()
-    is_sorted = (ids[..., :-1] <= ids[..., 1:]).all()
-    return lax.cond(is_sorted, lambda: (ids, place, place), sort)
+    earlier, later = ids[..., :-1], ids[..., 1:]
+    falls, rises = loops.any_of_each([earlier > later, earlier < later])
+    return lax.cond(falls & rises, sort, lambda: (ids, place, place))
 
 
 _sort = extend.Op("sort_ids", _sort_ids, multiple_results=True)
@@ -159,14 +161,20 @@ def _scan_products(values: Array, labels: Array) -> Array:
     """Exponents are kept apart, since a part of a run may overflow where no product does."""
 
     def multiply(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        mantissa, exponent = a[0] * b[0], a[1] + b[1]
-        is_small = abs(mantissa) < 0.5
-        return jnp.where(is_small, 2 * mantissa, mantissa), exponent - is_small
+        return a[0] * b[0], a[1] + b[1]
 
-    mantissas, exponents = jnp.frexp(values)
-    parts = mantissas, exponents.astype(values.dtype)  # An integer could wrap around.
-    mantissas, exponents = scan_runs(multiply, (1, 0), parts, [labels])
-    return jnp.ldexp(mantissas, jnp.clip(exponents, -4096, 4096).astype(jnp.int32))
+    def settle(parts: tuple[Array, Array]) -> tuple[Array, Array]:
+        mantissas, exponents = jnp.frexp(parts[0])
+        return mantissas, parts[1] + exponents  # A float, since an integer could wrap around.
+
+    parts = jax.tree.map(extend.materialize, settle((values, jnp.zeros_like(values))))
+    mantissas, exponents = settle(scan_runs(multiply, (1, 0), parts, [labels], settle))
+    # This is `jnp.ldexp`, which is slow. Each of two factors is a float, and both reach any.
+    info, integer = jnp.finfo(values.dtype), np.dtype(f"i{values.itemsize}")
+    exponents = jnp.clip(exponents, 2 * info.minexp, -2 * info.minexp).astype(integer)
+    for half in exponents >> 1, exponents - (exponents >> 1):
+        mantissas *= ((half + info.maxexp - 1) << info.nmant).view(values.dtype)
+    return mantissas
 
 
 _scan.def_shape(lambda values, labels, *, how: values)

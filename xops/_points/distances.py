@@ -54,9 +54,13 @@ def pairwise_distance(x: ArrayLike, y: ArrayLike, *, metric: Metric = "euclidean
 def _all_pairs(x: Array, y: Array, *, metric: Metric, on_cpu: bool = False) -> Array:
     if on_cpu and _is_thin(x, y):
         return _all_pairs(y, x, metric=metric, on_cpu=True).mT
+    columns = pairs.as_columns(y)
 
     def compute(careful: bool) -> Array:
-        from_points = pairs.distances(y, metric, careful, on_cpu)
+        def from_points(x: Array) -> Array:
+            options = {"careful": careful, "on_cpu": on_cpu}
+            return pairs.distances(pairs.as_rows(x), columns, metric, axis=0, **options)
+
         if pairs.is_spelled_out(x.shape[-1], on_cpu=False) or not on_cpu:  # It is one pass.
             return from_points(x)
         return pairs.by_rows(from_points, [x], y.shape[-2], thresholds.PAIRS)
@@ -110,7 +114,6 @@ def _pulls(weights: Array, x: Array, y: Array, *, signs: bool, on_cpu: bool = Fa
 
     if not (on_cpu and pairs.is_spelled_out(y.shape[-2], on_cpu)):
         return term(weights, others, own[None]).sum(0).mT
-    weights = extend.materialize(weights)
     total = loops.sum_terms(
         lambda j: term(loops.at(weights, j), loops.at(others, j), own), len(others)
     )

@@ -1,20 +1,18 @@
-"""`nearest_neighbors`: an exact search that never holds the distances of all the pairs."""
+"""`nearest_neighbors`: its arguments, its batches and its derivative. `search` finds them."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, export, lax
+from jax import Array, lax
 
 from xops import extend
-from xops._compiler import thresholds
 from xops._indexing.arguments import check_count, check_size
 from xops._indexing.gather import gather_nd
 from xops._indexing.primitives import map_all
 from xops._indexing.sharding import Placement
-from xops._indexing.slices import take
-from xops._points import pairs
+from xops._points import pairs, search
 from xops._points.norm import direction
 from xops.extend import ArrayLike
 from xops.extend._precision import float_dtype
@@ -67,8 +65,8 @@ def nearest_neighbors(
 
     def compute(x: Array, y: Array, mask: Array, radius: Array | None) -> tuple[Array, Array]:
         points = pairs.prepared(x, metric), pairs.prepared(y, metric)
-        search = partial(_search, k=k, metric=metric)
-        found, indices = pairs.broadcast_over_batch(search, *points, mask)
+        find = partial(_search, k=k, metric=metric)
+        found, indices = pairs.broadcast_over_batch(find, *points, mask)
         if radius is not None:
             is_near = found <= radius
             found, indices = jnp.where(is_near, found, jnp.inf), jnp.where(is_near, indices, -1)
@@ -96,70 +94,9 @@ def _checked_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     return mask.astype(bool)
 
 
-def _nearest(
-    x: Array, y: Array, mask: Array, *, k: int, metric: Metric, on_cpu: bool = False
-) -> tuple[Array, Array]:
-    """The search, for a `mask` of shape `(*batch, 1, m)` or `(*batch, n, m)`."""
-    count = y.shape[-2]
-    if 0 in (k, count, *x.shape[:-1]):
-        return _nothing_found(x, y, mask, k=k)
-    group = thresholds.NEIGHBOR_GROUP
-    by_groups = not export.is_symbolic_dim(count) and count > 2 * k * group
-    width = -(-count // group) * group if by_groups else count
-    padding = [(0, 0)] * (y.ndim - 2), (0, max(k, width) - count if isinstance(count, int) else k)
-    padded = jnp.pad(y, [*padding[0], padding[1], (0, 0)])
-
-    def search(careful: bool) -> tuple[Array, Array]:
-        # Squares that are out of range would tie, so those are ranked by their roots.
-        is_rooted = careful and metric == "squared"
-        from_points = pairs.distances(padded, "euclidean" if is_rooted else metric, careful, on_cpu)
-
-        def on_rows(x: Array, mask: Array = mask) -> tuple[Array, Array]:
-            found = from_points(x)
-            is_open = jnp.pad(mask, [*padding[0], (0, 0), padding[1]]) & (found == found)
-            found = jnp.where(is_open, found, jnp.inf)
-            found, indices = (_least_by_groups if by_groups else _least)(found, k)
-            return found, jnp.where(found < jnp.inf, indices, -1)
-
-        most = thresholds.PAIRS if on_cpu else thresholds.ACCELERATOR_PAIRS
-        found, indices = pairs.by_rows(
-            on_rows, [x] if mask.shape[-2] == 1 else [x, mask], count, most
-        )
-        if is_rooted:
-            gaps = x[..., None, :] - take(y, indices[..., None], y.ndim - 2)
-            found = jnp.where(indices < 0, jnp.inf, (gaps * gaps).sum(-1))
-        return found, indices
-
-    return pairs.by_range(search, x, y) if metric in ("euclidean", "squared") else search(False)
-
-
-def _least(values: Array, k: int) -> tuple[Array, Array]:
-    """The `k` least of each row and their places. Ties go to the first."""
-    if extend.may_be_split(values):  # XLA would bring all the rows to each device for a `top_k`.
-        places = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
-        values, places = lax.sort((values, places), num_keys=1)
-        return values[..., :k], places[..., :k]
-    negated, places = lax.top_k(-values, k)
-    return -negated, places
-
-
-def _least_by_groups(values: Array, k: int) -> tuple[Array, Array]:
-    """`_least`, among only the `k` groups of adjacent values whose minima are least."""
-    size, rows = thresholds.NEIGHBOR_GROUP, values.shape[:-1]
-    groups = values.reshape(*rows, values.shape[-1] // size, size)
-    chosen = lax.sort(_least(groups.min(-1), k)[1], is_stable=False)  # In order, for the ties.
-    least, places = _least(take(groups, chosen[..., None], len(rows)).reshape(*rows, k * size), k)
-    return least, take(chosen, places[..., None] // size, len(rows)) * size + places % size
-
-
-def _nothing_found(x: Array, y: Array, mask: Array, *, k: int, **_: Any) -> tuple[Array, Array]:
-    shape = (*x.shape[:-1], k)
-    return jnp.full(shape, jnp.inf, float_dtype(x)), jnp.full(shape, -1, jnp.int32)
-
-
-_search = extend.Op("nearest_neighbors", _nearest, multiple_results=True)
-_search.def_lowering("cpu")(partial(_nearest, on_cpu=True))
-_search.def_shape(_nothing_found)
+_search = extend.Op("nearest_neighbors", search.nearest, multiple_results=True)
+_search.def_lowering("cpu")(partial(search.nearest, on_cpu=True))
+_search.def_shape(search.nothing_found)
 
 
 @_search.def_batch

@@ -1,7 +1,7 @@
 """`norm`: the length of a vector, with no overflow and a gradient at zero."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from xops import extend
+from xops._compiler import loops, thresholds
 from xops._indexing.arguments import check_not_keys
 from xops.extend import ArrayLike
 from xops.extend._arguments import checked_axes
@@ -72,9 +73,13 @@ def _length_on_cpu(x: Array, *, along: tuple[int, ...]) -> Array:
     carefully = partial(_scaled_length, x, along=along)
     if extend.may_be_split(x):  # To agree on a branch, devices would communicate.
         return carefully()
-    squares = (x * x).sum(along)
-    in_range = (squares >= 1 / extreme_scale(x.dtype)) & (squares < jnp.inf)
-    return lax.cond(in_range.all(), lambda: jnp.sqrt(squares), carefully)
+    size = x.shape[along[0]] if len(along) == 1 else 0
+    if isinstance(size, int) and 0 < size <= thresholds.FEW_TERMS:
+        squares = reduce(lax.add, [part * part for part in jnp.unstack(x, axis=along[0])])
+    else:
+        squares = (x * x).sum(along)
+    small, large = loops.any_of_each([squares < 1 / extreme_scale(x.dtype), squares == jnp.inf])
+    return lax.cond(small | large, carefully, lambda: jnp.sqrt(squares))
 
 
 _length.def_batch(lambda operands, _, along: _length(*operands, along=tuple(a + 1 for a in along)))
@@ -97,7 +102,7 @@ def direction(x: Array, lengths: Array) -> Array:
     has_one = (lengths > 0) & (lengths < jnp.inf)
     lengths = jnp.where(has_one, lengths, 1)
     shrink = 1 / _power_of_two(lax.stop_gradient(lengths))
-    return jnp.where(has_one, x, 0) * shrink / (lengths * shrink)
+    return jnp.where(has_one, x, 0) * shrink * (1 / (lengths * shrink))
 
 
 def _power_of_two(size: Array) -> Array:

@@ -74,15 +74,15 @@ def difference(a: Array, b: Array) -> Array:
     return statistics.distances(jnp.maximum(a, b), jnp.minimum(a, b))
 
 
-def distances(y: Array, metric: Metric, careful: bool, on_cpu: bool) -> Callable[[Array], Array]:
-    """A function from points `(*batch, n, features)` to their distances `(*batch, n, m)` from `y`.
+def distances(
+    x: Array, y: Array, metric: Metric, *, careful: bool, axis: int, on_cpu: bool = False
+) -> Array:
+    """The distances between points that broadcast, and that have their features along `axis`.
 
     With `careful`, a Euclidean distance is right even if its square is out of range.
     """
-    columns = extend.materialize(jnp.moveaxis(y, -1, 0))[..., None, :]
-    dtype, features = float_dtype(y), y.shape[-1]
-    scale = extreme_scale(dtype)
-    careful = careful and metric == "euclidean"
+    dtype = float_dtype(y)
+    scale, careful = extreme_scale(dtype), careful and metric == "euclidean"
     factors = tricks.hidden_weights(jnp.array([1 / scale, scale], dtype))
 
     def terms(a: Array, b: Array) -> list[Array]:
@@ -92,25 +92,29 @@ def distances(y: Array, metric: Metric, careful: bool, on_cpu: bool) -> Callable
         gaps = [gap, gap * factors[0], gap * factors[1]] if careful else [gap]
         return [gap * gap for gap in gaps]
 
-    def from_points(x: Array) -> Array:
-        rows = jnp.moveaxis(x, -1, 0)[..., None]
-        if is_spelled_out(features, on_cpu):
-            sums = loops.sum_terms(
-                lambda i: terms(loops.at(rows, i), loops.at(columns, i)), features
-            )
-        else:
-            sums = [term.sum(0) for term in terms(rows, columns)]
-        if metric == "cosine":
-            has_zero = (rows == 0).all(0) | (columns == 0).all(0)
-            return jnp.where(has_zero & (sums[0] == sums[0]), 1, jnp.minimum(sums[0] / 2, 2))
-        if not careful:
-            return jnp.sqrt(sums[0]) if metric == "euclidean" else sums[0]
-        plain, large, small = sums
-        which = [plain == jnp.inf, plain < 1 / scale]
-        undo = jnp.select(which, [factors[1], factors[0]], np.ones((), dtype))
-        return jnp.sqrt(jnp.select(which, [large, small], plain)) * undo
+    if axis == 0 and is_spelled_out(x.shape[0], on_cpu):
+        sums = loops.sum_terms(lambda i: terms(loops.at(x, i), loops.at(y, i)), x.shape[0])
+    else:
+        sums = [term.sum(axis) for term in terms(x, y)]
+    if metric == "cosine":
+        has_zero = (x == 0).all(axis) | (y == 0).all(axis)
+        return jnp.where(has_zero & (sums[0] == sums[0]), 1, jnp.minimum(sums[0] / 2, 2))
+    if not careful:
+        return jnp.sqrt(sums[0]) if metric == "euclidean" else sums[0]
+    plain, large, small = sums
+    is_large, is_small = plain == jnp.inf, plain < 1 / scale
+    roots = jnp.sqrt(jnp.where(is_large, large, jnp.where(is_small, small, plain)))
+    return roots * jnp.where(is_large, factors[1], jnp.where(is_small, factors[0], 1))
 
-    return from_points
+
+def as_rows(x: Array) -> Array:
+    """Points with their features first, to meet each of some `as_columns` along a last axis."""
+    return jnp.moveaxis(x, -1, 0)[..., None]
+
+
+def as_columns(y: Array) -> Array:
+    """Points with their features first. They are stored so, since every row reads them."""
+    return extend.materialize(jnp.moveaxis(y, -1, 0))[..., None, :]
 
 
 def is_spelled_out(count: int, on_cpu: bool) -> bool:
@@ -133,7 +137,8 @@ def by_range(f: Callable[[bool], Any], x: Array, y: Array) -> Any:
 
     def has_extremes(points: Array) -> Array:
         size = abs(points)
-        return (((size > 0) & (size < low)) | ((size > high) & (size < jnp.inf))).any()
+        flags = [(size > 0) & (size < low), (size > high) & (size < jnp.inf)]
+        return jnp.logical_or(*loops.any_of_each(flags))
 
     return lax.cond(has_extremes(x) | has_extremes(y), partial(f, True), partial(f, False))
 
