@@ -253,6 +253,23 @@ def suppress(corners, scores):
     return xops.non_max_suppression(boxes, scores, 1000)
 
 
+def running_sums(x):
+    return xops.segment_scan(x, jnp.arange(len(x)) // 100)
+
+
+def neighbors(count, others, features):
+    return on(partial(xops.nearest_neighbors, k=16), (count, features), (others, features))
+
+
+def smoothed(x):
+    return xops.linear_filter(x, [0.25], [1, -1, 0.25])
+
+
+def quantized_bags():
+    ids = np.random.default_rng(0).integers(0, 5000, (4096, 50), np.int32)
+    return xops.embedding_bag, quant.quantize(normal(5000, 64), axis=0), ids
+
+
 def elementwise(f):
     return on(f, (100_000,))
 
@@ -273,6 +290,14 @@ CHECKS = [
     Check(thresholds, "UNROLLED_ROWS", (), rows(xops.gather_nd, 64)),
     Check(thresholds, "WIDE_ROW", NEVER, rows(into_few_rows, 64)),
     Check(thresholds, "COUNT_STRIDE", 1, rows(into_many_rows, 1)),
+    Check(thresholds, "SELECTED_RANKS", 0, on(partial(xops.quantile, q=0.5), (500_000,))),
+    Check(thresholds, "SCAN_BLOCK", 64, on(running_sums, (10**6,))),
+    Check(thresholds, "SUM_UNROLL", 2, on(xops.pairwise_distance, (1000, 128), (1000, 128))),
+    Check(thresholds, "PAIRS", NEVER, neighbors(8000, 8000, 3)),
+    Check(thresholds, "NEIGHBOR_GROUP", 1, neighbors(8000, 8000, 3)),
+    Check(thresholds, "SCREENED_FEATURES", NEVER, neighbors(500, 20_000, 256)),
+    Check(thresholds, "FILTER_BLOCK", 2, on(smoothed, (8, 2**17))),
+    Check(thresholds, "BLOCKED_ORDER", 0, on(smoothed, (1, 2**20))),
     Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),
     Check(tricks, "opaque", identity, elementwise(lambda x: multiply(x * 0.1, 0.3)), EXACT),
     Check(tricks, "unfused", identity, elementwise(lambda x: multiply(x, x) - 1), EXACT),
@@ -310,6 +335,7 @@ CHECKS = [
         quant_thresholds, "SMALL_WEIGHT", NEVER, quantized_call(wide_conv, quant.Scheme(), *WIDE)
     ),
     Check(quant_thresholds, "WEIGHT_BANDS", 1, quantized_call(wide_conv, quant.Scheme(), *WIDE)),
+    Check(quant_thresholds, "BAG_ELEMENTS", NEVER, quantized_bags),
     Check(quant_thresholds, "THIN_MATRIX", 0, thin_gradient, EXACT),
     Check(quant_thresholds, "LONG_FLOAT_SUM", NEVER, thin_gradient, EXACT),
     Check(quant_thresholds, "VERY_LONG_FLOAT_SUM", NEVER, very_long_product, EXACT),
@@ -330,6 +356,7 @@ CHECKS = [
 # These matter only on an accelerator, so `benchmarks.estimates` asks its compiler about them.
 ACCELERATOR_CHECKS = [
     Check(thresholds, "NATIVE_WINDOW", 0, pool(xops.avg_pool, 7, 2)),
+    Check(thresholds, "ACCELERATOR_PAIRS", NEVER, neighbors(20_000, 20_000, 3)),
     Check(tricks, "rounded", identity, elementwise(product_in_bfloat16)),
     Check(quant_thresholds, "GPU_BAND_BYTES", NEVER, conv((32, 56, 56, 64), (3, 3, 64, 64))),
     Check(quant_thresholds, "GPU_TILE", 1, matmul(4096, 768, 3000)),

@@ -55,6 +55,29 @@ def test_temporaries_do_not_grow_with_the_window(name):
     assert temporaries(f, x) < 12 * 4 * x.size
 
 
+def test_neighbors_store_no_matrix_of_all_pairs():
+    f = jax.value_and_grad(lambda x, y: xops.nearest_neighbors(x, y, 16)[0].sum(), (0, 1))
+    assert temporaries(f, spec(20_000, 3), spec(20_000, 3)) < 100e6
+
+
+def test_distances_store_no_differences():
+    f = jax.value_and_grad(squared(xops.pairwise_distance), (0, 1))
+    assert temporaries(f, spec(1000, 256), spec(1000, 256)) < 8 * 4 * 1000**2
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_bag_stores_no_array_of_all_the_rows(reduce):
+    f = jax.value_and_grad(squared(partial(xops.embedding_bag, reduce=reduce)))
+    assert temporaries(f, spec(1000, 256), spec(2048, 50, dtype=jnp.int32)) < 2048 * 50 * 256
+
+
+@pytest.mark.parametrize("shape", [(64, 48_000), (1, 10**6)])
+def test_a_recursive_filter_has_no_loop_and_stores_a_few_signals(shape):
+    f = jax.value_and_grad(squared(xops.linear_filter), (0, 1, 2))
+    program = compile_for_target(f, x := spec(*shape), spec(5), spec(5))
+    assert program.loops == 0 and program.temporary_bytes < 12 * 4 * x.size
+
+
 def test_a_chunked_map_follows_the_chunk_and_not_the_batch():
     def loss(weights, x):
         return xops.vectorized_map(

@@ -47,7 +47,10 @@ def nearest(
 
     def search(careful: bool) -> Found:
         if not careful and _suits_screening(y, k, metric):
-            on_rows, at_once = _screened(y, width, k, metric, on_cpu), max(most, _PRODUCT_ROWS * width)
+            on_rows, at_once = (
+                _screened(y, width, k, metric, on_cpu),
+                max(most, _PRODUCT_ROWS * width),
+            )
         else:
             on_rows, at_once = _directly(y, width, k, metric, careful, on_cpu), most
         if mask.shape[-2] == 1:
