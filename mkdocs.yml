@@ -28,7 +28,10 @@ nav:
       - indexing.md
       - windows.md
       - sampling.md
+      - filters.md
+      - points.md
       - mapping.md
+      - recipes.md
       - porting.md
   - gradients.md
   - Quantization:

@@ -58,8 +58,8 @@ def options(x: Array, method: Interpolation) -> None:
     xops.searchsorted(x, x, "middle")  # type: ignore[arg-type]
     xops.discretize(x, x, output="onehot")  # type: ignore[arg-type]
     xops.gather_nd(x, x, mode="fill")  # type: ignore[arg-type]
-    xops.scatter_nd_update(x, x, x, reduce="sum")  # type: ignore[arg-type]
-    xops.segment_reduce(x, x, 3, reduce="add")  # type: ignore[arg-type]
+    xops.scatter_nd_update(x, x, x, reduce="var")  # type: ignore[arg-type]
+    xops.segment_reduce(x, x, 3, reduce="set")  # type: ignore[arg-type]
     xops_grad.round(x, mode="floor")  # type: ignore[arg-type]
     xops_grad.check_op(xops.floor, x, skip=["grad"])  # type: ignore[list-item]
 

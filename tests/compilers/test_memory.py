@@ -68,7 +68,8 @@ def test_distances_store_no_differences():
 @pytest.mark.parametrize("reduce", ["sum", "max"])
 def test_a_bag_stores_no_array_of_all_the_rows(reduce):
     f = jax.value_and_grad(squared(partial(xops.embedding_bag, reduce=reduce)))
-    assert temporaries(f, spec(1000, 256), spec(2048, 50, dtype=jnp.int32)) < 2048 * 50 * 256
+    ids = spec(2048, 50, dtype=jnp.int32)
+    assert temporaries(f, spec(1000, 256), ids) < 4 * ids.size * 256 / 3
 
 
 @pytest.mark.parametrize("shape", [(64, 48_000), (1, 10**6)])

@@ -29,7 +29,8 @@ def from_key(keys: Array, dtype: np.dtype) -> Array:
     if not jnp.issubdtype(dtype, jnp.floating):
         return keys
     bits = jnp.where(keys < 0, -keys | _limits(keys.dtype)[0], keys)
-    return lax.bitcast_convert_type(bits, dtype)
+    values = lax.bitcast_convert_type(bits, dtype)
+    return jnp.where(values == values, values, np.nan)  # The key of NaN spells a signalling one.
 
 
 def comparable(x: Array, edges: Array, inclusive: Any) -> tuple[Array, Array, Array | None]:

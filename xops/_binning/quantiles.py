@@ -67,7 +67,8 @@ def quantile(
             )
         if shares.dtype == np.float64:
             places = _places_on_host(extend.unwrap(x), shares.ravel(), axis, method)
-    return _quantile(x, q, *(places or (None, None)), axis, method, keepdims)
+    ranks, weights = places or (None, None)
+    return _quantile(x, q, ranks, weights, axis, method, keepdims)
 
 
 def _places_on_host(

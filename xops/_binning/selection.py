@@ -58,7 +58,7 @@ def _by_counting(keys: Array, ranks: Array, loop: bool) -> tuple[Array, Array]:
         counts = loops.reduce_together([_count(keys < guess) for guess in guesses], samples)
         return found + step * sum((count <= ranks).astype(keys.dtype) for count in counts), None
 
-    steps = np.array([2**shift for shift in range(limits.bits - 2, -1, -2)], keys.dtype)
+    steps = jnp.array([2**shift for shift in range(limits.bits - 2, -1, -2)], keys.dtype)
     lowest = jnp.full_like(ranks, limits.min, keys.dtype)
     found, _ = lax.scan(refine, lowest, steps, unroll=not loop)
 

@@ -12,35 +12,51 @@ from jax import Array, lax
 from xops._compiler import thresholds
 
 Index: TypeAlias = Array | np.int32
+Term: TypeAlias = Callable[[Index], Any]
 
 _MOST_STEPS = 2**10  # A running total of so many terms drifts by at most 6e-5 of their size.
 
 
-def sum_terms(term: Callable[[Index], Any], count: int) -> Any:
+def sum_terms(term: Term, count: int) -> Any:
     """`sum(map(term, range(count)))` for a positive `count`, and terms that may be pytrees.
 
     A few terms are spelled out in each step of a loop, so that they make one pass over the total.
-    A loop that would drift is a loop of loops.
     """
+    if count <= thresholds.SUM_UNROLL:
+        return _spelled_out(term, count)
+    return _in_loops(*_grouped(term, count, thresholds.SUM_UNROLL, _spelled_out))
 
-    def add(a: Any, b: Any) -> Any:
-        return jax.tree.map(lax.add, a, b)
 
-    def part(start: Index, length: int) -> Any:
-        if length <= thresholds.SUM_UNROLL:
-            return reduce(add, [term(start + np.int32(i)) for i in range(length)])
-        width = thresholds.SUM_UNROLL
-        while length > width * _MOST_STEPS:
-            width *= _MOST_STEPS
-        steps, rest = divmod(length, width)
-        if rest:
-            first = part(start + np.int32(length - rest), rest)
-        else:
-            first = jax.tree.map(jnp.zeros_like, term(start))
-        starts = start + np.arange(steps, dtype=np.int32) * np.int32(width)
-        return lax.scan(lambda total, at: (add(total, part(at, width)), None), first, starts)[0]
+def _spelled_out(term: Term, count: int) -> Any:
+    return reduce(_add, [term(np.int32(i)) for i in range(count)])
 
-    return part(np.int32(0), count)
+
+def _in_loops(term: Term, count: int) -> Any:
+    """A loop, or a loop of loops where one would drift."""
+    if count > _MOST_STEPS:
+        return _in_loops(*_grouped(term, count, _MOST_STEPS, _in_loops))
+    steps = lax.iota(jnp.int32, count)
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, steps[0]))
+    return lax.scan(lambda total, i: (_add(total, term(i)), None), zeros, steps)[0]
+
+
+def _grouped(
+    term: Term, count: int, most: int, add_up: Callable[[Term, int], Any]
+) -> tuple[Term, int]:
+    """The sums of even groups of at most `most` terms, and their number."""
+    groups = -(-count // most)
+    width = -(-count // groups)
+
+    def or_zero(i: Index) -> Any:
+        if groups * width == count:
+            return term(i)
+        return jax.tree.map(lambda x: jnp.where(i < count, x, 0), term(jnp.minimum(i, count - 1)))
+
+    return lambda group: add_up(lambda i: or_zero(group * width + i), width), groups
+
+
+def _add(a: Any, b: Any) -> Any:
+    return jax.tree.map(lax.add, a, b)
 
 
 def reduce_together(

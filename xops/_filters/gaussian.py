@@ -51,8 +51,8 @@ def gaussian_filter(
         Floats with the shape of `x`, and its dtype if that is a float.
 
     Examples:
-        >>> xops.gaussian_filter([[0.0], [0.0], [8.0], [0.0], [0.0]], (1.0,))[:, 0].round(2)
-        Array([0.47, 1.94, 3.19, 1.94, 0.47], dtype=float32)
+        >>> xops.gaussian_filter([[0.0], [0.0], [8.0], [0.0], [0.0]], (1.0,))[:, 0]
+        Array([0.46..., 1.93..., 3.19..., 1.93..., 0.46...], dtype=float32)
     """
     widths = extend.known(sigma)
     if widths is not None and widths.dtype.kind in "biufV":

@@ -12,6 +12,7 @@ from xops import extend
 from xops._compiler import thresholds
 from xops._filters import recursion
 from xops._filters.convolution import convolve, window
+from xops._filters.twofold import Pair
 from xops._indexing.sharding import Placement, merge, split_of
 from xops.extend import ArrayLike
 from xops.extend._host import x64_is_on
@@ -161,7 +162,7 @@ def _as_row(name: str, row: Any) -> Array:
     return jnp.atleast_1d(row)
 
 
-def _as_pair(row: Array, rest: Array | None) -> recursion.Pair:
+def _as_pair(row: Array, rest: Array | None) -> Pair:
     return jnp.stack([row, jnp.zeros_like(row) if rest is None else rest.astype(row.dtype)])
 
 

@@ -62,7 +62,7 @@ def scan_runs(
             last = columns[-1][1]
             totals = reduce(combine, [kept(agree(own, last), value) for value, own in columns])
             ends = jax.tree.map(lambda x: extend.materialize(x[:, 0]), (settle(totals), last))
-            running = scan(*ends, -(-longest // width))
+            running = scan(ends[0], ends[1], -(-longest // width))
             carried = jax.tree.map(shifted, running, identity), [shifted(x, 0) for x in ends[1]]
             before, own = jax.tree.map(lambda x: extend.materialize(x)[:, None], carried)
             terms.insert(0, kept(agree(own, blocks[1]), before))
@@ -119,9 +119,9 @@ class Runs:
 
     def scan(self, combine: Combine, values: Array, identity: Any, side: int) -> Array:
         """Combine each value with all before it (`side=-1`) or after it (`side=1`) in its run."""
-        scan = partial(scan_runs, combine, identity)
+        scan: Callable[..., Array] = partial(scan_runs, combine, identity)
         for _ in range(self._axis):
-            scan = jax.vmap(scan)  # type: ignore[assignment]
+            scan = jax.vmap(scan)
         if side < 0:
             return scan(values, self._columns)
         flip = partial(jnp.flip, axis=self._axis)

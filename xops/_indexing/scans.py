@@ -210,7 +210,7 @@ def _logsumexp(values: Array, labels: Array) -> Array:
 
 @extend.op("times")
 def _times(a: Array, b: Array) -> Array:
-    """`a * b`, where a zero hides even an infinity, which may stand for a number that overflowed."""
+    """`a * b`, where a zero hides even an infinity, which may be a number that overflowed."""
     return jnp.where((a == 0) | (b == 0), 0, a * b)
 
 

@@ -110,7 +110,7 @@ def distances(high: Array, low: Array) -> Array:
 
 
 def first_extreme(groups: Groups, rows: Array, how: str) -> Array:
-    """The place of each group's first `"min"` or `"max"`, or of its first NaN. -1 if it is empty."""
+    """The place of each group's first `"min"` or `"max"`, or first NaN. -1 if it is empty."""
     rows = lax.stop_gradient(rows)
     wins = (rows == groups.read(groups.reduce(rows, how))) | (rows != rows)
     places = per_slice(positions(groups.indices, groups.batch_dims), rows)

@@ -48,7 +48,8 @@ def nearest_neighbors(
         The distances and the int32 indices into `y`, both of shape `(*batch, n, k)`.
 
     Examples:
-        >>> distances, indices = xops.nearest_neighbors([[0.0]], [[3.0], [-1.0], [1.0]], 3, radius=2)
+        >>> y = [[3.0], [-1.0], [1.0]]
+        >>> distances, indices = xops.nearest_neighbors([[0.0]], y, 3, radius=2)
         >>> distances.tolist(), indices.tolist()
         ([[1.0, 1.0, inf]], [[1, 2, -1]])
     """

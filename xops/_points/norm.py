@@ -14,7 +14,7 @@ from xops._compiler import loops, thresholds
 from xops._indexing.arguments import check_not_keys
 from xops.extend import ArrayLike
 from xops.extend._arguments import checked_axes
-from xops.extend._precision import float_dtype, widen
+from xops.extend._precision import float_dtype, power_of_two, widen
 
 
 @extend.public("x")
@@ -59,7 +59,7 @@ def extreme_scale(dtype: np.dtype) -> float:
 
 def _scaled_length(x: Array, *, along: tuple[int, ...]) -> Array:
     """The norm of real floats, each vector of which is first brought near 1."""
-    unit = _power_of_two(abs(x).max(along, keepdims=True, initial=0))
+    unit = power_of_two(abs(x).max(along, keepdims=True, initial=0))
     scaled = x * (1 / unit)
     return jnp.sqrt((scaled * scaled).sum(along)) * unit.squeeze(along)
 
@@ -101,12 +101,5 @@ def direction(x: Array, lengths: Array) -> Array:
     """`x / lengths`, or zero where a length is zero or not finite. No derivative overflows."""
     has_one = (lengths > 0) & (lengths < jnp.inf)
     lengths = jnp.where(has_one, lengths, 1)
-    shrink = 1 / _power_of_two(lax.stop_gradient(lengths))
+    shrink = 1 / power_of_two(lax.stop_gradient(lengths))
     return jnp.where(has_one, x, 0) * shrink * (1 / (lengths * shrink))
-
-
-def _power_of_two(size: Array) -> Array:
-    """The power of two at or below `size`, within the range where its inverse is exact."""
-    info, integer = jnp.finfo(size.dtype), np.dtype(f"i{size.itemsize}")
-    exponent = size.view(integer) & np.array(np.inf, size.dtype).view(integer)
-    return jnp.clip(exponent.view(size.dtype), info.tiny, 1 / info.tiny)

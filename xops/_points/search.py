@@ -94,8 +94,9 @@ def _candidates(k: int) -> int:
 def _screened(y: Array, width: int, k: int, metric: Metric, on_cpu: bool) -> Search:
     """Measure only the few candidates that a matrix product finds nearest.
 
-    The product's squared distances are lowered by a bound on their error. So if the last candidate's
-    exceeds the `k`-th true one, no other point can be nearer. Otherwise the rows go `directly`.
+    The product's squared distances are lowered by a bound on their error. So if that of the last
+    candidate exceeds the `k`-th true one, no other point can be nearer. Otherwise every pair is
+    measured after all.
     """
     slack = 1 - (y.shape[-1] + 8) * float(jnp.finfo(y.dtype).eps)
     sizes = (y * y).sum(-1)[..., None, :]

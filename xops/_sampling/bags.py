@@ -16,7 +16,7 @@ from xops._sampling.arguments import working_dtype
 from xops._sampling.blend import blend
 from xops._sampling.taps import within
 from xops.extend import ArrayLike
-from xops.extend._precision import float_dtype
+from xops.extend._precision import float_dtype, power_of_two
 from xops.typing import BagReduction
 
 _OP = "embedding_bag"
@@ -37,7 +37,7 @@ def embedding_bag(
 
     Args:
         table: Real array of shape `(rows, features)`. It may be split by rows across devices.
-        ids: Integers of shape `(*bags, length)`. Pad with -1: an id outside `[0, rows)` is left out.
+        ids: Integers of shape `(*bags, length)`. One outside `[0, rows)` is padding.
         weights: A factor for each id, with the shape of `ids`. `"max"` takes none.
         reduce: `"sum"` or `"add"`; `"mean"`, which divides by the sum of the weights, and is zero
             where that is; or `"max"`.
@@ -79,11 +79,14 @@ def _embedding_bag(table: Any, ids: Any, weights: Any, reduce: BagReduction) -> 
     def compute(table: Array, ids: Array, weights: Array | None) -> Array:
         ids = within(ids, table.shape[0])
         shares = jnp.where(ids >= 0, 1 if weights is None else weights, 0).astype(wide)
-        if reduce == "mean":
-            totals = shares.sum(-1, keepdims=True)
-            shares = jnp.where(totals == 0, 0, shares / jnp.where(totals == 0, 1, totals))
-        pooled = _pool(table, ids, shares, reduce="max" if reduce == "max" else "sum", rows=rows)
-        return pooled.astype(dtype)
+        if reduce != "mean":
+            how = "max" if reduce == "max" else "sum"
+            return _pool(table, ids, shares, reduce=how, rows=rows).astype(dtype)
+        # Scaled without rounding, so that no sum overflows.
+        shares *= 0.5 / power_of_two(abs(lax.stop_gradient(shares)).sum(-1, keepdims=True))
+        sums, totals = _pool(table, ids, shares, reduce="sum", rows=rows), shares.sum(-1)[..., None]
+        means = extend.exact_divide(sums, jnp.where(totals == 0, 1, totals))
+        return jnp.where(totals == 0, 0, means).astype(dtype)
 
     split = merge((*split_of(ids)[:-1], ()), (*[()] * (ids.ndim - 1), split_of(table)[1]))
     placement = Placement(_OP, [table, ids], (*ids.shape[:-1], table.shape[1]), split)

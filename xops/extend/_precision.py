@@ -55,3 +55,10 @@ def narrow(x: Array, dtype: DTypeLike) -> Array:
 def may_overflow(dtype: DTypeLike, terms: int) -> bool:
     """Whether a sum of so many floats of this dtype can overflow, once they are widened."""
     return float(jnp.finfo(dtype).max) > float(jnp.finfo(accumulator(dtype)).max) / terms
+
+
+def power_of_two(size: Array) -> Array:
+    """The power of two at or below `size`, within the range where its inverse is exact."""
+    info, integer = jnp.finfo(size.dtype), np.dtype(f"i{size.itemsize}")
+    exponent = size.view(integer) & np.array(np.inf, size.dtype).view(integer)
+    return jnp.clip(exponent.view(size.dtype), info.tiny, 1 / info.tiny)

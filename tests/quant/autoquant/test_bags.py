@@ -88,7 +88,7 @@ def test_a_stack_of_tables_under_vmap_and_scan():
     for over in jax.vmap, lambda f: partial(jax.lax.map, f):
 
         def fn(tables, ids, over=over):
-            return over(lambda table: xops.embedding_bag(table, ids))(tables)
+            return over(partial(xops.embedding_bag, ids=ids))(tables)
 
         stored = quant.quantize_weights(fn, scheme, tables, IDS % 100)
         assert stored.scale.shape == (3, 100, 1)

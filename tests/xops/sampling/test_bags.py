@@ -65,6 +65,15 @@ def test_a_maximum_of_minus_infinity_and_of_nan():
     np.testing.assert_array_equal(y, [[-np.inf, 1], [-np.inf, np.nan]])
 
 
+def test_a_mean_is_rounded_once_and_does_not_overflow():
+    table = np.float32([[10, 3e38], [40, 3e38]])
+    y = xops.embedding_bag(table, [0, 1, 1], reduce="mean")
+    assert y[0] == 30 and y[1] == pytest.approx(3e38)
+    assert xops.embedding_bag(table, [0, 1], weights=[1e30, 1e30], reduce="mean")[
+        0
+    ] == pytest.approx(25)
+
+
 def test_a_long_id_is_left_out_and_not_wrapped():
     assert xops.embedding_bag(jnp.ones((2, 1)), np.array([2**32, 1])) == 1
 
