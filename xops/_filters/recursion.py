@@ -57,7 +57,8 @@ def _by_blocks_in_float64(
     # One block of an impulse, beside one of silence from each entry of the state.
     starts = jnp.eye(order, order + 1, 1, np.float64)
     inputs = jnp.zeros((thresholds.FILTER_BLOCK, order + 1), np.float64).at[0, 0].set(1)
-    ends, (responses, traces) = lax.scan(probe, starts, inputs)
+    ends, outputs = lax.scan(probe, starts, inputs)
+    responses, traces = outputs
 
     def advance(state: Array, inflow: Array) -> tuple[Array, Array]:
         return inflow + _weighted(state, ends[:, 1:].T), state
