@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.typing import ArrayLike
 
 from quant._autoquant import products
-from quant._autoquant.axes import is_lookup, laid_out, row_axes, sources
+from quant._autoquant.axes import is_bag, is_lookup, laid_out, row_axes, sources
 from quant._autoquant.facts import unchanged_carry
 from quant._autoquant.traced_call import TracedCall
 from quant._jaxpr.walker import AnyJaxpr, Loop, Walker, type_of
@@ -190,6 +190,10 @@ class _Finder(Walker[Trail]):
         after = Stage.ACTIVATION if _stage(operands) else Stage.FIXED
         if is_lookup(equation):
             self._note(self.rows, operands[0], row_axes(equation), operands[1])
+            if not row_axes(equation):
+                self._end(operands[:1], "each id reads a single number of it")
+            if is_bag(equation):  # Pooled rows may be logits, but they are no mask.
+                return [Trail(after)]
             tables = operands[0].tables.union(o.parameter for o in operands[0].origins)
             return [Trail(after, tables=tables)]
         if summed := products.summed_axes(equation):

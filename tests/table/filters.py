@@ -49,7 +49,7 @@ ENTRIES = [
         gaussian_filter,
         [
             Case(draw(2, 4, 5, 2), [0.8, 1.3], radius=(2, 1)),
-            Case(draw(3, 2), [2.0], radius=9, padding="reflect"),
+            Case(draw(3, 2), [2.0], radius=9, padding="reflect", laws=True),
             Case(draw(2, 3, 2, 4), [1.0, 0.0, 2.0], radius=3, padding="wrap", channels_first=True),
             Case(draw(3, 30, 1), [1.0, 9.0], radius=(4, 27), padding="edge"),
             Case(draw(1, 4, 1), [1.0, 3.0], radius=5, padding="zeros"),
@@ -71,6 +71,7 @@ ENTRIES = [
         [
             Case(draw(2, 7), draw(2), POLES),
             Case(draw(200, 2), draw(4), POLES, draw(3, 2), axis=0),
+            Case(draw(600), draw(2), POLES, draw(2), laws=True),
             Case(draw(2), draw(4), row(4.0), draw(3)),
             Case(draw(0, 5), draw(), POLES),
         ],

@@ -95,7 +95,9 @@ def _quantile(
     shares = q.astype(accumulator(float_dtype(q))).ravel()
     is_valid = (shares >= 0) & (shares <= 1)
     if ranks is None:
-        ranks, fractions = _places(jnp.where(is_valid, shares, shares > 1), size)
+        ranks, fractions = _places(
+            jnp.where(is_valid, shares, (shares > 1).astype(shares.dtype)), size
+        )
         weights = _weights(ranks, fractions, method)
 
     def per_result(values: Array) -> Array:

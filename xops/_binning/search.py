@@ -180,7 +180,7 @@ def _count_below(keys: Array, limits: Array) -> Array:
     while block > 1:
         pivots = extend.materialize(limits[block // 2 - 1 :: block])
         pivot = pivots.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        index, block = 2 * index + (keys > pivot), block // 2
+        index, block = 2 * index + (keys > pivot).astype(jnp.uint32), block // 2
     return jnp.asarray(index, jnp.int32)
 
 

@@ -8,16 +8,16 @@ from jax import Array, lax
 
 from xops import extend
 from xops._compiler import loops, thresholds
-from xops._indexing.runs import in_blocks
+from xops._indexing.runs import in_blocks, resized
 from xops._windows.depthwise.conv import depthwise_conv
+from xops.extend._sharding import vary_together
 
 _RUN = 256  # How many products are added up in a row, for the gradient of the taps.
 
 
 def window(x: Array, start: int, length: int) -> Array:
     """So many samples from `start` on, with zeros where `x` has none."""
-    widths = [(0, 0, 0)] * (x.ndim - 1) + [(-start, start + length - x.shape[-1], 0)]
-    return lax.pad(x, jnp.zeros((), x.dtype), widths)
+    return resized(x, length, -1, start)
 
 
 def _convolved(x: Array, taps: Array) -> Array:
@@ -41,7 +41,8 @@ def _taps_transpose(y: Array, x: Array, taps: Any) -> Array:
     count, size = taps.shape[0], x.shape[-1]
 
     def plainly(y: Array, x: Array) -> Array:
-        return jax.vjp(lambda taps: _convolved(x, taps), jnp.zeros(count, x.dtype))[1](y)[0]
+        zeros = vary_together([jnp.zeros(count, x.dtype), x])[0]
+        return jax.vjp(lambda taps: _convolved(x, taps), zeros)[1](y)[0]
 
     if not (1 < count <= thresholds.SUM_UNROLL and isinstance(size, int) and size > 2 * _RUN):
         return plainly(y, x)

@@ -12,7 +12,6 @@ from jax import Array, export, lax
 
 from xops import extend
 from xops._indexing.segments import segment_reduce
-from xops._windows import geometry
 from xops._windows.depthwise.conv import depthwise_conv
 from xops.extend import ArrayLike
 from xops.extend._precision import accumulator, float_dtype
@@ -79,10 +78,18 @@ def _gaussian_filter(
             f"{_OP}: `sigma` must have an entry for each of 1 to 3 spatial axes, got shape "
             f"{sigma.shape}. Write (2.0, 2.0) to blur an image."
         )
-    geometry.check_rank(_OP, x, len(sigma))
+    if x.ndim <= len(sigma):
+        raise ValueError(
+            f"{_OP}: `x` must have a spatial axis for each of {len(sigma)} sigmas, and a channel "
+            f"axis, got x.shape={x.shape}. Add a channel axis of size 1, or give the channels "
+            "no sigma."
+        )
+    dims = spatial_dims(len(sigma), channels_first)
+    if any(map(export.is_symbolic_dim, x.shape[dims[0] :])):
+        raise ValueError(f"{_OP}: only the batch of `x` may be symbolic, got x.shape={x.shape}.")
     radii, dtype = _checked_radii(radius, len(sigma)), float_dtype(x)
     y, sigma = x.astype(accumulator(dtype)), sigma.astype(accumulator(dtype))
-    for i, dim in enumerate(spatial_dims(len(sigma), channels_first)):
+    for i, dim in enumerate(dims):
         if radii[i] > 0 and x.size != 0:
             y = _blur(y, sigma[i], dim=dim, radius=radii[i], padding=padding)
     return y.astype(dtype)
@@ -146,8 +153,6 @@ def _weights(sigma: Array, radius: int, size: int, padding: FilterPadding) -> Ar
     steps = offsets.astype(sigma.dtype) / jnp.maximum(abs(sigma), _LEAST_SIGMA)
     weights = jnp.exp(-0.5 * steps * steps)
     weights /= weights.sum()
-    if export.is_symbolic_dim(size):
-        return weights
     period = {"symmetric": 2 * size, "reflect": max(2 * size - 2, 1), "wrap": size}.get(padding)
     reach = size - 1 if period is None else period // 2
     if radius <= reach:

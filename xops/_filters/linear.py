@@ -20,9 +20,10 @@ from xops.extend._precision import accumulator, float_dtype
 
 _OP = "linear_filter"
 
-# Limits on `_growth`. Past the first, blocks lose digits, and so does a state in float32. Past the
-# second, so do the 48 bits that a coefficient is held to.
-_DELICATE, _HOPELESS = 2.0**17, 2.0**36
+# How much a filter may magnify rounding before it is off by about 1e-3: if it goes by blocks, if
+# its state is kept in float32 between calls, and with the 48 bits that a coefficient is held to.
+_BLOCK_GROWTH, _STATE_GROWTH, _MOST_GROWTH = 2.0**17, 2.0**16, 2.0**36
+_PART = 256  # The length of a stream's parts, for that estimate.
 
 
 @overload
@@ -41,7 +42,7 @@ def linear_filter(
     `a[0] * y[n] = sum(b[k] * x[n - k] for k >= 0) - sum(a[k] * y[n - k] for k >= 1)`
 
     Differentiable in `x`, `b`, `a` and `state`. Coefficients that are NumPy float64 or Python
-    floats keep their precision even while x64 is off, unless they are traced. With feedback, the
+    floats keep their precision even while x64 is off, unless JAX traces them. With feedback, the
     result is not finite from the first sample that is not.
 
     Args:
@@ -53,12 +54,12 @@ def linear_filter(
             of `x`, or one that broadcasts to it, with `max(len(a), len(b)) - 1` along `axis`.
 
     Returns:
-        Floats with the shape of `x`, in the arguments' common dtype. With a `state`, also the
-        state for the samples that follow, in at least float32.
+        Floats with the shape of `x`, in the common dtype of the arguments that are no lists. With
+        a `state`, also the state for the samples that follow, in at least float32.
 
     Raises:
         ValueError: If float64 coefficients have so many poles close together that float32 cannot
-            run the filter, or hold its state. Run its second-order sections one after another.
+            run the filter, or hold its state. Second-order sections are less sensitive.
 
     Examples:
         >>> xops.linear_filter([8.0, 0.0, 0.0], [1.0], [1.0, -0.5])
@@ -73,7 +74,8 @@ def linear_filter(
     b_rest, a_rest = _lost_digits(_on_host(b)), _lost_digits(poles)
     if poles is not None and a_rest is not None:
         stepwise = _needs_steps(poles, has_state=state is not None)
-    return _linear_filter(x, b, a, b_rest, a_rest, state, axis, stepwise)
+    typed = tuple(name for name, row in [("b", b), ("a", a)] if not isinstance(row, list | tuple))
+    return _linear_filter(x, b, a, b_rest, a_rest, state, axis, stepwise, typed)
 
 
 def _on_host(coefficients: ArrayLike) -> np.ndarray | None:
@@ -95,39 +97,58 @@ def _lost_digits(row: np.ndarray | None) -> np.ndarray | None:
 
 def _needs_steps(a: np.ndarray, has_state: bool) -> bool:
     """Whether to go a sample at a time. Raises if not even that is accurate."""
-    growth = _growth(a) if len(a) - 1 <= thresholds.BLOCKED_ORDER else 1
-    if growth > (_DELICATE if has_state else _HOPELESS):
+    if len(a) - 1 > thresholds.BLOCKED_ORDER:
+        return True
+    growths, decays = _growths(a)
+    if (growth := growths.max(initial=0)) > _MOST_GROWTH:
         raise ValueError(
-            f"{_OP}: the poles of `a` must lie further apart for float32 to "
-            f"{'hold the state' if has_state else 'run the filter'}, got a filter that magnifies "
-            f"rounding {growth:.0e} times. Design it as second-order sections, with "
-            "output='sos' in SciPy, and apply each in turn."
+            f"{_OP}: the poles of `a` must lie further apart for float32 to run the filter, got "
+            f"one that magnifies rounding {growth:.0e} times. Design it as second-order sections, "
+            "with output='sos' in SciPy, and apply each in turn."
         )
-    return growth > _DELICATE
+    # The roundings of all the calls add up until they decay.
+    in_stream = (growths * np.maximum(1 / (_PART * decays), 1)).max(initial=0)
+    if has_state and in_stream > _STATE_GROWTH:
+        raise ValueError(
+            f"{_OP}: the poles of `a` must lie further apart for float32 to hold the state, got a "
+            f"filter that magnifies its rounding {in_stream:.0e} times. Filter the whole signal in "
+            "one call, use sections of a lower order, or turn on `jax_enable_x64`."
+        )
+    return bool(growth > _BLOCK_GROWTH)
 
 
-def _growth(a: np.ndarray) -> float:
-    """About how many times an error in the state grows before it decays, from the poles' gaps."""
+def _growths(a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each pole, about how many times an error in the state grows, and its rate of decay."""
     poles = np.roots(a)
     poles = poles[abs(poles) > 0]
-    least = np.maximum(abs(1 - abs(poles)), 2.0**-20)
-    gaps = np.maximum(abs(poles[:, None] - poles), least[:, None])
+    decays = np.maximum(abs(1 - abs(poles)), 2.0**-20)
+    gaps = np.maximum(abs(poles[:, None] - poles), decays[:, None])
     np.fill_diagonal(gaps, 1)
-    return float(abs(a / a[0]).sum() / gaps.prod(1).min(initial=np.inf))
+    return abs(a / a[0]).sum() / gaps.prod(1), decays
 
 
 @extend.public("x", "b", "a", "b_rest", "a_rest", "state")
 def _linear_filter(
-    x: Any, b: Any, a: Any, b_rest: Any, a_rest: Any, state: Any, axis: int, stepwise: bool
+    x: Any,
+    b: Any,
+    a: Any,
+    b_rest: Any,
+    a_rest: Any,
+    state: Any,
+    axis: int,
+    stepwise: bool,
+    typed: tuple[str, ...],
 ) -> Any:
+    """`typed` names the coefficients whose dtype counts. That of a list does not."""
     given = {"x": x, "b": b, "a": a} | ({} if state is None else {"state": state})
     for name, array in given.items():
         extend.check_real(_OP, name, jnp.asarray(array))
     x = jnp.asarray(x)
     if type(axis) is not int or not -x.ndim <= axis < x.ndim:
         raise ValueError(f"{_OP}: `axis` must be an axis of x.shape={x.shape}, got {axis!r}.")
-    dtype = float_dtype(extend.promote(x, b, a)[0])
-    wide = accumulator(dtype if state is None else jnp.result_type(dtype, state))
+    dtype = float_dtype(extend.promote(x, *[given[name] for name in typed])[0])
+    kept = accumulator(dtype if state is None else jnp.result_type(dtype, state))
+    wide = jnp.result_type(kept, b, a)
     b, a = _as_row("b", b).astype(wide), _as_row("a", a).astype(wide)
     if state is not None:
         state = _as_state(state, x.shape, axis % x.ndim, max(len(b), len(a)) - 1)
@@ -142,7 +163,7 @@ def _linear_filter(
         order = state.shape[-1]
         y += _from_rest(window(state, 0, size), a[:, :1], a, stepwise)
         owed = _echo(x, b[0], order) - _echo(y, a[0], order)
-        state = owed / a[0, 0] + window(state, size, order)
+        state = (owed / a[0, 0] + window(state, size, order)).astype(kept)
         return jnp.moveaxis(y, -1, axis).astype(dtype), jnp.moveaxis(state, -1, axis)
 
     split = list(split_of(x) if state is None else merge(split_of(x), split_of(state)))

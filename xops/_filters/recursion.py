@@ -159,5 +159,4 @@ def _by_steps_in_pairs(x: Array, b: Pair, a: Pair) -> Array:
 
 
 def _delayed(states: Pair, blocks: int) -> Pair:
-    widths = [(0, 0, 0)] * (states.ndim - 2) + [(blocks, -blocks, 0), (0, 0, 0)]
-    return lax.pad(states, jnp.zeros((), states.dtype), widths)
+    return resized(states, states.shape[-2], -2, -blocks)

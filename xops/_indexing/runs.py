@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
@@ -84,9 +85,17 @@ def in_blocks(x: Array, width: int, axis: int = 0) -> Array:
     return resized(x, count * width, axis).reshape(shape)
 
 
-def resized(x: Array, size: int, axis: int = 0) -> Array:
-    """`x`, cut to `size` or padded with zeros along one axis."""
-    widths = [(0, size - n if i == axis else 0, 0) for i, n in enumerate(x.shape)]
+def resized(x: Array, size: int, axis: int = 0, start: int = 0) -> Array:
+    """So many entries along one axis from `start` on, with zeros where `x` has none."""
+    before, after = -start, start + size - x.shape[axis]
+    if isinstance(before + after, int) and isinstance(before, int):
+        # XLA's partitioner aborts on a negative padding that passes a shard, so this slices.
+        first, last = np.clip([start, start + size], 0, x.shape[axis]).tolist()
+        x = lax.slice_in_dim(x, first, last, axis=axis)
+        before = min(max(before, 0), size)
+        after = size - before - (last - first)
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = before, after, 0
     return lax.pad(x, jnp.zeros((), x.dtype), widths)
 
 

@@ -39,12 +39,12 @@ def pairwise_distance(x: ArrayLike, y: ArrayLike, *, metric: Metric = "euclidean
         Array([[0., 5.]], dtype=float32)
     """
     op = "pairwise_distance"
-    x, y = pairs.checked_points(op, x, y, metric)
+    x, y, dtype = pairs.checked_points(op, x, y, metric)
 
     def compute(x: Array, y: Array) -> Array:
         points = pairs.prepared(x, metric), pairs.prepared(y, metric)
         found = pairs.broadcast_over_batch(partial(_distances, metric=metric), *points)
-        return found.astype(float_dtype(x))
+        return found.astype(dtype)
 
     shape = (*jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-2])
     split = merge(pairs.split_of_rows(x, y), (*[()] * (y.ndim - 1), split_of(y)[-2]))

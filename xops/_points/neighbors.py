@@ -15,7 +15,6 @@ from xops._indexing.sharding import Placement
 from xops._points import pairs, search
 from xops._points.norm import direction
 from xops.extend import ArrayLike
-from xops.extend._precision import float_dtype
 from xops.typing import Metric
 
 
@@ -54,7 +53,7 @@ def nearest_neighbors(
         ([[1.0, 1.0, inf]], [[1, 2, -1]])
     """
     op = "nearest_neighbors"
-    x, y = pairs.checked_points(op, x, y, metric)
+    x, y, dtype = pairs.checked_points(op, x, y, metric)
     check_size(op, "k", k)
     check_count(op, "the points in `y`", y.shape[-2])
     batch = jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
@@ -71,7 +70,7 @@ def nearest_neighbors(
         if radius is not None:
             is_near = found <= radius
             found, indices = jnp.where(is_near, found, jnp.inf), jnp.where(is_near, indices, -1)
-        return found.astype(float_dtype(x)), indices
+        return found.astype(dtype), indices
 
     placement = Placement(op, [x, y], (*batch, x.shape[-2], k), pairs.split_of_rows(x, y))
     return placement.run(compute, x, y, mask, radius)
@@ -103,9 +102,12 @@ _search.def_shape(search.nothing_found)
 @_search.def_batch
 def _search_batch(operands: Sequence[Array], mapped: Sequence[bool], **params: Any) -> Any:
     x, y, mask = operands
-    if tuple(mapped) == (True, False, False) and mask.shape[-2] == 1:
+    if mapped[1]:
+        return _search(*map_all("nearest_neighbors", operands, mapped), **params)
+    if not mapped[2] and mask.shape[-2] == 1:
         return pairs.as_more_rows(lambda x: _search(x, y, mask, **params), x)
-    return _search(*map_all("nearest_neighbors", operands, mapped), **params)
+    x, mask = map_all("nearest_neighbors", [x, mask], [mapped[0], mapped[2]])
+    return pairs.as_more_rows(lambda x, mask: _search(x, y, mask, **params), x, mask)
 
 
 @_search.def_jvp

@@ -20,12 +20,12 @@ from xops._indexing import statistics
 from xops._indexing.sharding import Split, merge, split_of
 from xops._mapping import chunks
 from xops._points.norm import extreme_scale
-from xops.extend._precision import accumulator, float_dtype
+from xops.extend._precision import float_dtype, widen
 from xops.typing import Metric
 
 
-def checked_points(op: str, x: Any, y: Any, metric: Metric) -> list[Array]:
-    """Both sets of points, in one dtype and with one rank, having checked that they pair up."""
+def checked_points(op: str, x: Any, y: Any, metric: Metric) -> tuple[Array, Array, np.dtype]:
+    """Both sets of points, in one dtype and with one rank, and the dtype of their distances."""
     extend.check_choice(op, "metric", metric, get_args(Metric))
     x, y = jnp.asarray(x), jnp.asarray(y)
     extend.check_real(op, "x", x)
@@ -40,7 +40,9 @@ def checked_points(op: str, x: Any, y: Any, metric: Metric) -> list[Array]:
         jnp.broadcast_shapes(x.shape[:-2], y.shape[:-2])
     except ValueError:
         raise ValueError(f"{op}: the batch axes of `x` and `y` must broadcast, {shapes}.") from None
-    return [lax.broadcast_to_rank(p, max(x.ndim, y.ndim)) for p in extend.promote(x, y)]
+    dtype, rank = float_dtype(extend.promote(x, y)[0]), max(x.ndim, y.ndim)
+    x, y = extend.promote(widen(x), widen(y))  # Or integers would be rounded to half precision.
+    return lax.broadcast_to_rank(x, rank), lax.broadcast_to_rank(y, rank), dtype
 
 
 def split_of_rows(x: Array, y: Array) -> Split:
@@ -55,7 +57,7 @@ def prepared(points: Array, metric: Metric) -> Array:
     """
     if metric != "cosine" and jnp.issubdtype(points.dtype, jnp.integer) and points.itemsize >= 4:
         return points
-    points = points.astype(accumulator(float_dtype(points)))
+    points = points.astype(float_dtype(points))
     if metric != "cosine":
         return points
     # Over its largest feature first, so that nothing overflows and exact multiples tie exactly.
@@ -162,10 +164,10 @@ def by_rows(f: Callable[..., Any], arrays: Sequence[Array], columns: int, pairs:
     return jax.tree.map(lambda y: jnp.moveaxis(y, 0, -2), results)
 
 
-def as_more_rows(f: Callable[[Array], Any], x: Array) -> Any:
-    """Map `f` over the first axis of `x` by making that more points, which share the other set."""
-    size, *batch, count, features = x.shape
-    results = f(jnp.moveaxis(x, 0, -3).reshape(*batch, size * count, features))
+def as_more_rows(f: Callable[..., Any], *arrays: Array) -> Any:
+    """Map `f` over the first axis of `arrays` by making that more rows, which share all else."""
+    size, *batch, count, _ = arrays[0].shape
+    results = f(*[lax.collapse(jnp.moveaxis(x, 0, -3), x.ndim - 3, x.ndim - 1) for x in arrays])
     return jax.tree.map(
         lambda y: jnp.moveaxis(y.reshape(*batch, size, count, y.shape[-1]), -3, 0), results
     )

@@ -1,7 +1,8 @@
 """The exact search for nearest neighbours, which never holds the distances of all the pairs.
 
-`x` is `(*batch, n, features)`, `y` is `(*batch, m, features)`, and `mask` is `(*batch, 1, m)` or
-`(*batch, n, m)`. Results are distances and indices, of shape `(*batch, n, k)`.
+`x` is `(*batch, n, features)`, `y` is `(*batch, m, features)`, and `mask` is `(*batch, runs, m)`,
+with a row for each of some equal runs of `x`. Results are distances and indices, of shape
+`(*batch, n, k)`.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from xops._compiler import thresholds
 from xops._indexing.runs import resized
 from xops._indexing.slices import take
 from xops._points import pairs
+from xops._windows import geometry
 from xops.extend._precision import float_dtype
 from xops.typing import Metric
 
@@ -55,7 +57,16 @@ def nearest(
             on_rows, at_once = _directly(y, width, k, metric, careful, on_cpu), most
         if mask.shape[-2] == 1:
             return pairs.by_rows(lambda x: on_rows(x, mask), [x], width, at_once)
-        return pairs.by_rows(on_rows, [x, mask], width, at_once)
+        run = x.shape[-2] // mask.shape[-2]
+        if extend.may_be_split(mask) or export.is_symbolic_dim(run):  # A gather would communicate.
+            each = geometry.repeat(mask, run, -2)
+            return pairs.by_rows(on_rows, [x, each], width, at_once)
+        runs = lax.broadcasted_iota(jnp.int32, (*x.shape[:-1], 1), x.ndim - 2) // run
+
+        def on_runs(x: Array, runs: Array) -> Found:
+            return on_rows(x, take(mask, runs, x.ndim - 2))
+
+        return pairs.by_rows(on_runs, [x, runs], width, at_once)
 
     is_scaled = metric in ("euclidean", "squared")
     return pairs.by_range(search, x, y) if is_scaled else search(False)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, export, lax
 
 from xops import extend
 from xops._indexing import arguments, primitives
@@ -33,7 +33,7 @@ def embedding_bag(
 
     The rows are never all stored, nor for the gradient, whose sums do not drift. An empty bag
     gives zeros. Of tied maxima, the first gets the gradient, as in PyTorch. Of a `quant.QArray`,
-    only the rows that are read are dequantized.
+    only the rows that are read are dequantized, to float32.
 
     Args:
         table: Real array of shape `(rows, features)`. It may be split by rows across devices.
@@ -67,6 +67,10 @@ def _embedding_bag(table: Any, ids: Any, weights: Any, reduce: BagReduction) -> 
         raise ValueError(
             f"{_OP}: `table` must be (rows, features) and `ids` (*bags, length), got "
             f"table.shape={table.shape} and ids.shape={ids.shape}."
+        )
+    if export.is_symbolic_dim(ids.shape[-1]):
+        raise ValueError(
+            f"{_OP}: the length of a bag must not be symbolic, got ids.shape={ids.shape}."
         )
     arguments.check_size(_OP, "table.shape[0]", table.shape[0])
     arguments.check_count(_OP, "the `ids`", ids.size)

@@ -87,6 +87,8 @@ def grid_sample(
     geometry.check_int32(op, "an image", prod(size))
 
     def sample(x: Array, grid: Array) -> Array:
+        if coordinates == "pixels" and padding in ("reflection", "wrap"):
+            grid = _within_a_period(grid, size, padding == "reflection", align_corners)
         locate = _from_pixels if coordinates == "pixels" else _from_normalized
         axes = [
             _taps_along(locate(along, n, padding, align_corners), n, method, padding, align_corners)
@@ -116,7 +118,12 @@ def _check_grid(x: Array, grid: Array) -> int:
             f"{op}: the last axis of `grid` must hold (x,), (x, y) or (x, y, z), got "
             f"grid.shape={grid.shape}."
         )
-    geometry.check_rank(op, x, grid.shape[-1])
+    if x.ndim <= grid.shape[-1]:
+        raise ValueError(
+            f"{op}: `x` must have a spatial axis for each coordinate, and a channel axis, got "
+            f"x.shape={x.shape} and grid.shape={grid.shape}. Add a channel axis of size 1, or for "
+            "points on a line pass grid[..., None]."
+        )
     batch = x.shape[: -grid.shape[-1] - 1]
     if grid.shape[:-1][: len(batch)] != batch:
         raise ValueError(
@@ -124,6 +131,16 @@ def _check_grid(x: Array, grid: Array) -> int:
             f"and grid.shape={grid.shape}. To share a grid, broadcast it."
         )
     return len(batch)
+
+
+def _within_a_period(
+    grid: Array, size: Sequence[int], reflects: bool, align_corners: bool
+) -> Array:
+    """Long integers, brought near the image before they are rounded to floats."""
+    if not jnp.issubdtype(grid.dtype, jnp.integer) or grid.itemsize < 4:
+        return grid
+    periods = [max(2 * (n - align_corners), 1) if reflects else n for n in reversed(size)]
+    return grid % lax.broadcast_to_rank(jnp.array(periods, grid.dtype), grid.ndim)
 
 
 def _from_normalized(

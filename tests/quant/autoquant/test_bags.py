@@ -82,6 +82,17 @@ def test_autoquant_finds_the_table(reduce, mapped):
         np.testing.assert_allclose(actual, np.tanh(rows) @ np.asarray(stored["head"]), atol=1e-4)
 
 
+def test_bags_that_are_logits_and_bags_of_single_numbers():
+    def classify(params, ids):
+        deep, wide = (xops.embedding_bag(params[name], ids) for name in ("deep", "wide"))
+        return jax.nn.softmax(deep + wide)
+
+    params = {"deep": TABLE, "wide": np.tile(TABLE[:, :1], (9, 1))}
+    report = quant.sensitivity(classify, quant.Scheme(), params, IDS)
+    assert list(report) == ["['deep']"]
+    assert report.floats["['wide']"].reason == "each id reads a single number of it"
+
+
 @pytest.mark.slow
 def test_a_stack_of_tables_under_vmap_and_scan():
     tables, scheme = TABLE.reshape(3, 100, 64), quant.Scheme()

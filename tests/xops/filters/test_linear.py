@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
 from scipy import signal
 
 import xops
@@ -64,6 +65,8 @@ def test_a_filter_that_float32_cannot_run_is_refused_and_its_sections_work(rng):
         xops.linear_filter(x, *signal.butter(10, 0.02))
     with pytest.raises(ValueError, match="hold the state"):
         xops.linear_filter(x, *signal.butter(6, 0.03), state=np.zeros(6))
+    with pytest.raises(ValueError, match="hold the state"):
+        xops.linear_filter(x, *signal.butter(2, 1, "highpass", fs=48_000), state=np.zeros(2))
     y, sections = x, signal.butter(10, 0.02, output="sos")
     for section in sections:
         y = xops.linear_filter(y, section[:3], section[3:])
@@ -143,6 +146,38 @@ def test_gradients_are_those_of_a_loop_in_pytorch(size, taps, rng):
     pull = jax.vjp(lambda x, b, a, state: xops.linear_filter(x, b, a, state=state), *arguments)[1]
     for got, want in zip(pull(tuple(cotangents)), expected, strict=True):
         assert error(got, want.numpy()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "design", [(2, 5 / 24_000, "highpass"), (3, 0.01), (4, 0.03), (6, 0.15)], ids=str
+)
+def test_a_stream_that_is_not_refused_stays_within_a_thousandth(design):
+    x, (b, a) = np.ones((200, 256), np.float32), signal.butter(*design)
+
+    def step(state, part):
+        return xops.linear_filter(part, b, a, state=state)[::-1]
+
+    y = jax.lax.scan(step, jnp.zeros(len(a) - 1), x)[1]
+    np.testing.assert_allclose(y.ravel(), signal.lfilter(b, a, x.ravel()), atol=1e-3)
+
+
+def test_lists_of_coefficients_leave_the_dtype_alone():
+    assert xops.linear_filter(jnp.ones(2, jnp.bfloat16), [0.1], [1, -0.9]).dtype == jnp.bfloat16
+    with jax.enable_x64(True):
+        results = xops.linear_filter(np.float32([1, 1]), [0.1], [1, -0.9], state=np.float32([0]))
+    helpers.assert_near(results, (np.float32([0.1, 0.19]), np.float32([0.171])))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_time_axis_that_is_split(kind, platform, rng):
+    x, (b, a) = np.float32(rng.normal(size=(4400, 2))), map(np.float32, signal.butter(2, 0.1))
+    f = partial(xops.linear_filter, b=b, a=a, axis=0, state=np.ones((2, 1), np.float32))
+    with jax.set_mesh(mesh := helpers.mesh(kind, time=4)):
+        actual = on(platform, f, jax.device_put(x, NamedSharding(mesh, jax.P("time"))))
+    expected = signal.lfilter(np.float64(b), np.float64(a), x, 0, np.ones((2, 2)))
+    helpers.assert_near(actual, tuple(map(np.float32, expected)))
 
 
 def test_a_bank_of_filters_by_vmap(rng):

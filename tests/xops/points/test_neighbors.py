@@ -100,6 +100,27 @@ def test_a_mapped_query_shares_the_points():
     assert jax.jit(f).lower(x, y).compile().memory_analysis().temp_size_in_bytes < 40e6
 
 
+@pytest.mark.parametrize("shape", [(5, 1, 90), (5, 7, 90), (1, 7, 90)])
+def test_points_that_a_batch_shares_under_masks_of_its_own(shape, rng):
+    x, y = np.float32(rng.normal(size=(5, 7, 3))), np.float32(rng.normal(size=(90, 3)))
+    assert_found(x, y, rng.random(shape) < 0.5, k=3)
+
+
+def test_shared_points_are_not_copied_for_each_mask():
+    shapes = [((256, 16, 128), "f4"), ((50_000, 128), "f4"), ((256, 50_000), bool)]
+    f = jax.jit(lambda x, y, mask: xops.nearest_neighbors(x, y, 4, mask=mask))
+    compiled = f.lower(*[jax.ShapeDtypeStruct(*shape) for shape in shapes]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 150e6
+
+
+def test_integers_are_not_rounded_to_the_precision_of_the_other_points():
+    found, indices = xops.nearest_neighbors(jnp.bfloat16([[1000]]), [[1002], [1001], [1000]], 3)
+    helpers.assert_same((found, indices), (jnp.bfloat16([[0, 1, 2]]), np.int32([[2, 1, 0]])))
+    helpers.assert_same(
+        xops.pairwise_distance([[66_000]], np.float16([[64_000]])), np.float16([[2000]])
+    )
+
+
 def test_symbolic_counts(rng):
     x, y = (np.float32(rng.normal(size=(n, 3))) for n in (4, 5))
     specs = export.symbolic_args_specs([x, y], ["n, 3", "m, 3"])
@@ -117,3 +138,10 @@ def test_split_queries_need_no_collective(kind, rng):
         compiled = search.lower(split, y).compile()
         assert helpers.collectives(compiled) == []
         helpers.assert_same(compiled(split, y), nearest_neighbors(x, y, k=3, metric="squared"))
+
+        x, mask = x.reshape(4, -1, 3), rng.random((4, 2000)) < 0.5
+        split = jax.device_put((x, mask), NamedSharding(mesh, jax.P("data")))
+        search = jax.jit(lambda x, mask: xops.nearest_neighbors(x, y, 3, mask=mask))
+        compiled = search.lower(*split).compile()
+        assert helpers.collectives(compiled) == []
+        helpers.assert_near(compiled(*split), nearest_neighbors(x, y, mask, k=3))

@@ -44,6 +44,14 @@ def test_whole_pixels_are_exact_on_a_long_signal(rng):
     helpers.assert_same(xops.grid_sample(x, cells[:, None], coordinates="pixels"), x[cells])
 
 
+@pytest.mark.parametrize("padding", ["reflection", "wrap"])
+def test_a_long_integer_coordinate_is_not_rounded(padding):
+    x, cells = np.arange(5.0)[:, None], np.int32([2**24 + 1, 2**31 - 1, -(2**30) - 3])
+    period = [0, 1, 2, 3, 4] + [4, 3, 2, 1, 0] * (padding == "reflection")
+    actual = xops.grid_sample(x, cells[:, None], coordinates="pixels", padding=padding)
+    np.testing.assert_array_equal(actual[:, 0], np.take(period, cells % len(period)))
+
+
 def test_wrapping_is_exact_far_out_and_has_the_slope_across_the_seam():
     x = np.float32([[1], [2], [4]])
     sample = partial(xops.grid_sample, x, coordinates="pixels", padding="wrap")
