@@ -71,7 +71,7 @@ ENTRIES = [
         [
             Case(draw(2, 7), draw(2), POLES),
             Case(draw(200, 2), draw(4), POLES, draw(3, 2), axis=0),
-            Case(draw(600), draw(2), POLES, draw(2), laws=True),
+            Case(draw(600), draw(2), POLES, laws=True),
             Case(draw(2), draw(4), row(4.0), draw(3)),
             Case(draw(0, 5), draw(), POLES),
         ],
