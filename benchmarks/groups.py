@@ -98,6 +98,7 @@ def races():
     yield quantile_race("the quartiles of 1,000", (1000,), [0.25, 0.5, 0.75])
     for reduce in COMBINE:
         yield scan_race(1_000_000, reduce)
+    yield scan_race(312_347)
     yield scan_race(1_000_000, gradient=True)
     yield scan_race(1_000_000, in_runs=False)
     yield bag_race(100_000, 64, 2048, 50)

@@ -1,7 +1,7 @@
 """Sums and reductions in forms that a CPU fuses. It would store all the terms of a plain `sum`."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import jax
@@ -12,55 +12,57 @@ from jax import Array, lax
 from xops._compiler import thresholds
 
 Index: TypeAlias = Array | np.int32
+Combine: TypeAlias = Callable[[Array, Array], Array]
 Term: TypeAlias = Callable[[Index], Any]
 
 _MOST_STEPS = 2**10  # A running total of so many terms drifts by at most 6e-5 of their size.
 
 
 def sum_terms(term: Term, count: int) -> Any:
-    """`sum(map(term, range(count)))` for a positive `count`, and terms that may be pytrees.
+    """`sum(map(term, range(count)))` for a positive `count`, and terms that may be pytrees."""
+    return reduce_terms(lax.add, 0, term, count)
+
+
+def reduce_terms(combine: Combine, identity: Any, term: Term, count: int) -> Any:
+    """Combine `term(0)` to `term(count - 1)`.
 
     A few terms are spelled out in each step of a loop, so that they make one pass over the total.
     """
+    merge = partial(jax.tree.map, combine)
+
+    def spelled_out(term: Term, count: int) -> Any:
+        return reduce(merge, [term(np.int32(i)) for i in range(count)])
+
+    def in_loops(term: Term, count: int) -> Any:
+        if count > _MOST_STEPS:  # One loop would drift.
+            return in_loops(*_grouped(term, count, _MOST_STEPS, in_loops, identity))
+        steps = lax.iota(jnp.int32, count)
+        start = jax.tree.map(lambda x: jnp.full_like(x, identity), jax.eval_shape(term, steps[0]))
+        return lax.scan(lambda total, i: (merge(total, term(i)), None), start, steps)[0]
+
     if count <= thresholds.SUM_UNROLL:
-        return _spelled_out(term, count)
-    return _in_loops(*_grouped(term, count, thresholds.SUM_UNROLL, _spelled_out))
-
-
-def _spelled_out(term: Term, count: int) -> Any:
-    return reduce(_add, [term(np.int32(i)) for i in range(count)])
-
-
-def _in_loops(term: Term, count: int) -> Any:
-    """A loop, or a loop of loops where one would drift."""
-    if count > _MOST_STEPS:
-        return _in_loops(*_grouped(term, count, _MOST_STEPS, _in_loops))
-    steps = lax.iota(jnp.int32, count)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, steps[0]))
-    return lax.scan(lambda total, i: (_add(total, term(i)), None), zeros, steps)[0]
+        return spelled_out(term, count)
+    return in_loops(*_grouped(term, count, thresholds.SUM_UNROLL, spelled_out, identity))
 
 
 def _grouped(
-    term: Term, count: int, most: int, add_up: Callable[[Term, int], Any]
+    term: Term, count: int, most: int, total: Callable[[Term, int], Any], identity: Any
 ) -> tuple[Term, int]:
-    """The sums of even groups of at most `most` terms, and their number."""
+    """The totals of even groups of at most `most` terms, and their number."""
     groups = -(-count // most)
     width = -(-count // groups)
 
-    def or_zero(i: Index) -> Any:
+    def padded(i: Index) -> Any:
         if groups * width == count:
             return term(i)
-        return jax.tree.map(lambda x: jnp.where(i < count, x, 0), term(jnp.minimum(i, count - 1)))
+        last = term(jnp.minimum(i, count - 1))
+        return jax.tree.map(lambda x: jnp.where(i < count, x, identity), last)
 
-    return lambda group: add_up(lambda i: or_zero(group * width + i), width), groups
-
-
-def _add(a: Any, b: Any) -> Any:
-    return jax.tree.map(lax.add, a, b)
+    return lambda group: total(lambda i: padded(group * width + i), width), groups
 
 
 def reduce_together(
-    reductions: Sequence[tuple[Callable[[Array, Array], Array], Array, Any]], axes: Sequence[int]
+    reductions: Sequence[tuple[Combine, Array, Any]], axes: Sequence[int]
 ) -> Sequence[Array]:
     """Reductions of one shape, each `(combine, terms, identity)`, in one pass that stores nothing.
 

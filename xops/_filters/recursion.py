@@ -29,7 +29,7 @@ from xops._indexing.runs import in_blocks, resized
 def in_float64(x: Array, b: Pair, a: Pair, *, stepwise: bool) -> Array:
     """The filter on a CPU, which steps from block to block."""
     order = max(b.shape[1], a.shape[1]) - 1
-    is_short = isinstance(x.size, int) and x.size <= thresholds.FILTER_BLOCK**2
+    is_short = isinstance(x.size, int) and x.size <= 4 * thresholds.FILTER_BLOCK**2
     with jax.enable_x64(True):
         b, a = (resized(pair.astype(np.float64).sum(0), order + 1) for pair in (b, a))
         step = partial(_step, b / a[0], a / a[0])

@@ -13,6 +13,8 @@ from xops import extend
 from xops._compiler import thresholds
 from xops._indexing.arguments import per_slice
 
+_THREADS = 8
+
 Values: TypeAlias = Any
 """An array, or a tuple of arrays of one shape that are combined together."""
 
@@ -53,7 +55,10 @@ def scan_runs(
         if longest <= 1:
             return values
         size, width = labels[0].shape[0], min(longest, thresholds.SCAN_BLOCK)
-        blocks = jax.tree.map(partial(in_blocks, width=width), (values, labels))
+        # A CPU vectorizes the blocks only if its threads can share them evenly.
+        unit = width * (_THREADS if isinstance(size, int) and size > _THREADS * width**2 else 1)
+        whole = (size + unit - 1) // unit * unit
+        blocks = jax.tree.map(lambda x: in_blocks(resized(x, whole), width), (values, labels))
         columns = [jax.tree.map(lambda x, i=i: x[:, i, None], blocks) for i in range(width)]
         terms = [
             kept(agree(own, blocks[1]) & (lax.iota(jnp.int32, width)[None] >= i), value)
@@ -63,14 +68,15 @@ def scan_runs(
             last = columns[-1][1]
             totals = reduce(combine, [kept(agree(own, last), value) for value, own in columns])
             ends = jax.tree.map(lambda x: extend.materialize(x[:, 0]), (settle(totals), last))
-            running = scan(ends[0], ends[1], -(-longest // width))
+            running = scan(ends[0], ends[1], -(-longest // unit) * unit // width)
             carried = jax.tree.map(shifted, running, identity), [shifted(x, 0) for x in ends[1]]
             before, own = jax.tree.map(lambda x: extend.materialize(x)[:, None], carried)
             terms.insert(0, kept(agree(own, blocks[1]), before))
-        return jax.tree.map(lambda x: resized(lax.collapse(x, 0, 2), size), reduce(combine, terms))
+        # Stored, or a CPU would fuse it with a slice or a gather, and not vectorize it.
+        scanned = jax.tree.map(extend.materialize, reduce(combine, terms))
+        return jax.tree.map(lambda x: resized(lax.collapse(x, 0, 2), size), scanned)
 
-    # Stored, or a CPU would fuse the scan with a gather that reads it, and not vectorize it.
-    return jax.tree.map(extend.materialize, scan(values, labels, longest))
+    return scan(values, labels, longest)
 
 
 def shifted(x: Array, fill: Any) -> Array:

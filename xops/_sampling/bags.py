@@ -1,16 +1,19 @@
 """`embedding_bag`: pooling the rows of a table that some ids name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
+from xops._compiler import loops, tricks
 from xops._indexing import arguments, primitives
 from xops._indexing.indices import as_int32, saturate
-from xops._indexing.sharding import Placement, Split, merge, split_of, sum_by_shard
+from xops._indexing.sharding import Placement, merge, split_of, sum_by_shard
 from xops._indexing.slices import take
 from xops._sampling.arguments import working_dtype
 from xops._sampling.blend import blend
@@ -113,26 +116,46 @@ def _pooled(
     """The bags, in the dtype of `weights`. `rows` names the mesh axes that split the table."""
     if 0 in (*table.shape, *ids.shape):
         return _zeros(table, ids, weights)
-    split: Split = (rows, ())
     if reduce == "max":
-        options = {"batch_dims": 0, "split": split, "deterministic": False, "precise": True}
-        return primitives.gather(table, _winners(table, ids), **options).astype(weights.dtype)
+        return _maxima(table, ids, dtype=weights.dtype)[0]
 
     def weigh(table: Array, ids: Array, weights: Array) -> Array:
         cells = within(ids[..., 0], table.shape[0])
         return blend(table, jnp.moveaxis(cells, -1, 0), jnp.moveaxis(weights[..., 0], -1, 0))
 
-    return sum_by_shard(weigh, split, table, ids[..., None], weights[..., None])
+    return sum_by_shard(weigh, (rows, ()), table, ids[..., None], weights[..., None])
 
 
-def _winners(table: Array, ids: Array) -> Array:
-    """For each bag and feature, the coordinates of its first maximum. An empty bag has row -1."""
-    rows = take(lax.stop_gradient(table), ids[..., None], 0)
-    lowest = arguments.identity("max", table.dtype)
-    places = lax.argmax(jnp.where(ids[..., None] >= 0, rows, lowest), ids.ndim - 1, jnp.int32)
-    found = take(ids, places[..., None], ids.ndim - 1)
-    found = jnp.where(found >= 0, found, ids.max(-1, keepdims=True))  # Padding tied with all.
-    return jnp.stack([found, lax.broadcasted_iota(jnp.int32, found.shape, found.ndim - 1)], -1)
+def _first_maxima(
+    table: Array, ids: Array, *, dtype: np.dtype, on_cpu: bool = False
+) -> tuple[Array, Array]:
+    """The maximum of each bag and feature, and the first row that has it. Or else 0 and -1."""
+    length, slots = ids.shape[-1], jnp.moveaxis(ids, -1, 0)[..., None]
+
+    def over_slots(combine: Any, identity: Any, term: Callable[..., Array]) -> Array:
+        """Combine `term(row, place)` over the ids of each bag that are not padding."""
+
+        def at(slot: Array, place: Any) -> Array:
+            return jnp.where(slot >= 0, term(take(table, slot, 0).astype(dtype), place), identity)
+
+        if on_cpu:
+            return loops.reduce_terms(
+                combine, identity, lambda i: at(loops.at(slots, i), i), length
+            )
+        terms = at(slots, lax.broadcasted_iota(jnp.int32, slots.shape, 0))
+        return lax.reduce(terms, np.array(identity, terms.dtype), combine, [0])
+
+    def place_of_peak(row: Array, place: Any) -> Array:
+        return jnp.where((row == peaks) | (row != row), place, np.int32(length))
+
+    peaks = over_slots(tricks.max_or_nan, -np.inf, lambda row, _: row)
+    places = over_slots(lax.min, length, place_of_peak)
+    is_empty = (ids < 0).all(-1, keepdims=True)
+    return jnp.where(is_empty, 0, peaks), take(ids, places[..., None], ids.ndim - 1)
+
+
+_maxima = extend.Op("bag_maxima", _first_maxima, multiple_results=True)
+_maxima.def_lowering("cpu")(partial(_first_maxima, on_cpu=True))
 
 
 def _zeros(table: Array, ids: Array, weights: Array, **_: Any) -> Array:
@@ -145,6 +168,17 @@ _pool.def_shape(_zeros)
 
 @_pool.def_jvp
 def _pool_jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    table, ids, weights = operands
+    if params["reduce"] == "max" and 0 not in (*table.shape, *ids.shape):
+        if tangents[0] is None:
+            return _pool(*operands, **params), None
+        rows = _maxima(lax.stop_gradient(table), ids, dtype=weights.dtype)[1]
+        cells = jnp.stack([rows, lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)], -1)
+        options = {"split": (params["rows"], ()), "deterministic": False, "precise": True}
+        change = primitives.gather(
+            tangents[0].astype(weights.dtype), cells, batch_dims=0, **options
+        )
+        return _pool(*operands, **params), change
     moving = {i: tangent for i, tangent in enumerate(tangents) if tangent is not None}
 
     def pooled(changed: dict[int, Array]) -> Array:

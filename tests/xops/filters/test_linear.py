@@ -81,7 +81,7 @@ def test_a_state_carries_a_signal_across_calls(zeros, poles, platform, rng):
         np.float32([-3, *rng.uniform(-2, 2, poles - 1) / poles]),
     )
     x, start = (
-        np.float32(rng.normal(size=(2, 2203))),
+        np.float32(rng.normal(size=(2, 9203))),
         np.float32(rng.normal(size=max(zeros, poles) - 1)),
     )
 
@@ -113,7 +113,7 @@ def test_a_state_goes_through_scan_in_half_precision(rng):
 @each_platform
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_a_fault_spoils_only_what_follows_it_in_its_own_signal(fault, platform, rng):
-    x, (b, a) = np.float32(rng.normal(size=(2, 3000))), map(np.float32, signal.butter(2, 0.1))
+    x, (b, a) = np.float32(rng.normal(size=(2, 9000))), map(np.float32, signal.butter(2, 0.1))
     x[0, 1030] = fault
     y, expected = np.asarray(on(platform, xops.linear_filter, x, b, a)), signal.lfilter(b, a, x)
     np.testing.assert_array_equal(np.isfinite(y), np.isfinite(expected))
@@ -130,10 +130,10 @@ def test_an_unstable_filter_is_right_until_it_overflows(platform):
     assert not np.isfinite(y[3000:]).any()
 
 
-@pytest.mark.parametrize(("size", "taps"), [(30, 3), (2100, 3), (2100, 20)])
+@pytest.mark.parametrize(("size", "taps"), [(30, 3), (900, 3), (900, 20)])
 def test_gradients_are_those_of_a_loop_in_pytorch(size, taps, rng):
     torch = pytest.importorskip("torch")
-    shapes = (2, size), taps, (2, taps - 1), (2, size), (2, taps - 1)
+    shapes = (20, size), taps, (20, taps - 1), (20, size), (20, taps - 1)
     x, b, state, *cotangents = (np.float32(rng.normal(size=shape)) for shape in shapes)
     arguments = x, b, np.float32([2, -2.4, 0.9]), state
     tensors = tx, tb, ta, ts = [torch.tensor(np.float64(v), requires_grad=True) for v in arguments]
@@ -172,7 +172,7 @@ def test_lists_of_coefficients_leave_the_dtype_alone():
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_time_axis_that_is_split(kind, platform, rng):
-    x, (b, a) = np.float32(rng.normal(size=(4400, 2))), map(np.float32, signal.butter(2, 0.1))
+    x, (b, a) = np.float32(rng.normal(size=(8400, 2))), map(np.float32, signal.butter(2, 0.1))
     f = partial(xops.linear_filter, b=b, a=a, axis=0, state=np.ones((2, 1), np.float32))
     with jax.set_mesh(mesh := helpers.mesh(kind, time=4)):
         actual = on(platform, f, jax.device_put(x, NamedSharding(mesh, jax.P("time"))))
@@ -181,7 +181,7 @@ def test_a_time_axis_that_is_split(kind, platform, rng):
 
 
 def test_a_bank_of_filters_by_vmap(rng):
-    x, bank = np.float32(rng.normal(size=5000)), [signal.butter(2, w) for w in (0.1, 0.5)]
+    x, bank = np.float32(rng.normal(size=17_000)), [signal.butter(2, w) for w in (0.1, 0.5)]
     y = jax.vmap(partial(xops.linear_filter, x))(*np.float32(bank).swapaxes(0, 1))
     np.testing.assert_allclose(y, [signal.lfilter(b, a, x) for b, a in bank], atol=1e-5)
 
