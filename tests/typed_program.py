@@ -60,6 +60,8 @@ def options(x: Array, method: Interpolation) -> None:
     xops.gather_nd(x, x, mode="fill")  # type: ignore[arg-type]
     xops.scatter_nd_update(x, x, x, reduce="var")  # type: ignore[arg-type]
     xops.segment_reduce(x, x, 3, reduce="set")  # type: ignore[arg-type]
+    xops.quantile(x, 0.5, method="median")  # type: ignore[arg-type]
+    xops.nearest_neighbors(x, x, 1, metric="l2")  # type: ignore[arg-type]
     xops_grad.round(x, mode="floor")  # type: ignore[arg-type]
     xops_grad.check_op(xops.floor, x, skip=["grad"])  # type: ignore[list-item]
 

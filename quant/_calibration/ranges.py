@@ -244,12 +244,12 @@ def check_tally(op: str, shape: tuple[int, ...], axis: Axes, size: int) -> None:
     count = math.prod(shape[i] for i in shared_axes(axis, len(shape)))
     if isinstance(count, int) and count > most:
         raise ValueError(
-            f"{op}: a histogram counts at most {most} values of a channel at once, got {count}. "
+            f"{op}: this method counts at most {most} values of a channel at once, got {count}. "
             "Give them to an `Observer` in smaller batches."
         )
     if isinstance(channels, int) and channels * size >= most:
         raise ValueError(
-            f"{op}: histograms cover at most {(most - 1) // size} channels, got {channels}. "
+            f"{op}: this method takes at most {(most - 1) // size} channels, got {channels}. "
             'Split the channels, or use method="minmax".'
         )
 

@@ -195,7 +195,7 @@ def test_the_way_for_such_an_image_is_exact(rng, monkeypatch, name, kernel, plat
         ("resize", lambda q: quant.resize(q, (2**31,), method="nearest"), (2, 1)),
         ("softmax", quant.softmax, (2**31,)),
         ("calibrate", partial(quant.calibrate, method="percentile"), (2**16, 2**15)),
-        ("calibrate", partial(quant.calibrate, method="percentile", axis=0), (2**23, 1)),
+        ("calibrate", partial(quant.calibrate, method="percentile", axis=0), (2**31, 1)),
         ("Observer", quant.Observer(method="mse").update, (2**16, 2**15)),
         ("Observer", quant.Observer(method="mse", axis=0).update, (2**18, 1)),
     ],
@@ -203,6 +203,11 @@ def test_the_way_for_such_an_image_is_exact(rng, monkeypatch, name, kernel, plat
 def test_what_int32_cannot_count_is_refused_by_name(op, f, shape):
     with pytest.raises(ValueError, match=f"{op}: .*(at most|int32)"):
         jax.eval_shape(f, abstract(*shape))
+
+
+def test_a_percentile_takes_millions_of_channels():
+    calibrate = partial(quant.calibrate, method="percentile", axis=0)
+    assert jax.eval_shape(calibrate, abstract(2**23, 1)).scale.shape == (2**23, 1)
 
 
 def test_what_counts_nothing_takes_any_size():

@@ -20,8 +20,8 @@ each_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
 @each_reduction
 @pytest.mark.slow
 def test_ids_in_any_order(reduce, rng):
-    x, ids = np.float32(rng.uniform(0.8, 1.2, (600, 2))), rng.geometric(0.3, 600).astype("i4") - 3
-    runs = np.repeat(np.int32([5, 1, 5, 2]), 150)  # Runs that are not sorted, and one id returns.
+    x, ids = np.float32(rng.uniform(0.8, 1.2, (604, 2))), rng.geometric(0.3, 604).astype("i4") - 3
+    runs = np.repeat(np.int32([5, 1, 5, 2]), 151)  # Runs that are not sorted, and one id returns.
     for order in ids, np.sort(ids), np.sort(ids)[::-1], runs:
         expected = segment_scan(x, order, reduce)
         np.testing.assert_allclose(xops.segment_scan(x, order, reduce=reduce), expected, rtol=1e-5)
