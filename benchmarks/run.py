@@ -32,7 +32,7 @@ ON_ACCELERATOR = [
 ]
 """The groups that need no download, and whose time is the device's. Each is a module here."""
 
-RACES = [*ON_ACCELERATOR, "formats", "language", "eager"]
+RACES = [*ON_ACCELERATOR, "formats", "language", "eager", "sweep"]
 GROUPS = [*RACES, "costs", "compiler"]
 HEADINGS = {
     "costs": "| Cost | Figure |\n|---|---|",
@@ -71,7 +71,8 @@ def run_group(group, arguments):
     machine = f"JAX {jax.__version__} on {device}, {os.cpu_count()} {platform.machine()} cores"
     write(arguments.table, f"{machine}\n\n{HEADINGS.get(group, HEADINGS['races'])}")
     if group in RACES:
-        races = (race for race in module.races() if arguments.match in race.name)
+        drawn = module.races(arguments.match) if group == "sweep" else module.races()
+        races = (race for race in drawn if arguments.match in race.name)
         return run_races(races, arguments.table, arguments.rounds)
     rows = module.rows() if group == "costs" else module.results(arguments.match, arguments.rounds)
     for name, figure in rows:

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import run
+from benchmarks import run, sweep
 from benchmarks.harness import Race, in_torch, tensor
+from tests.table import ENTRIES
+from tests.table.mapping import LOOPS
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,6 +40,10 @@ def test_faults_are_written_down_and_the_races_go_on(tmp_path):
     rows = table.read_text(encoding="utf-8").splitlines()
     assert [run.FAULT in row for row in rows] == [True, True, True, False]
     assert "JAX failed: RuntimeError: no such kernel" in rows[1] and "JAX disagrees" in rows[2]
+
+
+def test_every_op_of_the_table_is_in_the_sweep():
+    assert set(sweep.RECIPES) == {entry.name for entry in [*ENTRIES, *LOOPS]}
 
 
 def test_the_summary_takes_the_faster_rival():
