@@ -181,13 +181,16 @@ def grid_sample(draw, method):
     x, first = draw.images(500_000)
     grid = np.float32(draw.rng.uniform(-1, 1, (len(x), *spatial_shape(x, first), 2)))
     mode = "nearest" if method == "nearest" else f"bi{method}"
+
+    def theirs(f, x, grid):
+        """In float32, since PyTorch's gradient in bfloat16 writes out of bounds."""
+        return f.grid_sample(x.float(), grid, mode, align_corners=False).to(x.dtype)
+
     return Work(
         [x, grid],
         partial(xops.grid_sample, method=method, channels_first=first),
         channels_last(first, sampling.stock_sample) if method == "linear" else None,
-        in_layout(
-            first, lambda f, x, grid: f.grid_sample(x, grid.to(x.dtype), mode, align_corners=False)
-        ),
+        in_layout(first, theirs),
         unlike=method == "nearest",  # Rounding decides a near tie.
     )
 
