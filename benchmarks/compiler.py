@@ -306,6 +306,7 @@ CHECKS = [
     Check(tricks, "hidden_weights", identity, largest_floats, EXACT),
     Check(tricks, "max_or_nan", lax.max, maxima_with_nan, EXACT),
     Check(tricks, "stored_on_cpu", lax.optimization_barrier, conv((32, 32, 32, 3), (3, 3, 3, 16))),
+    Check(tricks, "seldom", lambda test, f, x: jnp.where(test, f(x), x), into_a_large_table),
     Check(tricks, "cond_in_place", lax.cond, into_a_large_table),
     Check(quant_thresholds, "CHUNK_BYTES", NEVER, network),
     Check(quant_thresholds, "LONG_CHAIN", NEVER, unrolled_recurrence),

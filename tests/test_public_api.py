@@ -107,6 +107,12 @@ def test_every_public_op_is_in_the_table():
     assert functions - NOT_OPS == {entry.name for entry in [*ENTRIES, *LOOPS]}
 
 
+def test_the_readme_lists_every_op():
+    table = (ROOT / "README.md").read_text(encoding="utf-8").partition("| Family | Ops |")[2]
+    listed = re.findall(r"`(\w+)`", table.partition("\n\n")[0])
+    assert sorted(listed) == [n for n in xops.__all__ if inspect.isfunction(getattr(xops, n))]
+
+
 def imported_names(path):
     """The full name of everything that a file imports, inside functions too."""
     names = []

@@ -42,7 +42,7 @@ def comparable(x: Array, edges: Array, inclusive: Any) -> tuple[Array, Array, Ar
         inclusive: Whether a value equal to the edge is past it: a bool, or one for each edge.
 
     Returns:
-        The keys of `x` and the thresholds. For integer `x`, also how many edges the lowest
+        The keys of `x` and the thresholds. For integer `x`, also which edges even the lowest
         integer is past, which no threshold can express.
     """
     x, edges = at_least_32_bits(x), at_least_32_bits(edges)
@@ -54,7 +54,7 @@ def comparable(x: Array, edges: Array, inclusive: Any) -> tuple[Array, Array, Ar
         return key(x), key(near) - inclusive.astype(f"i{x.itemsize}"), None
     lowest = near == _limits(x.dtype)[0]
     thresholds = near - (inclusive & ~lowest).astype(x.dtype)
-    return x, thresholds, (inclusive & lowest).sum(dtype=jnp.int32)
+    return x, thresholds, inclusive & lowest
 
 
 def _nearest(edges: Array, dtype: Any) -> tuple[Array, Array, Array]:

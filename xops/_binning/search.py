@@ -7,7 +7,7 @@ from typing import get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from xops import extend
 from xops._binning import order
@@ -154,12 +154,25 @@ def _search(
         return jnp.zeros(x.shape, jnp.int32)
 
     falling = order.key(edges[0]) > order.key(edges[-1]) if may_fall else False
-    inclusive = jnp.arange(n, dtype=jnp.int32) < n - 1 if ties == "inside" else ties == "above"
-    rising = jnp.where(falling, edges[::-1], edges)
-    keys, limits, least = order.comparable(x, rising, inclusive)
-    passed = _count_below(keys, extend.materialize(limits))
-    if least is not None:
-        passed = jnp.maximum(passed, least)
+
+    def is_inclusive(place: Array) -> Array | bool:
+        return place < n - 1 if ties == "inside" else ties == "above"
+
+    if n > thresholds.SHORT_TABLE and isinstance(x.size, int) and 8 * x.size < n:
+        # Few values read only the edges that they are compared with, and prepare no others.
+        passed = jnp.zeros(x.shape, jnp.int32)
+        for bit in reversed(range(n.bit_length())):
+            place = passed + np.int32(2**bit - 1)
+            pivots = edges.at[jnp.where(falling, n - 1 - place, place)].get(mode="clip")
+            keys, limits, always = order.comparable(x, pivots, is_inclusive(place))
+            is_past = keys > limits if always is None else (keys > limits) | always
+            passed = jnp.where(is_past & (place < n), place + 1, passed)
+    else:
+        rising = jnp.where(falling, edges[::-1], edges)
+        keys, limits, always = order.comparable(x, rising, is_inclusive(lax.iota(jnp.int32, n)))
+        passed = _count_below(keys, extend.materialize(limits))
+        if always is not None:
+            passed = jnp.maximum(passed, always.sum(dtype=jnp.int32))
     return jnp.where(falling, n - passed, passed)
 
 

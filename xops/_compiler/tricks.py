@@ -80,13 +80,17 @@ def cond_in_place(
     """
 
     def by_loops(x: Array) -> Array:
-        # Behind a branch too, or XLA would hoist its work out of the loop, and always do it.
-        x = _only_if(test, lambda x: lax.cond(test, if_true, lambda x: x, x), x)
-        return _only_if(~test, if_false, x)
+        return _only_if(~test, if_false, seldom(test, if_true, x))
 
     return lax.platform_dependent(
         x, cpu=by_loops, default=lambda x: lax.cond(test, if_true, if_false, x)
     )
+
+
+def seldom(test: Array, f: Callable[[Array], Array], x: Array) -> Array:
+    """`f(x)` if `test` holds. Otherwise `x`, with no copy, and with no work even under `vmap`."""
+    # Behind a branch too, or XLA would hoist its work out of the loop, and always do it.
+    return _only_if(test, lambda x: lax.cond(test, f, lambda x: x, x), x)
 
 
 def _only_if(runs: Array, f: Callable[[Array], Array], x: Array) -> Array:

@@ -158,6 +158,15 @@ def has_few_taps(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
     return slides(spatial) and cells(spatial) <= thresholds.POOL_UNROLL
 
 
+def pays_to_pad(spatial: Sequence[WindowAxis]) -> bool:
+    """Whether a CPU reads each cell so often that a padded copy beats testing for edges."""
+    sizes = [n for axis in spatial for n in (axis.size, axis.output)]
+    if any(map(export.is_symbolic_dim, sizes)) or all(max(axis.reach) <= 0 for axis in spatial):
+        return False
+    reads = prod(axis.width * axis.output for axis in spatial)
+    return reads > thresholds.FEW_TERMS * prod(axis.extent for axis in spatial)
+
+
 def has_few_lags(spatial: Sequence[Axis]) -> TypeGuard[Sequence[WindowAxis]]:
     """Whether a cell lies in few enough windows to unroll."""
     return slides(spatial) and prod(len(axis.lags) for axis in spatial) <= thresholds.POOL_UNROLL
@@ -199,7 +208,7 @@ def along(dim: int, values: np.ndarray | Array, ndim: int) -> Array:
     return jnp.asarray(values).reshape((1,) * (ndim - len(shape)) + shape)
 
 
-def take(x: Array, indices: np.ndarray, dim: int) -> Array:
+def take(x: Array, indices: np.ndarray | Array, dim: int) -> Array:
     """The cells of `x` at `indices`, which are in bounds, along a negative axis."""
     index = (..., indices.astype(np.int32), *[slice(None)] * (-1 - dim))
     return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

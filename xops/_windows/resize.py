@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, export, lax
 
 from xops import extend
-from xops._compiler import thresholds, tricks
+from xops._compiler import loops, thresholds, tricks
 from xops._windows import geometry, overflow
 from xops._windows.overflow import Guard
 from xops.extend import ArrayLike
@@ -268,8 +268,22 @@ def _mix(x: Array, table: Table, dim: int, shrink: bool = False) -> Array:
 
     indices, weights = table
     if indices.shape[1] > thresholds.RESIZE_UNROLL:
-        return term(indices, weights).sum(dim)
+        return lax.platform_dependent(
+            cpu=lambda: _mix_in_loops(x, indices, weights / (HEADROOM if shrink else 1), dim),
+            default=lambda: term(indices, weights).sum(dim),
+        )
     return reduce(lax.add, map(term, indices.T, weights.T))
+
+
+def _mix_in_loops(x: Array, indices: np.ndarray, weights: np.ndarray, dim: int) -> Array:
+    """`_mix` of many taps on a CPU, which would store the cells of them all before it summed."""
+    cells, factors = jnp.asarray(indices.T, np.int32), jnp.asarray(weights.T, x.dtype)
+
+    def term(tap: loops.Index) -> Array:
+        factor = geometry.along(dim, loops.at(factors, tap), x.ndim)
+        return jnp.where(factor != 0, geometry.take(x, loops.at(cells, tap), dim) * factor, 0)
+
+    return loops.sum_terms(term, len(cells))
 
 
 @extend.op("resize")

@@ -151,3 +151,18 @@ def test_builds_no_values_by_bins_temporary(n):
     x, bins = (jax.ShapeDtypeStruct((size,), np.float32) for size in (2**20, n))
     memory = jax.jit(xops.digitize).lower(x, bins).compile().memory_analysis()
     assert memory.temp_size_in_bytes <= 3 * memory.output_size_in_bytes
+
+
+@pytest.mark.parametrize("right", [False, True])
+@pytest.mark.parametrize("falling", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_a_few_values_among_many_edges(dtype, falling, right, rng):
+    lowest = -(2**31)
+    edges = np.sort(np.float32([-1e10, lowest, *rng.integers(-99, 99, 1021) / 2, 1e10]))
+    edges = edges[::-1] if falling else edges
+    x = np.array([lowest, -50, -7, 0, 3, 49, 2**30], dtype)
+    expected = np.digitize(np.float64(x), np.float64(edges), right)
+    np.testing.assert_array_equal(xops.digitize(x, edges, right), expected)
+    counts = np.histogram(np.float64(x), np.float64(np.sort(edges[2:-2])))[0]
+    np.testing.assert_array_equal(xops.histogram(x, np.sort(edges[2:-2])), counts)
+    assert xops.histogram(np.float32([99]), np.arange(100.0))[-1] == 1

@@ -199,7 +199,7 @@ WINDOWED = {
 
 
 @pytest.mark.parametrize("name", WINDOWED)
-def test_program_and_temporaries_do_not_grow_with_the_window(name):
+def test_program_and_temporaries_do_not_grow_as_the_window_does(name):
     x = jax.ShapeDtypeStruct((256, 256, 4), np.float32)
 
     def lowered(k):
@@ -207,9 +207,11 @@ def test_program_and_temporaries_do_not_grow_with_the_window(name):
         with jax.default_device(jax.devices("cpu")[0]):
             return jax.jit(f).lower(x)
 
-    small, large = lowered(31), lowered(101)
-    assert large.as_text().count("\n") == small.as_text().count("\n")
-    assert large.compile().memory_analysis().temp_size_in_bytes < 12 * 4 * x.size
+    small, large, huge = (lowered(k).as_text().count("\n") for k in (31, 101, 255))
+    if name == "depthwise_conv":
+        assert large == small
+    assert huge < 2 * small  # A pool has a stage for each factor of 8 in its width.
+    assert lowered(101).compile().memory_analysis().temp_size_in_bytes < 12 * 4 * x.size
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
@@ -230,3 +232,41 @@ def test_a_depthwise_kernel_s_gradient_over_many_rows(rng, size, channels_first)
 
     actual, expected = (jax.grad(lambda k, f=f: (f(k) ** 2).sum())(kernel) for f in (ours, stock))
     np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(("window", "strides"), [((3, 3), 2), ((6, 6), 6), ((7, 7), 1)])
+def test_the_winner_is_that_of_the_cells_as_they_were_rounded(window, strides, rng):
+    x = np.float32(1 + rng.uniform(0, 0.02, (24, 24, 16)))
+
+    def pool(x):
+        return xops.max_pool((2 * x).astype(jnp.bfloat16), window, strides, return_indices=True)
+
+    expected = oracle.max_pool((2 * x).astype(jnp.bfloat16), window, strides, return_indices=True)
+    helpers.assert_same(jax.jit(pool)(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32, np.uint32, np.int8])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"window": (75,), "strides": 1, "padding": ((80, 3),)},
+        {"window": (300,), "strides": 2, "padding": "same"},
+        {"window": (41,), "strides": 3, "dilation": 2, "padding": 7},
+        {"window": (40,), "padding": ((45, 9),)},
+    ],
+    ids=str,
+)
+def test_long_windows_with_ties_and_extremes(layout, dtype, rng):
+    if dtype is np.float32:
+        values = np.float32([-np.inf, -0.0, 0.0, 1, np.inf, np.nan])
+    else:
+        values = np.array([np.iinfo(dtype).min, 0, 1, 2, 3, np.iinfo(dtype).max], dtype)
+    x = np.stack([rng.choice(values[:n], 340) for n in (1, 3, 4)], -1)
+    x[[50, 60, 200], 2] = values[[5, 5, 4]]
+    actual = xops.max_pool(x, **layout, return_indices=True)
+    for got, want in zip(actual, oracle.max_pool(x, **layout, return_indices=True), strict=True):
+        np.testing.assert_array_equal(got, want)
+    x = np.float32(rng.normal(size=(340, 2)))
+    y, pull = jax.vjp(partial(xops.avg_pool, **layout), x)
+    weights = oracle.avg_pool(np.eye(340, dtype=np.float32), **layout)
+    helpers.assert_near((y, *pull(y)), (weights @ x, weights.T @ np.asarray(y)))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
-from xops._compiler import loops, thresholds
+from xops._compiler import loops, thresholds, tricks
 from xops._windows import geometry
 from xops._windows.depthwise import kernel_gradient, native
 from xops._windows.depthwise.native import with_stand_in
@@ -130,23 +130,42 @@ def _conv_natively(x: Array, kernel: Array, *, window: Window, channels_first: b
 
 @_conv.def_lowering("cpu")
 def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: bool) -> Array:
+    """The input is padded once and stored, so that no tap has to test for the edges."""
     spatial = axes_of(window, channels_first)
-    if geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL:
+    is_small = geometry.cells(spatial) <= thresholds.DEPTHWISE_UNROLL
+    is_padded = any(max(axis.reach) > 0 for axis in spatial)
+    is_split = extend.may_be_split(x, kernel)  # Devices would have to agree on the branch below.
+    if is_small and (is_split or not geometry.pays_to_pad(spatial)):
         return _conv_by_slices(x, kernel, spatial)
     padded, inner = window.pad(x, channels_first=channels_first)
+    padded = extend.materialize(padded) if is_padded else padded
     weights = kernel.reshape(-1, kernel.shape[-1])
     read = partial(inner.read, channels_first=channels_first)
-    is_padded = any(max(axis.reach) > 0 for axis in spatial)
-    image = np.ones(x.ndim, int)
-    image[[axis.dim for axis in spatial]] = window.size
-    is_cell = pad_to_reach(jnp.ones(image.tolist(), bool), spatial, False)
 
     def term(n: loops.Index) -> Array:
-        products = _weigh(read(padded, n), loops.at(weights, n), spatial)
-        # Padding adds nothing, even under an infinite weight.
-        return jnp.where(read(is_cell, n), products, 0) if is_padded else products
+        return _weigh(read(padded, n), loops.at(weights, n), spatial)
 
-    return loops.sum_terms(term, len(weights))
+    def term_within_image(n: loops.Index) -> Array:
+        image = np.ones(x.ndim, int)
+        image[[axis.dim for axis in spatial]] = window.size
+        is_cell = pad_to_reach(jnp.ones(image.tolist(), bool), spatial, False)
+        return jnp.where(read(is_cell, n), term(n), 0)
+
+    if is_padded and is_split:
+        return loops.sum_terms(term_within_image, len(weights))
+    if is_small:
+        y = _conv_by_slices(padded, kernel, axes_of(inner, channels_first))
+    else:
+        y = loops.sum_terms(term, len(weights))
+    if not is_padded or jnp.issubdtype(x.dtype, jnp.integer):
+        return y
+
+    def without_padding(y: Array) -> Array:
+        """Padding adds nothing, even under an infinite weight."""
+        taps = lax.iota(jnp.int32, len(weights))
+        return lax.scan(lambda y, n: (y + term_within_image(n), None), jnp.zeros_like(y), taps)[0]
+
+    return tricks.seldom(~jnp.isfinite(kernel).all(), without_padding, y)
 
 
 def _conv_by_slices(x: Array, kernel: Array, spatial: Axes) -> Array:

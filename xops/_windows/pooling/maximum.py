@@ -5,20 +5,25 @@ from functools import partial, reduce
 from math import prod
 from typing import Literal, TypeAlias, overload
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 from xops import extend
+from xops._binning import order
 from xops._compiler import tricks
 from xops._windows import geometry
 from xops._windows.geometry import Axes, PoolWindow
 from xops._windows.pooling import reductions, unpool
 from xops.extend import ArrayLike
+from xops.extend._precision import is_narrow_float, widen
 from xops.extend._window import window_of
 from xops.extend._window_axis import WindowAxis, map_tap
 from xops.typing import Padding, PerAxis
+
+_HALF, _LOSES = np.uint32(2**31), np.zeros((), np.uint32)
 
 Pair: TypeAlias = tuple[Array, Array]
 """Cells, and their positions."""
@@ -178,6 +183,13 @@ def _largest(
     return reduction(x, geometry.pool_axes(window, channels_first), _lowest(x.dtype), lax.max)
 
 
+def _largest_on_cpu(x: Array, *, window: PoolWindow, channels_first: bool) -> Array:
+    """In float32, since a CPU would round after each comparison of narrower floats."""
+    wide, spatial = widen(x), geometry.pool_axes(window, channels_first)
+    lowest = _lowest(x.dtype).astype(wide.dtype)
+    return reductions.by_slices(wide, spatial, lowest, lax.max).astype(x.dtype)
+
+
 def _largest_jvp(
     operands: Sequence[Array],
     tangents: Sequence[Array | None],
@@ -195,7 +207,7 @@ def _largest_jvp(
 
 def _pooling(name: str) -> extend.Op:
     pooling = extend.Op(name, partial(_largest, reductions.at_once))
-    pooling.def_lowering("cpu")(partial(_largest, reductions.by_slices))
+    pooling.def_lowering("cpu")(_largest_on_cpu)
     pooling.def_shape(partial(geometry.zeros_after_pool, geometry.output_shape))
     pooling.def_jvp(_largest_jvp)
     return pooling
@@ -216,6 +228,31 @@ def _argmax(reduce_cells: Callable[..., Pair], x: Array, y: Array, *, spatial: A
     return reduce_cells((x, positions), spatial, nothing, _better)[1]
 
 
+def _argmax_on_cpu(x: Array, y: Array, *, spatial: Axes) -> Array:
+    """A large window takes the maximum of integers, which vectorizes as one of pairs does not.
+
+    A cell that lies in one window is scored against that window's maximum. Otherwise it becomes 64
+    bits: its rank above its position.
+    """
+    if is_narrow_float(x.dtype):  # XLA must not skip the rounding that decides which cells tie.
+        x, y = widen(tricks.opaque(x)), widen(tricks.opaque(y))
+    if x.itemsize > 4 or (geometry.has_few_taps(spatial) and not geometry.pays_to_pad(spatial)):
+        return _argmax(reductions.reduce_cells, x, y, spatial=spatial)
+    positions = unpool.positions(spatial, x.ndim)
+    if geometry.slides(spatial) and all(axis.tiled for axis in spatial):
+        peaks = geometry.read_lag(y, spatial, [0] * len(spatial), 0)
+        scores = _score(positions.view(np.uint32), x, peaks)
+        top = reductions.by_slices(scores, tuple(spatial), _LOSES, lax.max)
+        return extend.materialize(_winner(top))
+    keys = order.key(x)
+    ranks = keys if keys.dtype == np.uint32 else keys.view(np.uint32) ^ np.uint32(2**31)
+    claims = jnp.where(x == x, ~positions, positions)  # The first maximum wins, or the last NaN.
+    with jax.enable_x64(True):
+        cells = ranks.astype(np.uint64) << np.uint64(32) | claims.view(np.uint32)
+        best = reductions.by_slices(cells, spatial, np.uint64(0), lax.max).astype(np.int32)
+    return extend.materialize(jnp.where(y == y, ~best, best))
+
+
 def _better(a: Pair, b: Pair) -> Pair:
     """The winner of two cells with their positions, whichever order they come in."""
     (u, i), (v, j) = a, b
@@ -230,34 +267,35 @@ def _offsets_fit(spatial: Sequence[WindowAxis]) -> bool:
     return unpool.row_major(spatial, farthest) < 2**31
 
 
+def _score(offset: Array | np.uint32, cell: Array, y: Array) -> Array:
+    """The top score among the cells of a window is that of its last NaN, or its first maximum."""
+    matched = jnp.where(cell == y, _HALF - np.uint32(1) - offset, _LOSES)
+    return jnp.where(cell != cell, _HALF + offset, matched)
+
+
+def _winner(top: Array) -> Array:
+    """The offset that has this `_score`, or -1 if the window is all padding."""
+    offsets = jnp.where(top >= _HALF, top, ~top) & (_HALF - np.uint32(1))
+    return jnp.where(top == _LOSES, -1, offsets.astype(jnp.int32))
+
+
 def _search_taps(x: Array, y: Array, spatial: Sequence[WindowAxis]) -> Array:
-    """Compare each cell of a small window with the maximum, in one elementwise pass.
-
-    A cell `offset` past the window's corner scores `half + offset` if it is NaN,
-    `half - 1 - offset` if it is the maximum, and otherwise zero. The top score wins.
-    """
-    half, zero = 2**31, np.zeros((), np.uint32)
-
-    def score(offset: int, cell: Array, y: Array) -> Array:
-        matched = jnp.where(cell == y, np.uint32(half - 1 - offset), zero)
-        return jnp.where(cell != cell, np.uint32(half + offset), matched)
-
+    """Compare each cell of a small window with the maximum, in one elementwise pass."""
     scores = []
     for taps in window_of(spatial).taps:
         steps = [tap * axis.dilation for axis, tap in zip(spatial, taps, strict=True)]
         offset = unpool.row_major(spatial, steps)
-        scores.append(map_tap(partial(score, offset), spatial, taps, zero, x, y))
-    top = reduce(lax.max, scores)
-    offsets = jnp.where(top >= np.uint32(half), top, ~top) & np.uint32(half - 1)
+        scores.append(map_tap(partial(_score, np.uint32(offset)), spatial, taps, _LOSES, x, y))
+    offsets = _winner(reduce(lax.max, scores))
     starts = [
         geometry.along(a.dim, lax.iota(jnp.int32, a.output) * a.stride - a.before, x.ndim)
         for a in spatial
     ]
-    return jnp.where(top == 0, -1, unpool.row_major(spatial, starts) + offsets.astype(jnp.int32))
+    return jnp.where(offsets < 0, -1, unpool.row_major(spatial, starts) + offsets)
 
 
 _max_pool = _pooling("max_pool")
 _adaptive_max_pool = _pooling("adaptive_max_pool")
 _argmax_pool = extend.Op("argmax_pool", partial(_argmax, reductions.reduce_cells_at_once))
-_argmax_pool.def_lowering("cpu")(partial(_argmax, reductions.reduce_cells))
+_argmax_pool.def_lowering("cpu")(_argmax_on_cpu)
 _argmax_pool.def_shape(lambda x, y, *, spatial: jnp.zeros(y.shape, jnp.int32))

@@ -40,7 +40,7 @@ def by_reduction(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[
         return reduce_cells(x, spatial, identity, combine)
     for axis in spatial:
         if _is_long_slide(axis):
-            x = _sum_in_blocks(x, axis, identity)
+            x = _in_blocks(x, axis, identity, combine, by_reduction)
         else:
             x = reduce_cells(x, (axis,), identity, combine)
     return x
@@ -64,9 +64,11 @@ def _is_long_slide(axis: Axis) -> TypeGuard[WindowAxis]:
     return isinstance(axis, WindowAxis) and not axis.tiled and axis.width > LONG_SUM
 
 
-def _sum_in_blocks(x: Array, axis: WindowAxis, zero: ArrayLike) -> Array:
-    """Sum each window as a shorter one over the sums of blocks of cells, and a few cells more."""
-    x, axis = pad_to_reach(x, [axis], zero), axis.padded()
+def _in_blocks(
+    x: Array, axis: WindowAxis, identity: ArrayLike, combine: Combine[Array], then: Reduction
+) -> Array:
+    """Reduce blocks of cells, `then` each window as a shorter one over those, and the rest."""
+    x, axis = extend.materialize(pad_to_reach(x, [axis], identity)), axis.padded()
     count, rest = divmod(axis.width, thresholds.BRANCHES)
     pitch = thresholds.BRANCHES * axis.dilation
     step = gcd(axis.stride, pitch)  # Every block starts at a multiple of this.
@@ -75,15 +77,20 @@ def _sum_in_blocks(x: Array, axis: WindowAxis, zero: ArrayLike) -> Array:
     windows = replace(
         axis, size=blocks.output, width=count, stride=axis.stride // step, dilation=pitch // step
     )
-    total = by_reduction(by_slices(x, (blocks,), zero, lax.add), (windows,), zero, lax.add)
+    partials = extend.materialize(by_slices(x, (blocks,), identity, combine))
+    total = then(partials, (windows,), identity, combine)
     if not rest:
         return total
-    return total + by_slices(x, (replace(axis, width=rest, before=-count * pitch),), zero, lax.add)
+    last = replace(axis, width=rest, before=-count * pitch)
+    return combine(total, by_slices(x, (last,), identity, combine))
 
 
 def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """Reduce shifted slices, which a CPU vectorizes across channels as it does no reduction."""
     if has_few_taps(spatial):
+        if geometry.pays_to_pad(spatial):
+            x = extend.materialize(pad_to_reach(x, spatial, identity))
+            spatial = tuple(axis.padded() for axis in spatial)
         return reduce(
             combine, [read_tap(x, spatial, tap, identity) for tap in window_of(spatial).taps]
         )
@@ -91,9 +98,12 @@ def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Arr
         blocks = extend.materialize(by_slices(x, stages[0], identity, combine))
         return by_slices(blocks, stages[1], identity, combine)
     if len(spatial) > 1:
-        return reduce(lambda x, axis: by_slices(x, (axis,), identity, combine), spatial, x)
+        first = extend.materialize(by_slices(x, spatial[:1], identity, combine))
+        return by_slices(first, spatial[1:], identity, combine)
     (axis,) = spatial
     if isinstance(axis, WindowAxis) and not axis.tiled:
+        if axis.width > thresholds.BRANCHES * axis.stride:  # Many windows share each block.
+            return _in_blocks(x, axis, identity, combine, by_slices)
         return by_reduction(x, spatial, identity, combine)
     x = split(axis, x, identity)
     while x.shape[axis.dim] > 1:
@@ -136,6 +146,9 @@ def shorten(x: Array, dim: int, identity: ArrayLike, combine: Combine[Array]) ->
 def spread(y: Array, spatial: Axes, reduction: Reduction) -> Array:
     """The transpose of a sum: each cell of the input adds up the windows that hold it."""
     zero = np.zeros((), y.dtype)
+    is_dense = slides(spatial) and all(axis.stride == 1 for axis in spatial)
+    if is_dense and reduction is by_slices:
+        return by_slices(y, tuple(axis.transposed() for axis in spatial), zero, lax.add)
     if has_few_lags(spatial):
         return reduce(lax.add, [_share(y, spatial, lag) for lag in lags(spatial)])
     if len(spatial) > 1:
