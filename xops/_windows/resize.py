@@ -294,6 +294,9 @@ def _resize(x: Array, **params: Unpack[Params]) -> Array:
     y = widen(x)
     scaled = may_overflow(x.dtype, HEADROOM)
     for axis in steps:
+        if axis is not steps[0] and params["method"] == "cubic" and axis.output > axis.size:
+            # Stored, or a CPU would mix the earlier axis anew for each tap of each new cell.
+            y = lax.platform_dependent(y, cpu=extend.materialize, default=lambda y: y)
         y = _mix(y, axis.table(), axis.dim, shrink=scaled and axis is steps[0])
     return (overflow.scale_back(y, HEADROOM) if scaled else y).astype(x.dtype)
 

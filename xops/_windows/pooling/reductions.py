@@ -88,12 +88,11 @@ def _in_blocks(
 def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """Reduce shifted slices, which a CPU vectorizes across channels as it does no reduction."""
     if has_few_taps(spatial):
-        if geometry.pays_to_pad(spatial):
-            x = extend.materialize(pad_to_reach(x, spatial, identity))
-            spatial = tuple(axis.padded() for axis in spatial)
-        return reduce(
-            combine, [read_tap(x, spatial, tap, identity) for tap in window_of(spatial).taps]
-        )
+        axes: Sequence[WindowAxis] = spatial
+        if geometry.pays_to_pad(axes):
+            x = extend.materialize(pad_to_reach(x, axes, identity))
+            axes = [axis.padded() for axis in axes]
+        return reduce(combine, [read_tap(x, axes, tap, identity) for tap in window_of(axes).taps])
     if stages := _in_tiles(spatial, x.shape[-1]):
         blocks = extend.materialize(by_slices(x, stages[0], identity, combine))
         return by_slices(blocks, stages[1], identity, combine)
