@@ -102,6 +102,9 @@ def _find_range(
     if options.method == "percentile":
         top = -_lower_tail(-x, options)
         return (low if options.symmetric else _lower_tail(x, options)), top
+    if loop and options.axis is None and isinstance(x.size, int) and not extend.may_be_split(x):
+        # A CPU vectorizes only a pass that its threads can share evenly. Zeros have no error.
+        x = jnp.pad(x.ravel(), (0, -x.size % 64))
     step = ranges.mean_gap(low, high, options)
     error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
     return ranges.least_error(error, low, high, options, loop, global_scale)

@@ -72,9 +72,25 @@ def _max_unpool(
         return jnp.zeros(geometry.resized(x.shape, sizes), x.dtype)
     if indices.dtype.itemsize > 4:
         indices = jnp.where((indices >= 0) & (indices < prod(size)), indices, prod(size))
-    # Unpooling reads `x` as pooling reads its input, through the inverse of the indices.
     spatial = tuple(geometry.AdaptiveAxis(dim, x.shape[dim], n) for dim, n in sizes.items())
-    return pick(x, _invert(indices.astype(jnp.int32), spatial=spatial), spatial=spatial)
+    return _place(x, indices.astype(jnp.int32), spatial=spatial)
+
+
+@extend.op("max_unpool")
+def _place(x: Array, indices: Array, *, spatial: tuple[geometry.AdaptiveAxis, ...]) -> Array:
+    """Unpooling reads `x` as pooling reads its input, through the inverse of the indices."""
+    return pick(x, _invert(indices, spatial=spatial), spatial=spatial)
+
+
+@_place.def_transpose(0)
+def _place_transpose(
+    y: Array, _: object, indices: Array, *, spatial: tuple[geometry.AdaptiveAxis, ...]
+) -> Array:
+    """Each value that was the last to name its cell reads that cell, so nothing large scatters."""
+    back = tuple(axis.transposed() for axis in spatial)
+    last = pick(_invert(indices, spatial=spatial), indices, spatial=back)
+    cells = pick(y, indices, spatial=back)
+    return jnp.where(last == positions(spatial, y.ndim), cells, jnp.zeros((), y.dtype))
 
 
 def row_major(spatial: Sequence[Axis], coordinates: Sequence[Index]) -> Index:
