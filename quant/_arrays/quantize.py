@@ -10,7 +10,7 @@ from jax import Array
 
 from quant._calibration.calibrate import calibrate
 from quant._calibration.groups import calibrate_groups, options_like
-from quant._calibration.ranges import CalibrateOptions, Options
+from quant._calibration.ranges import CalibrateOptions, Options, chosen_method
 from quant._numerics import AnyArray
 from quant._tensor.arguments import is_traced, public, qarrays, real_array
 from quant._tensor.blocks import Runs, storable
@@ -138,7 +138,8 @@ def _quantize(
 ) -> QArray:
     bad, options = [faults(q) for q in qarrays(x)], dict(items)
     x = real_array("quantize", x).astype(jnp.float32)
-    covers = params is None and options.get("method", "minmax") == "minmax"
+    method = chosen_method(options.get("method"), options.get("percentile"))
+    covers = params is None and method == "minmax"
     return encode_array(x, calibrate(x, **options) if params is None else params, covers, bad)
 
 

@@ -32,8 +32,8 @@ def calibrate(
     dtype: DTypeLike = jnp.int8,
     scale_dtype: DTypeLike | None = None,
     runtime: Runtime = "litert_reference",
-    method: Method = "minmax",
-    percentile: float = 99.99,
+    method: Method | None = None,
+    percentile: float | None = None,
 ) -> QParams:
     """Choose parameters for `x`. For 8 bits, `scale = (high - low) / 255` with `low` lowest.
 
@@ -53,9 +53,10 @@ def calibrate(
             global scale for each matrix. `None` is float32.
         runtime: See `QParams`.
         method: How to find the range. `"minmax"` takes the extremes. `"percentile"` takes
-            `np.percentile(x, [100 - percentile, percentile])`. `"mse"` searches for the least
-            squared error after quantizing, and never does worse than the extremes.
-        percentile: From 50 to 100.
+            `np.percentile(x, [100 - percentile, percentile])`, or the extremes if both are zero.
+            `"mse"` searches for the least squared error after quantizing, and never does worse than
+            the extremes. The default is `"minmax"`, or `"percentile"` if a `percentile` is given.
+        percentile: From 50 to 100, and by default 99.99.
 
     Examples:
         >>> quant.calibrate([-1.0, 4.1, np.inf])
@@ -74,8 +75,8 @@ def _calibrate(
     symmetric: bool,
     dtype: DTypeLike,
     runtime: Runtime,
-    method: Method,
-    percentile: float,
+    method: Method | None,
+    percentile: float | None,
     block: int | Sequence[int] | None,
     scale_dtype: DTypeLike | None,
 ) -> QParams:
@@ -100,8 +101,8 @@ def _find_range(
     if options.method == "minmax" or 0 in x.shape:
         return low, high
     if options.method == "percentile":
-        top = -_lower_tail(-x, options)
-        return (low if options.symmetric else _lower_tail(x, options)), top
+        bottom = low if options.symmetric else _lower_tail(x, options)
+        return ranges.unless_empty((bottom, -_lower_tail(-x, options)), low, high)
     if loop and options.axis is None and isinstance(x.size, int) and not extend.may_be_split(x):
         # A CPU vectorizes only a pass that its threads can share evenly. Zeros have no error.
         x = jnp.pad(x.ravel(), (0, -x.size % 64))

@@ -52,7 +52,7 @@ class Observer:
         scale_dtype: That of the scales, or `None` for float32. See `calibrate`.
         runtime: See `QParams`.
         method: `"minmax"`, `"percentile"` or `"mse"`. See `calibrate`.
-        percentile: From 50 to 100.
+        percentile: From 50 to 100. See `calibrate`.
 
     Examples:
         >>> observer = quant.Observer(symmetric=True)
@@ -71,13 +71,15 @@ class Observer:
         dtype: DTypeLike = jnp.int8,
         scale_dtype: DTypeLike | None = None,
         runtime: Runtime = "litert_reference",
-        method: Method = "minmax",
-        percentile: float = 99.99,
+        method: Method | None = None,
+        percentile: float | None = None,
     ):
         self._options = ranges.checked_options(
             "Observer", axis, symmetric, dtype, runtime, method, percentile, block, scale_dtype
         )
-        shapes = [(), ()] if method == "minmax" else [(), (), (_slots(self._options),)]
+        shapes = (
+            [(), ()] if self._options.method == "minmax" else [(), (), (_slots(self._options),)]
+        )
         self._state: tuple[Leaf, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
 
     def update(self, x: ArrayLike | QArray) -> "Observer":
@@ -306,7 +308,7 @@ def _find_range(
         )
         mirrored = counts[..., ::-1], -stops[..., ::-1], -starts[..., ::-1]
         tail = partial(_lower_tail, options=options, loop=loop)
-        return tail(counts, starts, stops), -tail(*mirrored)
+        return ranges.unless_empty((tail(counts, starts, stops), -tail(*mirrored)), low, high)
     values = jnp.clip(rising(-outer, outer), low[..., None], high[..., None])
     error = partial(_squared_error, counts, values, ranges.mean_gap(low, high, options))
     return ranges.least_error(error, low, high, options, loop, global_scale)

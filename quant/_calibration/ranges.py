@@ -49,8 +49,8 @@ class CalibrateOptions(TypedDict, total=False):
     dtype: DTypeLike
     scale_dtype: DTypeLike | None
     runtime: Runtime
-    method: Method
-    percentile: float
+    method: Method | None
+    percentile: float | None
 
 
 class Options(NamedTuple):
@@ -72,12 +72,14 @@ def checked_options(
     symmetric: bool,
     dtype: DTypeLike,
     runtime: Runtime,
-    method: Method,
-    percentile: float,
+    method: Method | None,
+    percentile: float | None,
     block: int | Sequence[int] | None = None,
     scale_dtype: DTypeLike | None = None,
 ) -> Options:
     """The options as plain hashable values, or an error."""
+    method = chosen_method(method, percentile)
+    percentile = 99.99 if percentile is None else percentile
     extend.check_choice(op, "runtime", runtime, RUNTIMES)
     extend.check_choice(op, "method", method, get_args(Method))
     if not isinstance(percentile, Real) or not 50 <= float(percentile) <= 100:
@@ -93,6 +95,13 @@ def checked_options(
         blocks.checked_option(op, block),
         scales.checked_dtype(op, scale_dtype),
     )
+
+
+def chosen_method(method: Method | None, percentile: float | None) -> Method:
+    """The method that these arguments ask for."""
+    if method is not None:
+        return method
+    return "minmax" if percentile is None else "percentile"
 
 
 def _checked_axes(op: str, axis: int | Sequence[int] | None) -> Axes:
@@ -282,6 +291,15 @@ def between(a: Array, b: Array, fraction: Array) -> Array:
     """Interpolate from `a` up to `b`, with no overflow and the same bits in any program."""
     value = extend.exact_multiply(a, 1 - fraction) + extend.exact_multiply(b, fraction)
     return jnp.where(fraction > 0, jnp.clip(value, a, b), a)
+
+
+def unless_empty(tails: tuple[Array, Array], low: Array, high: Array) -> tuple[Array, Array]:
+    """The range between two percentiles, or the extremes where both of those are zero.
+
+    The few other values of so sparse a channel are all that it holds, and no outliers.
+    """
+    is_empty = tails[0] == tails[1]
+    return jnp.where(is_empty, low, tails[0]), jnp.where(is_empty, high, tails[1])
 
 
 def cover(

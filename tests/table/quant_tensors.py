@@ -57,6 +57,8 @@ def calibrated(
         row = abs(row) if symmetric else row
         p = percentile_options.get("percentile", 100)
         low, high = np.percentile(row, [100 - p, p]).astype(f32) if row.size else (0, 0)
+        if low == high == 0:
+            low, high = row.min(initial=0), row.max(initial=0)
         low, high = f32(min(low, 0)), f32(max(high, 0))
         scale = (high - low) / f32(127 if symmetric else 255) or f32(1)
         return scale, np.iinfo(dtype).min + (

@@ -61,6 +61,25 @@ def test_percentile_with_repeats_and_few_values(x):
     np.testing.assert_allclose(observe([x], **options).params().scale, scale, rtol=0.05)
 
 
+def test_a_percentile_alone_chooses_its_method():
+    x = np.append(np.arange(256, dtype=np.float32), 1e6)
+    percentile = 100 * 255 / 256
+    assert quant.calibrate(x, percentile=percentile).scale == 1
+    np.testing.assert_allclose(observe([x], percentile=percentile).params().scale, 1, rtol=2**-7)
+    assert quant.calibrate(x, method="minmax", percentile=percentile).scale == np.float32(1e6 / 255)
+    gradient = jax.grad(lambda x: quant.quantize(x, percentile=percentile).dequantize().sum())(x)
+    assert_same(gradient, np.float32(x < 256))
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_percentile_keeps_the_few_values_of_a_sparse_channel(symmetric):
+    x = np.zeros((100_000, 2), np.float32)
+    x[:3, 0], x[:, 1] = [0.02, -0.01, 0.005], 1
+    options = {"axis": 1, "symmetric": symmetric, "method": "percentile"}
+    for params in [quant.calibrate(x, **options), observe([x], **options).params()]:
+        np.testing.assert_allclose(quant.fake_quantize(x, params)[:, 0], x[:, 0], atol=1e-4)
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_mse_beats_the_extremes_and_matches_a_grid_search(data, symmetric):
     def error(scale, zero_point):
