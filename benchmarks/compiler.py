@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType
 from unittest import mock
 
@@ -97,6 +97,10 @@ def multiply_add(x):
 def product_in_bfloat16(x):
     half = x.astype(jnp.bfloat16)
     return multiply(half, half) + x
+
+
+def highest(product, a, b):
+    return product(a, b, precision="highest")
 
 
 def round_plainly(x):
@@ -230,6 +234,15 @@ def scanned_layers(stack, x):
     return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0]
 
 
+def layers_in_int4():
+    def layers(weights, x):
+        return reduce(lambda x, w: jnp.tanh(x @ w), weights, x)
+
+    scheme, x = quant.Scheme(jnp.int4, block=32), normal(1, 2048)
+    stored = quant.quantize_weights(layers, scheme, [normal(2048, 2048) / 50 for _ in range(20)], x)
+    return quant.autoquant(layers, scheme), stored, x
+
+
 def thin_gradient():
     gradient = jax.grad(lambda w, x: float_matmul(x, w).sum())
     return gradient, normal(2, 2), np.full((2**20, 2), 0.1, np.float32)
@@ -322,7 +335,7 @@ CHECKS = [
     Check(quant_thresholds, "VECTOR_CODES", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
     Check(quant_thresholds, "LONG_RUN", NEVER, conv((64, 16, 16, 32), (3, 3, 32, 32))),
     Check(quant_thresholds, "DOT_TERMS", 1, conv((64, 32, 32, 3), (3, 3, 3, 16))),
-    Check(quant_thresholds, "DOT_COLUMNS", 0, conv((32, 32, 32, 16), (3, 3, 16, 16))),
+    Check(quant_thresholds, "DOT_COLUMNS", 1, conv((32, 32, 32, 16), (3, 3, 16, 16))),
     Check(quant_thresholds, "DOT_SIDE", 1, matmul(2048, 2048, 1)),
     Check(quant_thresholds, "FEW_ROWS", 0, matmul(4, 4096, 4096)),
     Check(quant_thresholds, "SHORT_SUM", NEVER, conv((1, 4, 4, 512), (1, 1, 512, 1024))),
@@ -345,6 +358,8 @@ CHECKS = [
     Check(quant_tricks, "read_often", identity, logistic),
     Check(quant_tricks, "round_by_adding", round_plainly, requantize_in_float),
     Check(quant_tricks, "as_batch_of_one", identity, transposed_matmul()),
+    Check(quant_tricks, "at_full_precision", highest, on(float_matmul, (1, 768), (768, 3072))),
+    Check(quant_tricks, "made_after", lambda _, codes: codes, layers_in_int4),
     Check(quant_tricks, "as_flat_rows", identity, network),
     Check(
         quant_tricks,

@@ -16,9 +16,37 @@ from benchmarks.harness import Race, jitted, peer
 
 SCHEMES = [
     ("int8 weights and activations", quant.Scheme(jnp.int8, jnp.int8), (1, 8, 128)),
-    ("int8 weights", quant.Scheme(), (1, 8, 128)),
-    ("int4 weights in blocks of 32", quant.Scheme(jnp.int4, block=32), (1,)),
+    ("int8 weights", quant.Scheme(), (1, 2, 8, 32, 128)),
+    ("int4 weights in blocks of 32", quant.Scheme(jnp.int4, block=32), (1, 2, 8, 32, 128)),
 ]
+SCANNED = [("int8 weights and activations", quant.Scheme(jnp.int8, jnp.int8), (1, 8, 96))]
+
+
+def stacked(params):
+    """The parameters for `scanned`, with those of the layers in one array for each name."""
+    names = [name.removeprefix("h.0.") for name in params if name.startswith("h.0.")]
+    layers = {name: jnp.stack([params[f"h.{i}.{name}"] for i in range(6)]) for name in names}
+    return {name: x for name, x in params.items() if not name.startswith("h.")} | {"h": layers}
+
+
+def scanned(params, ids):
+    """The logits of the same network, with its layers under `scan`."""
+
+    def norm(params, name, x):
+        return jax.nn.standardize(x) * params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    def layer(x, params):
+        def dense(name, x):
+            return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+        heads = dense("attn.c_attn", norm(params, "ln_1", x)).reshape(-1, 3, 12, 64)
+        mixed = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=1), is_causal=True)
+        x += dense("attn.c_proj", mixed.reshape(x.shape))
+        hidden = jax.nn.gelu(dense("mlp.c_fc", norm(params, "ln_2", x)))
+        return x + dense("mlp.c_proj", hidden), None
+
+    x = params["wte.weight"][ids] + params["wpe.weight"][: len(ids)]
+    return norm(params, "ln_f", jax.lax.scan(layer, x, params["h"])[0]) @ params["wte.weight"].T
 
 
 def in_dynamic_int8(torch, params):
@@ -91,20 +119,21 @@ def races():
     params, tokenizer = gpt2.load()
     text, torch, qwix = gpt2.read_ids(tokenizer, gpt2.LICENSE), peer("torch"), peer("qwix")
     theirs = torch and jax.default_backend() == "cpu" and in_dynamic_int8(torch, params)
-    for name, scheme, counts in SCHEMES:
-        small = quant.quantize_weights(logits, scheme, params, text)
-        for count in counts:
-            ids = text[:count]
-            contenders = {
-                "xops": jitted(quant.autoquant(logits, scheme), small, ids),
-                "JAX": jitted(logits, params, ids),
-            }
-            if theirs and scheme.activations is not None:
-                contenders["PyTorch"] = lambda ids=ids: theirs(torch.from_numpy(np.array(ids)))
-            if qwix:
-                contenders["Qwix"] = in_qwix(qwix, scheme, ids)
-            yield Race(
-                f"distilgpt2, {name}, {count} token{'s' * (count > 1)}",
-                contenders,
-                unlike=set(contenders),
-            )
+    for label, f, floats, schemes in [
+        ("distilgpt2", logits, params, SCHEMES),
+        ("distilgpt2 under scan", scanned, stacked(params), SCANNED),
+    ]:
+        for name, scheme, counts in schemes:
+            small = quant.quantize_weights(f, scheme, floats, text)
+            for count in counts:
+                ids = text[:count]
+                contenders = {
+                    "xops": jitted(quant.autoquant(f, scheme), small, ids),
+                    "JAX": jitted(f, floats, ids),
+                }
+                if theirs and scheme.activations is not None:
+                    contenders["PyTorch"] = lambda ids=ids: theirs(torch.from_numpy(np.array(ids)))
+                if qwix and f is logits:
+                    contenders["Qwix"] = in_qwix(qwix, scheme, ids)
+                work = f"{label}, {name}, {count} token{'s' * (count > 1)}"
+                yield Race(work, contenders, unlike=set(contenders))

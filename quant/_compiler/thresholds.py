@@ -55,7 +55,7 @@ DOT_TERMS = 4
 """A CPU's int8 dot is faster on a multiple of this many terms."""
 
 DOT_COLUMNS = 64
-"""A CPU's int8 dot takes little less time on fewer columns than this."""
+"""A CPU's dot takes little less time on fewer columns than this, and likes a multiple of them."""
 
 DOT_SIDE = 2
 """The fewest rows and columns for which a CPU has a fast int8 dot."""
@@ -76,10 +76,16 @@ SMALL_MATRIX = 2**14
 """Up to this many codes, a CPU converts them all to floats before it multiplies them by floats."""
 
 FUSED_ROWS = 2
-"""Up to this many rows of floats, a CPU multiplies them by each code as it reads it."""
+"""Up to this many rows of floats, a CPU multiplies them by each code as it reads it.
 
-COLUMN_BYTES = 2**20
-"""For more rows, about how many bytes of floats a CPU makes from codes at a time."""
+If the summed axis is not the last in memory, only a single row is faster that way.
+"""
+
+COLUMN_BYTES = 8 * 2**20
+"""For more rows, about how many bytes of floats a CPU makes from codes at a time.
+
+It never makes more than about a quarter of a weight.
+"""
 
 SMALL_WEIGHT = 2**18
 """Up to this many codes, a float product or convolution dequantizes a weight whole."""

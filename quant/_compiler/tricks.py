@@ -1,6 +1,8 @@
 """Identities that keep XLA from a rewrite that changes a result, or makes it slow."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,9 +37,24 @@ def as_batch_of_one(matrix: Array) -> Array:
     return matrix[None]
 
 
+def at_full_precision(product: Callable[..., Array], a: Array, b: Array) -> Array:
+    """`product(a, b, precision=...)`, with operands that no platform rounds.
+
+    A CPU never rounds them, and newer XLA takes 30 times as long on a vector if it is told not to.
+    """
+    plain, highest = (partial(product, precision=name) for name in ("default", "highest"))
+    return lax.platform_dependent(a, b, cpu=plain, default=highest)
+
+
 def as_flat_rows(x: Array) -> Array:
     """`x` as a matrix, for a loop over its rows. XLA could pick a layout that costs a copy."""
     return x.reshape(len(x), -1)
+
+
+def made_after(earlier: Array, codes: Array) -> Array:
+    """Integer `codes`, which XLA cannot compute before it has `earlier`, an array of floats."""
+    (zero,) = hidden_constants(jnp.zeros((), codes.dtype))
+    return codes | jnp.where(earlier[(0,) * earlier.ndim] > 0, zero, 0)
 
 
 def nothing_hoisted() -> AbstractContextManager[object]:

@@ -1,8 +1,11 @@
 """Float products with a weight that is dequantized a band at a time."""
 
 from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
 from math import ceil, lcm
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -32,6 +35,7 @@ def in_bands(
     axis: int,
     result_axis: int,
     multiple: int = 1,
+    width: int | None = None,
 ) -> Array:
     """Join the results of `product(band, first)`, for the bands of a weight along one axis.
 
@@ -41,20 +45,60 @@ def in_bands(
         axis: The axis that is cut.
         result_axis: Where that axis lies in the result.
         multiple: What each band's length is a multiple of. No block is cut either.
+        width: About how long a band is. By default there are `WEIGHT_BANDS`.
     """
-    size, multiple = weight.shape[axis], lcm(multiple, _block_length(weight, axis))
-    width = min(multiple * ceil(size / multiple / thresholds.WEIGHT_BANDS), size)
+    size = weight.shape[axis]
+    multiple = min(lcm(multiple, _block_length(weight, axis)), size)
+    whole = size - size % multiple  # The last band of this overlaps the one before.
+    width = min(multiple * ceil((width or whole / thresholds.WEIGHT_BANDS) / multiple), whole)
 
+    @partial(jax.jit, static_argnums=1)  # So that it is traced once.
     def part(first: Array, width: int) -> Array:
         return product(band(weight, axis, first, width), first)
 
-    count, rest = divmod(size, width)
+    like = part.eval_shape(jnp.int32(0), width)
+    growth, shape = Fraction(like.shape[result_axis], width), list(like.shape)
+    shape[result_axis] = int(size * growth)
+
+    def fill(result: Array, first: Array, width: int) -> Array:
+        place = first // growth.denominator * growth.numerator
+        return lax.dynamic_update_slice_in_dim(result, part(first, width), place, result_axis)
+
+    def step(i: Array, result: Array) -> Array:
+        return fill(result, jnp.minimum(i * width, whole - width), width)
+
     with tricks.nothing_hoisted():
-        parts = lax.map(lambda first: part(first, width), width * np.arange(count, dtype=np.int32))
-    result = lax.collapse(jnp.moveaxis(parts, 0, result_axis), result_axis, result_axis + 2)
-    if not rest:
-        return result
-    return jnp.concatenate([result, part(jnp.int32(size - rest), rest)], result_axis)
+        steps = np.int32(0), np.int32(ceil(whole / width))
+        result = lax.fori_loop(*steps, step, jnp.zeros(shape, like.dtype))
+    return result if whole == size else fill(result, jnp.int32(whole), size - whole)
+
+
+def divides(weight: QArray, axis: int, count: int) -> bool:
+    """Whether an axis falls into so many equal bands, of which none cuts a block."""
+    return weight.shape[axis] % (count * _block_length(weight, axis)) == 0
+
+
+@extend.classic_scan()
+def sum_of_bands(
+    product: Callable[[Array, QArray], Array],
+    x: Array,
+    x_axis: int,
+    weight: QArray,
+    axis: int,
+    count: int,
+) -> Array:
+    """`product(x, weight)` as a sum over bands of the summed axes, which `count` `divides`."""
+    width = weight.shape[axis] // count
+
+    @jax.jit  # So that it is traced once.
+    def part(first: Array) -> Array:
+        own = lax.dynamic_slice_in_dim(x, first, width, x_axis)
+        return product(own, band(weight, axis, first, width))
+
+    start = jnp.zeros_like(part.eval_shape(jnp.int32(0)))
+    with tricks.nothing_hoisted():
+        steps = np.int32(0), np.int32(count)
+        return lax.fori_loop(*steps, lambda i, total: total + part(i * width), start)
 
 
 def band(q: QArray, axis: int, first: Array, width: int) -> QArray:

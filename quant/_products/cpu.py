@@ -5,6 +5,7 @@ A kernel takes a left side of shape `(*batch, groups, *rows, terms)` and codes o
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain, starmap
 from math import ceil, prod
@@ -15,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from quant._compiler import thresholds
+from quant._compiler import thresholds, tricks
+from quant._products.bands import divides, in_bands, sum_of_bands
 from quant._products.float_matmul import sum_in_blocks
 from quant._products.in_turn import in_turn
 from quant._products.lowering import (
@@ -26,12 +28,12 @@ from quant._products.lowering import (
     group_by_group,
     scaled,
     with_one_side_real,
+    zeros_for,
 )
 from quant._products.matrices import Codes, arrange, shared_runs
 from quant._tensor.formats import format_of, is_integer
 from quant._tensor.params import QParams, map_leaves, with_block
 from quant._tensor.qarray import QArray, assemble
-from xops import extend
 from xops.extend import accumulator, materialize
 
 Decode: TypeAlias = Callable[[Codes], Array]
@@ -39,6 +41,8 @@ Decode: TypeAlias = Callable[[Codes], Array]
 
 Factors: TypeAlias = Sequence[tuple[Array, Decode]]
 """Left sides, each with its own reading of the same codes. Their products are added up."""
+
+_Product: TypeAlias = Callable[[Array, QArray], Array]
 
 _LANES = 32
 """The most elements of a row of codes that a loop takes side by side."""
@@ -48,31 +52,40 @@ def multiply_on_cpu(a: Operand, b: QArray, plan: Plan) -> Array:
     """A `Multiply` for a CPU."""
     if isinstance(a, QArray) and not all(is_integer(q._params.dtype) for q in (a, b)):
         return with_one_side_real(multiply_on_cpu, a, b, plan)
-    codes, rows = format_of(b._params.dtype), prod(free_shape(a, plan.axes[0]))
+    codes = format_of(b._params.dtype)
 
     def product(values: Array) -> Array:
         return _multiply_bits(a, assemble(codes.as_bits(values), b._params, None), plan)
 
-    is_large = isinstance(rows * b.size, int) and b.size > thresholds.SMALL_MATRIX
-    if is_large and rows <= thresholds.FUSED_ROWS and codes.bits >= 8 and not plan.on_mesh:
-        # A loop that took a scan's slice as it read the codes would read them one by one.
+    if _is_large(a, b, plan) and codes.bits >= 8:
+        # XLA would take a scan's slice as it reads the codes, one by one, or as it transposes them.
         return in_turn(product, b.values)
     return product(b.values)
+
+
+def _is_large(a: Operand, b: QArray, plan: Plan) -> bool:
+    """Whether `b` has many codes, and all sizes are those of one device and known."""
+    is_known = isinstance(a.size * b.size, int) and not plan.on_mesh
+    return is_known and b.size > thresholds.SMALL_MATRIX
 
 
 def _multiply_bits(a: Operand, b: QArray, plan: Plan) -> Array:
     """The product with codes `as_bits`. Floats meet the two halves of packed bytes in turn."""
     (a_axes, b_axes), last = plan.axes, b.ndim - 1
+    most = min(thresholds.COLUMN_BYTES // 4, ceil(b.size / 4)) if _is_large(a, b, plan) else None
 
     def multiply(a: Operand, b: QArray, half: int | None = None, others: Factors = ()) -> Array:
         def multiply_floats(x: Array, codes: Codes, **hints: bool) -> Array:
             return _multiply_floats_on_cpu([(x, partial(_real, half)), *others], codes, **hints)
 
-        return as_matrices(_multiply_codes_on_cpu, multiply_floats, a, b, plan)
+        product = partial(as_matrices, _multiply_codes_on_cpu, multiply_floats, plan=plan)
+        if most is None or isinstance(a, QArray):
+            return product(a, b)
+        return _in_parts(product, a, b, plan, ceil((1 + len(others)) * b.size / most))
 
     if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch or not _is_in_pairs(b):
         return multiply(a, b)
-    low, high = _halves(b)
+    low, high = _halves(b, a)
     if last not in b_axes.summed:
         columns = jnp.stack([multiply(a, low, 0), multiply(a, high, 1)], -1)
         return columns.reshape(*columns.shape[:-2], b.shape[-1])
@@ -84,6 +97,31 @@ def _multiply_bits(a: Operand, b: QArray, plan: Plan) -> Array:
     return multiply(even, low, 0, [(odd, partial(_real, 1))])
 
 
+def _in_parts(product: _Product, a: Array, b: QArray, plan: Plan, count: int) -> Array:
+    """`product(a, b)`, in about `count` bands of `b`, so that few real weights exist at a time."""
+    a_axes, b_axes = plan.axes
+    free = b_axes.free(b.ndim)
+    terms_last = b.ndim - 1 in b_axes.summed
+    is_fused = prod(free_shape(a, a_axes)) <= _fused_rows(terms_last)
+    if not free or is_fused or zeros_for(a, b, plan).size >= b.size:
+        return product(a, b)
+    axis = max(free, key=lambda axis: b.shape[axis])
+    is_tall = 0 in b_axes.summed and not terms_last and len(b) >= b.shape[axis]
+    if is_tall and divides(b, 0, count):
+        # Bands of so few columns would be short runs of memory.
+        return sum_of_bands(product, a, a_axes.summed[b_axes.summed.index(0)], b, 0, count)
+    width = ceil(b.shape[axis] / count)
+    if width > thresholds.DOT_COLUMNS:
+        width += -width % thresholds.DOT_COLUMNS
+    result_axis = a.ndim - len(a_axes.summed) + free.index(axis)
+    return in_bands(lambda band, _: product(a, band), b, axis, result_axis, width=width)
+
+
+def _fused_rows(terms_last: bool) -> int:
+    """The most rows that `_multiply_few_rows` is fast for."""
+    return thresholds.FUSED_ROWS if terms_last else 1
+
+
 def _is_in_pairs(q: QArray) -> bool:
     """Whether `q` has many four-bit codes, in pairs along the last axis that share their block."""
     length = (q._params.block or (1,))[-1]
@@ -92,13 +130,14 @@ def _is_in_pairs(q: QArray) -> bool:
     return is_packed and is_large and q.shape[-1] % 2 == 0 and (length == 1 or length % 2 == 0)
 
 
-def _halves(q: QArray) -> list[QArray]:
+def _halves(q: QArray, other: Array) -> list[QArray]:
     """The bytes of `q`, with the parameters of the even codes and with those of the odd ones.
 
-    A CPU reads bytes far faster than it reads four-bit codes.
+    A CPU reads bytes far faster than it reads four-bit codes. They wait for the `other` operand, so
+    that those of every layer can use the same memory.
     """
     pairs = q.values.reshape(*q.shape[:-1], -1, 2)
-    packed = materialize(lax.bitcast_convert_type(pairs, jnp.int8))
+    packed = materialize(tricks.made_after(other, lax.bitcast_convert_type(pairs, jnp.int8)))
     *others, length = q._params.block or (1,)
 
     def params(first: int) -> QParams:
@@ -117,67 +156,27 @@ def _real(half: int | None, codes: Codes) -> Array:
 def _multiply_floats_on_cpu(
     factors: Factors, codes: Codes, *, terms_last: bool, on_mesh: bool
 ) -> Array:
-    """A CPU's product would store all the real values first, which takes longer than it does.
+    """The product with floats. A few rows store no real weights, which would take longer than it.
 
     `terms_last` says whether the summed axis is the last in memory.
     """
     factors = [(x.astype(accumulator(x.dtype)), decode) for x, decode in factors]
-    (first, _), size, stored = factors[0], codes.values.size, _as_stored(codes, terms_last)
-    if not isinstance(size * first.size, int) or size <= thresholds.SMALL_MATRIX or on_mesh:
-        return reduce(lax.add, (_contract(x, decode(stored), terms_last) for x, decode in factors))
-    if _suits_few_rows(first, codes, terms_last):
+    if not on_mesh and _suits_few_rows(factors[0][0], codes, terms_last):
         return _multiply_few_rows(factors, codes, terms_last)
-    return reduce(lax.add, (_by_columns(x, stored, decode, terms_last) for x, decode in factors))
+    stored = codes.map(lambda leaf: leaf.swapaxes(-2, -3 if terms_last else -1))  # As in memory.
+    if not on_mesh:
+        stored = replace(stored, scale=_kept(stored.scale))
+    return reduce(lax.add, (_contract(x, stored, decode, terms_last) for x, decode in factors))
 
 
-def _as_stored(codes: Codes, terms_last: bool) -> Codes:
-    """The codes in memory's order, which ends in `(columns, groups, terms)` or in `(groups, terms,
-    columns)`. A loop would otherwise start with a copy."""
-    return codes.map(lambda leaf: leaf.swapaxes(-2, -3 if terms_last else -1))
-
-
-@extend.classic_scan()
-def _by_columns(x: Array, stored: Codes, decode: Decode, terms_last: bool) -> Array:
-    """A loop over some columns at a time, of which the last may overlap those before."""
-    axis = -3 if terms_last else -1
-    columns = stored.values.shape[axis]
-    width = ceil(columns / max(ceil(4 * stored.values.size / thresholds.COLUMN_BYTES), 4))
-
-    # With an axis for a lone group, XLA could give the loop another layout, at the cost of a copy.
-    shape = stored.values.shape
-    flat = stored.values.reshape(*shape[:-2], -1) if terms_last else stored.values
-
-    def step(i: Array, result: Array) -> Array:
-        first = jnp.minimum(i * width, columns - width)
-
-        def some(leaf: Array, axis: int) -> Array:
-            shared = leaf.shape[axis] == 1
-            return leaf if shared else lax.dynamic_slice_in_dim(leaf, first, width, axis)
-
-        values = (
-            some(flat, -2).reshape(*shape[:-3], -1, *shape[-2:]) if terms_last else some(flat, -1)
-        )
-        codes = Codes(
-            values, some(stored.scale, axis), some(stored.zero_point, axis), stored.format
-        )
-        part = _contract(x, decode(codes), terms_last)
-        return lax.dynamic_update_slice_in_dim(result, part, first, -1)
-
-    rank = stored.values.ndim - 3
-    result = jnp.zeros((*x.shape[:rank], *x.shape[rank + 1 : -1], columns), x.dtype)
-    return lax.fori_loop(np.int32(0), np.int32(ceil(columns / width)), step, result)
-
-
-def _contract(x: Array, weights: Array, terms_last: bool) -> Array:
-    """The product with real weights that are laid out `_as_stored`."""
+def _contract(x: Array, stored: Codes, decode: Decode, terms_last: bool) -> Array:
+    """A dot with the real weights, which end in `(columns, groups, terms)` if `terms_last`, and
+    otherwise in `(groups, terms, columns)`."""
+    weights = decode(stored)
     rank = weights.ndim - 3
     summed = rank + terms_last
-    shape = weights.shape
-    weights = weights.reshape(
-        *shape[:summed], prod(shape[summed : summed + 2]), *shape[summed + 2 :]
-    )
-    x = jnp.moveaxis(x, rank, -2)
-    x = x.reshape(*x.shape[:-2], weights.shape[summed])
+    weights = lax.collapse(weights, summed, summed + 2)
+    x = lax.collapse(jnp.moveaxis(x, rank, -2), x.ndim - 2)
     return sum_in_blocks(x, weights.astype(x.dtype), summed, rank)
 
 
@@ -204,9 +203,9 @@ def _suits_few_rows(x: Array, codes: Codes, terms_last: bool) -> bool:
     groups, _, terms = codes.values.shape[-3:]
     if codes.values.ndim != 3 or not isinstance(x.size * codes.values.size, int):
         return False
-    divides = _divisor(terms, _LANES) >= 8 if terms_last else _divisor(terms, 8) >= 4
-    few_rows = x.size <= thresholds.FUSED_ROWS * groups * terms
-    return divides and few_rows and codes.values.size > thresholds.SMALL_MATRIX
+    has_vectors = _divisor(terms, _LANES) >= 8 if terms_last else _divisor(terms, 8) >= 4
+    few_rows = x.size <= _fused_rows(terms_last) * groups * terms
+    return has_vectors and few_rows and codes.values.size > thresholds.SMALL_MATRIX
 
 
 def _multiply_few_rows(factors: Factors, codes: Codes, terms_last: bool) -> Array:
@@ -216,8 +215,7 @@ def _multiply_few_rows(factors: Factors, codes: Codes, terms_last: bool) -> Arra
     codes, weighs them and adds up a few, and only those partial sums are stored.
     """
     (groups, columns, terms), (first, _) = codes.values.shape, factors[0]
-    most = _most_terms(first, terms_last) // len(factors)
-    laid_out = (_along_rows if terms_last else _down_columns)(codes, most)
+    laid_out = (_along_rows if terms_last else _down_columns)(codes, _most_terms(first, terms_last))
     parts = [laid_out.map(itemgetter(np.s_[:, :, i])) for i in range(laid_out.values.shape[2])]
     shape = (1, *laid_out.values.shape[1:]) if terms_last else (*laid_out.values.shape[:3], 1)
 
@@ -226,7 +224,11 @@ def _multiply_few_rows(factors: Factors, codes: Codes, terms_last: bool) -> Arra
         return [rows[:, :, :, i] * decode(p).astype(x.dtype)[None] for i, p in enumerate(parts)]
 
     sums = materialize(reduce(lax.add, chain.from_iterable(starmap(products, factors))))
-    total = sums.sum((2, 3) if terms_last else (1, 2), first.dtype)
+    if terms_last or not jnp.issubdtype(first.dtype, jnp.floating):
+        total = sums.sum((2, 3) if terms_last else (1, 2), first.dtype)
+    else:  # A plain sum of a few very long rows can take ten times as long.
+        sums = sums.reshape(-1, columns)
+        total = sum_in_blocks(jnp.ones(len(sums), sums.dtype), sums, 0, 0)
     return total.reshape(*first.shape[1:-1], columns)
 
 
@@ -264,7 +266,7 @@ def _kept(leaf: Array) -> Array:
 
 
 def _most_terms(x: Array, terms_last: bool) -> int:
-    """How many terms a loop adds up at most. Each float term takes more registers."""
+    """How many codes a loop adds up at most. Each float term takes more registers."""
     down_columns, along_rows = (8, 12) if jnp.issubdtype(x.dtype, jnp.floating) else (16, 24)
     return along_rows if terms_last else down_columns
 

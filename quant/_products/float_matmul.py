@@ -5,7 +5,7 @@ from math import ceil, prod
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._compiler import thresholds
+from quant._compiler import thresholds, tricks
 from quant._numerics import AnyArray, at_rank
 
 
@@ -16,7 +16,7 @@ def float_matmul(a: Array, b: Array) -> Array:
         left, right = at_rank(a, rank), at_rank(b[:, None] if b.ndim == 1 else b, rank)
         total = multiply_and_sum(left, right, axis=rank - 2, batch_rank=rank - 2)
         return total.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return tricks.at_full_precision(jnp.matmul, a, b)
 
 
 def is_thin_and_long(rows: int, terms: int, columns: int) -> bool:
@@ -47,10 +47,10 @@ def multiply_and_sum(a: AnyArray, b: AnyArray, axis: int, batch_rank: int) -> Ar
 
 
 def sum_in_blocks(a: Array, b: Array, axis: int, batch_rank: int) -> Array:
-    """`multiply_and_sum` as a dot, which takes a very long sum as a sum of blocks."""
-    terms, batch, highest = a.shape[-1], tuple(range(batch_rank)), lax.Precision.HIGHEST
+    """`multiply_and_sum` as a dot for a CPU, which takes a very long sum as a sum of blocks."""
+    terms, batch, plain = a.shape[-1], tuple(range(batch_rank)), lax.Precision.DEFAULT
     if not isinstance(terms, int) or terms <= thresholds.VERY_LONG_FLOAT_SUM:
-        return lax.dot_general(a, b, (((a.ndim - 1,), (axis,)), (batch, batch)), highest)
+        return lax.dot_general(a, b, (((a.ndim - 1,), (axis,)), (batch, batch)), plain)
     count = ceil(terms / thresholds.LONG_FLOAT_SUM)
 
     def in_blocks(x: Array, axis: int) -> Array:
@@ -58,4 +58,4 @@ def sum_in_blocks(a: Array, b: Array, axis: int, batch_rank: int) -> Array:
         return x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
 
     numbers = ((a.ndim,), (axis + 1,)), ((a.ndim - 1, *batch), (axis, *batch))
-    return lax.dot_general(in_blocks(a, a.ndim - 1), in_blocks(b, axis), numbers, highest).sum(0)
+    return lax.dot_general(in_blocks(a, a.ndim - 1), in_blocks(b, axis), numbers, plain).sum(0)

@@ -75,7 +75,7 @@ def float_product(a: Array, b: Array, plan: Plan) -> Array:
         return native_product(a, b, plan)
 
     def on_cpu(a: Array, b: Array) -> Array:
-        return dot(a.astype(wide), b.astype(wide), plan.axes, lax.Precision.HIGHEST, wide)
+        return dot(a.astype(wide), b.astype(wide), plan.axes, lax.Precision.DEFAULT, wide)
 
     def elsewhere(a: Array, b: Array) -> Array:
         return native_product(a, b, plan).astype(wide)

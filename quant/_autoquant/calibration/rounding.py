@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from quant._calibration import ranges
+from quant._compiler import tricks
 from quant._numerics import AnyArray
 from quant._tensor.params import QParams, decode, encode, map_leaves
 from xops import extend
@@ -242,7 +243,7 @@ def round_in_turn(problem: Problem, grids: QParams) -> Array:
             own: Array, given: tuple[Array, Array, Array, Array, QParams]
         ) -> tuple[Array, Array]:
             i, feedback, target, wanted, params = given
-            codes = _codes(wanted + jnp.dot(feedback, own, precision=_HIGHEST), params)
+            codes = _codes(wanted + tricks.at_full_precision(jnp.dot, feedback, own), params)
             return own.at[i].set(target - decode(codes, params)), codes
 
         wanted = targets + jnp.dot(feedback, errors, precision=_HIGHEST)

@@ -6,8 +6,9 @@ from math import prod
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from quant._compiler import tricks
 from quant._graph.layers.arithmetic import at_one_rank
 from quant._graph.layers.base import AnyArray, AnyBias, Layer, OtherArray, Result, Weighted, require
 from quant._graph.tensor import Shape
@@ -43,7 +44,7 @@ class Dense(Weighted):
 
     def in_float(self, x: Array, weights: Array, bias: Array | None = None) -> Array:
         rows = x.reshape(self._rows(x.shape, weights.shape))
-        sums = jnp.matmul(rows, weights.T, precision=lax.Precision.HIGHEST)
+        sums = tricks.at_full_precision(jnp.inner, rows, weights)
         return self.finish_in_float(sums, bias)
 
     def on_codes(
@@ -98,7 +99,7 @@ class BatchMatMul(Layer):
         a, b = self._factors(a, b)
         if jnp.issubdtype(a.dtype, jnp.integer):
             return jnp.matmul(a, b, preferred_element_type=jnp.int32)
-        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+        return tricks.at_full_precision(jnp.matmul, a, b)
 
     def in_integers(self, a: Result, b: QArray, *, out: QParams) -> Result:
         if isinstance(a, QArray):

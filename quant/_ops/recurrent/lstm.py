@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from quant._compiler import tricks
 from quant._ops.core import results
 from quant._ops.linear.hybrid import hybrid_matmul
 from quant._tensor.arguments import Tree, reals
@@ -162,7 +163,7 @@ def float_dense(x: Array, weights: Array | QArray, asymmetric: bool) -> Array:
     """`x @ weights.T`. Hybrid weights quantize each row, with a zero point if `asymmetric`."""
     if isinstance(weights, QArray):
         return hybrid_matmul(x, weights.T, asymmetric=asymmetric)
-    return jnp.matmul(x, weights.T, precision=lax.Precision.HIGHEST)
+    return tricks.at_full_precision(jnp.inner, x, weights)
 
 
 @extend.classic_scan()

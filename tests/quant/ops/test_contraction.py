@@ -109,6 +109,22 @@ def test_large_weights_are_never_held_whole_in_float(rng, subscripts, dtype, len
             assert compiled.memory_analysis().temp_size_in_bytes < 0.6 * 4 * weights[0].size
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "x", "shape", "own", "block"),
+    [
+        ("mk,kn->mn", (5, 512), (512, 70), (16, 70), (32, 1)),
+        ("mk,kn->mn", (5, 510), (510, 70), (1, 70), (1, 1)),
+        ("hmk,khn->mn", (3, 5, 256), (256, 3, 40), (1, 1, 40), (1, 1, 1)),
+        ("mhk,hnk->mn", (5, 64, 32), (64, 10, 32), (1, 10, 1), (1, 1, 1)),
+        ("bmk,bkhn->bmhn", (2, 3, 64), (2, 64, 3, 150), (2, 2, 3, 150), (1, 32, 1, 1)),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.slow
+def test_a_weight_in_bands_of_terms_or_of_columns(rng, dtype, subscripts, x, shape, own, block):
+    assert_product(subscripts, [(floats(rng, *x), codes(rng, shape, dtype, own, block))])
+
+
 def test_two_qarrays_meet_in_no_float_product_and_a_float_operand_keeps_its_dtype(rng):
     (a, _), (b, _) = codes(rng, (4, 8), "int8", (4, 1)), codes(rng, (8, 3), "int4", (2, 3), (4, 1))
     f = partial(quant.einsum, "mk,kn->mn")
