@@ -243,6 +243,11 @@ def layers_in_int4():
     return quant.autoquant(layers, scheme), stored, x
 
 
+def least_error(x):
+    """The search, and a result that is the same for nearly equal ranges."""
+    return jnp.round(jnp.log2(quant.calibrate(x, method="mse").scale))
+
+
 def thin_gradient():
     gradient = jax.grad(lambda w, x: float_matmul(x, w).sum())
     return gradient, normal(2, 2), np.full((2**20, 2), 0.1, np.float32)
@@ -349,6 +354,7 @@ CHECKS = [
         quant_thresholds, "SMALL_WEIGHT", NEVER, quantized_call(wide_conv, quant.Scheme(), *WIDE)
     ),
     Check(quant_thresholds, "WEIGHT_BANDS", 1, quantized_call(wide_conv, quant.Scheme(), *WIDE)),
+    Check(quant_thresholds, "VALUES_PER_BIN", NEVER, on(least_error, (2**20,))),
     Check(quant_thresholds, "BAG_ELEMENTS", NEVER, quantized_bags),
     Check(quant_thresholds, "THIN_MATRIX", 0, thin_gradient, EXACT),
     Check(quant_thresholds, "LONG_FLOAT_SUM", NEVER, thin_gradient, EXACT),

@@ -18,6 +18,7 @@ from xops import extend
 
 Orders = tuple[int, int]  # How often the sigmoid is differentiated in the gap and in the slope.
 
+_UNROLL = 32  # The sigmoids that a loop adds in one pass over the values.
 _BLOCK = 1024  # The most terms that a loop adds in a row: in float32 they drift by under 1e-4.
 
 
@@ -65,6 +66,12 @@ def _over_edges_in_turn(
     x: Array, edges: Array, slope: Array, weights: Array, *, orders: Orders
 ) -> Array:
     """`_over_edges` as a loop. A long one adds up the sums of blocks, so as not to drift."""
+    is_uneven = isinstance(x.size, int) and x.size % 64 and x.size > _BLOCK
+    if is_uneven and not extend.may_be_split(x):
+        # A CPU vectorizes an exponential only in a pass that its threads share evenly.
+        flat = jnp.pad(x.ravel(), (0, -x.size % 64))
+        sums = _over_edges_in_turn(extend.materialize(flat), edges, slope, weights, orders=orders)
+        return extend.materialize(sums)[: x.size].reshape(x.shape)
 
     def total(edges: Array, weights: Array) -> Array:
         if edges.ndim == 0:
@@ -73,7 +80,8 @@ def _over_edges_in_turn(
         def add(so_far: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
             return so_far + total(*block), None
 
-        return lax.scan(add, jnp.zeros_like(x), (edges, weights))[0]
+        unroll = _UNROLL if edges.ndim == 1 else 1
+        return lax.scan(add, jnp.zeros_like(x), (edges, weights), unroll=unroll)[0]
 
     while isinstance(edges.shape[0], int) and len(edges) > _BLOCK:
         edges, weights = _in_blocks(edges, mode="edge"), _in_blocks(weights, mode="constant")

@@ -1,6 +1,6 @@
 """Choosing parameters from one array.
 
-Every sum here is of integers, so the result does not depend on how the array is sharded.
+Every sum over the array is of integers, so the result does not depend on how the array is sharded.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import xops
-from quant._calibration import ranges
+from quant._calibration import observer, ranges
 from quant._calibration.ranges import Axes, Method, Options, per_channel
 from quant._tensor.arguments import public
 from quant._tensor.formats import format_of
@@ -103,12 +103,18 @@ def _find_range(
     if options.method == "percentile":
         bottom = low if options.symmetric else _lower_tail(x, options)
         return ranges.unless_empty((bottom, -_lower_tail(-x, options)), low, high)
+    padded = x
     if loop and options.axis is None and isinstance(x.size, int) and not extend.may_be_split(x):
         # A CPU vectorizes only a pass that its threads can share evenly. Zeros have no error.
-        x = jnp.pad(x.ravel(), (0, -x.size % 64))
+        padded = jnp.pad(x.ravel(), (0, -x.size % 64))
     step = ranges.mean_gap(low, high, options)
-    error = partial(_squared_error, x, extend.exact_divide(1.0, step), options.axis)
-    return ranges.least_error(error, low, high, options, loop, global_scale)
+    error = partial(_squared_error, padded, extend.exact_divide(1.0, step), options.axis)
+    if not observer.is_worth_a_histogram(x.size, low.size, options):
+        return ranges.least_error(error, low, high, options, loop, global_scale)
+    cover = partial(ranges.cover, options=options, global_scale=global_scale)
+    lower, upper = observer.range_by_histogram(x, options, global_scale)
+    is_better = error(cover(lower, upper)) < error(cover(low, high))
+    return jnp.where(is_better, lower, low), jnp.where(is_better, upper, high)
 
 
 def _lower_tail(x: Array, options: Options) -> Array:

@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 
 from quant._calibration import ranges
 from quant._calibration.ranges import Axes, Method, Options
-from quant._numerics import AnyArray
+from quant._compiler import thresholds
+from quant._numerics import INT32_MAX, AnyArray
 from quant._tensor import storage
 from quant._tensor.arguments import real_operand
 from quant._tensor.formats import is_integer
@@ -156,6 +157,21 @@ storage.register_static(Observer, _to_fields, _from_fields)
 def _slots(options: Options) -> int:
     """The length of a histogram, which has bins for both signs."""
     return 2 * (_TENSOR_BINS if options.axis is None and options.block is None else _CHANNEL_BINS)
+
+
+def is_worth_a_histogram(size: int, channels: int, options: Options) -> bool:
+    """Whether a search is much faster on the histograms of so many values than on themselves."""
+    least = thresholds.VALUES_PER_BIN * channels * _slots(options)
+    return isinstance(size + least, int) and least <= size <= INT32_MAX
+
+
+def range_by_histogram(
+    x: Array, options: Options, global_scale: Array | None
+) -> tuple[Array, Array]:
+    """The range that an observer would choose for some `samples`, under options `by_channel`."""
+    empty = (np.zeros(shape, np.float32) for shape in [(), (), (_slots(options),)])
+    state = _observe(x, *empty, axis=options.axis)
+    return _range(*state, *jax.tree.leaves(global_scale), options=options)
 
 
 def _check_state(observer: Observer) -> None:

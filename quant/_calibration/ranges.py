@@ -241,9 +241,16 @@ def per_channel(reduce: Callable[..., Array], x: Array, axis: Axes, **kwargs: ob
 
 
 def extremes(x: Array, axis: Axes) -> tuple[Array, Array]:
-    """The least and greatest of zero and the finite values."""
-    x = jnp.where(jnp.isfinite(x), x, 0)
-    return per_channel(jnp.min, x, axis, initial=0), per_channel(jnp.max, x, axis, initial=0)
+    """The least and greatest of zero and the finite values of float32 `x`, in one pass.
+
+    As an unsigned integer the least has the largest bits, and as a signed one the greatest.
+    """
+    bits = jnp.where(jnp.isfinite(x) & (x != 0), x, 0).view(jnp.int32)
+    shared, zeros = shared_axes(axis, x.ndim), [np.uint32(0), np.int32(0)]
+    operands, kept = [bits.view(jnp.uint32), bits], [] if axis is None else shared
+    ends = lax.reduce(operands, zeros, lambda a, b: list(map(lax.max, a, b)), shared)
+    low, high = (jnp.expand_dims(end, kept).view(jnp.float32) for end in ends)
+    return jnp.where(low < 0, low, 0), high
 
 
 def check_tally(op: str, shape: tuple[int, ...], axis: Axes, size: int) -> None:

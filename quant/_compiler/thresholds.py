@@ -113,3 +113,9 @@ Without it an unrolled LSTM of 49 steps takes twice as long to compile.
 
 BAG_ELEMENTS = 2**18
 """How many elements of a table `embedding_bag` dequantizes at a time. They fit a CPU's cache."""
+
+VALUES_PER_BIN = 2
+"""From this many values for each bin of a histogram, `method="mse"` searches that in their place.
+
+Unlike the others, this one can change which of some nearly equal ranges is chosen.
+"""

@@ -33,7 +33,10 @@ def round_by_adding(x: Array) -> Array:
 
 
 def as_batch_of_one(matrix: Array) -> Array:
-    """The left operand of a dot with a leading axis, or XLA would copy a transposed right one."""
+    """An operand of an int8 dot, with a leading axis.
+
+    Without it XLA would copy a transposed right operand, and widen a batch of them to int32.
+    """
     return matrix[None]
 
 

@@ -148,7 +148,10 @@ def sum_codes(op: str, values: Array, axes: Sequence[int], keepdims: bool) -> tu
             f"{op}: at most {most} cells fit the int32 sum that runtimes keep, got {count}. "
             "Reduce one axis at a time, or dequantize first."
         )
-    return values.sum(axes, jnp.int32, keepdims=keepdims), jnp.asarray(count, jnp.int32)
+    # A CPU adds floats as it reads the codes, and would first store integers. Both are exact.
+    fits_float32 = isinstance(count, int) and count * integer_format(values.dtype).span <= 2**24
+    sums = values.sum(axes, jnp.float32 if fits_float32 else jnp.int32, keepdims=keepdims)
+    return sums.astype(jnp.int32), jnp.asarray(count, jnp.int32)
 
 
 def _sum_wide_codes(

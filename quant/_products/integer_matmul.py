@@ -76,7 +76,8 @@ def expand(dot: Dot, a: Array, b: Array, za: Array, zb: Array, *, offset: Sequen
     elif isinstance(b.size, int) and b.size <= thresholds.FEW_WEIGHTS:
         total = dot(a, b) - za * b.sum(-2, jnp.int32, keepdims=True)
     else:
-        total = dot(a, b) - za * dot(jnp.ones((1, terms), jnp.int8), b)
+        batch = b.shape[:-2] if prod(b.shape[:-2]) != 1 else ()
+        total = dot(a, b) - za * dot(jnp.ones((*batch, 1, terms), jnp.int8), b)
     if offset[1]:
         total -= zb * (dot(a, jnp.ones((terms, 1), jnp.int8)) - terms * za)
     return total
@@ -123,6 +124,12 @@ def dot_on_cpu(a: Array, b: Array) -> Array:
         return dot_on_cpu(_padded(a, -2), b)[..., :1, :]
     if a.ndim == b.ndim == 2:
         return dot(tricks.as_batch_of_one(a), b).reshape(rows, b.shape[-1])
+    if a.shape[:-2] == b.shape[:-2] and prod(b.shape[:-2]) != 1:
+        # Stored, since older XLA has no fast kernel for a transposed left operand.
+        a, b = tricks.as_batch_of_one(materialize(a)), tricks.as_batch_of_one(b)
+        batch = tuple(range(a.ndim - 2))
+        numbers = ((a.ndim - 1,), (b.ndim - 2,)), (batch, batch)
+        return lax.dot_general(a, b, numbers, preferred_element_type=jnp.int32)[0]
     return dot(a, b)
 
 

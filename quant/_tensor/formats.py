@@ -7,18 +7,16 @@ ops know only the `INTEGER_FORMATS`.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-import xops
 from quant._compiler import tricks
 from quant._numerics import HUGE, TINY, AnyArray, nearest_float
 from xops import extend
-from xops.typing import RoundMode
 
 COMPRESSED_TENSORS = "compressed_tensors"
 """In place of a runtime: add the zero point first, and then round a tie to even."""
@@ -159,7 +157,10 @@ class Format(ABC):
         return self._bounded(extend.exact_divide(x, scale))
 
     def _bounded(self, ratio: Array) -> Array:
-        return jnp.where(ratio == ratio, jnp.clip(ratio, -self.cutoff, self.cutoff), 0)
+        # Each choice is one instruction of a CPU, where a `clip` takes several to keep a NaN.
+        ratio = jnp.where(ratio == ratio, ratio, 0)
+        ratio = jnp.where(ratio < self.cutoff, ratio, self.cutoff)
+        return jnp.where(ratio > -self.cutoff, ratio, -self.cutoff)
 
 
 class Quantizer(NamedTuple):
@@ -170,7 +171,7 @@ class Quantizer(NamedTuple):
         reciprocal: Whether it multiplies by `1 / scale` instead of dividing.
     """
 
-    tie: RoundMode
+    tie: Literal["half_away", "half_even"]
     reciprocal: bool
 
 
@@ -213,7 +214,9 @@ class IntegerFormat(Format):
             ratio = self._bounded(extend.exact_multiply(x, inverse) * shrink)
         else:
             ratio = self._ratio(x, scale)
-        return xops.round(ratio, mode=quantizer.tie).astype(jnp.int32)
+        if quantizer.tie == "half_away":  # A tie ends in a zero bit. Setting that moves it away.
+            ratio = (ratio.view(jnp.int32) | 1).view(jnp.float32)
+        return tricks.round_by_adding(ratio)
 
     def encode(self, x: Array, scale: AnyArray, zero_point: AnyArray, runtime: str) -> Array:
         if runtime == COMPRESSED_TENSORS:

@@ -336,6 +336,23 @@ def test_a_tpu_stores_each_half_precision_result(f, dtype):
     assert re.search(r"optimization_barrier %\w+ : tensor<4xb?f16>", module)
 
 
+@pytest.mark.parametrize("known", [(), (0,), (1,), (0, 1)], ids=str)
+@pytest.mark.parametrize("shapes", [[(), ()], [(64, 1), ()], [(64, 1), (64, 1)], [(), (64, 50)]])
+def test_exact_divide_of_broadcasts_and_constants(rng, shapes, known):
+    given = [np.asarray(rng.uniform(1, 9, shape), np.float32) for shape in shapes]
+    if shapes[0] == shapes[1] == ():
+        given = [np.float32(45.5), np.float32(7)]  # The reciprocal is a bit off for these.
+
+    def f(*traced):
+        x, y = (given[i] if i in known else traced[i] for i in range(2))
+        wide = jnp.broadcast_to(x, (64, 50))
+        by_rows = jax.vmap(extend.exact_divide, (0, 0 if np.ndim(y) else None))
+        looped = lax.map(lambda _: extend.exact_divide(wide, y), jnp.arange(2))[1]
+        return [extend.exact_divide(wide, y), by_rows(wide, y), looped]
+
+    helpers.assert_same(jax.jit(f)(*given), [np.broadcast_to(given[0] / given[1], (64, 50))] * 3)
+
+
 def test_xla_does_not_rewrite_exact_arithmetic(rng):
     x = rng.normal(size=(8, 100)).astype(np.float32)
     seven, three = np.float32(7), np.float32(0.3)

@@ -99,7 +99,7 @@ def _step_function(name: str, body: Callable[..., Array]) -> extend.Op:
 
 
 def _toward_zero(x: Array) -> Array:
-    wide = widen(x) if x.itemsize == 1 else x  # `copysign` takes no 8-bit float.
+    wide = widen(x)  # XLA would round to the narrow dtype after each step.
     return jnp.copysign(lax.floor(abs(wide)), wide).astype(x.dtype)
 
 

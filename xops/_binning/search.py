@@ -134,6 +134,7 @@ def _search(
     ties: str,
     along: tuple[int, ...] = (),
     may_fall: bool = True,
+    loop: bool = False,
 ) -> Array:
     """The bin of each value.
 
@@ -144,10 +145,11 @@ def _search(
             `"above"` for all but the highest edge.
         along: The axes of `x`, in rising order, that the leading axes of `edges` go with.
         may_fall: Whether to look for falling edges.
+        loop: Whether the steps of a search for few values may be a loop.
     """
     if along:
         rest = tuple(axis - 1 for axis in along[1:])
-        row = partial(_search, ties=ties, along=rest, may_fall=may_fall)
+        row = partial(_search, ties=ties, along=rest, may_fall=may_fall, loop=loop)
         return jax.vmap(row, (along[0], 0), along[0])(x, edges)
     (n,) = edges.shape
     if n == 0:
@@ -160,13 +162,15 @@ def _search(
 
     if n > thresholds.SHORT_TABLE and isinstance(x.size, int) and 8 * x.size < n:
         # Few values read only the edges that they are compared with, and prepare no others.
-        passed = jnp.zeros(x.shape, jnp.int32)
-        for bit in reversed(range(n.bit_length())):
-            place = passed + np.int32(2**bit - 1)
+        def halve(passed: Array, step: Array) -> tuple[Array, None]:
+            place = passed + step - 1
             pivots = edges.at[jnp.where(falling, n - 1 - place, place)].get(mode="clip")
             keys, limits, always = order.comparable(x, pivots, is_inclusive(place))
             is_past = keys > limits if always is None else (keys > limits) | always
-            passed = jnp.where(is_past & (place < n), place + 1, passed)
+            return jnp.where(is_past & (place < n), place + 1, passed), None
+
+        steps = jnp.asarray(2 ** np.arange(n.bit_length())[::-1], jnp.int32)
+        passed = lax.scan(halve, jnp.zeros(x.shape, jnp.int32), steps, unroll=not loop)[0]
     else:
         rising = jnp.where(falling, edges[::-1], edges)
         keys, limits, always = order.comparable(x, rising, is_inclusive(lax.iota(jnp.int32, n)))
@@ -198,4 +202,5 @@ def _count_below(keys: Array, limits: Array) -> Array:
 
 
 search = extend.Op("search", _search)
+search.def_lowering("cpu")(partial(_search, loop=True))
 search.def_shape(lambda x, edges, **_: jnp.zeros(x.shape, jnp.int32))

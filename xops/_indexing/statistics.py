@@ -93,14 +93,31 @@ def _scaled_variance(groups: Groups, rows: Array) -> tuple[Array, Array]:
     """A scale for each group, and the variance of its rows over that scale."""
     if jnp.issubdtype(rows.dtype, jnp.integer):
         rows = distances(rows, groups.read(groups.reduce(rows, "min")))
-    halves = groups.kept(widen(rows)) / 2  # No difference of these overflows.
+    return _variance_of_halves(groups, groups.kept(widen(rows)) / 2)  # No difference overflows.
+
+
+@jax.custom_jvp
+def _variance_of_halves(groups: Groups, halves: Array) -> tuple[Array, Array]:
+    radius, offsets = _centered(groups, halves)
+    return 2 * radius, mean(groups, offsets * offsets)
+
+
+@_variance_of_halves.defjvp
+def _variance_jvp(operands: tuple[Groups, Array], tangents: Any) -> Any:
+    """The offsets of a group add up to zero, so the change of its mean drops out."""
+    groups, (radius, offsets) = operands[0], _centered(*operands)
+    change = 2 * mean(groups, offsets * tangents[1]) / radius
+    return (2 * radius, mean(groups, offsets * offsets)), (jnp.zeros_like(radius), change)
+
+
+def _centered(groups: Groups, halves: Array) -> tuple[Array, Array]:
+    """A radius for each group, and each row's distance from its group's mean in that unit."""
     offsets = halves - groups.read(mean(groups, lax.stop_gradient(halves)))
     radius = groups.reduce(abs(lax.stop_gradient(offsets)), "max")
     radius = jnp.where(radius > 0, jnp.minimum(radius, jnp.finfo(radius.dtype).max / 8), 1)
     offsets = extend.exact_divide(offsets, groups.kept(groups.read(radius), 1))
     # The first mean was rounded, by an amount that may be large beside the offsets.
-    offsets -= groups.read(mean(groups, offsets))
-    return 2 * radius, mean(groups, offsets * offsets)
+    return radius, offsets - groups.read(mean(groups, offsets))
 
 
 def distances(high: Array, low: Array) -> Array:

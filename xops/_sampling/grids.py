@@ -262,9 +262,15 @@ def _affine_grid_transpose(
     cotangent: Array, theta: Any, *, size: tuple[int, ...], align_corners: bool
 ) -> Array:
     spatial = tuple(range(-1 - len(size), -1))
-    centers = _centers(size, align_corners, cotangent.ndim, cotangent.dtype)
-    columns = [(cotangent * center).sum(spatial) for center in centers]
-    return jnp.stack([*columns, cotangent.sum(spatial)], -1)
+    *inner, outer = _centers(size, align_corners, cotangent.ndim, cotangent.dtype)
+
+    def over_first_axis(x: Array) -> Array:
+        """A CPU takes this sum by whole rows, and a sum over all the axes element by element."""
+        return extend.materialize(x.sum(spatial[0], keepdims=True))
+
+    rows = over_first_axis(cotangent)
+    terms = [*(rows * center for center in inner), over_first_axis(cotangent * outer), rows]
+    return jnp.stack([term.sum(spatial) for term in terms], -1)
 
 
 @_affine_grid.def_sharding

@@ -105,6 +105,31 @@ def test_mse_trades_an_outlier_against_rounding(rng):
         assert squared_error(x, params.scale, params.zero_point) <= 1.02 * best
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"axis": 1}, {"symmetric": True}, {"dtype": jnp.int4}], ids=str
+)
+def test_mse_of_many_values_matches_a_grid_search(rng, options):
+    x = rng.laplace(size=(80_001, 2)).astype(np.float32)
+    x[:2, 0] = np.nan, np.inf
+    finite, summed = np.where(np.isfinite(x), x, 0), 0 if "axis" in options else None
+
+    def error(params):
+        low, high = params.qmin - params.zero_point, params.qmax - params.zero_point
+        steps = np.clip(np.rint(np.float64(finite) / params.scale), low, high)
+        return ((steps * params.scale - finite) ** 2).sum(summed)
+
+    shares = np.linspace(0.2, 1, 17, dtype=np.float32)
+    best = np.min([error(quant.calibrate(finite * share, **options)) for share in shares], 0)
+    assert (error(quant.calibrate(x, method="mse", **options)) <= 1.02 * best).all()
+
+
+def test_mse_of_many_values_keeps_a_grid_that_is_exact(rng):
+    """A histogram cannot show that every value lies on the grid of the extremes."""
+    x = np.float32(np.append(np.rint(rng.normal(0, 15, 200_000)).clip(-128, 127), [-128, 127]))
+    params = quant.calibrate(x, method="mse")
+    assert (params.scale, params.zero_point) == (1, 0)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_empty_and_extreme_ranges(method):
     x = np.zeros(SHAPE, np.float32)

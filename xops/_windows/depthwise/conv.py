@@ -160,12 +160,15 @@ def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: boo
     if not is_padded or jnp.issubdtype(x.dtype, jnp.integer):
         return y
 
+    is_needed = ~jnp.isfinite(kernel).all()
+
     def without_padding(y: Array) -> Array:
         """Padding adds nothing, even under an infinite weight."""
         taps = lax.iota(jnp.int32, len(weights))
-        return lax.scan(lambda y, n: (y + term_within_image(n), None), jnp.zeros_like(y), taps)[0]
+        start = jnp.where(is_needed, 0, y)  # From plain zeros, XLA would always do this under vmap.
+        return lax.scan(lambda y, n: (y + term_within_image(n), None), start, taps)[0]
 
-    return tricks.seldom(~jnp.isfinite(kernel).all(), without_padding, y)
+    return tricks.seldom(is_needed, without_padding, y)
 
 
 def _conv_by_slices(x: Array, kernel: Array, spatial: Axes) -> Array:
