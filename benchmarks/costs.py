@@ -56,6 +56,21 @@ def growing():
     def in_int8(x):
         return quant.einsum("ti,io->to", quant.quantize(x, axis=0, symmetric=True), weights)
 
+    def in_format(dtype, block):
+        codes = quant.quantize(normal(512, 512), axis=1, block=block, dtype=dtype, symmetric=True)
+        return lambda x: quant.einsum("ti,io->to", x, codes)
+
+    def in_segments(f, length):
+        return lambda x: f(x, jnp.arange(len(x)) * 997 % (len(x) // length), len(x) // length)
+
+    def bags(table):
+        ids = jnp.arange(4 * len(table)).reshape(-1, 20) * 997 % len(table)
+        return xops.embedding_bag(table, ids)
+
+    def crowded(x):
+        return xops.segment_reduce(x, jnp.arange(len(x)) % 2 * (jnp.arange(len(x)) % 900), 900)
+
+    variance, cloud = partial(xops.segment_reduce, reduce="var"), normal(500, 3, seed=1)
     return [
         ("digitize", lambda x: xops.digitize(x, bins), (400_000,)),
         ("histogram", lambda x: xops.histogram(x, bins), (400_000,)),
@@ -69,6 +84,21 @@ def growing():
         ("non_max_suppression", suppress, (2000, 3)),
         ("segment_softmax gradient", gradient(over_segments), (100_000,)),
         ("einsum in int8", in_int8, (256, 512)),
+        ("einsum with int4 weights", in_format(jnp.int4, 32), (32, 512)),
+        ("einsum with fp8 weights", in_format(jnp.float8_e4m3fn, None), (32, 512)),
+        ("calibrate by mse", lambda x: quant.calibrate(x, method="mse").scale, (200_000,)),
+        ("quantile", lambda x: xops.quantile(x, 0.3), (200_000,)),
+        ("segment_scan", lambda x: xops.segment_scan(x, jnp.arange(len(x)) // 50), (100_000,)),
+        ("segment variance gradient", gradient(in_segments(variance, 10)), (5000, 16)),
+        ("segment sum with a crowded slot", crowded, (20_000, 16)),
+        ("embedding_bag gradient", gradient(bags), (5000, 32)),
+        ("norm gradient", gradient(xops.norm), (100_000, 3)),
+        ("pairwise_distance", lambda x: xops.pairwise_distance(x, cloud), (800, 3)),
+        ("nearest_neighbors", lambda x: xops.nearest_neighbors(cloud, x, 8), (2000, 3)),
+        ("gaussian_filter gradient", gradient(partial(xops.gaussian_filter, sigma=(2, 2))), images),
+        ("linear_filter", lambda x: xops.linear_filter(x, [0.25], [1, -1, 0.25]), (100_000,)),
+        ("depthwise_conv 7x7", lambda x: xops.depthwise_conv(x, normal(7, 7, 32, 1)), images),
+        ("resize", lambda x: xops.resize(x, (20, 20), method="cubic", antialias=True), images),
     ]
 
 

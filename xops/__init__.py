@@ -9,10 +9,11 @@ from xops._binning.quantiles import quantile, quantile_bins
 from xops._binning.search import digitize, searchsorted
 from xops._filters.gaussian import gaussian_filter
 from xops._filters.linear import linear_filter
+from xops._indexing.along_axis import scatter_along_axis
 from xops._indexing.gather import gather_nd
 from xops._indexing.padding import remove_padding, restore_padding
 from xops._indexing.scans import segment_scan
-from xops._indexing.scatter import scatter_along_axis, scatter_nd, scatter_nd_update
+from xops._indexing.scatter import scatter_nd, scatter_nd_update
 from xops._indexing.segments import segment_reduce, segment_softmax
 from xops._mapping.maps import map, vectorized_map
 from xops._mapping.spec import Spec, output_spec

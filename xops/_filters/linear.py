@@ -68,12 +68,12 @@ def linear_filter(
         >>> xops.linear_filter([0.0], [1.0], [1.0, -0.5], state=state)[0]
         Array([2.], dtype=float32)
     """
-    poles, stepwise = _on_host(a), False
-    if poles is not None and poles[0] == 0:
-        raise ValueError(f"{_OP}: `a[0]` must not be zero, got a={poles.tolist()}.")
-    b_rest, a_rest = _lost_digits(_on_host(b)), _lost_digits(poles)
-    if poles is not None and a_rest is not None:
-        stepwise = _needs_steps(poles, has_state=state is not None)
+    known, stepwise = _on_host(a), False
+    if known is not None and known[0] == 0:
+        raise ValueError(f"{_OP}: `a[0]` must not be zero, got a={known.tolist()}.")
+    b_rest, a_rest = _lost_digits(_on_host(b)), _lost_digits(known)
+    if known is not None and a_rest is not None:
+        stepwise = _needs_steps(known, has_state=state is not None)
     typed = tuple(name for name, row in [("b", b), ("a", a)] if not isinstance(row, list | tuple))
     return _linear_filter(x, b, a, b_rest, a_rest, state, axis, stepwise, typed)
 

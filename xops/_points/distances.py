@@ -10,7 +10,6 @@ from jax import Array
 
 from xops import extend
 from xops._compiler import loops, thresholds
-from xops._indexing.primitives import map_all
 from xops._indexing.sharding import Placement, merge, split_of
 from xops._points import pairs
 from xops.extend import ArrayLike
@@ -82,7 +81,7 @@ _distances.def_shape(lambda x, y, metric: jnp.zeros((*x.shape[:-1], y.shape[-2])
 @_distances.def_batch
 def _distances_batch(operands: Sequence[Array], mapped: Sequence[bool], *, metric: Metric) -> Array:
     if all(mapped):
-        return _distances(*map_all("pairwise_distance", operands, mapped), metric=metric)
+        return _distances(*operands, metric=metric)
     moving, shared = operands if mapped[0] else operands[::-1]
     found = pairs.as_more_rows(lambda points: _distances(points, shared, metric=metric), moving)
     return found if mapped[0] else found.mT

@@ -15,7 +15,6 @@ from xops._indexing import arguments, primitives
 from xops._indexing.indices import as_int32, saturate
 from xops._indexing.sharding import Placement, merge, split_of, sum_by_shard
 from xops._indexing.slices import take
-from xops._sampling.arguments import working_dtype
 from xops._sampling.blend import blend
 from xops._sampling.taps import within
 from xops.extend import ArrayLike
@@ -81,7 +80,7 @@ def _embedding_bag(table: Any, ids: Any, weights: Any, reduce: BagReduction) -> 
     if weights is not None:
         _check_weights(weights := jnp.asarray(weights), ids, reduce)
         dtype = jnp.result_type(dtype, weights)
-    wide, rows = working_dtype(jnp.zeros((), dtype)), split_of(table)[0]
+    wide, rows = extend.accumulator(dtype), split_of(table)[0]
 
     def compute(table: Array, ids: Array, weights: Array | None) -> Array:
         ids = within(ids, table.shape[0])

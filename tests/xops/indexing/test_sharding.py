@@ -198,3 +198,17 @@ def test_a_complex_table_split_by_rows_keeps_negative_zeros():
     table = np.float32([[-0.0, 1, 2, -0.0]] * ROWS).view(np.complex64)
     result, _ = run(xops.gather_nd, helpers.mesh(a=4), [P("a"), P()], (table, INDICES[:3]))
     helpers.assert_same(np.asarray(result).view(np.float32), table[:3].view(np.float32))
+
+
+@pytest.mark.parametrize("reduce", ["set", "add", "max"])
+def test_columns_that_only_jit_splits_scatter_without_a_collective(rng, reduce):
+    x, updates = rng.normal(size=(2, 512, 512)).astype(np.float32)
+    indices = rng.integers(0, 512, x.shape, np.int32)
+    columns = jax.NamedSharding(helpers.mesh(jax.sharding.AxisType.Auto, x=4), jax.P(None, "x"))
+
+    def f(x, indices, updates):
+        return xops.scatter_along_axis(x, indices, updates, 0, reduce=reduce)
+
+    compiled = jax.jit(f, in_shardings=[columns] * 3).lower(x, indices, updates).compile()
+    assert "all-gather" not in compiled.as_text() and "all-reduce" not in compiled.as_text()
+    np.testing.assert_array_equal(compiled(x, indices, updates), f(x, indices, updates))
