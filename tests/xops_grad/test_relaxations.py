@@ -202,3 +202,11 @@ def test_more_values_than_int32_counts_need_no_index(f):
     specs = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(2**31 + 8,), (4,)]]
     module = helpers.exported(jax.value_and_grad(loss, (0, 1)), "cpu", *specs).mlir_module()
     assert "2147483656xf32" in module and "2147483656xi32" not in module
+
+
+@pytest.mark.parametrize("edges", [5, 70])
+def test_soft_digitize_of_many_values_that_threads_cannot_share_evenly(rng, edges):
+    x, bins = rng.normal(size=(3, 1001)), np.linspace(-2, 2, edges)
+    expected = (1 / (1 + np.exp((bins - x[..., None]) / 0.5))).sum(-1)
+    actual = xops_grad.soft_digitize(np.float32(x), np.float32(bins), temperature=0.5)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)

@@ -125,7 +125,7 @@ def test_mse_of_many_values_matches_a_grid_search(rng, options):
 
 def test_mse_of_many_values_keeps_a_grid_that_is_exact(rng):
     """A histogram cannot show that every value lies on the grid of the extremes."""
-    x = np.float32(np.append(np.rint(rng.normal(0, 15, 200_000)).clip(-128, 127), [-128, 127]))
+    x = np.float32(np.append(rng.integers(40, 90, 200_000), [-128, 127]))
     params = quant.calibrate(x, method="mse")
     assert (params.scale, params.zero_point) == (1, 0)
 
