@@ -52,7 +52,8 @@ class Observer:
         dtype: That of the codes. See `QParams`.
         scale_dtype: That of the scales, or `None` for float32. See `calibrate`.
         runtime: See `QParams`.
-        method: `"minmax"`, `"percentile"` or `"mse"`. See `calibrate`.
+        method: `"minmax"`, `"percentile"` or `"mse"`. See `calibrate`. Here `"mse"` can only
+            estimate each error, so it may do slightly worse than the extremes.
         percentile: From 50 to 100. See `calibrate`.
 
     Examples:

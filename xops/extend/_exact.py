@@ -20,7 +20,7 @@ _SIGN, _INFINITY, _NAN = -(2**31), 0x7F800000, 0x7FC00000
 
 @public("x", "y")
 def exact_divide(x: ArrayLike, y: ArrayLike) -> Array:
-    """`x / y`, correctly rounded on every platform.
+    """`x / y`, correctly rounded on every platform. A CPU takes subnormal floats for zero.
 
     Args:
         x: The dividend, a real array.
