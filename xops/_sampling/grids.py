@@ -18,7 +18,7 @@ from xops._sampling.blend import blend
 from xops._sampling.taps import Taps
 from xops._windows import geometry
 from xops.extend import ArrayLike
-from xops.extend._precision import float_dtype
+from xops.extend._precision import LONG_SUM, float_dtype
 from xops.typing import GridCoordinates, GridPadding, Interpolation
 
 _METHODS: dict[Interpolation, Callable[[Array], Taps]] = {
@@ -263,13 +263,12 @@ def _affine_grid_transpose(
 ) -> Array:
     spatial = tuple(range(-1 - len(size), -1))
     *inner, outer = _centers(size, align_corners, cotangent.ndim, cotangent.dtype)
-
-    def over_first_axis(x: Array) -> Array:
-        """A CPU takes this sum by whole rows, and a sum over all the axes element by element."""
-        return extend.materialize(x.sum(spatial[0], keepdims=True))
-
-    rows = over_first_axis(cotangent)
-    terms = [*(rows * center for center in inner), over_first_axis(cotangent * outer), rows]
+    rows, moments = cotangent, cotangent * outer
+    if size[0] <= LONG_SUM:  # A product takes whole rows, and a CPU's sums one element at a time.
+        weights = jnp.stack([jnp.ones_like(outer.ravel()), outer.ravel()])
+        both = jnp.tensordot(weights, cotangent, (1, spatial[0]), precision="highest")
+        rows, moments = jnp.expand_dims(both, spatial[0])
+    terms = [*(rows * center for center in inner), moments, rows]
     return jnp.stack([term.sum(spatial) for term in terms], -1)
 
 

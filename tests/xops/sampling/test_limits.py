@@ -159,3 +159,10 @@ def test_a_cell_of_weight_zero_has_no_effect(platform):
         return [xops.grid_sample(x, grid), xops.grid_sample(x, grid, method="cubic"), box]
 
     helpers.assert_same(helpers.run_lowering(copies, platform, x), [x] * 3)
+
+
+@pytest.mark.parametrize("size", [(4096, 3), (2**20, 1)])
+def test_the_gradient_of_a_tall_affine_grid_does_not_drift(size):
+    gradient = jax.grad(lambda theta: (0.1 * xops.affine_grid(theta, size)).sum())(jnp.eye(2, 3))
+    total = 0.1 * size[0] * size[1]
+    np.testing.assert_allclose(gradient, [[0, 0, total]] * 2, atol=1e-3 * total)
