@@ -99,6 +99,10 @@ def product_in_bfloat16(x):
     return multiply(half, half) + x
 
 
+def exact_dot(a, b):
+    return quant_tricks.at_full_precision(jnp.matmul, a, b)
+
+
 def highest(product, a, b):
     return product(a, b, precision="highest")
 
@@ -364,7 +368,7 @@ CHECKS = [
     Check(quant_tricks, "read_often", identity, logistic),
     Check(quant_tricks, "round_by_adding", round_plainly, requantize_in_float),
     Check(quant_tricks, "as_batch_of_one", identity, transposed_matmul()),
-    Check(quant_tricks, "at_full_precision", highest, on(float_matmul, (1, 768), (768, 3072))),
+    Check(quant_tricks, "at_full_precision", highest, on(exact_dot, (1, 768), (768, 3072))),
     Check(quant_tricks, "made_after", lambda _, codes: codes, layers_in_int4),
     Check(quant_tricks, "as_flat_rows", identity, network),
     Check(

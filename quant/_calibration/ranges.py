@@ -250,7 +250,8 @@ def extremes(x: Array, axis: Axes) -> tuple[Array, Array]:
     operands, kept = [bits.view(jnp.uint32), bits], [] if axis is None else shared
     ends = lax.reduce(operands, zeros, lambda a, b: list(map(lax.max, a, b)), shared)
     low, high = (jnp.expand_dims(end, kept).view(jnp.float32) for end in ends)
-    return jnp.where(low < 0, low, 0), high
+    # XLA leaves out the initial zero where a channel has a single value.
+    return jnp.where(low < 0, low, 0), jnp.where(high > 0, high, 0)
 
 
 def check_tally(op: str, shape: tuple[int, ...], axis: Axes, size: int) -> None:

@@ -5,7 +5,7 @@ from math import ceil, prod
 import jax.numpy as jnp
 from jax import Array, lax
 
-from quant._compiler import thresholds, tricks
+from quant._compiler import thresholds
 from quant._numerics import AnyArray, at_rank
 
 
@@ -16,7 +16,7 @@ def float_matmul(a: Array, b: Array) -> Array:
         left, right = at_rank(a, rank), at_rank(b[:, None] if b.ndim == 1 else b, rank)
         total = multiply_and_sum(left, right, axis=rank - 2, batch_rank=rank - 2)
         return total.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
-    return tricks.at_full_precision(jnp.matmul, a, b)
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def is_thin_and_long(rows: int, terms: int, columns: int) -> bool:

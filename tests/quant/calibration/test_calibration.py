@@ -61,6 +61,13 @@ def test_percentile_with_repeats_and_few_values(x):
     np.testing.assert_allclose(observe([x], **options).params().scale, scale, rtol=0.05)
 
 
+def test_a_range_holds_zero_for_channels_of_one_value():
+    x = np.float32([[-255], [510], [0]])
+    for params in [quant.calibrate(x, axis=0), observe([x], axis=0).params()]:
+        assert params.scale.ravel().tolist() == [1, 2, 1]
+        assert params.zero_point.ravel().tolist() == [127, -128, -128]
+
+
 def test_a_percentile_alone_chooses_its_method():
     x = np.append(np.arange(256, dtype=np.float32), 1e6)
     percentile = 100 * 255 / 256
