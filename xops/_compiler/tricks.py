@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -37,18 +36,15 @@ def unfused(product: Array) -> Array:
 def true_divide(x: Array, y: Array) -> Array:
     """`x / y` on a CPU, where XLA would multiply by the reciprocal of a constant or broadcast `y`.
 
-    A divisor that seems to depend on each element's place is neither. The quotient has a single
-    reader, or older XLA would store it, and one that XLA cannot see through to regroup products.
+    A divisor that depends on `x` is neither, and the barriers keep it from becoming one. They
+    also end a fused loop. Without them, XLA may never finish compiling a chain of exact steps.
     """
-    shape, integer = jnp.broadcast_shapes(x.shape, y.shape), np.dtype(f"i{x.itemsize}")
-    never, zero = lax.optimization_barrier((np.int32(-1), np.zeros((), integer)))
-    place = sum((lax.broadcasted_iota(jnp.int32, shape, i) for i in range(len(shape))), np.int32(0))
-    quotient = opaque(x) / jnp.where(place == never, 1, y)
-    return lax.bitcast_convert_type(quotient.view(integer) ^ zero, x.dtype)
+    x = lax.optimization_barrier(x)
+    return x / lax.optimization_barrier(jnp.where(x == x, y, 1))
 
 
 def divide_in_place(x: Array, y: ArrayLike) -> Array:
-    """`true_divide` in fewer steps, for a `y` that is a constant and an `x` that is not."""
+    """`true_divide` without the barriers, which would cost a pass, for a `y` that is a constant."""
     return x / jnp.where(x == x, y, 1)
 
 

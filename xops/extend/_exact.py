@@ -101,15 +101,7 @@ def _divide(x: Array, y: Array) -> Array:
 
 @_divide.def_lowering("cpu")
 def _divide_in_hardware(x: Array, y: Array) -> Array:
-    return narrow(tricks.true_divide(widen(x), widen(y)), x.dtype)
-
-
-@_divide.def_batch
-def _divide_batch(operands: Sequence[Array], mapped: Sequence[bool]) -> Array:
-    """The lowering has to see the mapped axis, or its divisor would be a broadcast along that."""
-    x, y = (v if is_mapped else v[None] for v, is_mapped in zip(operands, mapped, strict=True))
-    rank = max(x.ndim, y.ndim)
-    return _divide(*(jnp.expand_dims(v, range(1, 1 + rank - v.ndim)) for v in (x, y)))
+    return narrow(tricks.opaque(tricks.true_divide(widen(x), widen(y))), x.dtype)
 
 
 @_divide.def_jvp
