@@ -107,8 +107,8 @@ def highest(product, a, b):
     return product(a, b, precision="highest")
 
 
-def round_plainly(x):
-    return jnp.rint(x).astype(jnp.int32)
+def round_plainly(x, ties_away=False):
+    return (lax.round(x) if ties_away else jnp.rint(x)).astype(jnp.int32)
 
 
 def rows(op, width):

@@ -111,9 +111,7 @@ def round_float64(x: Array, high: Array, low: Array) -> Array:
     finite = jnp.minimum(high, 1042 << 20)  # Twice `LIMIT`, which saturates anything.
     bits = finite.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)
     product = x * lax.bitcast_convert_type(bits, jnp.float64)
-    # A tie ends in a zero bit, so setting that bit moves it away from zero.
-    nudged = jnp.clip(product, -LIMIT, LIMIT).view(jnp.int64) | 1
-    return tricks.round_by_adding(nudged.view(jnp.float64))
+    return tricks.round_by_adding(jnp.clip(product, -LIMIT, LIMIT), ties_away=True)
 
 
 _times_float64.def_shape(lambda x, high, low: x + (high | low).astype(jnp.int32))

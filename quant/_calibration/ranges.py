@@ -241,10 +241,11 @@ def per_channel(reduce: Callable[..., Array], x: Array, axis: Axes, **kwargs: ob
 
 
 def extremes(x: Array, axis: Axes) -> tuple[Array, Array]:
-    """The least and greatest of zero and the finite values of float32 `x`, in one pass.
+    """The least and greatest of zero and the finite values of `x`, as float32, in one pass.
 
     As an unsigned integer the least has the largest bits, and as a signed one the greatest.
     """
+    x = x.astype(jnp.float32)
     bits = jnp.where(jnp.isfinite(x) & (x != 0), x, 0).view(jnp.int32)
     shared, zeros = shared_axes(axis, x.ndim), [np.uint32(0), np.int32(0)]
     operands, kept = [bits.view(jnp.uint32), bits], [] if axis is None else shared

@@ -23,12 +23,14 @@ def read_often(table: Array) -> Array:
     return jnp.broadcast_to(table, (2, len(table))).reshape(-1)
 
 
-def round_by_adding(x: Array) -> Array:
+def round_by_adding(x: Array, ties_away: bool = False) -> Array:
     """`rint(x)` as int32, in half the time, for floats that are not NaN and are far below 2**22.
 
     Near `anchor` the floats are one apart, so adding it rounds, and the bits hold the integer.
     """
     anchor, bits = np.array(1.5 * 2 ** jnp.finfo(x.dtype).nmant, x.dtype), f"i{x.dtype.itemsize}"
+    if ties_away:  # A tie ends in a zero bit, so setting that bit moves it away from zero.
+        x = (x.view(bits) | 1).view(x.dtype)
     return ((x + anchor).view(bits) - anchor.view(bits)).astype(jnp.int32)
 
 

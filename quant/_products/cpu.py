@@ -72,16 +72,20 @@ def _is_large(a: Operand, b: QArray, plan: Plan) -> bool:
 def _multiply_bits(a: Operand, b: QArray, plan: Plan) -> Array:
     """The product with codes `as_bits`. Floats meet the two halves of packed bytes in turn."""
     (a_axes, b_axes), last = plan.axes, b.ndim - 1
-    most = min(thresholds.COLUMN_BYTES // 4, ceil(b.size / 4)) if _is_large(a, b, plan) else None
 
-    def multiply(a: Operand, b: QArray, half: int | None = None, others: Factors = ()) -> Array:
+    def multiply(a: Operand, part: QArray, half: int | None = None, others: Factors = ()) -> Array:
+        is_fused = _suits_few_rows(a, part, plan)
+
         def multiply_floats(x: Array, codes: Codes, **hints: bool) -> Array:
-            return _multiply_floats_on_cpu([(x, partial(_real, half)), *others], codes, **hints)
+            factors = [(x, partial(_real, half)), *others]
+            return _multiply_floats_on_cpu(factors, codes, is_fused, **hints)
 
-        product = partial(as_matrices, _multiply_codes_on_cpu, multiply_floats, plan=plan)
-        if most is None or isinstance(a, QArray):
-            return product(a, b)
-        return _in_parts(product, a, b, plan, ceil((1 + len(others)) * b.size / most))
+        multiply_codes = partial(_multiply_codes_on_cpu, is_fused=is_fused)
+        product = partial(as_matrices, multiply_codes, multiply_floats, plan=plan)
+        if isinstance(a, QArray) or is_fused or not _needs_parts(a, b, plan):
+            return product(a, part)
+        most = min(thresholds.COLUMN_BYTES // 4, ceil(b.size / 4))
+        return _in_parts(product, a, part, plan, ceil((1 + len(others)) * part.size / most))
 
     if isinstance(a, QArray) or plan.on_mesh or last in b_axes.batch or not _is_in_pairs(b):
         return multiply(a, b)
@@ -97,14 +101,29 @@ def _multiply_bits(a: Operand, b: QArray, plan: Plan) -> Array:
     return multiply(even, low, 0, [(odd, partial(_real, 1))])
 
 
+def _suits_few_rows(a: Operand, b: QArray, plan: Plan) -> bool:
+    """Whether `_multiply_few_rows` takes these operands, and is the fastest way."""
+    a_axes, b_axes = plan.axes
+    if b_axes.batch or not _is_large(a, b, plan):
+        return False
+    rows = prod(free_shape(a, a_axes))
+    terms = prod(shared_runs(a, b, a_axes.summed, b_axes.summed))
+    if b.ndim - 1 in b_axes.summed:
+        return rows <= thresholds.FUSED_ROWS and _divisor(terms, _LANES) >= 8
+    return rows == 1 and _divisor(terms, 8) >= 4
+
+
+def _needs_parts(a: Operand, b: QArray, plan: Plan) -> bool:
+    """Whether the real values of `b` would be many, and more than the result has."""
+    has_columns = bool(plan.axes[1].free(b.ndim))
+    return has_columns and _is_large(a, b, plan) and zeros_for(a, b, plan).size < b.size
+
+
 def _in_parts(product: _Product, a: Array, b: QArray, plan: Plan, count: int) -> Array:
     """`product(a, b)`, in about `count` bands of `b`, so that few real weights exist at a time."""
     a_axes, b_axes = plan.axes
     free = b_axes.free(b.ndim)
     terms_last = b.ndim - 1 in b_axes.summed
-    is_fused = prod(free_shape(a, a_axes)) <= _fused_rows(terms_last)
-    if not free or is_fused or zeros_for(a, b, plan).size >= b.size:
-        return product(a, b)
     axis = max(free, key=lambda axis: b.shape[axis])
     is_tall = 0 in b_axes.summed and not terms_last and len(b) >= b.shape[axis]
     if is_tall and divides(b, 0, count):
@@ -115,11 +134,6 @@ def _in_parts(product: _Product, a: Array, b: QArray, plan: Plan, count: int) ->
         width += -width % thresholds.DOT_COLUMNS
     result_axis = a.ndim - len(a_axes.summed) + free.index(axis)
     return in_bands(lambda band, _: product(a, band), b, axis, result_axis, width=width)
-
-
-def _fused_rows(terms_last: bool) -> int:
-    """The most rows that `_multiply_few_rows` is fast for."""
-    return thresholds.FUSED_ROWS if terms_last else 1
 
 
 def _is_in_pairs(q: QArray) -> bool:
@@ -154,14 +168,14 @@ def _real(half: int | None, codes: Codes) -> Array:
 
 
 def _multiply_floats_on_cpu(
-    factors: Factors, codes: Codes, *, terms_last: bool, on_mesh: bool
+    factors: Factors, codes: Codes, is_fused: bool, *, terms_last: bool, on_mesh: bool
 ) -> Array:
     """The product with floats. A few rows store no real weights, which would take longer than it.
 
     `terms_last` says whether the summed axis is the last in memory.
     """
     factors = [(x.astype(accumulator(x.dtype)), decode) for x, decode in factors]
-    if not on_mesh and _suits_few_rows(factors[0][0], codes, terms_last):
+    if is_fused:
         return _multiply_few_rows(factors, codes, terms_last)
     stored = codes.map(lambda leaf: leaf.swapaxes(-2, -3 if terms_last else -1))  # As in memory.
     if not on_mesh:
@@ -181,12 +195,12 @@ def _contract(x: Array, stored: Codes, decode: Decode, terms_last: bool) -> Arra
 
 
 def _multiply_codes_on_cpu(
-    a: Codes, b: Codes, offsets: Sequence[bool], *, terms_last: bool, on_mesh: bool
+    a: Codes, b: Codes, offsets: Sequence[bool], *, is_fused: bool, terms_last: bool, **_: bool
 ) -> Array:
     """`multiply_codes`, in which a lone row of bytes reads the other codes as they lie."""
     are_bytes = all(format_of(x.values.dtype).bits <= 8 for x in (a, b))
     one_row = a.values.size == a.values.shape[-1]
-    if on_mesh or not (are_bytes and one_row and _suits_few_rows(a.values, b, terms_last)):
+    if not (is_fused and are_bytes and one_row):
         return group_by_group(a, b, offsets)
     total = _multiply_few_rows([(_steps(a), _steps)], b, terms_last)
     return scaled(
@@ -196,16 +210,6 @@ def _multiply_codes_on_cpu(
 
 def _steps(codes: Codes) -> Array:
     return codes.values.astype(jnp.int32) - codes.zero_point
-
-
-def _suits_few_rows(x: Array, codes: Codes, terms_last: bool) -> bool:
-    """Whether `_multiply_few_rows` takes these operands, and is the fastest way."""
-    groups, _, terms = codes.values.shape[-3:]
-    if codes.values.ndim != 3 or not isinstance(x.size * codes.values.size, int):
-        return False
-    has_vectors = _divisor(terms, _LANES) >= 8 if terms_last else _divisor(terms, 8) >= 4
-    few_rows = x.size <= _fused_rows(terms_last) * groups * terms
-    return has_vectors and few_rows and codes.values.size > thresholds.SMALL_MATRIX
 
 
 def _multiply_few_rows(factors: Factors, codes: Codes, terms_last: bool) -> Array:

@@ -214,9 +214,7 @@ class IntegerFormat(Format):
             ratio = self._bounded(extend.exact_multiply(x, inverse) * shrink)
         else:
             ratio = self._ratio(x, scale)
-        if quantizer.tie == "half_away":  # A tie ends in a zero bit. Setting that moves it away.
-            ratio = (ratio.view(jnp.int32) | 1).view(jnp.float32)
-        return tricks.round_by_adding(ratio)
+        return tricks.round_by_adding(ratio, ties_away=quantizer.tie == "half_away")
 
     def encode(self, x: Array, scale: AnyArray, zero_point: AnyArray, runtime: str) -> Array:
         if runtime == COMPRESSED_TENSORS:

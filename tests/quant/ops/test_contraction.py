@@ -110,6 +110,23 @@ def test_large_weights_are_never_held_whole_in_float(rng, subscripts, dtype, len
 
 
 @pytest.mark.parametrize(
+    ("subscripts", "x", "shape"),
+    [
+        ("mk,kn->mn", (1, 257), (257, 1030)),
+        ("mk,nk->mn", (2, 257), (1030, 257)),
+        ("bmk,bkn->bmn", (3, 1, 256), (3, 256, 500)),
+        ("bmk,bnk->bmn", (3, 2, 256), (3, 500, 256)),
+    ],
+)
+def test_a_row_or_two_hold_no_weight_whole_in_float_at_any_shape(rng, subscripts, x, shape):
+    ones = [1] * len(shape)
+    x, weights = floats(rng, *x), codes(rng, shape, "int8", ones, ones)
+    assert_product(subscripts, [(x, weights)])
+    compiled = jax.jit(partial(quant.einsum, subscripts)).lower(x[0], weights[0]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.6 * 4 * weights[0].size
+
+
+@pytest.mark.parametrize(
     ("subscripts", "x", "shape", "own", "block"),
     [
         ("mk,kn->mn", (5, 512), (512, 70), (16, 70), (32, 1)),
