@@ -19,6 +19,7 @@ from jax import lax
 
 import quant
 import xops
+import xops_grad
 from benchmarks.harness import Race, measure, normal
 from quant._arithmetic import pairs
 from quant._compiler import thresholds as quant_thresholds
@@ -287,6 +288,10 @@ def smoothed(x):
     return xops.linear_filter(x, [0.25], [1, -1, 0.25])
 
 
+def soft_bins(x, edges):
+    return xops_grad.soft_digitize(x, jnp.sort(edges), temperature=0.1)
+
+
 def quantized_bags():
     ids = np.random.default_rng(0).integers(0, 5000, (4096, 50), np.int32)
     return xops.embedding_bag, quant.quantize(normal(5000, 64), axis=0), ids
@@ -320,6 +325,7 @@ CHECKS = [
     Check(thresholds, "SCREENED_FEATURES", NEVER, neighbors(500, 20_000, 256)),
     Check(thresholds, "FILTER_BLOCK", 2, on(smoothed, (8, 2**17))),
     Check(thresholds, "BLOCKED_ORDER", 0, on(smoothed, (1, 2**20))),
+    Check(thresholds, "THREAD_SHARES", 1, on(soft_bins, (300_001,), (8,))),
     Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),
     Check(tricks, "opaque", identity, elementwise(lambda x: multiply(x * 0.1, 0.3)), EXACT),
     Check(tricks, "unfused", identity, elementwise(lambda x: multiply(x, x) - 1), EXACT),

@@ -66,10 +66,9 @@ def _over_edges_in_turn(
     x: Array, edges: Array, slope: Array, weights: Array, *, orders: Orders
 ) -> Array:
     """`_over_edges` as a loop. A long one adds up the sums of blocks, so as not to drift."""
-    is_uneven = isinstance(x.size, int) and x.size % 64 and x.size > _BLOCK
-    if is_uneven and not extend.may_be_split(x):
-        # A CPU vectorizes an exponential only in a pass that its threads share evenly.
-        flat = jnp.pad(x.ravel(), (0, -x.size % 64))
+    padding = extend.even_length(x.size) - x.size
+    if padding != 0 and not extend.may_be_split(x):
+        flat = jnp.pad(x.ravel(), (0, padding))
         sums = _over_edges_in_turn(extend.materialize(flat), edges, slope, weights, orders=orders)
         return extend.materialize(sums)[: x.size].reshape(x.shape)
 

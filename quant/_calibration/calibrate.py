@@ -104,9 +104,8 @@ def _find_range(
         bottom = low if options.symmetric else _lower_tail(x, options)
         return ranges.unless_empty((bottom, -_lower_tail(-x, options)), low, high)
     padded = x
-    if loop and options.axis is None and isinstance(x.size, int) and not extend.may_be_split(x):
-        # A CPU vectorizes only a pass that its threads can share evenly. Zeros have no error.
-        padded = jnp.pad(x.ravel(), (0, -x.size % 64))
+    if loop and options.axis is None and not extend.may_be_split(x):
+        padded = jnp.pad(x.ravel(), (0, extend.even_length(x.size) - x.size))  # With no error.
     step = ranges.mean_gap(low, high, options)
     error = partial(_squared_error, padded, extend.exact_divide(1.0, step), options.axis)
     if not observer.is_worth_a_histogram(x.size, low.size, options):

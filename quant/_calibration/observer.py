@@ -79,10 +79,7 @@ class Observer:
         self._options = ranges.checked_options(
             "Observer", axis, symmetric, dtype, runtime, method, percentile, block, scale_dtype
         )
-        shapes = (
-            [(), ()] if self._options.method == "minmax" else [(), (), (_slots(self._options),)]
-        )
-        self._state: tuple[Leaf, ...] = tuple(np.zeros(shape, np.float32) for shape in shapes)
+        self._state = _empty_state(self._options)
 
     def update(self, x: ArrayLike | QArray) -> "Observer":
         """Return a new observer that has also seen `x`.
@@ -155,6 +152,12 @@ Observer.__module__ = "quant"  # Pickles name the class, and must outlive this f
 storage.register_static(Observer, _to_fields, _from_fields)
 
 
+def _empty_state(options: Options) -> tuple[Leaf, ...]:
+    """The extremes, and for most methods a histogram, before any value has been seen."""
+    shapes = [(), ()] if options.method == "minmax" else [(), (), (_slots(options),)]
+    return tuple(np.zeros(shape, np.float32) for shape in shapes)
+
+
 def _slots(options: Options) -> int:
     """The length of a histogram, which has bins for both signs."""
     return 2 * (_TENSOR_BINS if options.axis is None and options.block is None else _CHANNEL_BINS)
@@ -170,8 +173,7 @@ def range_by_histogram(
     x: Array, options: Options, global_scale: Array | None
 ) -> tuple[Array, Array]:
     """The range that an observer would choose for some `samples`, under options `by_channel`."""
-    empty = (np.zeros(shape, np.float32) for shape in [(), (), (_slots(options),)])
-    state = _observe(x, *empty, axis=options.axis)
+    state = _observe(x, *_empty_state(options), axis=options.axis)
     return _range(*state, *jax.tree.leaves(global_scale), options=options)
 
 

@@ -67,9 +67,7 @@ def in_bands(
     def step(i: Array, result: Array) -> Array:
         return fill(result, jnp.minimum(i * width, whole - width), width)
 
-    with tricks.nothing_hoisted():
-        steps = np.int32(0), np.int32(ceil(whole / width))
-        result = lax.fori_loop(*steps, step, jnp.zeros(shape, like.dtype))
+    result = _loop(ceil(whole / width), step, jnp.zeros(shape, like.dtype))
     return result if whole == size else fill(result, jnp.int32(whole), size - whole)
 
 
@@ -96,9 +94,12 @@ def sum_of_bands(
         return product(own, band(weight, axis, first, width))
 
     start = jnp.zeros_like(part.eval_shape(jnp.int32(0)))
+    return _loop(count, lambda i, total: total + part(i * width), start)
+
+
+def _loop(count: int, step: Callable[[Array, Array], Array], start: Array) -> Array:
     with tricks.nothing_hoisted():
-        steps = np.int32(0), np.int32(count)
-        return lax.fori_loop(*steps, lambda i, total: total + part(i * width), start)
+        return lax.fori_loop(np.int32(0), np.int32(count), step, start)
 
 
 def band(q: QArray, axis: int, first: Array, width: int) -> QArray:

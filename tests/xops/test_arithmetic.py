@@ -35,9 +35,35 @@ def divisions(x, y):
     return [getattr(xops, name)(x, y) for name in DIVISIONS]
 
 
+def exact_floor_divide(x, y):
+    """NumPy's result, but for the large quotients of floats, which it rounds twice."""
+    if x.dtype == np.float16:
+        return exact_floor_divide(np.float32(x), np.float32(y)).astype(np.float16)
+    result = np.floor_divide(x, y)
+    if x.dtype.kind != "f":
+        return result
+    x, y = np.broadcast_arrays(x, y)
+    limit = 2 / float(np.finfo(x.dtype).eps)
+    result = np.where(np.isfinite(x) & (abs(result) >= limit / 16), x / y, result)
+    for i in np.flatnonzero((abs(result) >= limit / 32) & (abs(result) <= limit)):
+        result[i] = Fraction(float(x[i])) // Fraction(float(y[i]))
+    return result
+
+
 def numpy_divisions(x, y):
     with np.errstate(all="ignore"):
-        return [numpy(getattr(np, name))(x, y) for name in DIVISIONS]
+        return [numpy(f)(x, y) for f in (np.remainder, np.fmod, exact_floor_divide)]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_quotient_is_the_exact_floor(rng, dtype, platform):
+    y = (rng.uniform(0.5, 2, 4000) * rng.choice([-1, 1], 4000)).astype(dtype)
+    x = (rng.uniform(-1.99, 1.99, 4000) / np.finfo(dtype).eps * y).astype(dtype)
+    floors = [Fraction(a) // Fraction(b) for a, b in zip(x.tolist(), y.tolist(), strict=True)]
+    assert (x // y != floors).any()
+    with jax.enable_x64(dtype == np.float64):
+        assert_same(run_lowering(xops.floor_divide, platform, x, y), np.array(floors, dtype))
 
 
 def test_remainder_examples():

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -60,7 +61,8 @@ def fmod(x: ArrayLike, y: ArrayLike) -> Array:
 def floor_divide(x: ArrayLike, y: ArrayLike) -> Array:
     """The floor of the exact quotient, as `//` in Python.
 
-    A zero divisor gives `x / y` for floats and 0 for integers. The derivative is zero.
+    A result that a float dtype cannot hold is rounded. A zero divisor gives `x / y` for floats and
+    0 for integers. The derivative is zero.
 
     Args:
         x: The dividend, a real array.
@@ -123,40 +125,59 @@ def _native_rem(x: Array, y: Array, floored: bool) -> Array:
 
 
 def _floored_quotient(rem: Rem, x: Array, y: Array) -> Array:
-    if _is_float(x):  # Under a tiny divisor, the remainder could flush to zero.
-        tiny = (abs(y) < 2.0**54 * float(jnp.finfo(y.dtype).tiny)) & (abs(x) < 2.0**64)
-        x, y = jnp.where(tiny, x * 2.0**54, x), jnp.where(tiny, y * 2.0**54, y)
-    rest = rem(x, y, False)
-    borrow = _crosses_zero(rest, y).astype(x.dtype)
     if not _is_float(x):
+        borrow = _crosses_zero(rem(x, y, False), y).astype(x.dtype)
         return jnp.where(y == 0, 0, lax.div(x, y) - borrow)
-    # The quotient of `x - rest` is an integer, but for the rounding of these two steps.
-    quotient = extend.exact_divide(x - rest, y) - borrow
+    # Under a tiny divisor, the remainder could flush to zero.
+    tiny = (abs(y) < 2.0**54 * float(jnp.finfo(y.dtype).tiny)) & (abs(x) < 2.0**64)
+    x, y = jnp.where(tiny, x * 2.0**54, x), jnp.where(tiny, y * 2.0**54, y)
+    quotient, rest = extend.exact_divide(x, y), rem(x, y, False)
     whole = lax.floor(quotient)
-    whole = jnp.where(quotient - whole > 0.5, whole + 1, whole)
-    sign = jnp.copysign(1, x) * jnp.copysign(1, y)
-    return jnp.where(y == 0, x * jnp.copysign(jnp.inf, y), jnp.copysign(whole, sign))
+    # A quotient that was rounded up to a whole number is over half way there from its floor.
+    past_half = jnp.where(_crosses_zero(rest, y), 2 * abs(rest) < abs(y), 2 * abs(rest) > abs(y))
+    is_above = past_half & (whole == quotient) & (abs(whole) < 2 / float(jnp.finfo(x.dtype).eps))
+    return jnp.where(jnp.isinf(x) & (y != 0), jnp.nan, jnp.where(is_above, whole - 1, whole))
 
 
-def _division(name: str, formula: Callable[[Rem, Array, Array], Array]) -> extend.Op:
-    """An op that computes `formula` from the best remainder that each platform has."""
+def _floored_quotient_by_float64(x: Array, y: Array) -> Array:
+    """`_floored_quotient` of float32, without a remainder.
 
-    def body(float32_rem: Rem, x: Array, y: Array) -> Array:
+    A quotient is never within `2**-49` of its size from a number of 25 bits that it does not equal.
+    So a smaller margin moves it past none, and makes up for the roundings, even of a reciprocal.
+    """
+    with jax.enable_x64(True):
+        divisor = jnp.clip(y.astype(jnp.float64), -(2.0**200), 2.0**200)  # -1 // inf is -1.
+        quotient = x.astype(jnp.float64) / divisor
+        quotient *= jnp.where(quotient < 0, 1 - 2.0**-50, 1 + 2.0**-50)
+        whole = jnp.where(abs(quotient) < 2.0**24, lax.floor(quotient), quotient)
+        whole = whole.astype(jnp.float32)
+    return jnp.where(jnp.isinf(x) & (y != 0), jnp.nan, whole)
+
+
+def _division(
+    name: str, formula: Callable[[Rem, Array, Array], Array], on_cpu: Binary | None = None
+) -> extend.Op:
+    """An op that computes `formula` from the best remainder that each platform has.
+
+    `on_cpu` takes its place there for floats of up to 32 bits.
+    """
+
+    def body(in_float32: Binary, x: Array, y: Array) -> Array:
         if not _is_float(x) or x.itemsize > 4:
             return formula(_native_rem, *jnp.broadcast_arrays(x, y))
         wide = jnp.broadcast_arrays(x.astype(jnp.float32), y.astype(jnp.float32))
-        return formula(float32_rem, *wide).astype(x.dtype)
+        return in_float32(*wide).astype(x.dtype)
 
-    division = extend.Op(name, partial(body, float_modulo.by_int32))
-    division.def_lowering("cpu")(partial(body, float_modulo.by_float64))
-    division.def_lowering("cuda")(partial(body, _native_rem))
+    division = extend.Op(name, partial(body, partial(formula, float_modulo.by_int32)))
+    division.def_lowering("cpu")(partial(body, on_cpu or partial(formula, float_modulo.by_float64)))
+    division.def_lowering("cuda")(partial(body, partial(formula, _native_rem)))
     division.def_shape(jnp.add)
     return division
 
 
 _remainder = _division("remainder", lambda rem, x, y: rem(x, y, True))
 _fmod = _division("fmod", lambda rem, x, y: rem(x, y, False))
-_floor_divide = _division("floor_divide", _floored_quotient)
+_floor_divide = _division("floor_divide", _floored_quotient, _floored_quotient_by_float64)
 
 
 def _truncated_quotient(x: Array, y: Array) -> Array:

@@ -81,5 +81,8 @@ FILTER_BLOCK = 64
 BLOCKED_ORDER = 64
 """The highest order at which a filter goes by blocks, whose matrices take its cube in work."""
 
+THREAD_SHARES = 8
+"""A CPU's threads share a multiple of this many elements evenly. It may vectorize no other pass."""
+
 CHEAP_COPY = 2**16
 """Up to this many bytes, `tricks.stored_on_cpu` uses a branch, which copies, and not a loop."""

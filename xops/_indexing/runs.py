@@ -13,8 +13,6 @@ from xops import extend
 from xops._compiler import thresholds
 from xops._indexing.arguments import per_slice
 
-_THREADS = 8
-
 Values: TypeAlias = Any
 """An array, or a tuple of arrays of one shape that are combined together."""
 
@@ -55,9 +53,7 @@ def scan_runs(
         if longest <= 1:
             return values
         size, width = labels[0].shape[0], min(longest, thresholds.SCAN_BLOCK)
-        # A CPU vectorizes the blocks only if its threads can share them evenly.
-        unit = width * (_THREADS if isinstance(size, int) and size > _THREADS * width**2 else 1)
-        whole = (size + unit - 1) // unit * unit
+        whole = extend.even_length((size + width - 1) // width) * width
         blocks = jax.tree.map(lambda x: in_blocks(resized(x, whole), width), (values, labels))
         columns = [jax.tree.map(lambda x, i=i: x[:, i, None], blocks) for i in range(width)]
         terms = [
@@ -68,7 +64,7 @@ def scan_runs(
             last = columns[-1][1]
             totals = reduce(combine, [kept(agree(own, last), value) for value, own in columns])
             ends = jax.tree.map(lambda x: extend.materialize(x[:, 0]), (settle(totals), last))
-            running = scan(ends[0], ends[1], -(-longest // unit) * unit // width)
+            running = scan(ends[0], ends[1], extend.even_length(-(-longest // width)))
             carried = jax.tree.map(shifted, running, identity), [shifted(x, 0) for x in ends[1]]
             before, own = jax.tree.map(lambda x: extend.materialize(x)[:, None], carried)
             terms.insert(0, kept(agree(own, blocks[1]), before))

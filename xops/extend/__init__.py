@@ -14,7 +14,7 @@ from xops.extend._host import check_fits, known, unwrap
 from xops.extend._nested import Nested, classic_scan, open_jaxpr
 from xops.extend._op import Op, op
 from xops.extend._precision import accumulator
-from xops.extend._sharding import may_be_split, mesh_of
+from xops.extend._sharding import even_length, may_be_split, mesh_of
 from xops.extend._window import Window
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "check_fits",
     "check_real",
     "classic_scan",
+    "even_length",
     "exact_divide",
     "exact_multiply",
     "known",

@@ -1,4 +1,4 @@
-"""What an op needs in order to run on a mesh and inside `shard_map`."""
+"""What an op needs in order to share its work: on a mesh, in `shard_map`, and between threads."""
 
 from collections.abc import Sequence
 from math import prod
@@ -8,6 +8,8 @@ import jax
 from jax import Array, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
+
+from xops._compiler import thresholds
 
 
 def mesh_of(*arrays: ArrayLike) -> AbstractMesh:
@@ -42,6 +44,23 @@ def may_be_split(*arrays: ArrayLike) -> bool:
     """
     mesh = mesh_of(*arrays)
     return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def even_length(length: int) -> int:
+    """Return `length`, rounded up so that a CPU's threads can share a pass over it evenly.
+
+    XLA may not vectorize an uneven pass, so one that does much for each element is worth padding.
+    A short or symbolic length stays as it is.
+
+    Args:
+        length: The number of elements or rows.
+
+    Examples:
+        >>> xops.extend.even_length(100_001), xops.extend.even_length(101)
+        (100008, 101)
+    """
+    shares = thresholds.THREAD_SHARES
+    return length + -length % shares if isinstance(length, int) and length > 256 else length
 
 
 def follow_operands(operands: Sequence[Array], result: Any) -> PartitionSpec:
