@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike
 
 from xops._compiler import thresholds
@@ -90,8 +91,9 @@ def cond_in_place(
 
 def seldom(test: Array, f: Callable[[Array], Array], x: Array) -> Array:
     """`f(x)` if `test` holds. Otherwise `x`, with no copy, and with no work even under `vmap`."""
-    # Behind a branch too, or XLA would hoist its work out of the loop, and always do it.
-    return _only_if(test, lambda x: lax.cond(test, f, lambda x: x, x), x)
+    # XLA would hoist the work out of the loop, and `vmap` would turn a branch alone into a select.
+    with set_xla_metadata(_xla_disable_loop_instr_hoisting="true"):
+        return _only_if(test, lambda x: lax.cond(test, f, lambda x: x, x), x)
 
 
 def _only_if(runs: Array, f: Callable[[Array], Array], x: Array) -> Array:

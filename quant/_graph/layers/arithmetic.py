@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+import xops
 from quant._arrays import slopes
 from quant._graph.layers.base import AnyArray, Fusing, Layer, OtherArray, relabel, require
 from quant._graph.tensor import Shape
@@ -103,7 +104,7 @@ class FloorDivide(Broadcasting):
     """`a // b`, rounded down."""
 
     label = "FLOOR_DIV"
-    combine = jnp.floor_divide
+    combine = xops.floor_divide
 
 
 class FloorModulo(Broadcasting):

@@ -70,6 +70,13 @@ def test_float_roots_and_quotients_have_the_reference_s_bits(rng):
     helpers.assert_same(list(load(*ops)(values)), run_tflite(build_tflite(ops), [values]))
 
 
+def test_a_large_floored_quotient_has_the_reference_s_bits(rng):
+    x = plain(shape=(1, 4096))
+    ops = [Op("FLOOR_DIV", [x, constant(0.3)], [plain(shape=x.shape)])]
+    values = np.float32(rng.uniform(-5e6, 5e6, x.shape))
+    helpers.assert_same([load(*ops)(values)], run_tflite(build_tflite(ops), [values]))
+
+
 def test_a_scalar_is_its_own_sum():
     scalar = plain(shape=())
     model = load(

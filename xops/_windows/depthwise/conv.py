@@ -165,7 +165,7 @@ def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: boo
     def without_padding(y: Array) -> Array:
         """Padding adds nothing, even under an infinite weight."""
         taps = lax.iota(jnp.int32, len(weights))
-        start = jnp.where(is_needed, 0, y)  # From plain zeros, XLA would always do this under vmap.
+        start = jnp.zeros_like(y)
         return lax.scan(lambda y, n: (y + term_within_image(n), None), start, taps)[0]
 
     return tricks.seldom(is_needed, without_padding, y)
