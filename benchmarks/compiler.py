@@ -205,6 +205,10 @@ def pool(op, side, strides=None, shape=IMAGES):
     return on(partial(op, window=(side, side), strides=strides), shape)
 
 
+def adaptive_pool(x):
+    return xops.adaptive_avg_pool(x, (9, 9))
+
+
 def matmul(rows, terms, columns):
     return on_codes(quant.matmul, (rows, terms), (terms, columns))
 
@@ -305,6 +309,7 @@ CHECKS = [
     Check(thresholds, "POOL_UNROLL", NEVER, pool(xops.max_pool, 17, 2, (8, 64, 64, 64))),
     Check(thresholds, "BRANCHES", 2, pool(xops.max_pool, 56, shape=(64, 112, 112, 8))),
     Check(thresholds, "FOLDED_ROWS", 2, on(kernel_gradient, (3, 3, 64, 1), (8, 56, 56, 64))),
+    Check(thresholds, "MANY_WINDOWS", NEVER, on(adaptive_pool, IMAGES)),
     Check(thresholds, "FEW_TERMS", 0, pool(xops.avg_pool, 2)),
     Check(thresholds, "TILED_CHANNELS", NEVER, pool(xops.avg_pool, 16)),
     Check(thresholds, "DEPTHWISE_UNROLL", 0, on(xops.depthwise_conv, IMAGES, (3, 3, 64, 1))),

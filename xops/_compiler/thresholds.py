@@ -12,6 +12,9 @@ A larger window that overlaps its neighbours is less work an axis at a time.
 BRANCHES = 8
 """The most terms in each level of a tree of sums or maxima. At most `POOL_UNROLL`."""
 
+MANY_WINDOWS = 256
+"""From this many results, a CPU gathers a cell of each adaptive window at a time."""
+
 FEW_TERMS = 4
 """Up to this many terms, a second sum in the same loop costs a CPU less than to check the first."""
 

@@ -6,7 +6,7 @@ A CPU reduces `by_slices`. An accelerator has window reductions of its own, and 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from math import gcd
+from math import gcd, prod
 from typing import TypeAlias, TypeGuard, TypeVar
 
 import jax
@@ -16,9 +16,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from xops import extend
-from xops._compiler import thresholds, tricks
+from xops._compiler import loops, thresholds, tricks
 from xops._windows import geometry
-from xops._windows.geometry import Axes, Axis, has_few_lags, has_few_taps, lags, slides, split
+from xops._windows.geometry import (
+    AdaptiveAxis,
+    Axes,
+    Axis,
+    has_few_lags,
+    has_few_taps,
+    lags,
+    slides,
+    split,
+)
 from xops.extend._precision import LONG_SUM
 from xops.extend._window import window_of
 from xops.extend._window_axis import WindowAxis, pad, pad_to_reach, read_tap
@@ -104,10 +113,27 @@ def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Arr
         if axis.width > thresholds.BRANCHES * axis.stride:  # Many windows share each block.
             return _in_blocks(x, axis, identity, combine, by_slices)
         return by_reduction(x, spatial, identity, combine)
+    if isinstance(axis, AdaptiveAxis):
+        results = prod(geometry.output_shape(x, spatial))
+        if not isinstance(results, int) or results >= thresholds.MANY_WINDOWS:
+            return _tap_by_tap(x, axis, identity, combine)
     x = split(axis, x, identity)
     while x.shape[axis.dim] > 1:
         x = shorten(x, axis.dim, identity, combine)
     return x.squeeze(axis.dim)
+
+
+def _tap_by_tap(
+    x: Array, axis: AdaptiveAxis, identity: ArrayLike, combine: Combine[Array]
+) -> Array:
+    """Gather one cell of every window at a time. XLA would store a gather of them all."""
+    starts, counts = (jnp.asarray(n, jnp.int32) for n in (axis.starts, axis.counts()))
+
+    def term(tap: loops.Index) -> Array:
+        cells = geometry.take(x, starts + jnp.minimum(tap, counts - 1), axis.dim)
+        return jnp.where(geometry.along(axis.dim, tap < counts, x.ndim), cells, identity)
+
+    return loops.reduce_terms(combine, identity, term, axis.width)
 
 
 def fills_vectors(spatial: Sequence[Axis], last: int) -> bool:
