@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from xops import extend
 from xops._binning import order
-from xops._compiler import tricks
+from xops._compiler import thresholds, tricks
 from xops._windows import geometry
 from xops._windows.geometry import Axes, PoolWindow
 from xops._windows.pooling import reductions, unpool
@@ -187,7 +187,9 @@ def _largest_on_cpu(x: Array, *, window: PoolWindow, channels_first: bool) -> Ar
     """In float32, since a CPU would round after each comparison of narrower floats."""
     wide, spatial = widen(x), geometry.pool_axes(window, channels_first)
     lowest = _lowest(x.dtype).astype(wide.dtype)
-    return reductions.by_slices(wide, spatial, lowest, lax.max).astype(x.dtype)
+    y = reductions.by_slices(wide, spatial, lowest, lax.max).astype(x.dtype)
+    # Stored, or whatever spreads it over the cells, as its gradient does, would find it for each.
+    return y if geometry.cells(spatial) <= thresholds.FEW_TERMS else extend.materialize(y)
 
 
 def _largest_jvp(
