@@ -307,6 +307,7 @@ def elementwise(f):
 
 CHECKS = [
     Check(thresholds, "POOL_UNROLL", NEVER, pool(xops.max_pool, 17, 2, (8, 64, 64, 64))),
+    Check(thresholds, "OVERLAPPING_CELLS", NEVER, pool(xops.max_pool, 5, 1, (8, 40, 40, 96))),
     Check(thresholds, "BRANCHES", 2, pool(xops.max_pool, 56, shape=(64, 112, 112, 8))),
     Check(thresholds, "FOLDED_ROWS", 2, on(kernel_gradient, (3, 3, 64, 1), (8, 56, 56, 64))),
     Check(thresholds, "MANY_WINDOWS", NEVER, on(adaptive_pool, IMAGES)),

@@ -3,6 +3,9 @@
 POOL_UNROLL = 27
 """The most cells of a pool that one fused loop spells out. Compile time grows with them."""
 
+OVERLAPPING_CELLS = 9
+"""A CPU pools overlapping windows of more cells than this an axis at a time."""
+
 NATIVE_WINDOW = 64
 """The most cells that an accelerator pools with one window reduction, which stores nothing.
 

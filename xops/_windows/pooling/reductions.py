@@ -96,7 +96,7 @@ def _in_blocks(
 
 def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Array]) -> Array:
     """Reduce shifted slices, which a CPU vectorizes across channels as it does no reduction."""
-    if has_few_taps(spatial):
+    if has_few_taps(spatial) and not _pays_to_separate(spatial):
         axes: Sequence[WindowAxis] = spatial
         if geometry.pays_to_pad(axes):
             x = extend.materialize(pad_to_reach(x, axes, identity))
@@ -121,6 +121,12 @@ def by_slices(x: Array, spatial: Axes, identity: ArrayLike, combine: Combine[Arr
     while x.shape[axis.dim] > 1:
         x = shorten(x, axis.dim, identity, combine)
     return x.squeeze(axis.dim)
+
+
+def _pays_to_separate(spatial: Sequence[WindowAxis]) -> bool:
+    """Whether a window of several axes overlaps its neighbours, and has more than a few cells."""
+    is_large = geometry.cells(spatial) > thresholds.OVERLAPPING_CELLS
+    return is_large and len(spatial) > 1 and any(axis.span > axis.stride for axis in spatial)
 
 
 def _tap_by_tap(
