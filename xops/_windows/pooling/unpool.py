@@ -1,6 +1,7 @@
 """`max_unpool`, and the ops that move values to and from the cells that a pool's indices name."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from math import isqrt, prod
 from typing import TypeVar
@@ -10,12 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from xops import extend
+from xops._compiler import thresholds
 from xops._indexing.indices import saturate
 from xops._windows import geometry
 from xops._windows.geometry import Axes, Axis
 from xops.extend import ArrayLike
 from xops.extend._precision import SINGLE_STAGE_SUM, widen
-from xops.extend._window_axis import WindowAxis
+from xops.extend._window_axis import WindowAxis, pad
 
 Index = TypeVar("Index", int, Array)
 
@@ -142,8 +144,7 @@ def pick(x: Array, indices: Array, *, spatial: Axes) -> Array:
     return _by_plane(plane, spatial, indices.shape, x, indices)
 
 
-@extend.op("pick_transpose")
-def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
+def _add_at_cells(y: Array, indices: Array, *, spatial: Axes) -> Array:
     """Add each value of `y` to the cell that its index names."""
     wide = widen(y)
     if geometry.has_few_lags(spatial):
@@ -167,6 +168,24 @@ def _route(y: Array, indices: Array, *, spatial: Axes) -> Array:
     return x.astype(y.dtype)
 
 
+def _add_at_cells_on_cpu(y: Array, indices: Array, *, spatial: Axes) -> Array:
+    """Where cells lie in many windows, add empty ones at the edges, so that no read needs a test."""
+    is_known = all(isinstance(axis.size * axis.output, int) for axis in spatial)
+    if not is_known or not geometry.has_few_lags(spatial):
+        return _add_at_cells(y, indices, spatial=spatial)
+    widths, padded = {}, []
+    for axis in spatial:
+        first = max(axis.lags)
+        end = max((axis.before + axis.size - 1) // axis.stride + 1, axis.output)
+        widths[axis.dim] = first, end - axis.output, 0
+        padded.append(replace(axis, before=axis.before + first * axis.stride, output=first + end))
+    reads = prod(len(axis.lags) * axis.output for axis in spatial)
+    if reads <= thresholds.FEW_TERMS * prod(axis.output for axis in padded):
+        return _add_at_cells(y, indices, spatial=spatial)
+    y, indices = extend.materialize(pad(y, 0, widths)), extend.materialize(pad(indices, -1, widths))
+    return _add_at_cells(y, indices, spatial=tuple(padded))
+
+
 def _most_holders(axis: Axis) -> int:
     """The most windows along an axis that hold the same cell."""
     if isinstance(axis, WindowAxis):
@@ -183,6 +202,8 @@ def _add_duplicates_in_blocks(y: Array, indices: Array) -> tuple[Array, Array]:
     return jnp.zeros_like(y).at[firsts].add(y, indices_are_sorted=True), indices
 
 
+_route = extend.Op("pick_transpose", _add_at_cells)
+_route.def_lowering("cpu")(_add_at_cells_on_cpu)
 _route.def_shape(lambda y, _, *, spatial: jnp.zeros(geometry.input_shape(y, spatial), y.dtype))
 pick.def_transpose(0)(lambda y, _, indices, *, spatial: _route(y, indices, spatial=spatial))
 _route.def_transpose(0)(lambda x, _, indices, *, spatial: pick(x, indices, spatial=spatial))
