@@ -70,18 +70,45 @@ def _max_unpool(
     geometry.check_int32("max_unpool", "an image", prod(x.shape[dim] for dim in dims))
     geometry.check_int32("max_unpool", "an image of the result", prod(size))
     sizes = dict(zip(dims, size, strict=True))
+    shape = geometry.resized(x.shape, sizes)
     if any(x.shape[dim] == 0 for dim in dims):
-        return jnp.zeros(geometry.resized(x.shape, sizes), x.dtype)
+        return jnp.zeros(shape, x.dtype)
     if indices.dtype.itemsize > 4:
         indices = jnp.where((indices >= 0) & (indices < prod(size)), indices, prod(size))
+    indices = indices.astype(jnp.int32)
+    fits_int32 = all(isinstance(n, int) and 0 < n < 2**31 for n in (x.size, prod(shape)))
+    if fits_int32 and not extend.may_be_split(x, indices):
+        # XLA would store the image and the channel beside every index.
+        whole = geometry.AdaptiveAxis(-1, x.size, prod(shape))
+        return _place(x.ravel(), _flat(indices, shape, dims), spatial=(whole,)).reshape(shape)
     spatial = tuple(geometry.AdaptiveAxis(dim, x.shape[dim], n) for dim, n in sizes.items())
-    return _place(x, indices.astype(jnp.int32), spatial=spatial)
+    return _place(x, indices, spatial=spatial)
+
+
+def _flat(indices: Array, shape: tuple[int, ...], dims: range) -> Array:
+    """Positions within an image as positions in a whole array of this shape, or else -1."""
+    cells, channels = prod(shape[dim] for dim in dims), prod(shape[len(shape) + dims[-1] + 1 :])
+    indices = indices.reshape(prod(shape[: dims[0]]), -1, channels)
+    image, _, channel = jnp.indices(indices.shape, jnp.int32, sparse=True)
+    places = (image * cells + indices) * channels + channel
+    return jnp.where((indices >= 0) & (indices < cells), places, -1).ravel()
 
 
 @extend.op("max_unpool")
 def _place(x: Array, indices: Array, *, spatial: tuple[geometry.AdaptiveAxis, ...]) -> Array:
     """Unpooling reads `x` as pooling reads its input, through the inverse of the indices."""
     return pick(x, _invert(indices, spatial=spatial), spatial=spatial)
+
+
+@_place.def_lowering("cpu")
+def _place_on_cpu(x: Array, indices: Array, *, spatial: tuple[geometry.AdaptiveAxis, ...]) -> Array:
+    """A CPU applies a scatter in order, so the last value wins."""
+
+    def plane(x: Array, indices: Array) -> Array:
+        zeros = jnp.zeros(prod(axis.output for axis in spatial), x.dtype)
+        return zeros.at[indices].set(x, mode="drop", wrap_negative_indices=False)
+
+    return _by_plane(plane, spatial, geometry.output_shape(x, spatial), x, indices)
 
 
 @_place.def_transpose(0)
