@@ -13,7 +13,7 @@ from quant._arrays import axis_tracking
 from quant._arrays.quantize import quantize, quantize_groups
 from quant._arrays.slopes import with_finite_gradient_at_zero
 from quant._numerics import namespace
-from quant._tensor.arguments import Tree, is_qarray, qarrays, reals
+from quant._tensor.arguments import Tree, is_qarray, is_traced, qarrays, reals
 from quant._tensor.blocks import ALL, EACH, Runs, is_per_tensor, runs_of
 from quant._tensor.formats import format_of
 from quant._tensor.params import (
@@ -106,7 +106,10 @@ def _operands(args: Tree) -> Tree:
     """`reals(args)`. Rounding makes many exact zeros, where `sqrt` and `log` have poles."""
 
     def real(x: Tree) -> Tree:
-        return with_finite_gradient_at_zero(x.dequantize()) if is_qarray(x) else x
+        if not is_qarray(x):
+            return x
+        values = x.dequantize()
+        return with_finite_gradient_at_zero(values) if is_traced(values) else values
 
     return jax.tree.map(real, args, is_leaf=is_qarray)
 
