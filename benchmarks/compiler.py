@@ -292,6 +292,15 @@ def smoothed(x):
     return xops.linear_filter(x, [0.25], [1, -1, 0.25])
 
 
+def messages():
+    ids = np.random.default_rng(0).integers(0, 5000, (200_000, 1), np.int32)
+    return lambda x, ids: xops.gather_nd(jax.nn.silu(x), ids), normal(5000, 16), ids
+
+
+def after_silu(x, kernel):
+    return xops.depthwise_conv(jax.nn.silu(x), kernel)
+
+
 def soft_bins(x, edges):
     return xops_grad.soft_digitize(x, jnp.sort(edges), temperature=0.1)
 
@@ -332,6 +341,7 @@ CHECKS = [
     Check(thresholds, "FILTER_BLOCK", 2, on(smoothed, (8, 2**17))),
     Check(thresholds, "BLOCKED_ORDER", 0, on(smoothed, (1, 2**20))),
     Check(thresholds, "THREAD_SHARES", 1, on(soft_bins, (300_001,), (8,))),
+    Check(thresholds, "READS_PER_COPY", NEVER, messages),
     Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),
     Check(tricks, "opaque", identity, elementwise(lambda x: multiply(x * 0.1, 0.3)), EXACT),
     Check(tricks, "unfused", identity, elementwise(lambda x: multiply(x, x) - 1), EXACT),
@@ -340,6 +350,8 @@ CHECKS = [
     Check(tricks, "hidden_weights", identity, largest_floats, EXACT),
     Check(tricks, "max_or_nan", lax.max, maxima_with_nan, EXACT),
     Check(tricks, "stored_on_cpu", lax.optimization_barrier, conv((32, 32, 32, 3), (3, 3, 3, 16))),
+    Check(tricks, "stored_for_gather", lambda table, _: table, messages),
+    Check(tricks, "in_a_branch", lambda f, *xs: f(*xs), on(after_silu, IMAGES, (3, 3, 64, 1))),
     Check(tricks, "seldom", lambda test, f, x: jnp.where(test, f(x), x), into_a_large_table),
     Check(tricks, "cond_in_place", lax.cond, into_a_large_table),
     Check(quant_thresholds, "CHUNK_BYTES", NEVER, network),

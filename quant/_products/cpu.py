@@ -19,7 +19,6 @@ from jax import Array, lax
 from quant._compiler import thresholds, tricks
 from quant._products.bands import divides, in_bands, sum_of_bands
 from quant._products.float_matmul import sum_in_blocks
-from quant._products.in_turn import in_turn
 from quant._products.lowering import (
     Operand,
     Plan,
@@ -34,7 +33,7 @@ from quant._products.matrices import Codes, arrange, shared_runs
 from quant._tensor.formats import format_of, is_integer
 from quant._tensor.params import QParams, map_leaves, with_block
 from quant._tensor.qarray import QArray, assemble
-from xops.extend import accumulator, materialize
+from xops.extend import accumulator, in_turn, materialize
 
 Decode: TypeAlias = Callable[[Codes], Array]
 """Gives what some codes stand for, in the dtype of the row."""

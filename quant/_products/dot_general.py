@@ -20,7 +20,6 @@ from quant._products.bands import in_bands, is_worth_bands
 from quant._products.cotangents import in_eight_bits
 from quant._products.cpu import multiply_on_cpu
 from quant._products.float_matmul import is_thin_and_long
-from quant._products.in_turn import in_turn
 from quant._products.integer_matmul import is_zero
 from quant._products.lowering import FloatProduct, Multiply, Operand, Plan, free_shape
 from quant._products.matrices import Axes
@@ -198,7 +197,7 @@ def _lower(multiply: Multiply, *leaves: Array, plan: Plan, stage: _Stage = None)
 
     sizes = [x.size for x in plan.tree.unflatten(leaves) if isinstance(x, QArray)]
     if stage and any(isinstance(size, int) and size > thresholds.SMALL_MATRIX for size in sizes):
-        return in_turn(product, *leaves)
+        return extend.in_turn(product, *leaves)
     return product(*leaves)
 
 

@@ -90,5 +90,8 @@ BLOCKED_ORDER = 64
 THREAD_SHARES = 8
 """A CPU's threads share a multiple of this many elements evenly. It may vectorize no other pass."""
 
+READS_PER_COPY = 8
+"""A gather that reads each element more often than this first stores its table, by a copy."""
+
 CHEAP_COPY = 2**16
 """Up to this many bytes, `tricks.stored_on_cpu` uses a branch, which copies, and not a loop."""

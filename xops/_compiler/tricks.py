@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
@@ -71,6 +72,26 @@ def stored_on_cpu(x: Array) -> Array:
     # A branch copies its result. A loop keeps its state in place, unless axes of size 1 let XLA
     # choose another layout for it.
     return _only_if(never, change, x.reshape([n for n in x.shape if n != 1])).reshape(x.shape)
+
+
+def stored_for_gather(table: Array, reads: int) -> Array:
+    """A table of floats from which a CPU will gather so many elements, stored if that is far more.
+
+    XLA would compute an activation before the gather anew for each read.
+    """
+    if not isinstance(reads * table.size, int) or not jnp.issubdtype(table.dtype, jnp.floating):
+        return table
+    return stored_on_cpu(table) if reads > thresholds.READS_PER_COPY * table.size else table
+
+
+def in_a_branch(f: Callable[..., Array], *operands: Array) -> Array:
+    """`f(*operands)`, which a CPU fuses with nothing before or after it. No array is copied.
+
+    It drops a barrier before it fuses the work, or orders it.
+    """
+    f = jax.jit(f)  # So that it is traced once.
+    result, always = jax.eval_shape(f, *operands), lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, f, lambda *_: jnp.zeros_like(result), *operands)
 
 
 def cond_in_place(

@@ -1,6 +1,7 @@
 """The lowerings of a gather, an update and a mean, for the CPU and for accelerators."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
-from xops._compiler import thresholds
+from xops._compiler import thresholds, tricks
 from xops._indexing import sums
 from xops._indexing.arguments import identity, per_slice
 from xops._indexing.indices import in_range, indexed_sizes, slice_shape
@@ -40,7 +41,9 @@ def gather_on_cpu(x: Array, indices: Array, batch_dims: int) -> Array:
 
     LLVM unrolls a cheap loop over such a row into scalar moves, which take twice as long.
     """
-    width = x.shape[-1] if slice_shape(x.shape, indices, batch_dims) else 0
+    each = slice_shape(x.shape, indices, batch_dims)
+    x = tricks.stored_for_gather(x, prod((*indices.shape[:-1], *each)))
+    width = each[-1] if each else 0
     if not isinstance(width, int) or width not in thresholds.UNROLLED_ROWS:
         return gather(x, indices, batch_dims)
     values = take(x, indices, batch_dims)

@@ -130,6 +130,8 @@ def _first_maxima(
 ) -> tuple[Array, Array]:
     """The maximum of each bag and feature, and the first row that has it. Or else 0 and -1."""
     length, slots = ids.shape[-1], jnp.moveaxis(ids, -1, 0)[..., None]
+    if on_cpu:
+        table = tricks.stored_for_gather(table, 2 * ids.size * table.shape[1])
 
     def over_slots(combine: Any, identity: Any, term: Callable[..., Array]) -> Array:
         """Combine `term(row, place)` over the ids of each bag that are not padding."""

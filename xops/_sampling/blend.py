@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 
 from xops import extend
-from xops._compiler import loops, thresholds
+from xops._compiler import loops, thresholds, tricks
 from xops._indexing import sums
 from xops._indexing.primitives import map_all
 from xops._indexing.runs import in_blocks
@@ -66,6 +66,7 @@ def _blend_each(table: Array, cells: Array, weights: Array) -> Array:
 def _blend_on_cpu(table: Array, cells: Array, weights: Array) -> Array:
     # Stored, or each channel would work out its taps again.
     cells, weights = map(extend.materialize, (jnp.where(weights == 0, -1, cells), weights))
+    table = tricks.stored_for_gather(table, cells.size * table.shape[-1])
 
     def term(tap: loops.Index) -> Array:
         return loops.at(weights, tap)[..., None] * _rows(table, loops.at(cells, tap), weights.dtype)
@@ -184,6 +185,7 @@ def _match_on_cpu(table: Array, cells: Array, values: Array) -> Array:
     channels = table.shape[-1]
     if isinstance(channels, int) and channels > SINGLE_STAGE_SUM:  # That reduction would drift.
         return _match_at_once(table, cells, values)
+    table = tricks.stored_for_gather(table, cells.size * channels)
 
     def add_each(a: list[Array], b: list[Array]) -> list[Array]:
         return list(map(lax.add, a, b))

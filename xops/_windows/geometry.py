@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, export
 from jax.typing import ArrayLike
 
-from xops._compiler import thresholds
-from xops.extend import Window
+from xops._compiler import thresholds, tricks
+from xops.extend import Window, mesh_of
 from xops.extend._window import axes_of, spatial_dims, window_of
 from xops.extend._window_axis import WindowAxis, cut, pad, pad_to_reach, read_tap
 
@@ -200,6 +200,14 @@ def zeros_after_pool(
 ) -> Array:
     """The shape rule of a pool's primitive, given `output_shape`, or of its transpose's."""
     return jnp.zeros(shape(x, pool_axes(window, channels_first)), x.dtype)
+
+
+def from_stored(lowering: Callable[..., Array], x: Array, *others: Array) -> Array:
+    """`lowering(x, *others)` on a CPU, which would compute an activation `x` anew for each tap."""
+    is_large = isinstance(x.size, int) and x.size * x.itemsize > thresholds.CHEAP_COPY
+    if is_large and jnp.issubdtype(x.dtype, jnp.floating) and mesh_of(x, *others).empty:
+        return tricks.in_a_branch(lowering, x, *others)
+    return lowering(x, *others)
 
 
 def along(dim: int, values: np.ndarray | Array, ndim: int) -> Array:

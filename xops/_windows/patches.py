@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from xops import extend
-from xops._compiler import thresholds
+from xops._compiler import thresholds, tricks
 from xops._windows import geometry
 from xops.extend import ArrayLike, Window
 from xops.extend._host import magnitude, never_wraps
@@ -167,6 +167,7 @@ def _unfold_on_cpu(x: Array, *, window: Window) -> Array:
         cells, inside = cells * axis.size + cell, inside & (cell >= 0) & (cell < axis.size)
     cells = extend.materialize(jnp.where(inside, cells, -1))
     rows = lax.collapse(x, x.ndim - 1 - rank, x.ndim - 1)
+    rows = tricks.stored_for_gather(rows, prod((*rows.shape[:-2], *shape, rows.shape[-1])))
     patches = jnp.take(rows, cells, -2, mode="clip")
     return jnp.where(geometry.along(-2, cells >= 0, patches.ndim), patches, np.zeros((), x.dtype))
 

@@ -1,7 +1,7 @@
 """Resizing by nearest, linear and cubic interpolation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import TypedDict, Unpack, get_args
@@ -286,8 +286,7 @@ def _mix_in_loops(x: Array, indices: np.ndarray, weights: np.ndarray, dim: int) 
     return loops.sum_terms(term, len(cells))
 
 
-@extend.op("resize")
-def _resize(x: Array, **params: Unpack[Params]) -> Array:
+def _resized(x: Array, **params: Unpack[Params]) -> Array:
     steps = _steps(x.shape, params)
     if params["method"] == "nearest" or not steps:
         return reduce(lambda x, axis: geometry.take(x, axis.table()[0][:, 0], axis.dim), steps, x)
@@ -299,6 +298,26 @@ def _resize(x: Array, **params: Unpack[Params]) -> Array:
             y = lax.platform_dependent(y, cpu=extend.materialize, default=lambda y: y)
         y = _mix(y, axis.table(), axis.dim, shrink=scaled and axis is steps[0])
     return (overflow.scale_back(y, HEADROOM) if scaled else y).astype(x.dtype)
+
+
+def _resized_on_cpu(x: Array, **params: Unpack[Params]) -> Array:
+    resized = partial(_resized, **params)
+    if params["method"] == "nearest":
+        return resized(x)
+    return _from_stored_if_growing(resized, x, params["size"], params["channels_first"])
+
+
+def _from_stored_if_growing(
+    f: Callable[[Array], Array], x: Array, size: tuple[int, ...], channels_first: bool
+) -> Array:
+    """`f(x)` on a CPU. It mixes each cell into many if its result has a larger `size`."""
+    cells = math.prod(_with_size(x, size, channels_first))
+    grows = isinstance(cells * x.size, int) and cells > x.size
+    return geometry.from_stored(f, x) if grows else f(x)
+
+
+_resize = extend.Op("resize", _resized)
+_resize.def_lowering("cpu")(_resized_on_cpu)
 
 
 def _spread(guard: Guard, y: Array, *, x_size: tuple[int, ...], **params: Unpack[Params]) -> Array:
@@ -317,7 +336,12 @@ def _spread(guard: Guard, y: Array, *, x_size: tuple[int, ...], **params: Unpack
 
 
 _resize_transpose = extend.Op("resize_transpose", partial(_spread, overflow.sum_twice))
-_resize_transpose.def_lowering("cpu")(partial(_spread, overflow.sum_again_if_needed))
+
+
+@_resize_transpose.def_lowering("cpu")
+def _spread_on_cpu(y: Array, *, x_size: tuple[int, ...], **params: Unpack[Params]) -> Array:
+    spread = partial(_spread, overflow.sum_again_if_needed, x_size=x_size, **params)
+    return _from_stored_if_growing(spread, y, x_size, params["channels_first"])
 
 
 def _with_size(x: Array, size: tuple[int, ...], channels_first: bool) -> tuple[int, ...]:

@@ -5,8 +5,10 @@ quotients, contracts `a * b + c`, and may compute a value again for everything t
 Accelerators also divide float32 only approximately.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -62,6 +64,29 @@ def materialize(x: ArrayLike) -> Array:
         Array([9, 1, 9], dtype=int32)
     """
     return _materialize(x)
+
+
+def in_turn(f: Callable[..., Array], *operands: Array) -> Array:
+    """Return `f(*operands)`, of which no part starts before all the operands are stored.
+
+    XLA would otherwise do the work that depends only on weights for every layer at the start, and
+    hold the results.
+
+    Args:
+        f: A function of arrays that returns one array.
+        *operands: Its arguments.
+
+    Examples:
+        >>> xops.extend.in_turn(lambda w, x: (2 * w) @ x, jnp.eye(2), jnp.ones(2))
+        Array([2., 2.], dtype=float32)
+    """
+    f = jax.jit(f)  # So that it is traced once.
+
+    def behind_a_barrier(*operands: Array) -> Array:
+        return f(*lax.optimization_barrier(operands))
+
+    on_cpu = partial(tricks.in_a_branch, f)
+    return lax.platform_dependent(*operands, cpu=on_cpu, default=behind_a_barrier)
 
 
 @op("materialize")

@@ -136,7 +136,7 @@ def _conv_on_cpu(x: Array, kernel: Array, *, window: Window, channels_first: boo
     is_padded = any(max(axis.reach) > 0 for axis in spatial)
     is_split = extend.may_be_split(x, kernel)  # Devices would have to agree on the branch below.
     if is_small and (is_split or not geometry.pays_to_pad(spatial)):
-        return _conv_by_slices(x, kernel, spatial)
+        return geometry.from_stored(partial(_conv_by_slices, spatial=spatial), x, kernel)
     padded, inner = window.pad(x, channels_first=channels_first)
     padded = extend.materialize(padded) if is_padded else padded
     weights = kernel.reshape(-1, kernel.shape[-1])

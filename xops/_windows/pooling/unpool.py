@@ -196,7 +196,7 @@ def _add_at_cells(y: Array, indices: Array, *, spatial: Axes) -> Array:
 
 
 def _add_at_cells_on_cpu(y: Array, indices: Array, *, spatial: Axes) -> Array:
-    """Where cells lie in many windows, add empty ones at the edges, so that no read needs a test."""
+    """Where cells lie in many windows, add empty ones at the edges, so that no read is masked."""
     is_known = all(isinstance(axis.size * axis.output, int) for axis in spatial)
     if not is_known or not geometry.has_few_lags(spatial):
         return _add_at_cells(y, indices, spatial=spatial)
