@@ -76,7 +76,7 @@ def _multiply_bits(a: Operand, b: QArray, plan: Plan) -> Array:
         is_fused = _suits_few_rows(a, part, plan)
 
         def multiply_floats(x: Array, codes: Codes, **hints: bool) -> Array:
-            factors = [(x, partial(_real, half)), *others]
+            factors: Factors = [(x, partial(_real, half)), *others]
             return _multiply_floats_on_cpu(factors, codes, is_fused, **hints)
 
         multiply_codes = partial(_multiply_codes_on_cpu, is_fused=is_fused)

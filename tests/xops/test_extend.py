@@ -390,6 +390,16 @@ def test_materialize_is_the_identity(rng, shape):
     helpers.assert_same(helpers.exported(extend.materialize, "cpu", any_batch).call(x), x)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_in_turn_gives_the_values_and_the_gradient_of_its_function(platform):
+    def total(w, x):
+        return extend.in_turn(lambda w, x: (w * w) @ x, w, x)
+
+    f = jax.vmap(jax.value_and_grad(total), (None, 0))
+    w, x = np.float32([1, 2]), np.float32([[3, 4], [5, 6]])
+    helpers.assert_same(helpers.run_lowering(f, platform, w, x), (x @ w**2, 2 * w * x))
+
+
 def test_public_functions_name_a_bad_argument():
     with pytest.raises(TypeError, match="floor: `x` must be a numeric array"):
         xops.floor("three")

@@ -208,7 +208,7 @@ def _add_at_cells_on_cpu(y: Array, indices: Array, *, spatial: Axes) -> Array:
         padded.append(replace(axis, before=axis.before + first * axis.stride, output=first + end))
     reads = prod(len(axis.lags) * axis.output for axis in spatial)
     if reads <= thresholds.FEW_TERMS * prod(axis.output for axis in padded):
-        return _add_at_cells(y, indices, spatial=spatial)
+        return _add_at_cells(y, indices, spatial=tuple(spatial))
     y, indices = extend.materialize(pad(y, 0, widths)), extend.materialize(pad(indices, -1, widths))
     return _add_at_cells(y, indices, spatial=tuple(padded))
 
