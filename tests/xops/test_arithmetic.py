@@ -113,6 +113,14 @@ def test_a_constant_divisor_changes_nothing(rng):
         assert_same(jax.jit(lambda x, y=y: divisions(x, y))(x), numpy_divisions(x, y))
 
 
+@pytest.mark.parametrize("divisor", [49.0, -103.0])
+def test_multiples_of_one_divisor_divide_exactly(divisor):
+    """XLA multiplies by its reciprocal, and `49 * (1 / 49)` is below 1 even in float64."""
+    wholes = np.arange(-999, 1000, 2, dtype=np.float32)
+    assert_same(xops.floor_divide(wholes * divisor, divisor), wholes)
+    assert_same(jax.jit(lambda x: xops.floor_divide(x, divisor))(wholes * divisor), wholes)
+
+
 @pytest.mark.parametrize("dtype", INTS)
 def test_integer_division_at_the_extremes(dtype):
     info = np.iinfo(dtype)
