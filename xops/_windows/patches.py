@@ -124,8 +124,8 @@ def fold(
             "Check `strides`, `padding` and `channels_first`."
         )
     if channels_first:
-        return _fold_op(patches[..., None], window=layout)[..., 0]
-    return _fold_op(patches, window=layout)
+        return fold_op(patches[..., None], window=layout)[..., 0]
+    return fold_op(patches, window=layout)
 
 
 def _zero_patches(x: Array, *, window: Window) -> Array:
@@ -192,7 +192,7 @@ def _cut_strip(x: Array, axis: WindowAxis) -> Array:
 
 
 @extend.op("fold")
-def _fold_op(patches: Array, *, window: Window) -> Array:
+def fold_op(patches: Array, *, window: Window) -> Array:
     """The sum of the patches, each in its place."""
     if 0 in patches.shape:
         return _zero_image(patches, window=window)
@@ -240,9 +240,9 @@ def _add_strip(strip: Array, axis: WindowAxis) -> Array:
 
 
 unfold_op.def_shape(_zero_patches)
-unfold_op.def_transpose(0)(lambda patches, _, *, window: _fold_op(patches, window=window))
-_fold_op.def_shape(_zero_image)
-_fold_op.def_transpose(0)(lambda x, _, *, window: unfold_op(x, window=window))
+unfold_op.def_transpose(0)(lambda patches, _, *, window: fold_op(patches, window=window))
+fold_op.def_shape(_zero_image)
+fold_op.def_transpose(0)(lambda x, _, *, window: unfold_op(x, window=window))
 
 
 @unfold_op.def_sharding
@@ -250,7 +250,7 @@ def _unfold_sharding(x: Any, *, window: Window) -> PartitionSpec:
     return _with_whole_axes(x, len(window.size), 2 * len(window.size))
 
 
-@_fold_op.def_sharding
+@fold_op.def_sharding
 def _fold_sharding(patches: Any, *, window: Window) -> PartitionSpec:
     return _with_whole_axes(patches, 2 * len(window.size), len(window.size))
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from xops import extend
 from xops._windows import geometry, patches
+from xops._windows.pooling import reductions
 from xops._windows.pooling.maximum import max_pool
 from xops.extend import ArrayLike, Window
 from xops.extend._precision import float_dtype, widen
@@ -118,21 +119,30 @@ def _lp_pool(x: Array, *, p: float, window: Window) -> Array:
     return largest * (jnp.sqrt(total) if p == 2 else total ** (1 / p))
 
 
-@_lp_pool.def_jvp
-def _lp_pool_jvp(
-    operands: Sequence[Array], tangents: Sequence[Array], *, p: float, window: Window
-) -> tuple[Array, Array]:
-    (x,), (dx,), cells = operands, tangents, _Cells(window)
-    y = _lp_pool(x, p=p, window=window)
-    scaled = _over(cells.beside(y))
+@_lp_pool.def_vjp
+def _lp_pool_vjp(cotangent: Array, x: Array, *, p: float, window: Window) -> tuple[Array]:
+    y, axes = _lp_pool(x, p=p, window=window), axes_of(window)
+    if 0 in y.shape or not geometry.has_few_lags(axes):
+        within = tuple(range(-len(axes) - 1, -1))
+        slopes = _slope(patches.unfold_op(x, window=window), jnp.expand_dims(y, within), p)
+        return (patches.fold_op(slopes * jnp.expand_dims(cotangent, within), window=window),)
 
-    def slope(cell: Array) -> Array:
-        if p == 1:
-            return jnp.sign(cell)
-        if p == 2:
-            return scaled(cell)
-        ratio = scaled(cell)
-        return jnp.sign(ratio) * _power(jnp.where(ratio == 0, 1, abs(ratio)), p - 1)
+    # Each cell asks the few windows that hold it.
+    y, cotangent = extend.materialize(y), extend.materialize(cotangent)
 
-    pairs = zip(cells.of(x), cells.of(dx), strict=True)
-    return y, cells.sum([slope(cell) * change for cell, change in pairs])
+    def term(lags: Sequence[int]) -> Array:
+        norms = reductions.share(y, axes, lags)
+        slopes = _slope(jnp.where(norms == 0, 0, x), norms, p)
+        return slopes * reductions.share(cotangent, axes, lags)
+
+    return (reduce(lax.add, map(term, geometry.lags(axes))),)
+
+
+def _slope(cells: Array, norms: Array, p: float) -> Array:
+    """The derivative of each norm in one of its cells."""
+    if p == 1:
+        return jnp.sign(cells)
+    ratio = _over(norms)(cells)
+    if p == 2:
+        return ratio
+    return jnp.sign(ratio) * _power(jnp.where(ratio == 0, 1, abs(ratio)), p - 1)

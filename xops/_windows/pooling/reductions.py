@@ -181,7 +181,7 @@ def spread(y: Array, spatial: Axes, reduction: Reduction) -> Array:
     if is_dense and reduction is by_slices:
         return by_slices(y, tuple(axis.transposed() for axis in spatial), zero, lax.add)
     if has_few_lags(spatial):
-        return reduce(lax.add, [_share(y, spatial, lag) for lag in lags(spatial)])
+        return reduce(lax.add, [share(y, spatial, lag) for lag in lags(spatial)])
     if len(spatial) > 1:
         return reduce(lambda y, axis: spread(y, (axis,), reduction), reversed(spatial), y)
     (axis,) = spatial
@@ -190,15 +190,15 @@ def spread(y: Array, spatial: Axes, reduction: Reduction) -> Array:
     return reduction(y, (axis.transposed(),), zero, lax.add)
 
 
-def _share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Array:
+def share(y: Array, spatial: Sequence[WindowAxis], lags: Sequence[int]) -> Array:
     """What each cell of the input gets from the window at these lags."""
-    share = geometry.read_lag(y, spatial, lags, 0)
+    cells = geometry.read_lag(y, spatial, lags, 0)
     for axis, lag in zip(spatial, lags, strict=True):
         if axis.dilation > 1 or (lag + 1) * axis.stride > axis.span:
             offset = (np.arange(axis.size) + axis.before) % axis.stride + lag * axis.stride
             held = (offset < axis.span) & (offset % axis.dilation == 0)
-            share = jnp.where(geometry.along(axis.dim, held, y.ndim), share, 0)
-    return share
+            cells = jnp.where(geometry.along(axis.dim, held, y.ndim), cells, 0)
+    return cells
 
 
 def reduce_window(
