@@ -82,7 +82,9 @@ def test_derivative_in_the_divisor_is_the_exact_quotient():
 def test_float_division_equals_numpy_at_any_ratio(rng, dtype, platform):
     far = any_bits(rng, dtype, 100_000).reshape(2, -1)
     near = (rng.normal(size=(2, 50_000)) * [[100], [1]]).astype(dtype)
-    x, y = np.concatenate([far, near, pairs(SPECIAL, dtype)], axis=1)
+    largest = jnp.finfo(dtype).max
+    special = pairs([*SPECIAL, largest, -largest], dtype)
+    x, y = np.concatenate([far, near, special], axis=1)
     with jax.enable_x64(dtype == np.float64):
         assert_same(run_lowering(divisions, platform, x, y), numpy_divisions(x, y))
 

@@ -390,6 +390,11 @@ def test_materialize_is_the_identity(rng, shape):
     helpers.assert_same(helpers.exported(extend.materialize, "cpu", any_batch).call(x), x)
 
 
+def test_even_length_takes_any_integer():
+    (symbolic,) = jax.export.symbolic_shape("n")
+    assert [extend.even_length(n) for n in (257, np.int64(257), symbolic)] == [264, 264, symbolic]
+
+
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
 def test_in_turn_gives_the_values_and_the_gradient_of_its_function(platform):
     def total(w, x):

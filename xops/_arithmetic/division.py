@@ -134,7 +134,7 @@ def _floored_quotient(rem: Rem, x: Array, y: Array) -> Array:
     quotient, rest = extend.exact_divide(x, y), rem(x, y, False)
     whole = lax.floor(quotient)
     # A quotient that was rounded up to a whole number is over half way there from its floor.
-    past_half = jnp.where(_crosses_zero(rest, y), 2 * abs(rest) < abs(y), 2 * abs(rest) > abs(y))
+    past_half = jnp.where(_crosses_zero(rest, y), abs(rest) < abs(y) / 2, abs(rest) > abs(y) / 2)
     is_above = past_half & (whole == quotient) & (abs(whole) < 2 / float(jnp.finfo(x.dtype).eps))
     return jnp.where(jnp.isinf(x) & (y != 0), jnp.nan, jnp.where(is_above, whole - 1, whole))
 

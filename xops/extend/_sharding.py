@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array, export, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -59,8 +59,9 @@ def even_length(length: int) -> int:
         >>> xops.extend.even_length(100_001), xops.extend.even_length(101)
         (100008, 101)
     """
-    shares = thresholds.THREAD_SHARES
-    return length + -length % shares if isinstance(length, int) and length > 256 else length
+    if export.is_symbolic_dim(length) or length <= 256:
+        return length
+    return length + -length % thresholds.THREAD_SHARES
 
 
 def follow_operands(operands: Sequence[Array], result: Any) -> PartitionSpec:

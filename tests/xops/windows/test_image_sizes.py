@@ -55,8 +55,10 @@ def test_the_gradient_of_overlapping_maxima_goes_to_the_first_of_each(rng, shape
     expected = np.zeros((np.prod(shape) + 1, 3), np.float32)  # The last row takes the index -1.
     np.add.at(expected, (winners, np.arange(3)), cotangent)
 
-    y, pull = jax.vjp(partial(xops.max_pool, **options), x)
-    helpers.assert_same([y, *pull(cotangent)], [maxima, expected[:-1].reshape(x.shape)])
+    with jax.numpy_dtype_promotion("strict"):
+        y, pull = jax.vjp(partial(xops.max_pool, **options), x)
+        (gradient,) = pull(cotangent)
+    helpers.assert_same([y, gradient], [maxima, expected[:-1].reshape(x.shape)])
 
 
 @each_layout

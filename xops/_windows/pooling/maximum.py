@@ -250,7 +250,7 @@ def _argmax_on_cpu(x: Array, y: Array, *, spatial: Axes) -> Array:
     ranks = keys if keys.dtype == np.uint32 else keys.view(np.uint32) ^ np.uint32(2**31)
     claims = jnp.where(x == x, ~positions, positions)  # The first maximum wins, or the last NaN.
     with jax.enable_x64(True):
-        cells = ranks.astype(np.uint64) << np.uint64(32) | claims.view(np.uint32)
+        cells = ranks.astype(np.uint64) << np.uint64(32) | claims.view(np.uint32).astype(np.uint64)
         best = reductions.by_slices(cells, spatial, np.uint64(0), lax.max).astype(np.int32)
     return extend.materialize(jnp.where(y == y, ~best, best))
 
