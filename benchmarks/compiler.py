@@ -319,7 +319,7 @@ CHECKS = [
     Check(thresholds, "OVERLAPPING_CELLS", NEVER, pool(xops.max_pool, 5, 1, (8, 40, 40, 96))),
     Check(thresholds, "BRANCHES", 2, pool(xops.max_pool, 56, shape=(64, 112, 112, 8))),
     Check(thresholds, "FOLDED_ROWS", 2, on(kernel_gradient, (3, 3, 64, 1), (8, 56, 56, 64))),
-    Check(thresholds, "MANY_WINDOWS", NEVER, on(adaptive_pool, IMAGES)),
+    Check(thresholds, "MANY_WINDOWS", NEVER, on(adaptive_pool, (8, 230, 230, 3))),
     Check(thresholds, "FEW_TERMS", 0, pool(xops.avg_pool, 2)),
     Check(thresholds, "TILED_CHANNELS", NEVER, pool(xops.avg_pool, 16)),
     Check(thresholds, "DEPTHWISE_UNROLL", 0, on(xops.depthwise_conv, IMAGES, (3, 3, 64, 1))),

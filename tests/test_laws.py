@@ -156,6 +156,30 @@ def test_is_made_of_xops_primitives(entry):
     assert "xops_" in str(jax.make_jaxpr(f)(*arrays))
 
 
+def compilations(f):
+    """How many programs a call of `f` compiles, or reads from the cache on disk."""
+    events = []
+
+    def note(event, _, **__):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        f()
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    return events.count("/jax/core/compile/backend_compile_duration")
+
+
+@each([entry for entry in ENTRIES if entry.name in ("xops.lp_pool", "xops.linear_filter")])
+def test_an_eager_gradient_is_one_program_that_is_compiled_once(entry):
+    f, (x, *others) = first_call(entry)
+    jax.clear_caches()
+    y, pull = jax.vjp(lambda x: f(x, *others), x)
+    assert compilations(lambda: pull(y)) == 1
+    assert compilations(lambda: jax.vjp(lambda x: f(x, *others), x)[1](y)) == 0
+
+
 @each(ENTRIES)
 @pytest.mark.slow
 def test_takes_lists_and_numpy_integers(entry):

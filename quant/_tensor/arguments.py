@@ -74,7 +74,7 @@ def public(
 
         static = [name for name in names if name not in operands]
         plain: list[Callable[..., Any]] = [stored, differentiable]
-        jitted = [jax.jit(g, static_argnames=static, inline=True) for g in plain]
+        jitted = [jax.jit(g, static_argnames=static) for g in plain]
 
         @functools.wraps(f)
         def call(*args: Any, **kwargs: Any) -> Any:

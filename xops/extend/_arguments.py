@@ -57,9 +57,8 @@ def public(*arrays: str) -> Callable[[Function], Function]:
                 f"public: each name must be a parameter of `{f.__name__}`, got {unknown}. Choose "
                 f"from {names}."
             )
-        jitted = jax.jit(
-            classic_scan()(f), static_argnames=[n for n in names if n not in arrays], inline=True
-        )
+        # With `inline`, older JAX would run an eager gradient one equation at a time.
+        jitted = jax.jit(classic_scan()(f), static_argnames=[n for n in names if n not in arrays])
         op = f.__name__.lstrip("_")
         convert = {
             n: functools.partial(_array if n in arrays else static_value, op, n) for n in names
