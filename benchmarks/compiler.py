@@ -341,6 +341,8 @@ CHECKS = [
     Check(thresholds, "FILTER_BLOCK", 2, on(smoothed, (8, 2**17))),
     Check(thresholds, "BLOCKED_ORDER", 0, on(smoothed, (1, 2**20))),
     Check(thresholds, "THREAD_SHARES", 1, on(soft_bins, (300_001,), (8,))),
+    Check(thresholds, "SHARED_PASS", NEVER, on(partial(xops.remainder, y=2.5), (300_001, 3))),
+    Check(thresholds, "SHORT_ROW", 1, on(partial(xops.digitize, bins=EDGES[::32]), (300_001, 3))),
     Check(thresholds, "READS_PER_COPY", NEVER, messages),
     Check(thresholds, "CHEAP_COPY", NEVER, depthwise((32, 56, 56, 64), (3, 3, 64, 1))),
     Check(tricks, "opaque", identity, elementwise(lambda x: multiply(x * 0.1, 0.3)), EXACT),

@@ -240,3 +240,14 @@ def test_a_quotient_past_float16_still_gives_a_finite_gradient():
     x, y = np.float16([65504, 1]), np.float16(0.25)
     for f, slope in [(xops.remainder, -4), (xops.extend.exact_divide, -16)]:
         assert jax.grad(lambda y, f=f: f(x, y)[1])(y) == slope
+
+
+@pytest.mark.parametrize("name", ["remainder", "fmod", "floor_divide"])
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape"), [((33_003,), ()), ((11_007, 3), (3,)), ((1, 11_001, 1), (11_001, 3))]
+)
+def test_divides_an_odd_number_of_short_rows(rng, name, x_shape, y_shape):
+    x = rng.uniform(-50, 50, x_shape).astype(np.float32)
+    y = np.float32(rng.uniform(0.5, 3, y_shape))
+    expected = getattr(np, name)(x.astype(np.float64), y).astype(np.float32)
+    assert_same(getattr(xops, name)(x, y), expected)

@@ -12,6 +12,7 @@ from xops._arithmetic import float_modulo
 from xops.extend import ArrayLike
 from xops.extend._host import magnitude, never_wraps
 from xops.extend._precision import widen
+from xops.extend._sharding import in_even_shares
 
 Binary = Callable[[Array, Array], Array]
 Rem = Callable[[Array, Array, bool], Array]
@@ -168,8 +169,14 @@ def _division(
         wide = jnp.broadcast_arrays(x.astype(jnp.float32), y.astype(jnp.float32))
         return in_float32(*wide).astype(x.dtype)
 
+    def cpu_lowering(x: Array, y: Array) -> Array:
+        in_float32 = on_cpu or partial(formula, float_modulo.by_float64)
+        if not _is_float(x):  # A CPU has no vector division of integers.
+            return body(in_float32, x, y)
+        return in_even_shares(partial(body, in_float32), *jnp.broadcast_arrays(x, y))
+
     division = extend.Op(name, partial(body, partial(formula, float_modulo.by_int32)))
-    division.def_lowering("cpu")(partial(body, on_cpu or partial(formula, float_modulo.by_float64)))
+    division.def_lowering("cpu")(cpu_lowering)
     division.def_lowering("cuda")(partial(body, partial(formula, _native_rem)))
     division.def_shape(jnp.add)
     return division

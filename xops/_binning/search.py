@@ -2,7 +2,7 @@
 
 import weakref
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from xops._binning import order
 from xops._compiler import thresholds
 from xops._indexing.arguments import check_count
 from xops.extend import ArrayLike
+from xops.extend._sharding import in_even_shares
 from xops.typing import Side
 
 # A JAX array never changes, so it is fetched and checked once: {(id, may_fall): array}.
@@ -201,6 +202,11 @@ def _count_below(keys: Array, limits: Array) -> Array:
     return jnp.asarray(index, jnp.int32)
 
 
+def _search_on_cpu(x: Array, edges: Array, **params: Any) -> Array:
+    find = partial(_search, edges=edges, loop=True, **params)
+    return find(x) if params.get("along") else in_even_shares(find, x)
+
+
 search = extend.Op("search", _search)
-search.def_lowering("cpu")(partial(_search, loop=True))
+search.def_lowering("cpu")(_search_on_cpu)
 search.def_shape(lambda x, edges, **_: jnp.zeros(x.shape, jnp.int32))

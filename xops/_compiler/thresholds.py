@@ -90,6 +90,12 @@ BLOCKED_ORDER = 64
 THREAD_SHARES = 8
 """A CPU's threads share a multiple of this many elements evenly. It may vectorize no other pass."""
 
+SHARED_PASS = 2**15
+"""From this many elements, a CPU's threads share a pass that does much for each."""
+
+SHORT_ROW = 8
+"""Up to this many elements in a row, XLA vectorizes across the rows or not at all."""
+
 READS_PER_COPY = 8
 """A gather that reads each element more often than this first stores its table, by a copy."""
 

@@ -1,15 +1,16 @@
 """What an op needs in order to share its work: on a mesh, in `shard_map`, and between threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, export, lax
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
-from xops._compiler import thresholds
+from xops._compiler import thresholds, tricks
 
 
 def mesh_of(*arrays: ArrayLike) -> AbstractMesh:
@@ -62,6 +63,23 @@ def even_length(length: int) -> int:
     if export.is_symbolic_dim(length) or length <= 256:
         return length
     return length + -length % thresholds.THREAD_SHARES
+
+
+def in_even_shares(f: Callable[..., Array], *arrays: Array) -> Array:
+    """A costly elementwise `f` of arrays of one shape, for a CPU.
+
+    XLA may not vectorize a pass over an odd number of short rows, so the last few get their own.
+    """
+    shape = arrays[0].shape
+    if not isinstance(prod(shape), int) or prod(shape) < thresholds.SHARED_PASS:
+        return f(*arrays)
+    axis = next(i for i, size in enumerate(shape) if size > 1)
+    rows, width = shape[axis], prod(shape[axis + 1 :])
+    if rows % 2 == 0 or width > thresholds.SHORT_ROW or may_be_split(*arrays):
+        return f(*arrays)
+    shared = rows - rows % thresholds.THREAD_SHARES
+    parts = zip(*[jnp.split(x, [shared], axis) for x in arrays], strict=True)
+    return jnp.concatenate([tricks.stored_on_cpu(f(*part)) for part in parts], axis)
 
 
 def follow_operands(operands: Sequence[Array], result: Any) -> PartitionSpec:

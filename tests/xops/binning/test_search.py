@@ -166,3 +166,11 @@ def test_a_few_values_among_many_edges(dtype, falling, right, rng):
     counts = np.histogram(np.float64(x), np.float64(np.sort(edges[2:-2])))[0]
     np.testing.assert_array_equal(xops.histogram(x, np.sort(edges[2:-2])), counts)
     assert xops.histogram(np.float32([99]), np.arange(100.0))[-1] == 1
+
+
+@pytest.mark.parametrize("shape", [(33_003,), (1, 11_007, 3)])
+@pytest.mark.parametrize("count", [9, 300])
+def test_bins_an_odd_number_of_short_rows(rng, shape, count):
+    x, edges = rng.standard_normal(shape, np.float32), rng.standard_normal(count, np.float32)
+    for bins in np.sort(edges), -np.sort(-edges):
+        helpers.assert_same(xops.digitize(x, bins), np.digitize(x, bins).astype(np.int32))
