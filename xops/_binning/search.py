@@ -203,7 +203,9 @@ def _count_below(keys: Array, limits: Array) -> Array:
 
 
 def _search_on_cpu(x: Array, edges: Array, **params: Any) -> Array:
-    find = partial(_search, edges=edges, loop=True, **params)
+    def find(x: Array) -> Array:
+        return _search(x, edges, loop=True, **params)
+
     return find(x) if params.get("along") else in_even_shares(find, x)
 
 
