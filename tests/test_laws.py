@@ -139,6 +139,15 @@ def test_split_batch_axis_needs_no_collective(entry):
         helpers.assert_near(actual, expected)
 
 
+@pytest.mark.parametrize(
+    "f", [lambda x: xops.remainder(x, 2.0), lambda x: xops.digitize(x, [0.0, 1.0])]
+)
+def test_an_odd_batch_that_only_jit_splits_needs_no_collective(f):
+    rows = NamedSharding(helpers.mesh(AxisType.Auto, batch=3), PartitionSpec("batch"))
+    f = jax.jit(f, in_shardings=rows, out_shardings=rows)
+    assert helpers.collectives(f.lower(np.ones((11_007, 3), np.float32)).compile()) == []
+
+
 @pytest.mark.slow
 @each([entry for entry in ENTRIES if entry.batch])
 @pytest.mark.unoptimized

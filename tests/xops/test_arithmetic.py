@@ -244,7 +244,7 @@ def test_a_quotient_past_float16_still_gives_a_finite_gradient():
 
 @pytest.mark.parametrize("name", ["remainder", "fmod", "floor_divide"])
 @pytest.mark.parametrize(
-    ("x_shape", "y_shape"), [((33_003,), ()), ((11_007, 3), (3,)), ((1, 11_001, 1), (11_001, 3))]
+    ("x_shape", "y_shape"), [((33_005,), ()), ((11_015, 3), (3,)), ((1, 11_009, 1), (11_009, 3))]
 )
 def test_divides_an_odd_number_of_short_rows(rng, name, x_shape, y_shape):
     x = rng.uniform(-50, 50, x_shape).astype(np.float32)

@@ -75,7 +75,9 @@ def in_even_shares(f: Callable[..., Array], *arrays: Array) -> Array:
         return f(*arrays)
     axis = next(i for i, size in enumerate(shape) if size > 1)
     rows, width = shape[axis], prod(shape[axis + 1 :])
-    if rows % 2 == 0 or width > thresholds.SHORT_ROW or may_be_split(*arrays):
+    # The `in_shardings` of a `jit` can split the rows with no mesh in sight.
+    divides = any(rows % n == 0 for n in range(2, max(jax.device_count(), 2) + 1))
+    if divides or width > thresholds.SHORT_ROW or may_be_split(*arrays):
         return f(*arrays)
     shared = rows - rows % thresholds.THREAD_SHARES
     parts = zip(*[jnp.split(x, [shared], axis) for x in arrays], strict=True)

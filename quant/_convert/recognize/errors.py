@@ -28,7 +28,8 @@ _REASONS = {
         "steps, with `lax.scan` or `lax.fori_loop`, and keep finished values with `jnp.where`",
         "scan": f"a loop converts if it has from 1 to {LONGEST_SCAN} steps. Convert one step, and "
         "pass its state on with `feedback`",
-        "sort": f"no layer sorts. `max`, `min`, `argmax` and `argmin` convert. {_OUTSIDE}",
+        "sort xops_quantile xops_select": "no layer sorts. `max`, `min`, `argmax` and `argmin` "
+        f"convert. {_OUTSIDE}",
         "top_k approx_top_k": f"no layer sorts. `max` and `argmax` convert. {_OUTSIDE}",
         "cholesky eig eigh geqrf householder_product lu lu_pivots_to_permutation qr svd "
         "triangular_solve custom_linear_solve": _LINEAR_ALGEBRA,
@@ -36,7 +37,11 @@ _REASONS = {
         "`exp` of a sum of `log`",
         "cummax cummin cumlogsumexp": "no layer keeps a running extreme. Write it as a `lax.scan` "
         "of `jnp.maximum`, `jnp.minimum` or `jnp.logaddexp`",
-        "rem": "no layer takes a remainder. For floats, write `x - y * jnp.floor(x / y)`",
+        "rem xops_fmod xops_remainder": "no layer takes a remainder. For floats, write "
+        "`x - y * jnp.floor(x / y)`",
+        "xops_round": "a layer rounds floats to whole numbers, with ties to even. Write other "
+        "roundings with a scale and `floor`",
+        "xops_gather_nd xops_embedding_bag": "a lookup converts if it is written `table[ids]`",
         "fft": "the length of a Fourier transform must have no prime factor above "
         f"{LONGEST_PRIME_TRANSFORM}. Pad it to a power of two with `n=`",
         "random_bits random_fold_in random_seed random_split random_wrap threefry2x32": "a model "

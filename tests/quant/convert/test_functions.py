@@ -10,6 +10,8 @@ from jax import lax, nn
 from jax.scipy import special
 
 import quant
+import xops
+import xops_grad
 from tests.quant.convert.checking import assert_faithful, batch, layers, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::quant.AccuracyWarning")]
@@ -97,6 +99,18 @@ def test_spellings(cases, runtime, precision, least_db, tmp_path):
     fn, inputs = of_each(cases)
     model = quant.convert(fn, [inputs], runtime=runtime, precision=precision)
     assert_faithful(model, fn, inputs, tmp_path / "model.tflite", least_db, precision != "int8")
+
+
+def test_the_roundings_and_angles_of_xops(tmp_path):
+    names = "floor", "ceil", "trunc", "round", "deg2rad", "rad2deg"
+    cases = [*(getattr(xops, name) for name in names), jax.vmap(xops_grad.round)]
+    fn, inputs = of_each(cases)
+    model = quant.convert(fn, [inputs], precision="float32")
+    ties = np.arange(-24, 24, dtype=np.float32).reshape(2, 6, 4) / 4
+    for name, got in zip([*names, "round"], model(*[ties] * len(cases)), strict=True):
+        np.testing.assert_allclose(got, getattr(np, name)(ties), rtol=1e-6, err_msg=name)
+    model = quant.convert(fn, [inputs], min_sqnr_db=30)
+    assert_faithful(model, fn, inputs, tmp_path / "model.tflite", 30, True)
 
 
 def test_spellings_hold_beyond_the_calibration_data():

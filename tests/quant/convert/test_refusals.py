@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import quant
+import xops
 from tests.quant.convert.checking import batch
 
 X, FLAGS = batch(4, 4), np.arange(16) % 2 == 0
@@ -22,6 +23,10 @@ CASES = [
     (lambda x, _: jnp.linalg.det(x), "jnp.linalg.det", "solves or factors"),
     (lambda x, _: x.prod(1), "x.prod", "a sum of `log`"),
     (lambda x, _: x % 2, "x % 2", "jnp.floor(x / y)"),
+    (lambda x, _: xops.remainder(x, 2), "xops.remainder", "jnp.floor(x / y)"),
+    (lambda x, _: xops.round(x, mode="half_up"), "xops.round", "ties to even"),
+    (lambda x, _: xops.quantile(x, 0.3, axis=1), "xops.quantile", "no layer sorts"),
+    (lambda x, flag: xops.gather_nd(X[0], 1 * flag[:, None]), "xops.gather_nd", "`table[ids]`"),
     (lambda x, _: jnp.interp(x, X[0, 0], X[0, 1]), "jnp.interp", "shifted relus"),
     (lambda x, _: lax.map(jnp.tanh, x), "lax.map", "Use `jax.vmap`"),
     (lambda x, _: x - x.mean(), "x.mean", "Keep to the other axes"),

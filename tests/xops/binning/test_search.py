@@ -168,7 +168,7 @@ def test_a_few_values_among_many_edges(dtype, falling, right, rng):
     assert xops.histogram(np.float32([99]), np.arange(100.0))[-1] == 1
 
 
-@pytest.mark.parametrize("shape", [(33_003,), (1, 11_007, 3)])
+@pytest.mark.parametrize("shape", [(33_005,), (1, 11_015, 3)])
 @pytest.mark.parametrize("count", [9, 300])
 def test_bins_an_odd_number_of_short_rows(rng, shape, count):
     x, edges = rng.standard_normal(shape, np.float32), rng.standard_normal(count, np.float32)

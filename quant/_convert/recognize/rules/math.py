@@ -67,6 +67,14 @@ def _round(array: Traced, view_of: ViewOf) -> View | None:
     return x.of(draft.apply(layers.Round(), x=x.value))
 
 
+@recognizes("xops_round", priority=Priority.SPELLING)
+def _xops_round(array: Traced, _: ViewOf) -> Traced | None:
+    is_plain = array.params == {"decimals": 0, "mode": "half_even"}
+    if not is_plain or not jnp.issubdtype(array.dtype, jnp.floating):
+        return None
+    return spell(array, jnp.round, *array.operands)
+
+
 def _apply(name: str, x: Value) -> Value:
     if name == "erf":
         return erf(x)
@@ -152,6 +160,11 @@ _FORMULAS: dict[str, Callable[..., Array]] = {
     "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
     "round": lambda x: jnp.sign(x) * jnp.floor(abs(x) + 0.5),
     "tan": lambda x: jnp.sin(x) / jnp.cos(x),
+    "xops_ceil": jnp.ceil,
+    "xops_deg2rad": jnp.deg2rad,
+    "xops_floor": jnp.floor,
+    "xops_rad2deg": jnp.rad2deg,
+    "xops_trunc": lambda x: jnp.sign(x) * jnp.floor(abs(x)),
 }
 
 
