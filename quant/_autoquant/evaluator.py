@@ -94,7 +94,9 @@ class Evaluator(Walker[Value]):
     def loop(self, loop: Loop[Value]) -> Sequence[Value]:
         dtypes = {q._params.dtype for q in qarrays(loop.operands)}
         is_widened = any(format_of(dtype).bits < 8 or not is_integer(dtype) for dtype in dtypes)
-        with tricks.nothing_hoisted() if is_widened else nullcontext():
+        # The hint marks the body too, and an export then fails on a `cumsum` of symbolic length.
+        is_known = all(isinstance(type_of(x).size, int) for x in loop.equation.invars)
+        with tricks.nothing_hoisted() if is_widened and is_known else nullcontext():
             return self._scan(loop) if loop.condition is None else self._while(loop, loop.condition)
 
     def cond(

@@ -112,9 +112,15 @@ def cond_in_place(
 
 def seldom(test: Array, f: Callable[[Array], Array], x: Array) -> Array:
     """`f(x)` if `test` holds. Otherwise `x`, with no copy, and with no work even under `vmap`."""
+
+    def body(x: Array) -> Array:
+        # An export cannot settle the symbolic size of a window reduction that has an attribute.
+        with set_xla_metadata(_xla_disable_loop_instr_hoisting=None):
+            return lax.cond(test, f, lambda x: x, x)
+
     # XLA would hoist the work out of the loop, and `vmap` would turn a branch alone into a select.
     with set_xla_metadata(_xla_disable_loop_instr_hoisting="true"):
-        return _only_if(test, lambda x: lax.cond(test, f, lambda x: x, x), x)
+        return _only_if(test, body, x)
 
 
 def _only_if(runs: Array, f: Callable[[Array], Array], x: Array) -> Array:

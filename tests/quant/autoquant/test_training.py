@@ -399,3 +399,18 @@ def test_a_small_transformer_ends_within_a_hundredth_of_the_float_loss(rng):
     for codes, gradients in (jnp.int8, jnp.int8), (E4M3, E5M2):
         ours = quant.autoquant(transformer_loss, Scheme(codes, codes, gradients=gradients))
         assert trained_loss(ours, batches) == pytest.approx(expected, rel=0.01)
+
+
+def test_a_scan_over_int4_layers_exports_for_any_length(rng):
+    def f(stack, x):
+        return lax.scan(lambda x, w: (jnp.cumsum(x @ w, 0) / 16, None), x, stack)[0]
+
+    stack, x = (
+        rng.standard_normal((3, 32, 32), np.float32),
+        rng.standard_normal((5, 32), np.float32),
+    )
+    scheme = quant.Scheme(jnp.int4)
+    stored = quant.quantize_weights(f, scheme, stack, x)
+    model = jax.jit(lambda x: quant.autoquant(f, scheme)(stored, x))
+    exported = jax.export.export(model)(*jax.export.symbolic_args_specs([x], "n, 32"))
+    np.testing.assert_allclose(exported.call(x), f(stored.dequantize(), x), atol=1e-5)
