@@ -58,6 +58,11 @@ def round_twice(x: Array, by: Multiplier) -> Array:
     if not known_below(by.exponent, 1):
         left = by.exponent.clip(0, 30)
         x = jnp.clip(x, -(2**31) >> left, (2**31 - 1) >> left) << left
+    return shrink_twice(x, by)
+
+
+def shrink_twice(x: Array, by: Multiplier) -> Array:
+    """`round_twice` by a multiplier below 1, which needs no left shift."""
     return rounding_shift(high_multiply(x, by.mantissa), (-by.exponent).clip(0))
 
 

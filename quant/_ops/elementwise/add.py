@@ -12,7 +12,7 @@ from jax import Array, lax
 from quant._arithmetic.gemmlowp import high_multiply, rounding_shift, unchecked_shift
 from quant._arithmetic.pairs import multiply_add
 from quant._arithmetic.ratios import multiplier, nearest_power, ratio32
-from quant._arithmetic.rescaling import nearest_even, rescale, round_twice
+from quant._arithmetic.rescaling import nearest_even, rescale, shrink_twice
 from quant._numerics import AnyArray, namespace
 from quant._ops.core.operands import Operand, check_types, delegate
 from quant._ops.core.results import Activation, BinaryRule, binary, binary_by_groups, keeps_groups
@@ -136,7 +136,8 @@ def _find_rule(
 def _aligned(a: Operand, b: Operand, bits: int) -> tuple[Array, Array, AnyArray]:
     """Both operands with so many fractional `bits` of twice the larger scale, and the larger."""
     larger = namespace(a.scale, b.scale).maximum(a.scale, b.scale)
-    first, second = (round_twice(x.steps << bits, multiplier(x.scale, 0.5, larger)) for x in (a, b))
+    first = shrink_twice(a.steps << bits, multiplier(a.scale, 0.5, larger))
+    second = shrink_twice(b.steps << bits, multiplier(b.scale, 0.5, larger))
     return first, second, larger
 
 
