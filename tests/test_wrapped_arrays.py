@@ -109,6 +109,7 @@ OTHERS = {
     "surrogate": lambda w: xops_grad.surrogate(jnp.sign, lambda x: x)(w(X)),
     "promote": lambda w: extend.promote(w(X), w(IDS)),
     "materialize": lambda w: extend.materialize(w(X)),
+    "evenly": lambda w: extend.evenly(w(X)),
     "Window": lambda w: [WINDOW.read(w(X[:, None]), w(0), w(7.0)), WINDOW.pad(X[:, None], w(7))[0]],
 }
 

@@ -193,7 +193,8 @@ def _fake_quantize(
 ) -> Array:
     params = unchecked_params(scale, zero_point, dtype, narrow, runtime)
     codes = jnp.clip(encode(x, params), params.qmin, params.qmax)
-    return decode(codes, with_scale(params, nan_where(bad_scale(scale), scale)), x.dtype)
+    checked = with_scale(params, nan_where(bad_scale(scale), scale))
+    return extend.evenly(decode(codes, checked, x.dtype))
 
 
 _fake_quantize.def_shape(lambda x, *_, **__: x)

@@ -62,7 +62,8 @@ def finish(
         ends = out.qmin, out.qmax
         carrier = _carrier(*operands, twin=twin, tree=tree, dtype=out.dtype, ends=ends)
     real_dtype = next((q._extras for q in qarrays(inputs)), PLAIN).real_dtype
-    return assemble(clamped.astype(format_of(out.dtype).dtype), out, carrier, real_dtype)
+    values = extend.evenly(clamped.astype(format_of(out.dtype).dtype))
+    return assemble(values, out, carrier, real_dtype)
 
 
 def without_gradient(tree: Tree) -> Tree:

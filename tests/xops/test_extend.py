@@ -390,6 +390,15 @@ def test_materialize_is_the_identity(rng, shape):
     helpers.assert_same(helpers.exported(extend.materialize, "cpu", any_batch).call(x), x)
 
 
+@pytest.mark.parametrize("shape", [(4, 3), (33_005,), (1, 11_015, 3)], ids=str)
+def test_evenly_is_the_identity(rng, shape):
+    x = rng.normal(size=shape).astype(np.float32)
+    helpers.assert_same(extend.evenly(x), x)
+    helpers.assert_same(helpers.run_lowering(extend.evenly, "cuda", x), x)
+    helpers.assert_same(jax.vjp(extend.evenly, x)[1](2 * x), (2 * x,))
+    check_op(extend.evenly, x)
+
+
 def test_even_length_takes_any_integer():
     (symbolic,) = jax.export.symbolic_shape("n")
     assert [extend.even_length(n) for n in (257, np.int64(257), symbolic)] == [264, 264, symbolic]

@@ -9,7 +9,7 @@ from xops.extend._arguments import (
     static_value,
 )
 from xops.extend._call import Call
-from xops.extend._exact import exact_divide, exact_multiply, in_turn, materialize
+from xops.extend._exact import evenly, exact_divide, exact_multiply, in_turn, materialize
 from xops.extend._host import check_fits, known, unwrap
 from xops.extend._nested import Nested, classic_scan, open_jaxpr
 from xops.extend._op import Op, op
@@ -29,6 +29,7 @@ __all__ = [
     "check_real",
     "classic_scan",
     "even_length",
+    "evenly",
     "exact_divide",
     "exact_multiply",
     "in_turn",

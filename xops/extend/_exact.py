@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from xops._compiler import tricks
 from xops.extend._arguments import ArrayLike, promote, public
-from xops.extend._op import op
+from xops.extend._op import Op, op
 from xops.extend._precision import narrow, widen
+from xops.extend._sharding import in_even_shares, uneven_axis
 
 _SIGN, _INFINITY, _NAN = -(2**31), 0x7F800000, 0x7FC00000
 
@@ -66,6 +67,23 @@ def materialize(x: ArrayLike) -> Array:
     return _materialize(x)
 
 
+def evenly(x: ArrayLike) -> Array:
+    """Return `x`, computed in passes that a CPU's threads share evenly.
+
+    XLA may not vectorize a pass over an odd number of values or of short rows, so it then
+    computes the last few apart. That costs a copy, and changes nothing for any other shape.
+
+    Args:
+        x: The result of elementwise steps that do much for each element.
+
+    Examples:
+        >>> xops.extend.evenly(jnp.arange(100_001) // 7)[-1]
+        Array(14285, dtype=int32)
+    """
+    (x,) = promote(x)
+    return x if uneven_axis(x) is None else _evenly(x)
+
+
 def in_turn(f: Callable[..., Array], *operands: Array) -> Array:
     """Return `f(*operands)`, of which no part starts before all the operands are stored.
 
@@ -100,6 +118,11 @@ def _materialize_on_cpu(x: Array) -> Array:
 
 
 _materialize.def_transpose(0)(lambda cotangent, _: _materialize(cotangent))
+
+
+_evenly = Op("evenly", lambda x: x)
+_evenly.def_lowering("cpu")(partial(in_even_shares, lambda x: x))
+_evenly.def_transpose(0)(lambda cotangent, _: _evenly(cotangent))
 
 
 @op("exact_multiply")

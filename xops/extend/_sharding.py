@@ -65,20 +65,26 @@ def even_length(length: int) -> int:
     return length + -length % thresholds.THREAD_SHARES
 
 
+def uneven_axis(*arrays: Array) -> int | None:
+    """For arrays of one shape, the axis of short rows that threads would share unevenly."""
+    shape = arrays[0].shape
+    if not isinstance(prod(shape), int) or prod(shape) < thresholds.SHARED_PASS:
+        return None
+    axis = next(i for i, size in enumerate(shape) if size > 1)
+    rows, width = shape[axis], prod(shape[axis + 1 :])
+    # The `in_shardings` of a `jit` can split the rows with no mesh in sight.
+    divides = any(rows % n == 0 for n in range(2, max(jax.device_count(), 2) + 1))
+    return None if divides or width > thresholds.SHORT_ROW or may_be_split(*arrays) else axis
+
+
 def in_even_shares(f: Callable[..., Array], *arrays: Array) -> Array:
     """A costly elementwise `f` of arrays of one shape, for a CPU.
 
     XLA may not vectorize a pass over an odd number of short rows, so the last few get their own.
     """
-    shape = arrays[0].shape
-    if not isinstance(prod(shape), int) or prod(shape) < thresholds.SHARED_PASS:
+    if (axis := uneven_axis(*arrays)) is None:
         return f(*arrays)
-    axis = next(i for i, size in enumerate(shape) if size > 1)
-    rows, width = shape[axis], prod(shape[axis + 1 :])
-    # The `in_shardings` of a `jit` can split the rows with no mesh in sight.
-    divides = any(rows % n == 0 for n in range(2, max(jax.device_count(), 2) + 1))
-    if divides or width > thresholds.SHORT_ROW or may_be_split(*arrays):
-        return f(*arrays)
+    rows = arrays[0].shape[axis]
     shared = rows - rows % thresholds.THREAD_SHARES
     parts = zip(*[jnp.split(x, [shared], axis) for x in arrays], strict=True)
     return jnp.concatenate([tricks.stored_on_cpu(f(*part)) for part in parts], axis)
