@@ -90,10 +90,10 @@ def compare(actual: ArrayLike | QArray, expected: ArrayLike | QArray) -> Compari
     got, want = _real_pair("compare", actual, expected)
     got, want, actual, expected = without_gradient((got, want, actual, expected))
     same = (got == want) | jnp.isnan(got) & jnp.isnan(want)
-    error = jnp.where(same, 0, abs(got - want))
+    error = extend.evenly(jnp.where(same, 0, abs(got - want)))
     clipped = _clipped(actual, want) if isinstance(actual, QArray) else _clipped(expected, got)
 
-    got, want = (jnp.where(same & ~jnp.isfinite(x), 0, x) for x in (got, want))
+    got, want = (extend.evenly(jnp.where(same & ~jnp.isfinite(x), 0, x)) for x in (got, want))
     max_steps, max_error, *peaks = _largest(_steps(actual, expected, error), error, got, want)
     # In units of each array's peak, no square overflows, and only all zeros sum to under 1.
     tiny = jnp.finfo(error.dtype).tiny

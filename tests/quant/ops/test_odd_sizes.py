@@ -59,3 +59,15 @@ def test_apply_keeps_the_rows_apart_through_a_fake_quantizer(rng):
     q = quant.quantize(x, axis=0)
     result = quant.apply(lambda x: quant.fake_quantize(x, quant.QParams(0.05, 0)), q)
     assert result.params.scale.shape == (ROWS, 1)
+
+
+@each_shape
+def test_compare_counts_the_last_value(rng, shape):
+    want = rng.standard_normal(shape, np.float32)
+    got = want.copy()
+    got.flat[-1] += 50
+    report = quant.compare(got, want)
+    got, want = np.float64(got).ravel(), np.float64(want).ravel()
+    norm = np.linalg.norm
+    expected = 50, 20 * np.log10(norm(want) / 50), got @ want / (norm(got) * norm(want))
+    np.testing.assert_allclose([report.max_error, report.sqnr_db, report.cosine], expected, 1e-5)
